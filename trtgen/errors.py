@@ -1,0 +1,21 @@
+"""The errors that trtgen raises on purpose."""
+
+from numbers import Integral
+
+
+class TrtgenError(Exception):
+    """Something failed for a known reason, which the message gives."""
+
+
+class ArgumentError(TrtgenError, ValueError):
+    """The caller passed a value that cannot be used."""
+
+
+def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
+    """Return `value` as an int, or refuse it by name unless it lies in `low..high`."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if low <= number and (high is None or number <= high):
+            return number
+    bounds = f"of {low} or more" if high is None else f"from {low} to {high}"
+    raise ArgumentError(f"{name} must be a whole number {bounds}, not {value!r:.80}.")

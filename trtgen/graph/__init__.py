@@ -1,0 +1,1 @@
+"""A spec, written as ONNX. Nothing here knows a device."""

@@ -1,0 +1,34 @@
+"""What an executor binds to the graph, apart from tokens, positions and weights."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.graph.shapes import Buckets
+from trtgen.models.spec import Spec
+
+UPDATED = ".updated"  # ends the name of an output that shares its input's address
+
+
+def cache_names(layer: int) -> tuple[str, str]:
+    return f"layers.{layer}.keys", f"layers.{layer}.values"
+
+
+def cache_planes(spec: Spec) -> list[str]:
+    """The graph's cache inputs, in the order of the cache's first axis."""
+    return [name for layer in range(spec.layers) for name in cache_names(layer)]
+
+
+def cache_shape(spec: Spec, buckets: Buckets) -> tuple[int, int, int, int, int]:
+    return 2 * spec.layers, buckets.max_batch, spec.kv_heads, buckets.capacity, spec.head_dim
+
+
+def rotary_tables(spec: Spec, capacity: int) -> dict[str, NDArray[np.float32]]:
+    """Cosines and sines by position. The sines carry the signs of the rotation."""
+    if spec.rope_frequencies is None:
+        return {}
+    angles = np.outer(np.arange(capacity), spec.rope_frequencies)
+    cos, sin = spec.rope_amplitude * np.cos(angles), spec.rope_amplitude * np.sin(angles)
+    return {
+        "cos": np.hstack([cos, cos], dtype=np.float32),
+        "sin": np.hstack([-sin, sin], dtype=np.float32),
+    }

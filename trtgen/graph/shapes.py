@@ -1,0 +1,81 @@
+"""The few fixed shapes that an engine runs in."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+PROMPT_CHUNKS = (32, 128, 512)
+SCORE_CHUNK = 64
+FIRST_WINDOW = 256
+
+
+class Shape(NamedTuple):
+    """One graph's fixed sizes.
+
+    `decode` takes one token for each row. `prefill` takes a chunk of one prompt and gives the
+    logits of one token. `score` gives the logits and hidden states of all tokens in its chunk.
+    """
+
+    kind: Literal["decode", "prefill", "score"]
+    rows: int
+    tokens: int
+    window: int  # attention reads this many positions of the cache
+
+    def __str__(self) -> str:
+        return f"{self.kind}-{self.rows}x{self.tokens}-window{self.window}"
+
+    @property
+    def outputs(self) -> int:
+        """How many rows of logits it gives."""
+        return self.tokens if self.kind == "score" else self.rows
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """Rounds any batch, chunk and position within an engine's limits up to a shape."""
+
+    max_batch: int
+    max_context: int
+
+    @property
+    def capacity(self) -> int:
+        """Positions in a row of the cache. Whole multiples of 64 keep every row aligned."""
+        return -(-self.max_context // 64) * 64
+
+    @cached_property
+    def decodes(self) -> list[Shape]:
+        batches = _ladder(1, 4, self.max_batch)
+        return [Shape("decode", rows, 1, window) for rows in batches for window in self._windows]
+
+    @cached_property
+    def prefills(self) -> list[Shape]:
+        """Short chunks serve short prompts. The longest chunk comes in every window."""
+        *short, longest = sorted({min(tokens, self.capacity) for tokens in PROMPT_CHUNKS})
+        return [Shape("prefill", 1, tokens, tokens) for tokens in short] + [
+            Shape("prefill", 1, longest, window) for window in self._windows if window >= longest
+        ]
+
+    @property
+    def score(self) -> Shape:
+        return Shape("score", 1, SCORE_CHUNK, self.capacity)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [*self.decodes, *self.prefills, self.score]
+
+    def decode(self, rows: int, length: int) -> Shape:
+        """The smallest shape for `rows` sequences of at most `length` tokens."""
+        return next(s for s in self.decodes if s.rows >= rows and s.window >= length)
+
+    def prefill(self, start: int, length: int) -> Shape:
+        """The smallest shape for the next chunk of a prompt of `length` tokens."""
+        end = min(length, start + self.prefills[-1].tokens)
+        return next(s for s in self.prefills if s.tokens >= end - start and s.window >= end)
+
+    @property
+    def _windows(self) -> list[int]:
+        return _ladder(FIRST_WINDOW, 2, self.capacity)
+
+
+def _ladder(first: int, factor: int, last: int) -> list[int]:
+    return [first, *_ladder(first * factor, factor, last)] if first < last else [last]

@@ -1,0 +1,1 @@
+"""Checkpoints, read as a spec and named weights."""

@@ -1,0 +1,71 @@
+"""Rotary position embeddings: every scaling comes down to frequencies and an amplitude."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.models.family import Config, unsupported
+
+
+class Rope(NamedTuple):
+    frequencies: list[float]  # radians per position, for each pair of dimensions
+    amplitude: float
+    max_positions: int  # how far these values hold
+
+
+def read_rope(config: Config, head_dim: int) -> Rope:
+    rope = config.rope_parameters
+    if rope.get("partial_rotary_factor", 1.0) != 1.0:
+        raise unsupported("partial_rotary_factor", rope["partial_rotary_factor"])
+
+    frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
+    amplitude = 1.0
+    max_positions = config.max_position_embeddings
+    trained = rope.get("original_max_position_embeddings", max_positions)
+    factor = rope.get("factor") or max_positions / trained
+
+    def stretch(share: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Slow each frequency down by `factor`, fully where its share is 1 and not at all at 0."""
+        return np.asarray(frequencies * (1 + share.clip(0, 1) * (1 / factor - 1)))
+
+    match rope["rope_type"]:
+        case "default" | "dynamic":  # dynamic scaling only sets in past max_positions
+            pass
+        case "linear":
+            frequencies /= factor
+        case "llama3":
+            turns = frequencies * trained / math.tau
+            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            frequencies = stretch((high - turns) / max(high - low, 1e-9))
+        case "yarn":
+            frequencies = stretch(_yarn_shares(rope, head_dim, trained))
+            amplitude = rope.get("attention_factor") or _yarn_amplitude(rope, factor)
+        case "longrope":  # past the trained length, the frequencies of all positions change
+            frequencies /= rope["short_factor"]
+            growth = math.log(max(factor, 1), trained)
+            amplitude = rope.get("attention_factor") or math.sqrt(1 + growth)
+            max_positions = trained
+        case other:
+            raise unsupported("rope_type", other)
+    return Rope(frequencies.tolist(), amplitude, max_positions)
+
+
+def _yarn_shares(rope: dict[str, Any], head_dim: int, trained: int) -> NDArray[np.float64]:
+    """A ramp between the pairs that make `beta_fast` and `beta_slow` turns in a trained context."""
+    first, last = (
+        head_dim / 2 * math.log(trained / (turns * math.tau), rope["rope_theta"])
+        for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
+    )
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return np.asarray((np.arange(head_dim // 2) - first) / (last - first or 1e-3))
+
+
+def _yarn_amplitude(rope: dict[str, Any], factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
+    return 1 + growth

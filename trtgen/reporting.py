@@ -1,0 +1,35 @@
+"""How trtgen shows what it is doing: log lines, progress bars and NVTX ranges."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol, TypeVar, cast
+
+import nvtx
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+NVTX_DOMAIN = "trtgen"
+
+log = logging.getLogger("trtgen")
+
+
+class Range(Protocol):
+    def __call__(self, function: F) -> F: ...
+    def __enter__(self) -> object: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+
+def traced(name: str) -> Range:
+    """An NVTX range in trtgen's domain. It works as a decorator and in a `with` statement."""
+    return cast(Range, nvtx.annotate(name, domain=NVTX_DOMAIN))
+
+
+def progress(items: Iterable[T], description: str, total: int) -> Iterator[T]:
+    """Yield `items` while a bar on standard error counts them."""
+    columns = description, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, redirect_stdout=False, disable=not total) as bar:
+        yield from bar.track(items, total)

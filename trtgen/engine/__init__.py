@@ -1,0 +1,1 @@
+"""The engine folder: building it, opening it, and turning its graphs into something that runs."""

@@ -1,0 +1,126 @@
+"""Turning a checkpoint into an engine folder."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from trtgen.engine import folder as folders
+from trtgen.engine.manifest import Manifest
+from trtgen.engine.reference import Reference
+from trtgen.engine.weights import Weights, write_weights
+from trtgen.errors import ArgumentError, TrtgenError, whole_number
+from trtgen.graph.builder import DTYPES
+from trtgen.models.checkpoint import Checkpoint
+from trtgen.models.source import SMALL_FILES, WEIGHT_FILES, fingerprint, locate
+from trtgen.reporting import progress
+
+DEFAULT_CONTEXT = 4096
+MAX_BATCH = 1024
+
+Location = str | os.PathLike[str]
+
+
+def build(
+    model: Location,
+    folder: Location | None = None,
+    *,
+    dtype: str = "float16",
+    max_context: int | None = None,
+    max_batch: int = 8,
+) -> Path:
+    """Write an engine folder for `model`, a hub id or a checkpoint folder, and return its path.
+
+    `dtype` is "float16", "bfloat16" or "float32". `max_context` bounds a prompt and its new tokens
+    together, and defaults to the model's own limit or 4096, whichever is less. `max_batch` bounds
+    the requests that run at once. An earlier engine in `folder` stays until the new one is whole.
+    """
+    if dtype not in DTYPES:
+        raise ArgumentError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
+    max_batch = whole_number("max_batch", max_batch, 1, MAX_BATCH)
+    source = _canonical(model)
+    destination = default_folder(source) if folder is None else Path(folder).expanduser()
+    folders.check_destination(destination)
+
+    checkpoint = Checkpoint(source)
+    spec, names = checkpoint.spec, checkpoint.spec.weight_shapes()
+    if max_context is None:
+        max_context = min(spec.max_positions, DEFAULT_CONTEXT)
+    context = whole_number("For this model, max_context", max_context, 2, spec.max_positions)
+    generation, tokenizer = checkpoint.generation_config(), checkpoint.tokenizer()
+
+    def write(data: Path) -> Manifest:
+        stamp = fingerprint(checkpoint.folder)
+        tensors = ((n, checkpoint.read(n)) for n in progress(names, "Writing weights", len(names)))
+        offsets = write_weights(data / folders.WEIGHTS, tensors, DTYPES[dtype])
+        weights = Weights(data / folders.WEIGHTS, offsets, spec, DTYPES[dtype])
+        reference = Reference.compute(spec, DTYPES[dtype], weights, context)
+        (data / folders.REFERENCE).write_bytes(reference.to_bytes())
+        if tokenizer is not None:
+            (data / folders.TOKENIZER).write_bytes(tokenizer.backend_tokenizer.to_str().encode())
+        return Manifest(
+            source=source,
+            fingerprint=stamp,
+            dtype=dtype,
+            max_context=context,
+            max_batch=max_batch,
+            spec=spec,
+            generation=generation,
+            chat_template=_chat_template(tokenizer),
+            special_tokens={} if tokenizer is None else tokenizer.special_tokens_map,
+            data=data.name,
+            offsets=offsets,
+        )
+
+    try:
+        folders.publish(destination, write)
+    except OSError as error:
+        raise TrtgenError(f"Cannot write the engine to {destination}: {error}") from error
+    return destination
+
+
+def open_engine(location: Location) -> folders.Engine:
+    """Open an engine folder, or the engine of a checkpoint, which is built if it is not current."""
+    path = Path(location).expanduser()
+    if folders.is_engine(path):
+        return folders.Engine(path)
+    if path.exists() and not (path / "config.json").exists():
+        raise TrtgenError(
+            f"{path} is neither an engine folder (with trtgen.json) "
+            "nor a checkpoint folder (with config.json)."
+        )
+    source = _canonical(location)
+    folder, settings = default_folder(source), {}
+    if folders.is_engine(folder):
+        old = Manifest.read(folder)
+        current = fingerprint(locate(source, SMALL_FILES + WEIGHT_FILES))
+        if (old.source, old.fingerprint) == (source, current):
+            return folders.Engine(folder)
+        settings = {name: getattr(old, name) for name in ("dtype", "max_context", "max_batch")}
+    return folders.Engine(build(source, folder, **settings))
+
+
+def default_folder(source: str) -> Path:
+    """Where the engine of a checkpoint goes when no folder is named."""
+    checkout = Path(__file__).parents[2]
+    if named := os.environ.get("TRTGEN_ENGINES"):
+        root = Path(named)
+    elif (checkout / "pyproject.toml").exists() and (checkout / "engines").is_dir():
+        root = checkout / "engines"
+    else:
+        root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "trtgen"
+    if Path(source).is_absolute():
+        source = f"{Path(source).name}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:8]}"
+    return root.expanduser() / source.replace("/", "--")
+
+
+def _canonical(model: Location) -> str:
+    if not os.fspath(model):
+        raise ArgumentError("The model's name is empty. Give a hub id or a folder.")
+    path = Path(model).expanduser()
+    return str(path.resolve()) if path.is_dir() else os.fspath(model)
+
+
+def _chat_template(tokenizer: Any) -> str | None:
+    template = getattr(tokenizer, "chat_template", None)
+    return template.get("default") if isinstance(template, dict) else template

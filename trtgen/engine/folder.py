@@ -1,0 +1,90 @@
+"""Opening an engine folder, and replacing its content in one atomic step."""
+
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx
+from filelock import FileLock
+
+from trtgen.engine.manifest import MANIFEST, Manifest, damaged
+from trtgen.engine.reference import Reference
+from trtgen.engine.weights import Weights
+from trtgen.errors import TrtgenError
+from trtgen.graph.builder import DTYPES
+from trtgen.graph.decoder import decoder_graph
+from trtgen.graph.shapes import Buckets, Shape
+
+WEIGHTS, TOKENIZER, REFERENCE = "weights.bin", "tokenizer.json", "reference.safetensors"
+LOCK = "trtgen.lock"
+DATA = re.compile(r"data-[0-9a-f]{32}")
+
+
+class Engine:
+    """An engine folder, opened. It stays usable when the folder is built again meanwhile."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        while True:
+            manifest = Manifest.read(folder)
+            try:
+                self._open(manifest)
+                return
+            except (OSError, LookupError, TypeError, ValueError) as error:
+                if Manifest.read(folder) == manifest:  # else a build replaced it under our hands
+                    raise damaged(folder, f"{type(error).__name__}: {error}") from error
+
+    def _open(self, manifest: Manifest) -> None:
+        data = self.folder / manifest.data
+        self.manifest = manifest
+        self.spec = manifest.spec
+        self.dtype = DTYPES[manifest.dtype]
+        self.buckets = Buckets(manifest.max_batch, manifest.max_context)
+        has_tokenizer = (data / TOKENIZER).exists()
+        self.tokenizer_json = (data / TOKENIZER).read_bytes() if has_tokenizer else None
+        self.weights = Weights(data / WEIGHTS, manifest.offsets, self.spec, self.dtype)
+        self.reference = Reference.from_bytes((data / REFERENCE).read_bytes())
+
+    def graph(self, shape: Shape) -> onnx.ModelProto:
+        return decoder_graph(self.spec, self.dtype, self.buckets.capacity, shape)
+
+
+def is_engine(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def check_destination(folder: Path) -> None:
+    """Refuse a folder that holds anything but an engine or what a killed build left."""
+    if not folder.exists():
+        return
+    if folder.is_dir():
+        names = [path.name for path in folder.iterdir()]
+        if MANIFEST in names or all(name == LOCK or DATA.fullmatch(name) for name in names):
+            return
+    raise TrtgenError(f"{folder} exists and is not an engine folder. Name a new or empty folder.")
+
+
+def build_lock(folder: Path) -> FileLock:
+    return FileLock(folder / LOCK, is_singleton=True)
+
+
+def publish(folder: Path, write: Callable[[Path], Manifest]) -> None:
+    """Have `write` fill a new data folder, then switch to it by renaming its manifest."""
+    with build_lock(folder):
+        data = folder / f"data-{uuid.uuid4().hex}"
+        data.mkdir()
+        try:
+            (data / MANIFEST).write_bytes(write(data).to_bytes())
+            for path in data.iterdir():
+                with path.open("r+b") as file:
+                    os.fsync(file.fileno())
+        except BaseException:
+            shutil.rmtree(data, ignore_errors=True)
+            raise
+        (data / MANIFEST).replace(folder / MANIFEST)
+        for old in folder.iterdir():
+            if DATA.fullmatch(old.name) and old != data:
+                shutil.rmtree(old, ignore_errors=True)

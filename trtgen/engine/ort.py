@@ -1,0 +1,41 @@
+"""Running a graph on the CPU with ONNX Runtime, on arrays that the caller owns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+
+from trtgen.graph.inputs import UPDATED
+
+
+class Session:
+    def __init__(self, graph: onnx.ModelProto) -> None:
+        import onnxruntime  # only builds and the CPU executor pay for this import
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        # Each shape has a session, and the idle ones must not compete with the one that runs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = onnxruntime.InferenceSession(
+            graph.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+        self._graph = graph.graph
+        self._binding = self._session.io_binding()
+        self._arrays: Mapping[str, NDArray[Any]] = {}
+
+    def bind(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Bind every input and output to the start of the array of its name."""
+        self._arrays = arrays  # they must outlive the binding
+        for tensors, bind in (
+            (self._graph.input, self._binding.bind_input),
+            (self._graph.output, self._binding.bind_output),
+        ):
+            for tensor in tensors:
+                kind = tensor.type.tensor_type
+                shape = [dim.dim_value for dim in kind.shape.dim]
+                address = arrays[tensor.name.removesuffix(UPDATED)].ctypes.data
+                bind(tensor.name, "cpu", 0, kind.elem_type, shape, address)
+
+    def run(self) -> None:
+        self._session.run_with_iobinding(self._binding)

@@ -1,0 +1,58 @@
+"""Logits that the build computes on the CPU, for checking plans against."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from trtgen.engine.ort import Session
+from trtgen.engine.weights import Weights
+from trtgen.errors import TrtgenError
+from trtgen.graph.builder import DType
+from trtgen.graph.decoder import decoder_graph
+from trtgen.graph.inputs import cache_planes, rotary_tables
+from trtgen.graph.shapes import Shape
+from trtgen.models.spec import Spec
+
+TOKENS = 24
+COLUMNS = 1024
+
+
+class Reference(NamedTuple):
+    tokens: NDArray[np.int64]
+    columns: NDArray[np.int64]  # a sample of the vocabulary
+    logits: NDArray[np.float32]  # [tokens, columns]
+
+    @classmethod
+    def compute(cls, spec: Spec, dtype: DType, weights: Weights, max_context: int) -> Self:
+        count = min(TOKENS, max_context)
+        random = np.random.default_rng(0)
+        tokens = random.integers(spec.vocabulary, size=count)
+        columns = random.permutation(spec.vocabulary)[:COLUMNS]
+        logits = np.empty((count, spec.vocabulary), np.float32)
+        plane = spec.kv_heads, count, spec.head_dim
+
+        session = Session(decoder_graph(spec, dtype, count, Shape("score", 1, count, count)))
+        arrays = weights.arrays | rotary_tables(spec, count)
+        arrays |= {name: np.zeros(plane, dtype) for name in cache_planes(spec)}
+        arrays |= {"tokens": tokens, "positions": np.zeros(1, np.int64)}
+        hidden = np.empty((spec.layers + 1, count, spec.hidden), np.float32)
+        session.bind(arrays | {"logits": logits, "hidden": hidden})
+        session.run()
+        if not np.isfinite(logits).all():
+            raise TrtgenError(
+                f"The model's logits are not finite in {dtype}. Build with bfloat16 or float32."
+            )
+        return cls(tokens, columns, np.ascontiguousarray(logits[:, columns]))
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        try:
+            return cls(**load(content))
+        except SafetensorError as error:
+            raise ValueError(f"the reference values: {error}") from error
+
+    def to_bytes(self) -> bytes:
+        return save(self._asdict())

@@ -1,0 +1,50 @@
+"""The weights file: raw tensors, each aligned so that TensorRT can bind it where it lies."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.errors import TrtgenError
+from trtgen.graph.builder import DType
+from trtgen.models.spec import Spec
+
+ALIGNMENT = 256
+
+
+class Weights:
+    """A weights file, mapped into memory."""
+
+    def __init__(self, path: Path, offsets: dict[str, int], spec: Spec, dtype: DType) -> None:
+        self.bytes: NDArray[np.uint8] = np.memmap(path, np.uint8, "r")
+        self.offsets = dict(offsets)
+        self.arrays: dict[str, NDArray[Any]] = {}
+        for name, shape in spec.weight_shapes().items():
+            if offsets[name] + math.prod(shape) * dtype.itemsize > self.bytes.size:
+                raise ValueError(f"{path.name} ends before {name} does")
+            self.arrays[name] = np.ndarray(shape, dtype, self.bytes, offsets[name])
+        if spec.tied:
+            self.offsets["head.weight"] = offsets["embedding.weight"]
+            self.arrays["head.weight"] = self.arrays["embedding.weight"]
+
+
+def write_weights(
+    path: Path, tensors: Iterable[tuple[str, NDArray[Any]]], dtype: DType
+) -> dict[str, int]:
+    """Write the tensors, with one in memory at a time, and return their offsets."""
+    offsets = {}
+    with path.open("wb") as file:
+        for name, tensor in tensors:
+            with np.errstate(over="ignore"):
+                converted = np.ascontiguousarray(tensor, dtype)
+            if not np.isfinite(converted).all():
+                if np.isfinite(tensor).all():
+                    raise TrtgenError(f"{name} overflows {dtype}. Build with dtype bfloat16.")
+                raise TrtgenError(f"The checkpoint is damaged: {name} holds NaN or infinity.")
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            offsets[name] = file.tell()
+            file.write(converted.view(np.uint8).data)
+    return offsets

@@ -1,0 +1,65 @@
+"""Reading a request's draws as chunks, and then as a result."""
+
+from itertools import pairwise
+
+from trtgen.errors import TrtgenError
+from trtgen.reporting import traced
+from trtgen.results import Chunk, FinishReason, Result, Timings
+from trtgen.runtime.scheduler import Request
+from trtgen.text.stream import Detokenizer, StopStrings
+from trtgen.text.tokenizer import Tokenizer
+
+
+class Reader:
+    def __init__(self, request: Request, tokenizer: Tokenizer, started: float) -> None:
+        self.request = request
+        self.finish_reason: FinishReason | None = None if request.limit else "length"
+        self._started = started
+        self._detokenizer = Detokenizer(tokenizer.decode, request.prompt)
+        self._stops = StopStrings(request.options.stop)
+        self._texts: list[str] = []
+
+    def ready(self) -> bool:
+        return not self.finish_reason and len(self._texts) < len(self.request.draws)
+
+    @traced("detokenize")
+    def read(self) -> Chunk:
+        index = len(self._texts)
+        draw, _ = self.request.draws[index]
+        ending = self.request.ending(index + 1)
+        if ending == "not finite":
+            raise not_finite(len(self.request.prompt) + index - 1)
+        text = "" if ending == "stop" else self._detokenizer.push(draw.token)
+        if ending:
+            text += self._detokenizer.flush()
+        text = self._stops.push(text, last=ending is not None)
+        self.finish_reason = "stop" if self._stops.found else ending
+        self._texts.append(text)
+        return Chunk(text, draw.token, self.finish_reason, draw.logprob, draw.top_logprobs)
+
+    def result(self) -> Result:
+        assert self.finish_reason
+        draws = [draw for draw, _ in self.request.draws[: len(self._texts)]]
+        arrivals = [arrival for _, arrival in self.request.draws[: len(draws)]]
+        timings = Timings(
+            time_to_first_token=arrivals[0] - self._started if arrivals else None,
+            gaps=[b - a for a, b in pairwise(arrivals)],
+            device_gaps=[b.device_time - a.device_time for a, b in pairwise(draws)],
+        )
+        wanted = self.request.options.logprobs is not None
+        return Result(
+            text="".join(self._texts),
+            token_ids=[draw.token for draw in draws],
+            finish_reason=self.finish_reason,
+            prompt_tokens=len(self.request.prompt),
+            timings=timings,
+            logprobs=[draw.logprob or 0.0 for draw in draws] if wanted else None,
+            top_logprobs=[draw.top_logprobs or {} for draw in draws] if wanted else None,
+        )
+
+
+def not_finite(position: int) -> TrtgenError:
+    return TrtgenError(
+        f"The model gave a logit that is not finite at position {position}. If the engine is "
+        "float16, build it with dtype bfloat16 or float32. `trtgen verify` finds the layer."
+    )

@@ -1,0 +1,45 @@
+"""What a Generator gives back."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One new token."""
+
+    text: str  # empty while a character is incomplete or a stop string may be starting
+    token_id: int
+    finish_reason: FinishReason | None = None  # set on the last chunk
+    logprob: float | None = None  # these two with the option `logprobs`
+    top_logprobs: dict[int, float] | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Timings:
+    """In seconds."""
+
+    time_to_first_token: float | None  # from the call; None if there was no token
+    gaps: list[float] = field(repr=False)  # between tokens, as they reached the host
+    device_gaps: list[float] = field(repr=False)  # between tokens, on the device's own clock
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished request. The text and the token ids are the new ones only."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    prompt_tokens: int
+    timings: Timings = field(compare=False)
+    logprobs: list[float] | None = None  # these two with the option `logprobs`
+    top_logprobs: list[dict[int, float]] | None = None
+
+    def __str__(self) -> str:
+        return self.text

@@ -1,0 +1,1 @@
+"""The CUDA executor. Importing these modules needs cuda-python, but no driver."""

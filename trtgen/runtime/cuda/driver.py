@@ -1,0 +1,141 @@
+"""The CUDA driver, with errors as exceptions and resources that free themselves."""
+
+import ctypes
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import DTypeLike, NDArray
+
+from trtgen.errors import TrtgenError
+
+MIN_CUDA = 13
+
+
+class CudaError(TrtgenError):
+    pass
+
+
+class OutOfMemory(CudaError):
+    pass
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a driver function and return its result, without the status in front."""
+    status, *results = function(*arguments)
+    if status:
+        kind = OutOfMemory if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else CudaError
+        raise kind(f"{function.__name__} failed with {status.name}. Run `trtgen doctor`.")
+    return results[0] if len(results) == 1 else results
+
+
+def device_count() -> int:
+    try:
+        (status,) = cu.cuInit(0)
+    except RuntimeError:  # there is no driver library
+        return 0
+    if status in (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY):
+        return 0
+    call(cu.cuInit, 0)
+    if (major := call(cu.cuDriverGetVersion) // 1000) < MIN_CUDA:
+        raise TrtgenError(
+            f"The NVIDIA driver supports CUDA {major}, and trtgen needs CUDA {MIN_CUDA}. "
+            'Install driver 580 or later, or use device="cpu".'
+        )
+    return int(call(cu.cuDeviceGetCount))
+
+
+class Gpu:
+    """A GPU's primary context, and a stream of our own.
+
+    `with gpu:` makes the context current, and then gives the thread back the one it had.
+    """
+
+    def __init__(self, ordinal: int) -> None:
+        self._device = device = call(cu.cuDeviceGet, ordinal)
+        self.name: str = call(cu.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
+        self.uuid = f"GPU-{uuid.UUID(bytes=bytes(call(cu.cuDeviceGetUuid, device).bytes))}"
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
+        self.capability = 10 * major + minor
+        self._context = call(cu.cuDevicePrimaryCtxRetain, device)
+        self._cleanup = ExitStack()
+        self.on_close = self._cleanup.callback
+        with self:
+            self.stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self.on_close(cu.cuStreamDestroy, self.stream)
+
+    def __enter__(self) -> None:
+        call(cu.cuCtxPushCurrent, self._context)
+
+    def __exit__(self, *exception: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    def close(self) -> None:
+        with self:
+            cu.cuStreamSynchronize(self.stream)
+            self._cleanup.close()
+        cu.cuDevicePrimaryCtxRelease(self._device)
+
+    def free_bytes(self) -> int:
+        return int(call(cu.cuMemGetInfo)[0])
+
+    def zeros(self, size: int) -> int:
+        address = call(cu.cuMemAlloc, max(size, 1))
+        self.on_close(cu.cuMemFree, address)
+        call(cu.cuMemsetD8Async, address, 0, size, self.stream)
+        return int(address)
+
+    def pinned(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
+        """Host memory that the GPU can reach at the same address."""
+        size = count * np.dtype(dtype).itemsize
+        address = call(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_DEVICEMAP)
+        self.on_close(cu.cuMemFreeHost, address)
+        ctypes.memset(int(address), 0, size)
+        return np.frombuffer(memoryview((ctypes.c_char * size).from_address(int(address))), dtype)
+
+    def event(self, blocking: bool) -> Any:
+        flags = cu.CUevent_flags
+        sleeping = flags.CU_EVENT_BLOCKING_SYNC if blocking else 0
+        event = call(cu.cuEventCreate, flags.CU_EVENT_DISABLE_TIMING | sleeping)
+        self.on_close(cu.cuEventDestroy, event)
+        return event
+
+    def upload(self, target: int, array: NDArray[Any], size: int | None = None) -> None:
+        """Queue a copy. Unless `array` is pinned, the driver first copies it aside."""
+        call(cu.cuMemcpyHtoDAsync, target, array.ctypes.data, size or array.nbytes, self.stream)
+
+    def download(self, array: NDArray[Any], source: int) -> None:
+        call(cu.cuMemcpyDtoHAsync, array.ctypes.data, source, array.nbytes, self.stream)
+        self.synchronize()
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        call(cu.cuMemcpyDtoDAsync, target, source, size, self.stream)
+
+    def fill(self, target: int, value: int, words: int = 1) -> None:
+        call(cu.cuMemsetD32Async, target, value, words, self.stream)
+
+    def synchronize(self) -> None:
+        call(cu.cuStreamSynchronize, self.stream)
+
+    def capture(self, enqueue: Callable[[], None]) -> Any:
+        """Record what `enqueue` puts on the stream as a graph that is ready to launch."""
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        call(cu.cuStreamBeginCapture, self.stream, mode)
+        try:
+            enqueue()
+        except BaseException:
+            cu.cuStreamEndCapture(self.stream)
+            raise
+        graph = call(cu.cuStreamEndCapture, self.stream)
+        self.on_close(cu.cuGraphDestroy, graph)
+        executable = call(cu.cuGraphInstantiate, graph, 0)
+        self.on_close(cu.cuGraphExecDestroy, executable)
+        return executable
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(cu.cuDeviceGetAttribute, attribute, self._device))

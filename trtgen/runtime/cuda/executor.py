@@ -1,0 +1,192 @@
+"""The CUDA executor. A step is one captured graph, which leaves the next step's input behind."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from trtgen.engine.folder import Engine
+from trtgen.engine.plans import PlanCache
+from trtgen.engine.tensorrt import Context
+from trtgen.graph.shapes import Shape
+from trtgen.reporting import traced
+from trtgen.runtime import sampling
+from trtgen.runtime.cuda.buffers import INDEX, Buffers, offset
+from trtgen.runtime.cuda.contexts import load_contexts
+from trtgen.runtime.cuda.driver import Gpu, OutOfMemory, call
+from trtgen.runtime.cuda.kernels import RING, Kernels
+from trtgen.runtime.devices import Wait
+from trtgen.runtime.memory import cache_bytes, does_not_fit, gib
+from trtgen.runtime.options import Options
+from trtgen.runtime.replay import check_plan
+from trtgen.runtime.sampling import Draw
+
+# The queue holds about this much work: enough to ride out a late host, and little to wait behind.
+QUEUE_SECONDS = 0.003
+
+
+class CudaExecutor:
+    def __init__(self, engine: Engine, ordinal: int, wait: Wait) -> None:
+        self.buckets, self.device, self.depth = engine.buckets, f"cuda:{ordinal}", 2
+        self._entry = engine.buckets.max_batch - 1
+        self._launched = 0
+        self._live_rows = 0
+        self._in_flight: deque[list[int]] = deque()  # for each step, the `_logprobs` of its rows
+        self._logprobs = [-1] * engine.buckets.max_batch  # each row's option
+        self._gpu = gpu = Gpu(ordinal)
+        try:
+            with gpu:
+                self._load(engine, wait)
+        except BaseException:
+            gpu.close()
+            raise
+
+    @traced("launch")
+    def decode(self, shape: Shape, rows: int) -> None:
+        with self._gpu:
+            self._launch(shape, self._logprobs[:rows])
+
+    @traced("wait")
+    def collect(self) -> list[Draw]:
+        place = (self._launched - len(self._in_flight)) % RING
+        call(cu.cuEventSynchronize, self._events[place])
+        ring = self._buffers.draw_ring
+        return [_read(ring[place, row], n) for row, n in enumerate(self._in_flight.popleft())]
+
+    @traced("prefill")
+    def prefill(self, shape: Shape, tokens: Sequence[int], start: int) -> None:
+        with self._gpu:
+            self._upload_chunk(tokens, start)
+            self._launch(shape, self._logprobs[-1:])
+
+    def clear(self) -> None:
+        with self._gpu:
+            self._kernels.move_row(self._buffers.cache, self._entry, self._entry, 0)
+
+    def configure(self, options: Options, prompt: Sequence[int], new: Sequence[int]) -> None:
+        buffers, place = self._buffers, self._launched % RING
+        staged = buffers.sampler_ring[place : place + 1]
+        sampling.start(staged[0], options, prompt, new)
+        size = staged.nbytes if staged[0]["adjusts"] else offset(buffers.sampler, "bias")
+        self._logprobs[self._entry] = int(staged[0]["logprobs"])
+        with self._gpu:
+            self._gpu.upload(buffers.samplers + self._entry * staged.nbytes, staged, size)
+
+    @traced("move")
+    def move(self, source: int, target: int, length: int) -> None:
+        buffers = self._buffers
+        self._logprobs[target] = self._logprobs[source]
+        with self._gpu:
+            self._kernels.move_row(buffers.cache, source, target, length)
+            for array, size in (
+                (buffers.tokens, INDEX),
+                (buffers.positions, INDEX),
+                (buffers.samplers, buffers.sampler.itemsize),
+            ):
+                self._gpu.copy(array + target * size, array + source * size, size)
+
+    def feed(self, tokens: Sequence[int]) -> None:
+        with self._gpu:
+            self._gpu.upload(self._buffers.tokens, np.array(tokens, np.int64))
+
+    def score(self, tokens: Sequence[int], start: int) -> None:
+        with self._gpu:
+            self._upload_chunk(tokens, start)
+            call(cu.cuGraphLaunch, self._graphs[self.buckets.score], self._gpu.stream)
+            self._gpu.synchronize()  # the next chunk is staged in the same place
+
+    def read(self, output: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        array = np.empty(shape, np.float32)
+        with self._gpu:
+            self._gpu.download(array, self._buffers.named[output])
+        return array
+
+    def reset(self) -> None:
+        with self._gpu:
+            self._gpu.fill(self._buffers.control, 0, words=3)
+            self._gpu.synchronize()
+        self._launched = self._live_rows = 0
+        self._in_flight.clear()
+
+    def close(self) -> None:
+        self._gpu.close()
+
+    def _launch(self, shape: Shape, logprobs: list[int]) -> None:
+        gpu = self._gpu
+        if self._live_rows != len(logprobs):
+            self._live_rows = len(logprobs)
+            gpu.fill(self._buffers.control, self._live_rows)
+        call(cu.cuGraphLaunch, self._graphs[shape], gpu.stream)
+        call(cu.cuEventRecord, self._events[self._launched % RING], gpu.stream)
+        self._launched += 1
+        self._in_flight.append(logprobs)
+
+    def _upload_chunk(self, tokens: Sequence[int], start: int) -> None:
+        place, last = self._launched % RING, len(tokens) - 1
+        staged = self._buffers.chunk_ring[place : place + 1]
+        staged[0] = start, start + last, last, tokens[-1]  # the last token is also the padding
+        staged[0]["tokens"][: len(tokens)] = tokens
+        self._gpu.upload(self._buffers.chunk, staged)
+
+    def _load(self, engine: Engine, wait: Wait) -> None:
+        gpu, shapes = self._gpu, engine.buckets.shapes
+        free = gpu.free_bytes()
+        too_big = does_not_fit(engine, f"the {gpu.name}, which has {gib(free)} free")
+        if engine.weights.bytes.size + cache_bytes(engine) > free:
+            raise too_big
+        plans = PlanCache(engine, gpu.name)
+        contexts, new = load_contexts(gpu, plans, shapes)
+        try:
+            self._buffers = Buffers(gpu, engine)
+            # No two contexts ever run at once, so they share their working memory.
+            scratch = gpu.zeros(max(context.scratch_bytes for context in contexts.values()))
+        except OutOfMemory:
+            raise too_big from None
+        self._kernels = Kernels(gpu, engine)
+        self._events = [gpu.event(blocking=wait == "sleep") for _ in range(RING)]
+
+        with traced("warm-up"):
+            self._graphs = {s: self._capture(s, contexts[s], scratch) for s in shapes}
+            for shape in sorted(new, key=lambda shape: shape.kind == "decode"):  # prefills first
+                check_plan(self, engine, shape)
+            self.depth = self._measure_depth()
+        plans.write({s: plan._replace(kernels=contexts[s].kernels()) for s, plan in new.items()})
+
+    def _capture(self, shape: Shape, context: Context, scratch: int) -> Any:
+        gpu = self._gpu
+        context.bind(self._buffers.engine_addresses(shape), scratch)
+
+        def step() -> None:
+            context.enqueue(int(gpu.stream))
+            if shape.kind != "score":
+                self._kernels.sample(shape.rows, *self._buffers.sampler_addresses(shape))
+
+        step()  # TensorRT finishes its set-up in the first run, which cannot be captured
+        graph = gpu.capture(step)
+        call(cu.cuGraphLaunch, graph, gpu.stream)  # and the driver in the first launch
+        return graph
+
+    def _measure_depth(self) -> int:
+        """Run a tiny request, which also loads every kernel that one needs, and time its steps."""
+        self.clear()
+        self.configure(Options(), [0], [])
+        self.prefill(self.buckets.prefills[0], [0], 0)
+        self.move(self._entry, 0, 1)
+        for _ in range(4):
+            self.decode(self.buckets.decodes[0], 1)
+        times = [self.collect()[0].device_time for _ in range(5)]
+        step = max(float(np.diff(times).min()), 1e-6)
+        return max(2, min(round(QUEUE_SECONDS / step), RING // 2))
+
+
+def _read(record: np.void, logprobs: int) -> Draw:
+    token, seconds = int(record["token"]), int(record["nanoseconds"]) % 2**52 * 1e-9
+    if logprobs < 0:
+        return Draw(token, seconds)
+    best = zip(
+        record["top_tokens"][:logprobs].tolist(), record["top_logprobs"].tolist(), strict=False
+    )
+    return Draw(token, seconds, float(record["logprob"]), dict(best))

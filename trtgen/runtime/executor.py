@@ -1,0 +1,57 @@
+"""What the scheduler asks of a device."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.graph.shapes import Buckets, Shape
+from trtgen.runtime.options import Options
+from trtgen.runtime.sampling import Draw
+
+
+class Executor(Protocol):
+    """An engine on a device. Work is queued and runs in order, and only three methods wait for it.
+
+    The device holds `max_batch` rows, each with a cache, a sampler, a position and the token to
+    feed next. A graph cannot pick its rows, so a decode step always runs the first few. Prompts are
+    processed in the last row, the entry, and then moved down.
+    """
+
+    buckets: Buckets
+    device: str
+    depth: int  # how many steps may be launched and not yet collected
+
+    def clear(self) -> None:
+        """Zero the entry's cache. A mask does not hide a NaN that an earlier request left."""
+
+    def configure(self, options: Options, prompt: Sequence[int], new: Sequence[int]) -> None:
+        """Set the entry's sampler, for the step that is launched next."""
+
+    def prefill(self, shape: Shape, tokens: Sequence[int], start: int) -> None:
+        """Launch a step that puts `tokens` into the entry from `start` on, and draws the next."""
+
+    def move(self, source: int, target: int, length: int) -> None:
+        """Copy a row with `length` positions of its cache, and zero the rest of the target's."""
+
+    def feed(self, tokens: Sequence[int]) -> None:
+        """Replace the tokens that the first rows drew."""
+
+    def decode(self, shape: Shape, rows: int) -> None:
+        """Launch a step that advances the first `rows` rows by a token."""
+
+    def score(self, tokens: Sequence[int], start: int) -> None:
+        """Run the scoring graph in the entry. It draws nothing, so there is nothing to collect."""
+
+    def collect(self) -> list[Draw]:
+        """Wait for the oldest launched step, and return what each of its rows drew."""
+
+    def read(self, output: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        """Wait for all work, and copy the start of the latest "logits" or "hidden"."""
+
+    def reset(self) -> None:
+        """Wait for all work, and forget the steps that were not collected."""
+
+    def close(self) -> None:
+        """Free the device's memory."""

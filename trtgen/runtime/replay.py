@@ -1,0 +1,79 @@
+"""Running a known text through one chosen shape, to compare its logits with a reference."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.engine.folder import Engine
+from trtgen.errors import TrtgenError
+from trtgen.graph.shapes import Shape
+from trtgen.runtime import prompts
+from trtgen.runtime.executor import Executor
+from trtgen.runtime.options import Options
+
+DECODE_STEPS = 4
+# On `relative_error`. These are far above rounding, and far below a plan that computes wrongly.
+PLAN_TOLERANCE = {"float32": 0.002, "float16": 0.05, "bfloat16": 0.3}
+
+
+def check_plan(executor: Executor, engine: Engine, shape: Shape) -> None:
+    """Refuse a plan that does not give the logits which the build stored."""
+    tokens, columns, expected = engine.reference
+    replayed = replay(executor, shape, tokens.tolist(), engine.spec.vocabulary)
+    error = np.max([relative_error(row[columns], expected[at]) for at, row in replayed])
+    if not error <= (tolerance := PLAN_TOLERANCE[engine.manifest.dtype]):
+        raise TrtgenError(
+            f"The plan {shape} is refused: its logits are off by {error:.3g}, and {tolerance} is "
+            f"allowed. Run `trtgen verify {engine.folder} --device cpu`. If that fails too, build "
+            "the engine again. If it passes, TensorRT is at fault: try another version or dtype."
+        )
+
+
+def replay(
+    executor: Executor, shape: Shape, tokens: Sequence[int], vocabulary: int
+) -> Iterator[tuple[int, NDArray[np.float32]]]:
+    """Positions in `tokens` and the logits that `shape` gives there, as far in as it reaches."""
+    tokens = tokens[: shape.window]
+    if shape.kind == "score":
+        yield from enumerate(prompts.score(executor, tokens, vocabulary))
+    elif shape.kind == "prefill":
+        for end in (len(tokens) // 2, len(tokens) - 1, len(tokens)):
+            start = max(0, end - shape.tokens)
+            _enter(executor, tokens[:start])
+            executor.prefill(shape, tokens[start:end], start)
+            executor.collect()
+            yield end - 1, executor.read("logits", (vocabulary,))
+    else:
+        yield from _replay_decode(executor, shape, tokens, vocabulary)
+
+
+def _replay_decode(
+    executor: Executor, shape: Shape, tokens: Sequence[int], vocabulary: int
+) -> Iterator[tuple[int, NDArray[np.float32]]]:
+    steps = min(DECODE_STEPS, len(tokens) - 1)
+    longest, entry = len(tokens) - steps, executor.buckets.max_batch - 1
+    lengths = [longest - row * longest // shape.rows for row in range(shape.rows)]
+    for row, length in enumerate(lengths):
+        _enter(executor, tokens[:length])
+        if row != entry:
+            executor.move(entry, row, length)
+    for step in range(steps):
+        positions = [length + step for length in lengths]
+        executor.feed([tokens[position] for position in positions])
+        executor.decode(shape, shape.rows)
+        executor.collect()
+        yield from zip(positions, executor.read("logits", (shape.rows, vocabulary)), strict=True)
+
+
+def _enter(executor: Executor, tokens: Sequence[int]) -> None:
+    executor.clear()
+    executor.configure(Options(), tokens, [])
+    for shape, start, end in prompts.chunks(executor.buckets, len(tokens)):
+        executor.prefill(shape, tokens[start:end], start)
+        executor.collect()
+
+
+def relative_error(logits: NDArray[np.floating], expected: NDArray[np.floating]) -> float:
+    """The size of the error over the spread of the logits. An offset changes no probability."""
+    return float(np.std(logits - expected) / max(float(np.std(expected)), 1e-6))

@@ -1,0 +1,115 @@
+"""Choosing a token, in NumPy. The CPU executor uses this, and cuda/sample.cu must agree with it.
+
+Each token gets Gumbel noise that depends only on the seed, the position and the token's id, and
+the best noisy score wins. That is an exact draw from the softmax, and it is the same draw whatever
+the batch, the device or the order of summation.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.runtime.options import RANGES, Options
+
+NOT_FINITE = -1  # in place of a token
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+MAX_BIAS = 1e30
+
+Sampler = np.void  # one row's state: a record of `sampler_dtype`
+
+
+class Draw(NamedTuple):
+    token: int
+    device_time: float  # seconds, on the clock of the device that drew it
+    logprob: float | None = None
+    top_logprobs: dict[int, float] | None = None
+
+
+def sampler_dtype(vocabulary: int) -> np.dtype[np.void]:
+    """The layout of `struct Sampler` in cuda/sample.cu."""
+    return np.dtype(
+        [
+            ("seed", "u8"),
+            *((name, "f4") for name in RANGES),
+            ("top_k", "i4"),
+            ("logprobs", "i4"),  # -1 for none
+            ("adjusts", "i4"),  # whether the two arrays are in use
+            ("bias", "f4", (vocabulary,)),
+            ("seen", "u4", (vocabulary,)),  # twice the times generated, plus 1 if in the prompt
+        ],
+        align=True,
+    )
+
+
+def start(sampler: Sampler, options: Options, prompt: Sequence[int], new: Sequence[int]) -> None:
+    """Fill `sampler` for a request that has generated the tokens `new` so far."""
+    for name in ("seed", "top_k", *RANGES):
+        sampler[name] = getattr(options, name)
+    sampler["logprobs"] = -1 if options.logprobs is None else options.logprobs
+    penalties = options.repetition_penalty - 1, options.presence_penalty, options.frequency_penalty
+    sampler["adjusts"] = any(penalties) or bool(options.logit_bias)
+    if sampler["adjusts"]:
+        bias, seen = sampler["bias"], sampler["seen"]
+        bias[:] = seen[:] = 0
+        bias[list(options.logit_bias)] = np.clip(
+            [*options.logit_bias.values()], -MAX_BIAS, MAX_BIAS
+        )
+        seen[list(prompt)] = 1
+        np.add.at(seen, list(new), 2)
+
+
+def sample(sampler: Sampler, logits: NDArray[np.float32], position: int, now: float) -> Draw:
+    """Draw the token that goes at `position`, and count it as seen."""
+    if not np.isfinite(logits).all():
+        return Draw(NOT_FINITE, now)
+    scores = _adjusted(sampler, logits) if sampler["adjusts"] else logits
+    if sampler["temperature"] > 0:
+        scores = (scores.astype(np.float64) - scores.max()) / sampler["temperature"]
+        noisy = scores + _gumbel(sampler["seed"], position, len(scores))
+        scores = np.where(scores >= _floor(sampler, scores), noisy, -np.inf)
+    token = int(scores.argmax())
+    sampler["seen"][token] += 2
+
+    if sampler["logprobs"] < 0:
+        return Draw(token, now)
+    logprobs = logits - np.logaddexp.reduce(logits.astype(np.float64))
+    best = np.argsort(-logits, kind="stable")[: sampler["logprobs"]]
+    return Draw(token, now, float(logprobs[token]), {int(t): float(logprobs[t]) for t in best})
+
+
+def _adjusted(sampler: Sampler, logits: NDArray[np.float32]) -> NDArray[Any]:
+    seen, penalty = sampler["seen"], sampler["repetition_penalty"]
+    scores = logits + sampler["bias"]
+    scores = np.where(seen, np.where(scores > 0, scores / penalty, scores * penalty), scores)
+    count = (seen >> 1).astype(np.float32)
+    charge = count * sampler["frequency_penalty"] + sampler["presence_penalty"]
+    return np.asarray(np.where(count, scores - charge, scores))
+
+
+def _floor(sampler: Sampler, scores: NDArray[Any]) -> float:
+    """The lowest score that top-k, then top-p, then min-p let through. The best score is 0."""
+    kept = np.sort(scores)[::-1]
+    if sampler["top_k"] > 0:
+        kept = kept[kept >= kept[sampler["top_k"] - 1]]
+    if sampler["top_p"] < 1:
+        mass = np.exp(kept).cumsum()
+        kept = kept[: np.searchsorted(mass, sampler["top_p"] * mass[-1]) + 1]
+    return float(kept[np.exp(kept) >= sampler["min_p"]][-1])
+
+
+def _gumbel(seed: int, position: int, count: int) -> NDArray[np.float64]:
+    key = _mix(_mix(np.array([seed], np.uint64)) + GOLDEN * np.array([position], np.uint64))
+    bits = _mix(key + GOLDEN * np.arange(count, dtype=np.uint64))
+    # The winners come from near 0, where floats are dense, so even the rarest token has its chance.
+    uniform = np.minimum((bits | 1) * 2.0**-64, 1 - 2.0**-24)
+    return np.asarray(-np.log(-np.log1p(-uniform)))
+
+
+def _mix(x: NDArray[Any]) -> NDArray[Any]:
+    """SplitMix64's output function."""
+    x = x + GOLDEN
+    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(x ^ x >> 31)

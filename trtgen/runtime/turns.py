@@ -1,0 +1,57 @@
+"""Sharing a scheduler between threads, without a thread of its own.
+
+Whoever waits for a token drives the scheduler for everyone. A single stream therefore gets its
+tokens with no hand-over between threads, and a reader that is slow or gone holds nobody up.
+"""
+
+import threading
+from collections.abc import Callable
+
+from trtgen.errors import TrtgenError
+from trtgen.runtime.scheduler import Scheduler
+
+
+class Turns:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._lock = threading.RLock()  # entered directly: its C code cannot be interrupted
+        self._changed = threading.Condition(self._lock)
+        self._driver: int | None = None
+        self.closed = False
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        try:
+            while not ready():
+                if self._take_turn(ready):
+                    self.check_open()
+                    self._scheduler.advance()
+                    self._end_turn()
+        except BaseException:
+            self._end_turn()
+            raise
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise TrtgenError("This Generator is closed.")
+
+    def close(self) -> None:
+        with self._lock:
+            was_closed, self.closed = self.closed, True
+            self._changed.wait_for(lambda: self._driver in (None, threading.get_ident()))
+            if not was_closed:
+                self._scheduler.executor.close()
+
+    def _take_turn(self, ready: Callable[[], bool]) -> bool:
+        with self._lock:
+            while not ready():
+                if self._driver is None:
+                    self._driver = threading.get_ident()
+                    return True
+                self._changed.wait()
+            return False
+
+    def _end_turn(self) -> None:
+        with self._lock:
+            if self._driver == threading.get_ident():
+                self._driver = None
+            self._changed.notify_all()

@@ -1,0 +1,1 @@
+"""Text in and text out: tokenizing, incremental detokenizing and stop strings."""

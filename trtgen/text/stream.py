@@ -1,0 +1,64 @@
+"""Turning tokens into text as they arrive."""
+
+from collections.abc import Callable, Sequence
+
+INCOMPLETE = "\ufffd"  # what a character decodes to while some of its bytes are still to come
+CONTEXT = 4  # tokens that are enough to complete a character
+
+
+class Detokenizer:
+    """A token's text depends on the tokens before it, so each is decoded behind a few of those.
+
+    `tokenizers.DecodeStream` works alike, but it cannot give up what it holds back at the end, and
+    it raises on some byte sequences that a model can sample.
+    """
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
+        self._decode = decode
+        self._tokens = list(prompt[-2 * CONTEXT :])
+        self._trim()
+        self._given = len(decode(self._tokens).removesuffix(INCOMPLETE))
+
+    def push(self, token: int) -> str:
+        self._tokens.append(token)
+        text = self._decode(self._tokens)
+        if text.endswith(INCOMPLETE) or len(text) <= self._given:
+            return ""
+        new = text[self._given :]
+        self._trim()
+        self._given = len(self._decode(self._tokens))
+        return new
+
+    def flush(self) -> str:
+        return self._decode(self._tokens)[self._given :]
+
+    def _trim(self) -> None:
+        """Keep the fewest tokens that start with a whole character."""
+        for count in range(1, min(len(self._tokens), 2 * CONTEXT) + 1):
+            text = self._decode(self._tokens[-count:])
+            if text and not text.startswith(INCOMPLETE):
+                del self._tokens[:-count]
+                return
+
+
+class StopStrings:
+    """Passes text through up to the first stop string, and holds back what may start one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found = False
+
+    def push(self, text: str, last: bool) -> str:
+        if not self._stops:
+            return text
+        text = self._held + text
+        if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.found = True
+            return text[: min(matches)]
+        starts = (
+            at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)
+        )
+        cut = len(text) if last else next(starts, len(text))
+        self._held = text[cut:]
+        return text[:cut]

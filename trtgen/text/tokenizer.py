@@ -1,0 +1,117 @@
+"""Turning a prompt of any kind into token ids, and token ids into text."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from trtgen.engine.folder import Engine
+from trtgen.engine.manifest import damaged
+from trtgen.errors import ArgumentError, TrtgenError, whole_number
+from trtgen.reporting import traced
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Messages | Any  # the last stands for NumPy and torch arrays
+
+MAX_CHARACTERS_PER_TOKEN = 256  # a text that exceeds the context even so is not tokenized
+
+
+class Tokenizer:
+    def __init__(self, engine: Engine) -> None:
+        self._manifest = engine.manifest
+        self._backend = None
+        if engine.tokenizer_json is not None:
+            try:
+                self._backend = tokenizers.Tokenizer.from_buffer(engine.tokenizer_json)
+            except ValueError as error:
+                raise damaged(engine.folder, error) from error
+            self._backend.no_truncation()
+            self._backend.no_padding()
+
+    @traced("tokenize")
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The ids of a text, of chat messages or of ids, checked against the engine's limits."""
+        prompt = plain(prompt)
+        if isinstance(prompt, str):
+            tokens = self._encode_text(prompt, add_special_tokens=True)
+        elif not isinstance(prompt, list):
+            raise ArgumentError(
+                f"A prompt is text, token ids or chat messages, not {prompt!r:.80}."
+            )
+        elif prompt and isinstance(prompt[0], Mapping):
+            tokens = self._encode_text(self._render(prompt), add_special_tokens=False)
+        else:
+            tokens = prompt
+
+        limit, last = self._manifest.max_context, self._manifest.spec.vocabulary - 1
+        if len(tokens) > limit:
+            raise ArgumentError(
+                f"The prompt has {len(tokens)} tokens, and the engine's max_context is {limit}."
+            )
+        if not tokens:
+            if "bos_token_id" not in self._manifest.generation:
+                raise ArgumentError("The prompt is empty, and the model has no start token.")
+            tokens = [self._manifest.generation["bos_token_id"]]
+        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) <= last:
+            return tokens
+        return [whole_number("A token id", token, 0, last) for token in tokens]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text without special tokens. It is empty if the engine has no tokenizer."""
+        return "" if self._backend is None else str(self._backend.decode(tokens))
+
+    def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        if self._backend is None:
+            raise ArgumentError("The checkpoint had no tokenizer, so prompts must be token ids.")
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._manifest.max_context:
+            raise ArgumentError(
+                f"The prompt has {len(text)} characters, far more than fit in the engine's "
+                f"max_context of {self._manifest.max_context} tokens."
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"The prompt is not valid Unicode: {error}") from error
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def _render(self, messages: Messages) -> str:
+        if self._manifest.chat_template is None:
+            raise TrtgenError(
+                f"{self._manifest.source} has no chat template. "
+                "Give it plain text, or use a model that is tuned for chat."
+            )
+        for message in messages:
+            fields = message if isinstance(message, Mapping) else {}
+            if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
+                raise ArgumentError(
+                    f"A message needs a role and a content as text: {message!r:.80}"
+                )
+        try:
+            render = self._templater.apply_chat_template
+            return str(render(messages, tokenize=False, add_generation_prompt=True))
+        except Exception as error:  # a template can raise anything
+            raise ArgumentError(f"The chat template refused the messages: {error}") from error
+
+    @cached_property
+    def _templater(self) -> Any:
+        from transformers import PreTrainedTokenizerFast  # slow to import, and only chat needs it
+
+        return PreTrainedTokenizerFast(
+            tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()),
+            chat_template=self._manifest.chat_template,
+            **self._manifest.special_tokens,
+        )
+
+
+def plain(prompt: Prompt) -> Any:
+    """Arrays and tuples as new lists, and anything else as it is."""
+    if hasattr(prompt, "tolist"):
+        return prompt.tolist()
+    return list(prompt) if isinstance(prompt, list | tuple | range) else prompt
+
+
+def is_batch(prompt: Prompt) -> bool:
+    """Whether this is a list of prompts. An empty list is one."""
+    prompt = plain(prompt)
+    return isinstance(prompt, list) and (not prompt or isinstance(plain(prompt[0]), str | list))

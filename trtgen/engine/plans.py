@@ -6,6 +6,7 @@ import uuid
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
 
 from trtgen.engine import compiler, tensorrt
@@ -30,12 +31,14 @@ class PlanCache:
                 return Plan(*map(file.read, Plan._fields))
         return None
 
-    def build(self, shapes: list[Shape], gpu_uuid: str) -> dict[Shape, Plan]:
-        with ThreadPoolExecutor(compiler.workers()) as pool:
-            built = pool.map(
-                lambda s: Plan(compiler.compile_plan(self._graphs[s], gpu_uuid)), shapes
-            )
+    def build(self, shapes: list[Shape], gpu_uuid: str, free_bytes: int) -> dict[Shape, Plan]:
+        graphs = [self._graphs[shape] for shape in shapes]
+        pool = ThreadPoolExecutor(compiler.workers(free_bytes))
+        try:
+            built = pool.map(compiler.compile_plan, graphs, repeat(gpu_uuid))
             return dict(zip(shapes, progress(built, "Building plans", len(shapes)), strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def write(self, plans: dict[Shape, Plan]) -> None:
         """Keep plans that have passed their check. A folder that we cannot write to is no error."""

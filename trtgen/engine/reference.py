@@ -37,7 +37,7 @@ class Reference(NamedTuple):
         session = Session(decoder_graph(spec, dtype, count, Shape("score", 1, count, count)))
         arrays = weights.arrays | rotary_tables(spec, count)
         arrays |= {name: np.zeros(plane, dtype) for name in cache_planes(spec)}
-        arrays |= {"tokens": tokens, "positions": np.zeros(1, np.int64)}
+        arrays |= {"tokens": tokens, "positions": np.array([0]), "last": np.array([count - 1])}
         hidden = np.empty((spec.layers + 1, count, spec.hidden), np.float32)
         session.bind(arrays | {"logits": logits, "hidden": hidden})
         session.run()

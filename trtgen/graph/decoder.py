@@ -33,16 +33,13 @@ class Decoder:
         self.weights = {name: graph.input(name, dtype, size) for name, size in sizes.items()}
         self.tokens = graph.input("tokens", np.int64, [shape.rows * shape.tokens])
         self.starts = graph.input("positions", np.int64, [shape.rows])  # of each row's first token
+        if shape.kind != "decode":
+            self.last = graph.input("last", np.int64, [1])  # the index of the last real token
 
-        self.positions = self.starts
-        if shape.tokens > 1:  # a chunk's padding may reach past the model's last position
-            positions = self.starts + graph.constant(np.arange(shape.tokens))
-            self.positions = positions.op("Min", graph.constant(spec.max_positions - 1))
+        self.positions = self.token_positions(repeats=1)
+        queries = self.token_positions(repeats=spec.heads // spec.kv_heads)
         columns = graph.constant(np.arange(shape.window))
-        queries = self.positions.reshape(shape.rows, 1, shape.tokens, 1)
-        if shape.tokens > 1:  # one query for each head of a group and each token
-            queries = queries.op("Tile", graph.constant([1, 1, spec.heads // spec.kv_heads, 1]))
-        self.visible = columns.op("LessOrEqual", queries, dtype=bool)
+        self.visible = columns.op("LessOrEqual", queries.reshape(shape.rows, 1, -1, 1), dtype=bool)
         if spec.rope_frequencies is not None:
             tables = (graph.input(n, FLOAT32, [capacity, spec.head_dim]) for n in ("cos", "sin"))
             self.rotation = [t.take(self.positions).reshape(-1, 1, spec.head_dim) for t in tables]
@@ -50,6 +47,13 @@ class Decoder:
     @staticmethod
     def products_for(tokens: int) -> Products:
         return Reductions() if tokens == 1 else Matrices()
+
+    def token_positions(self, repeats: int) -> Value:
+        """A chunk's padding repeats its last token in the same position, so it cannot overflow."""
+        if self.shape.kind == "decode":
+            return self.starts
+        indices = self.graph.constant(np.tile(np.arange(self.shape.tokens), repeats))
+        return self.starts + indices.op("Min", self.last)
 
     def write(self) -> onnx.ModelProto:
         spec, shape = self.spec, self.shape
@@ -63,9 +67,9 @@ class Decoder:
             states.append(x)
 
         if shape.kind == "prefill":
-            x = x.take(self.graph.input("last", np.int64, [1]))
+            x = x.take(self.last)
         elif shape.kind == "score":
-            stacked = Value.op(states[0], "Concat", *states[1:], name="hidden", axis=0)
+            stacked = states[0].op("Concat", *states[1:], name="hidden", axis=0)
             self.graph.output(stacked, [len(states) * shape.tokens, spec.hidden])
         head = self.products_for(shape.outputs)
         logits = head.linear(self.norm(x, "final_norm"), self.weights["head.weight"])

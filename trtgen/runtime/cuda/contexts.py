@@ -6,7 +6,6 @@ from trtgen.engine.plans import PlanCache
 from trtgen.engine.tensorrt import Context, Plan
 from trtgen.errors import TrtgenError
 from trtgen.graph.shapes import Shape
-from trtgen.reporting import progress
 from trtgen.runtime.cuda.driver import Gpu
 
 
@@ -24,7 +23,8 @@ def load_contexts(
         if plan := cache.read(shape):
             with suppress(TrtgenError):  # such as after a change of driver
                 load(shape, plan)
-    new = cache.build([shape for shape in shapes if shape not in contexts], gpu.uuid)
-    for shape in progress(new, "Compiling kernels", len(new)):
-        load(shape, new[shape])
+    missing = [shape for shape in shapes if shape not in contexts]
+    new = cache.build(missing, gpu.uuid, gpu.free_bytes())
+    for shape, plan in new.items():
+        load(shape, plan)
     return contexts, new

@@ -1,0 +1,79 @@
+"""What is particular to the CUDA executor."""
+
+import gc
+import sys
+from contextlib import closing
+
+import pytest
+
+from tests.checkpoints import random_tokens
+from trtgen import Generator
+from trtgen.engine.folder import Engine
+
+pytest.importorskip("cuda.bindings", reason="cuda-python has no build for this platform")
+
+from trtgen.runtime.cuda import driver
+from trtgen.runtime.cuda.kernels import compile_kernels
+
+STEADY_CALLS = {
+    *("cuCtxPushCurrent", "cuGraphLaunch", "cuEventRecord", "cuEventSynchronize"),
+    *("cuLaunchKernel", "cuMemcpyHtoDAsync", "cuMemcpyDtoDAsync", "cuMemsetD32Async"),
+}
+
+
+@pytest.mark.parametrize("capability", [75, 86, 90, 120])
+def test_nvrtc_compiles_the_kernels(tiny_engine, capability):
+    code = compile_kernels(Engine(tiny_engine), capability)
+    assert code.startswith(b"\x7fELF") and b"sample" in code and b"move_row" in code
+
+
+@pytest.mark.gpu
+def test_nothing_is_allocated_compiled_or_reshaped_after_warm_up(tiny_engine):
+    """It watches every driver call and every Python file while all shapes and options run."""
+    calls, files, graphs = set(), set(), set()
+
+    def watch(frame, event, _):
+        files.add(frame.f_code.co_filename)
+        if event == "call" and frame.f_code is driver.call.__code__:
+            calls.add(name := frame.f_locals["function"].__name__)
+            if name == "cuGraphLaunch":
+                graphs.add(int(frame.f_locals["arguments"][0]))
+
+    mixes = [
+        {},
+        {"temperature": 1, "top_p": 0.9, "top_k": 5},
+        {"logprobs": 4, "logit_bias": {1: 2}},
+    ]
+    with Generator(tiny_engine, "cuda") as generator, closing(driver.Gpu(0)) as gpu, gpu:
+        used = memory_in_use()
+        sys.setprofile(watch)
+        try:
+            for length in range(1, 600, 13):
+                for rows, options in enumerate(mixes, 1):
+                    generator.generate([random_tokens(length)] * rows, max_new_tokens=20, **options)
+        finally:
+            sys.setprofile(None)
+        assert memory_in_use() == used
+    assert calls <= STEADY_CALLS
+    assert len(graphs) == len(Engine(tiny_engine).buckets.shapes) - 1  # all but the scoring graph
+    assert not [file for file in files if "tensorrt" in file or "/torch/" in file]
+
+
+@pytest.mark.gpu
+def test_closing_or_dropping_a_generator_frees_the_gpu(tiny_engine):
+    with closing(driver.Gpu(0)) as gpu, gpu:
+        Generator(tiny_engine, "cuda").close()  # TensorRT keeps what it sets up once
+        before = memory_in_use()
+        generator = Generator(tiny_engine, "cuda")
+        assert memory_in_use() > before
+        generator.close()
+        assert memory_in_use() == before
+        Generator(tiny_engine, "cuda").generate([5], max_new_tokens=3)
+        gc.collect()
+        assert memory_in_use() == before
+
+
+def memory_in_use():
+    """The GPU's memory in use. No other process may use the GPU meanwhile."""
+    free, total = driver.call(driver.cu.cuMemGetInfo)
+    return total - free

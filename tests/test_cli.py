@@ -1,0 +1,35 @@
+import subprocess
+import sys
+
+from tests.checkpoints import ABC, HI_NEXT
+from trtgen.engine.manifest import Manifest
+
+
+def trtgen(*arguments, stdin=""):
+    command = [sys.executable, "-m", "trtgen", *map(str, arguments)]
+    return subprocess.run(command, input=stdin, capture_output=True, text=True)
+
+
+def test_generate_prints_only_the_text(gpt2_engine, device):
+    done = trtgen("generate", gpt2_engine, ABC, "-n", 9, "--stop", " H", "--device", device)
+    assert (done.returncode, done.stdout) == (0, " E F G\n")
+
+
+def test_build(checkpoint, tmp_path):
+    done = trtgen("build", checkpoint, tmp_path / "engine", "--max-batch", 1, "--max-context", 32)
+    assert (done.returncode, done.stdout) == (0, "")
+    assert "Writing weights" in done.stderr
+    assert Manifest.read(tmp_path / "engine").max_context == 32
+
+
+def test_chat_survives_a_message_that_is_too_long(smollm_engine, device):
+    lines = "Hi\r\n\n" + "word " * 2000 + "\n/clear\nHi\n"
+    done = trtgen("chat", smollm_engine, "--device", device, stdin=lines)
+    assert (done.returncode, done.stdout) == (0, f"{HI_NEXT}\n" * 2)
+    assert "max_context is 1024" in done.stderr
+
+
+def test_errors_are_one_message(tiny_engine):
+    done = trtgen("generate", tiny_engine, "Hi", "--top-p", 2, "--device", "cpu")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr == "Error: top_p must be a number from 0 to 1, not 2.0.\n"

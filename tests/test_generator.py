@@ -1,0 +1,96 @@
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.checkpoints import VOCABULARY, edit_json, logits_of, save, tiny_model
+from trtgen import Generator, TrtgenError, build
+from trtgen.runtime.devices import gpu_count
+
+
+@pytest.mark.parametrize("prompt", [None, 5, b"bytes", "text", [1.5], [True], [-1], [VOCABULARY]])
+def test_bad_prompts(tiny, prompt):
+    for call in (tiny.generate, tiny.stream, tiny.logits):
+        with pytest.raises(TrtgenError) as raised:
+            call(prompt)
+        assert isinstance(raised.value, ValueError)
+
+
+def test_seeds(tiny):
+    def draw(**options):
+        return tiny.generate([5], max_new_tokens=20, temperature=1, **options).token_ids
+
+    assert draw() != draw()
+    assert draw(seed=0) == draw(seed=0) != draw(seed=1)
+    first, second = tiny.generate([[5], [5]], max_new_tokens=20, temperature=1)
+    assert first.token_ids != second.token_ids
+
+
+def test_logprobs_are_the_models_own(tiny, model):
+    result = tiny.generate([5, 6], max_new_tokens=8, temperature=2, top_k=9, seed=0, logprobs=3)
+    logits = logits_of(model, [5, 6, *result.token_ids])[1:-1]
+    expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    np.testing.assert_allclose(result.logprobs, expected[range(8), result.token_ids], atol=1e-3)
+    for top, row in zip(result.top_logprobs, expected, strict=True):
+        assert top == pytest.approx({t: row[t] for t in np.argsort(-row)[:3]}, abs=1e-3)
+    assert tiny.generate([5], max_new_tokens=1).logprobs is None
+
+
+def test_a_logit_that_is_not_finite_is_an_error(device, tmp_path):
+    model = tiny_model("gpt2")
+    model.transformer.wpe.weight.data[30] = 3e38  # the norm's sum overflows there
+    engine = build(save(model, tmp_path / "model"), dtype="float32", max_context=60, max_batch=1)
+    with Generator(engine, device) as generator:
+        before, chunks = generator.generate([5], max_new_tokens=9), []
+        with pytest.raises(TrtgenError, match="not finite at position 30"):
+            chunks.extend(generator.stream([5] * 5))
+        assert len(chunks) == 26
+        with pytest.raises(TrtgenError, match="not finite"):
+            generator.logits([5] * 40)
+        assert generator.generate([5], max_new_tokens=9) == before
+
+
+def test_closing_ends_running_streams(tiny_engine, device):
+    with Generator(tiny_engine, device, wait="sleep") as generator:
+        stream = generator.stream([5])
+        next(stream)
+    generator.close()
+    for call in (lambda: list(stream), lambda: generator.generate([5])):
+        with pytest.raises(TrtgenError, match="closed"):
+            call()
+
+
+def test_an_engine_that_cannot_fit_says_what_to_lower(tiny_engine, device, tmp_path):
+    engine = shutil.copytree(tiny_engine, tmp_path / "engine")
+    edit_json(engine / "trtgen.json", max_batch=1024, max_context=2**30)
+    with pytest.raises(TrtgenError, match=r"524288.00 GiB for the cache.*max_batch \(now 1024\)"):
+        Generator(engine, device)
+
+
+def test_an_empty_prompt_needs_a_start_token(tmp_path):
+    folder = save(tiny_model("llama", bos_token_id=None), tmp_path / "model")
+    with Generator(folder, "cpu") as generator, pytest.raises(ValueError, match="empty"):
+        generator.logits([])
+
+
+def test_devices(tiny_engine, caplog):
+    with pytest.raises(ValueError, match="device must be"):
+        Generator(tiny_engine, "tpu")
+    with pytest.raises(TrtgenError, match="no cuda:99"):
+        Generator(tiny_engine, "cuda:99")
+    with Generator(tiny_engine) as generator:
+        assert generator.device == ("cuda:0" if gpu_count() else "cpu")
+    assert caplog.text.count("runs on the CPU") == (generator.device == "cpu")
+
+
+def test_it_needs_no_torch_and_imports_no_driver(checkpoint):
+    script = """
+import sys
+sys.modules["torch"] = None
+import trtgen
+assert not {"cuda.bindings", "tensorrt", "tensorrt_rtx", "transformers"} & set(sys.modules)
+assert len(trtgen.Generator(sys.argv[1], "cpu").generate([5], max_new_tokens=3).token_ids) == 3
+"""
+    assert subprocess.run([sys.executable, "-c", script, checkpoint]).returncode == 0

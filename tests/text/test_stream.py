@@ -1,0 +1,70 @@
+import random
+
+import pytest
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoTokenizer
+
+from tests.checkpoints import real
+from trtgen.text.stream import Detokenizer, StopStrings
+
+
+@pytest.fixture(scope="module")
+def byte_level():
+    return AutoTokenizer.from_pretrained(real("openai-community/gpt2")).backend_tokenizer
+
+
+@pytest.fixture(scope="module")
+def sentencepiece():
+    """Spaces belong to the next word, the first one is dropped, and rare text becomes bytes."""
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁a", "▁,", "▁b", "▁", "c"]
+    tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
+    tokenizer.add_special_tokens(["<s>"])
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return tokenizer
+
+
+def streamed(tokenizer, prompt, new):
+    detokenizer = Detokenizer(tokenizer.decode, prompt)
+    return [*map(detokenizer.push, new), detokenizer.flush()]
+
+
+def test_any_byte_level_tokens_give_the_text_of_decoding_them_at_once(byte_level):
+    chance = random.Random(0)
+    for _ in range(300):
+        new = [chance.randrange(chance.choice([256, 50257])) for _ in range(12)]
+        assert "".join(streamed(byte_level, [32], new)) == byte_level.decode(new)
+
+
+def test_sentencepiece_keeps_its_spaces_and_characters(sentencepiece):
+    units = [[n] for n in range(256, 262)] + [list(c.encode()) for c in "é語\U0001f600"]
+    chance = random.Random(0)
+    for _ in range(500):
+        prompt, new = ([t for unit in chance.choices(units, k=6) for t in unit] for _ in range(2))
+        text = "".join(streamed(sentencepiece, prompt, new))
+        assert sentencepiece.decode(prompt) + text == sentencepiece.decode(prompt + new)
+
+
+def test_broken_bytes_lose_no_words(sentencepiece):
+    text = "".join(streamed(sentencepiece, [256], [0xC3, 0xA9, 0xFF, 258, 257]))
+    assert text.startswith("é") and text.endswith("\ufffd b ,")
+
+
+def test_a_prompt_that_ends_inside_a_character(byte_level):
+    first, second = byte_level.encode("\U0001f600").ids
+    assert streamed(byte_level, [32, first], [second]) == ["\U0001f600", ""]
+
+
+def test_stop_strings_however_the_text_is_cut():
+    chance = random.Random(0)
+
+    def word(longest):
+        return "".join(chance.choices("abc", k=chance.randint(1, longest)))
+
+    for _ in range(1000):
+        stop, pieces = word(4), [word(3) for _ in range(5)]
+        stops, text = StopStrings([stop]), ""
+        for index, piece in enumerate(pieces):
+            text += "" if stops.found else stops.push(piece, last=index == 4)
+        before, found, _ = "".join(pieces).partition(stop)
+        assert (text, stops.found) == (before, bool(found))

@@ -1,0 +1,3 @@
+from trtgen.cli import main
+
+main()

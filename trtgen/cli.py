@@ -1,0 +1,141 @@
+"""The `trtgen` command. Text goes to standard output, and all else to standard error."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import trtgen
+from trtgen import Chunk, Generator, TrtgenError
+from trtgen.reporting import log
+from trtgen.runtime.devices import Wait, choose_gpu
+from trtgen.runtime.options import GivenOptions
+
+app = typer.Typer(
+    help=trtgen.__doc__, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+)
+
+EngineName = Annotated[str, Argument(help="An engine folder, a checkpoint folder or a hub id.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Waiting = Annotated[Wait, Option(help="How the host waits for the GPU.")]
+MaxNewTokens = Annotated[int | None, Option("--max-new-tokens", "-n", help="The most to generate.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy, and above 0 samples.")]
+TopK = Annotated[int | None, Option(help="Sample from this many of the best tokens.")]
+TopP = Annotated[float | None, Option(help="Sample from the best tokens that hold this much mass.")]
+MinP = Annotated[float | None, Option(help="Drop tokens below this share of the best one.")]
+Penalty = Annotated[float | None, Option(help="Discourage repeated tokens.")]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, Option(help="End before this text. May be repeated.")]
+
+
+@app.command()
+def generate(
+    context: typer.Context,
+    engine: EngineName,
+    prompt: Annotated[str, Argument(help="The text to continue.")],
+    device: Device = "auto",
+    wait: Waiting = "spin",
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: Penalty = None,
+    presence_penalty: Penalty = None,
+    frequency_penalty: Penalty = None,
+    seed: Seed = None,
+    stop: Stop = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False,
+) -> None:
+    """Continue a prompt. Options default to the checkpoint's generation config."""
+    with Generator(engine, device, wait=wait) as generator:
+        _print(generator.stream(prompt, **_options(context)))
+
+
+@app.command()
+def chat(
+    context: typer.Context,
+    engine: EngineName,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    device: Device = "auto",
+    wait: Waiting = "spin",
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: Penalty = None,
+    seed: Seed = None,
+) -> None:
+    """Chat with a model. /clear forgets the conversation, Ctrl-C drops an answer, Ctrl-D leaves."""
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    messages, options = opening, _options(context)
+    with Generator(engine, device, wait=wait) as generator:
+        generator.stream([*opening, {"role": "user", "content": ""}], **options)  # only checks them
+        while True:
+            typer.echo("> ", nl=False, err=True)
+            if not (line := sys.stdin.readline()):
+                return
+            if line.strip() == "/clear":
+                messages = opening
+            elif line.strip():
+                asked = [*messages, {"role": "user", "content": line.strip()}]
+                try:
+                    answer = _print(generator.stream(asked, **options))
+                    messages = [*asked, {"role": "assistant", "content": answer}]
+                except KeyboardInterrupt:
+                    print()
+                except ValueError as error:
+                    log.error(f"{error} /clear starts a new conversation.")
+
+
+@app.command()
+def build(
+    model: Annotated[str, Argument(help="A checkpoint folder or a hub id.")],
+    folder: Annotated[
+        Path | None, Argument(help="Without it, the place where the other commands look for MODEL.")
+    ] = None,
+    dtype: Annotated[str, Option(help="float16, bfloat16 or float32.")] = "float16",
+    max_context: Annotated[
+        int | None, Option(help="Prompt plus new tokens. Default: the model's limit, up to 4096.")
+    ] = None,
+    max_batch: Annotated[int, Option(help="Requests that run at once.")] = 8,
+    device: Annotated[str, Option(help="Also build the plans for this device.")] = "auto",
+) -> None:
+    """Write an engine folder."""
+    gpu = choose_gpu(device)
+    folder = trtgen.build(model, folder, dtype=dtype, max_context=max_context, max_batch=max_batch)
+    log.info(f"The engine is in {folder}")
+    if gpu is not None:
+        Generator(folder, device).close()
+
+
+def _options(context: typer.Context) -> GivenOptions:
+    """The generation options that were given on the command line."""
+    names = GivenOptions.__annotations__
+    given = {name: value for name, value in context.params.items() if name in names and value != ()}
+    return GivenOptions(**given)  # type: ignore[typeddict-item, no-any-return]
+
+
+def _print(chunks: Iterable[Chunk]) -> str:
+    texts = []
+    for chunk in chunks:
+        print(chunk.text, end="", flush=True)
+        texts.append(chunk.text)
+    print()
+    return "".join(texts)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would ask for torch
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="trtgen")
+    except TrtgenError as error:
+        sys.exit(f"Error: {error}")

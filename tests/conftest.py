@@ -1,3 +1,4 @@
+import os
 from functools import cache
 
 import pytest
@@ -5,6 +6,9 @@ import pytest
 from tests.checkpoints import real, save, tiny_model
 from trtgen import Generator, build
 from trtgen.runtime.devices import gpu_count
+
+# The tests compare FP32 engines with transformers far more closely than TF32 products allow.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 
 def pytest_runtest_setup(item):

@@ -112,6 +112,14 @@ def test_logits(gpt2, gpt2_engine):
     assert_logits_match(gpt2, gpt2_engine)
 
 
+def test_runs_repeat_to_the_bit(gpt2):
+    prompts = [list(range(1000, 1000 + length)) for length in (5, 100, 300)]
+    for batch in (prompts[:1], prompts):
+        options = {"max_new_tokens": 4, "temperature": 1, "seed": 0, "logprobs": 2}
+        first, *others = (gpt2.generate(batch, **options) for _ in range(3))
+        assert others == [first, first]
+
+
 def test_chat(smollm_engine, device):
     with Generator(smollm_engine, device) as smollm:
         result = smollm.chat(HI)

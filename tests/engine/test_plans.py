@@ -12,8 +12,8 @@ from trtgen.engine import compiler, tensorrt
 from trtgen.engine.folder import Engine
 from trtgen.engine.plans import PlanCache
 from trtgen.engine.tensorrt import Plan
+from trtgen.graph.attention import Attention
 from trtgen.graph.builder import DTYPES
-from trtgen.graph.decoder import Decoder
 
 pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
 
@@ -83,9 +83,9 @@ def test_bad_plans_are_rebuilt_at_load(folder, model):
 
 @pytest.mark.gpu
 def test_a_plan_that_computes_wrongly_is_refused(folder, monkeypatch):
-    rotate = Decoder.rotate
+    rotate = Attention.rotate
     monkeypatch.setattr(
-        Decoder, "rotate", lambda self, x: x if self.shape.kind == "decode" else rotate(self, x)
+        Attention, "rotate", lambda self, x: x if self.shape.kind == "decode" else rotate(self, x)
     )
     with pytest.raises(TrtgenError, match=r"plan decode-1x1.* is refused"):
         Generator(folder, "cuda")

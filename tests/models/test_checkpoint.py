@@ -92,8 +92,8 @@ def test_config_saved_on_windows(folder):
 
 @pytest.mark.parametrize(("value", "message"), [(1e6, "overflows float16"), (np.nan, "NaN")])
 def test_weights_that_are_not_finite(folder, value, message):
-    edit_tensors(folder, lambda t: t | {"transformer.ln_f.bias": torch.full([64], value)})
-    with pytest.raises(TrtgenError, match=f"final_norm.bias.*{message}"):
+    edit_tensors(folder, lambda t: t | {"transformer.wpe.weight": torch.full([600, 64], value)})
+    with pytest.raises(TrtgenError, match=f"position_embedding.*{message}"):
         build(folder)
 
 

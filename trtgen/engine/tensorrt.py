@@ -61,7 +61,8 @@ def build_plan(graph: bytes) -> bytes:
         _errors.lines = [parser.get_error(index).desc() for index in range(parser.num_errors)]
         _checked(False, "parse the graph")
     config = builder.create_builder_config()
-    config.clear_flag(trt.BuilderFlag.TF32)
+    config.clear_flag(trt.BuilderFlag.TF32)  # TensorRT-RTX ignores this
+    config.max_aux_streams = 0  # a step is one chain of kernels
     return bytes(_checked(builder.build_serialized_network(network, config), "build a plan"))
 
 

@@ -89,6 +89,12 @@ class Value:
     def concat(self, axis: int, *others: Value) -> Value:
         return self.op("Concat", *others, axis=axis)
 
+    def expand(self, axis: int) -> Value:
+        return self.op("Unsqueeze", self.graph.constant([axis]))
+
+    def max(self, axis: int) -> Value:
+        return self.op("ReduceMax", self.graph.constant([axis]), keepdims=0)
+
     def sum(self, axis: int) -> Value:
         return self.op("ReduceSum", self.graph.constant([axis]), keepdims=0)
 

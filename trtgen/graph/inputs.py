@@ -1,12 +1,38 @@
-"""What an executor binds to the graph, apart from tokens, positions and weights."""
+"""How the weights, the cache and the rotary tables lie in the memory that a graph is bound to."""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.graph.builder import FLOAT32, DType
 from trtgen.graph.shapes import Buckets
 from trtgen.models.spec import Spec
 
 UPDATED = ".updated"  # ends the name of an output that shares its input's address
+
+
+class Layout(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def weight_layouts(spec: Spec, dtype: DType) -> dict[str, Layout]:
+    """Each weight in the form that TensorRT uses without first copying it on every step."""
+    layouts = {}
+    for name, shape in spec.weight_shapes().items():
+        if len(shape) == 1:
+            layouts[name] = Layout(FLOAT32, (1, *shape))
+        elif name in ("embedding.weight", "head.weight"):  # padded with rows of zeros
+            layouts[name] = Layout(dtype, (-(-spec.vocabulary // 64) * 64, spec.hidden))
+        else:
+            layouts[name] = Layout(dtype, shape)
+    return layouts
 
 
 def cache_names(layer: int) -> tuple[str, str]:
@@ -19,6 +45,7 @@ def cache_planes(spec: Spec) -> list[str]:
 
 
 def cache_shape(spec: Spec, buckets: Buckets) -> tuple[int, int, int, int, int]:
+    """[planes, rows, heads, positions, dim], but the planes of values swap the last two axes."""
     return 2 * spec.layers, buckets.max_batch, spec.kv_heads, buckets.capacity, spec.head_dim
 
 

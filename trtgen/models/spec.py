@@ -42,7 +42,6 @@ class Spec:
                 shapes[f"{module}.bias"] = shape[:1]
 
         qkv = (self.heads + 2 * self.kv_heads) * self.head_dim
-        up = self.intermediate * (2 if self.gated else 1)  # the gate's rows come first
         norm_bias = self.norm == "layer"
 
         add("embedding", self.vocabulary, self.hidden)
@@ -53,7 +52,9 @@ class Spec:
             add(f"{layer}.qkv", qkv, self.hidden, bias=self.attention_bias)
             add(f"{layer}.out", self.hidden, self.heads * self.head_dim, bias=self.attention_bias)
             add(f"{layer}.mlp_norm", self.hidden, bias=norm_bias)
-            add(f"{layer}.up", up, self.hidden, bias=self.mlp_bias)
+            if self.gated:
+                add(f"{layer}.gate", self.intermediate, self.hidden, bias=self.mlp_bias)
+            add(f"{layer}.up", self.intermediate, self.hidden, bias=self.mlp_bias)
             add(f"{layer}.down", self.hidden, self.intermediate, bias=self.mlp_bias)
         add("final_norm", self.hidden, bias=norm_bias)
         if not self.tied:

@@ -55,8 +55,11 @@ class CpuExecutor:
         self._draws.append([self._draw(self._entry, self._logits[0])])
 
     def move(self, source: int, target: int, length: int) -> None:
-        self._cache[:, target, :, :length] = self._cache[:, source, :, :length]
-        self._cache[:, target, :, length:] = 0
+        keys, values = self._cache[0::2], self._cache[1::2]
+        values = values.reshape(*values.shape[:3], -1, self.buckets.capacity).swapaxes(3, 4)
+        for cache in (keys, values):
+            cache[:, target, :, :length] = cache[:, source, :, :length]
+            cache[:, target, :, length:] = 0
         for array in (self._samplers, self._tokens, self._positions):
             array[target] = array[source]
 

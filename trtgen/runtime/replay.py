@@ -14,7 +14,8 @@ from trtgen.runtime.options import Options
 
 DECODE_STEPS = 4
 # On `relative_error`. These are far above rounding, and far below a plan that computes wrongly.
-PLAN_TOLERANCE = {"float32": 0.002, "float16": 0.05, "bfloat16": 0.3}
+# In TensorRT-RTX, FP32 matrix products round their operands to TF32, which has FP16's precision.
+PLAN_TOLERANCE = {"float32": 0.05, "float16": 0.05, "bfloat16": 0.3}
 
 
 def check_plan(executor: Executor, engine: Engine, shape: Shape) -> None:

@@ -18,7 +18,6 @@ SOURCES = ("team.cuh", "sample.cu", "move.cu")
 RING = 16  # steps whose results the host can hold
 THREADS, PARTS, BINS = 1024, 16, 256
 EXCHANGE_BYTES = 8 * (2 * PARTS * BINS + 1)
-WORD = 16
 
 DRAW = np.dtype(
     [
@@ -38,7 +37,9 @@ def compile_kernels(engine: Engine, capability: int) -> bytes:
         "VOCABULARY": spec.vocabulary,
         "MAX_BATCH": buckets.max_batch,
         "MAX_CONTEXT": buckets.max_context,
-        "HEAD_WORDS": _words(engine, buckets.capacity),
+        "CAPACITY": buckets.capacity,
+        "HEAD_DIM": spec.head_dim,
+        "ITEM_BYTES": engine.dtype.itemsize,
         "SAMPLER_BYTES": sampler_dtype(spec.vocabulary).itemsize,
         "DRAW_BYTES": DRAW.itemsize,
         "EXCHANGE_BYTES": EXCHANGE_BYTES,
@@ -87,12 +88,7 @@ class Kernels:
     def move_row(self, cache: int, source: int, target: int, length: int) -> None:
         spec = self._engine.spec
         launch = self._move, 16, spec.kv_heads, 2 * spec.layers, 256, 1, 1, 0, self._gpu.stream
-        arguments = _arguments(cache, source, target, _words(self._engine, length))
-        call(cu.cuLaunchKernel, *launch, arguments, 0)
-
-
-def _words(engine: Engine, positions: int) -> int:
-    return -(-positions * engine.spec.head_dim * engine.dtype.itemsize // WORD)
+        call(cu.cuLaunchKernel, *launch, _arguments(cache, source, target, length), 0)
 
 
 def _arguments(*values: int) -> Any:

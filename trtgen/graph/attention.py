@@ -1,0 +1,84 @@
+"""Attention over a window of the cache, which is written in place."""
+
+import numpy as np
+
+from trtgen.graph.builder import FLOAT32, DType, Value
+from trtgen.graph.inputs import UPDATED, cache_names
+from trtgen.graph.products import products_for
+from trtgen.graph.shapes import Shape
+from trtgen.models.spec import Spec
+
+MASKED = -1e30
+
+
+class Attention:
+    """`starts` holds the position of each row's first token, and `last` is as in the decoder."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        dtype: DType,
+        capacity: int,
+        shape: Shape,
+        starts: Value,
+        last: Value | None,
+    ) -> None:
+        self.spec, self.dtype, self.capacity, self.shape = spec, dtype, capacity, shape
+        self.graph, self.starts, self.last = starts.graph, starts, last
+        self.products = products_for(shape.tokens)
+
+        queries = self.positions(repeats=spec.heads // spec.kv_heads).reshape(shape.rows, 1, -1, 1)
+        columns = self.graph.constant(np.arange(shape.window))
+        self.visible = columns.op("LessOrEqual", queries, dtype=bool)
+        if spec.rope_frequencies is not None:
+            size = [capacity, spec.head_dim]
+            tables = (self.graph.input(name, FLOAT32, size) for name in ("cos", "sin"))
+            self.rotation = [table.take(self.positions()).expand(1) for table in tables]
+
+    def positions(self, repeats: int = 1) -> Value:
+        """A chunk's padding repeats its last token in the same position, so it cannot overflow."""
+        if self.last is None:
+            return self.starts
+        indices = self.graph.constant(np.tile(np.arange(self.shape.tokens), repeats))
+        return self.starts + indices.op("Min", self.last)
+
+    def __call__(self, qkv: Value, layer: int) -> Value:
+        heads, kv_heads, dim = self.spec.heads, self.spec.kv_heads, self.spec.head_dim
+        _, rows, tokens, window = self.shape
+        qkv = qkv.reshape(-1, heads + 2 * kv_heads, dim)
+        q = self.rotate(qkv.slice(1, 0, heads)) * self.spec.attention_scales[layer]
+        k = self.rotate(qkv.slice(1, heads, heads + kv_heads))
+        v = qkv.slice(1, heads + kv_heads, heads + 2 * kv_heads)
+        q, k, v = (x.reshape(rows, tokens, -1, dim).transpose(0, 2, 1, 3) for x in (q, k, v))
+
+        # Values lie position last, so that both products run along contiguous memory. The scatter
+        # only writes along axis 2, so it sees each of their dimensions as a head of width 1.
+        keys_name, values_name = cache_names(layer)
+        keys = self.write(keys_name, k, kv_heads, dim).slice(2, 0, window)
+        v = v.transpose(0, 1, 3, 2).reshape(rows, kv_heads * dim, tokens, 1)
+        values = self.write(values_name, v, kv_heads * dim, 1)
+        values = values.reshape(rows, kv_heads, dim, -1).slice(3, 0, window)
+
+        # The heads that share a key become more queries for it, so the cache is never repeated.
+        scores = self.products.batched(q.reshape(rows, kv_heads, -1, dim), keys)
+        scores = self.visible.op(
+            "Where", scores, self.graph.constant(MASKED, FLOAT32), dtype=FLOAT32
+        )
+        mixed = self.products.batched(scores.op("Softmax", axis=-1), values)
+        return (
+            mixed.reshape(rows, heads, tokens, dim).transpose(0, 2, 1, 3).reshape(-1, heads * dim)
+        )
+
+    def write(self, name: str, new: Value, heads: int, width: int) -> Value:
+        size = [self.shape.rows, heads, self.capacity, width]
+        cache, new = self.graph.input(name, self.dtype, size), new.cast(self.dtype)
+        cache = cache.op("TensorScatter", new, self.starts, name=name + UPDATED, axis=2)
+        self.graph.output(cache, size)
+        return cache
+
+    def rotate(self, x: Value) -> Value:
+        if self.spec.rope_frequencies is None:
+            return x
+        half = self.spec.head_dim // 2
+        cos, sin = self.rotation
+        return x * cos + x.slice(2, half, 2 * half).concat(2, x.slice(2, 0, half)) * sin

@@ -61,7 +61,7 @@ def assert_matches(model, folder, device, dtype, **limits):
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("family", CONFIGS)
 def test_every_shape(family, dtype, device, tmp_path):
-    assert_matches(tiny_model(family), tmp_path, device, dtype, max_batch=3)
+    assert_matches(tiny_model(family), tmp_path, device, dtype, max_context=300, max_batch=7)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.checkpoints import random_tokens
 from trtgen import Generator
+from trtgen.engine import tensorrt
 from trtgen.engine.folder import Engine
 
 pytest.importorskip("cuda.bindings", reason="cuda-python has no build for this platform")
@@ -30,10 +31,11 @@ def test_nvrtc_compiles_the_kernels(tiny_engine, capability):
 @pytest.mark.gpu
 def test_nothing_is_allocated_compiled_or_reshaped_after_warm_up(tiny_engine):
     """It watches every driver call and every Python file while all shapes and options run."""
-    calls, files, graphs = set(), set(), set()
+    calls, files, packages, graphs = set(), set(), set(), set()
 
     def watch(frame, event, _):
         files.add(frame.f_code.co_filename)
+        packages.add(frame.f_globals.get("__name__", "").partition(".")[0])
         if event == "call" and frame.f_code is driver.call.__code__:
             calls.add(name := frame.f_locals["function"].__name__)
             if name == "cuGraphLaunch":
@@ -56,7 +58,7 @@ def test_nothing_is_allocated_compiled_or_reshaped_after_warm_up(tiny_engine):
         assert memory_in_use() == used
     assert calls <= STEADY_CALLS
     assert len(graphs) == len(Engine(tiny_engine).buckets.shapes) - 1  # all but the scoring graph
-    assert not [file for file in files if "tensorrt" in file or "/torch/" in file]
+    assert "torch" not in packages and tensorrt.__file__ not in files
 
 
 @pytest.mark.gpu

@@ -11,10 +11,8 @@ from trtgen.engine.reference import Reference
 from trtgen.engine.weights import Weights, write_weights
 from trtgen.errors import ArgumentError, TrtgenError, whole_number
 from trtgen.graph.builder import DTYPES
-from trtgen.graph.inputs import weight_layouts
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.source import SMALL_FILES, WEIGHT_FILES, fingerprint, locate
-from trtgen.reporting import progress
 
 DEFAULT_CONTEXT = 4096
 MAX_BATCH = 1024
@@ -44,7 +42,7 @@ def build(
     folders.check_destination(destination)
 
     checkpoint = Checkpoint(source)
-    spec, layouts = checkpoint.spec, weight_layouts(checkpoint.spec, DTYPES[dtype])
+    spec = checkpoint.spec
     if max_context is None:
         max_context = min(spec.max_positions, DEFAULT_CONTEXT)
     context = whole_number("For this model, max_context", max_context, 2, spec.max_positions)
@@ -52,9 +50,7 @@ def build(
 
     def write(data: Path) -> Manifest:
         stamp = fingerprint(checkpoint.folder)
-        names = progress(layouts, "Writing weights", len(layouts))
-        tensors = ((name, checkpoint.read(name), layouts[name]) for name in names)
-        offsets = write_weights(data / folders.WEIGHTS, tensors)
+        offsets = write_weights(data / folders.WEIGHTS, checkpoint.read, spec, DTYPES[dtype])
         weights = Weights(data / folders.WEIGHTS, offsets, spec, DTYPES[dtype])
         reference = Reference.compute(spec, DTYPES[dtype], weights, context)
         (data / folders.REFERENCE).write_bytes(reference.to_bytes())

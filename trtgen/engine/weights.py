@@ -1,6 +1,7 @@
 """The weights file: raw tensors, each aligned so that TensorRT can bind it where it lies."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ from numpy.typing import NDArray
 
 from trtgen.errors import TrtgenError
 from trtgen.graph.builder import DType
-from trtgen.graph.inputs import Layout, weight_layouts
+from trtgen.graph.inputs import stored_shapes
 from trtgen.models.spec import Spec
+from trtgen.reporting import progress
 
 ALIGNMENT = 256
 
@@ -22,30 +24,31 @@ class Weights:
         self.bytes: NDArray[np.uint8] = np.memmap(path, np.uint8, "r")
         self.offsets = dict(offsets)
         self.arrays: dict[str, NDArray[Any]] = {}
-        for name, layout in weight_layouts(spec, dtype).items():
-            if offsets[name] + layout.bytes > self.bytes.size:
+        for name, shape in stored_shapes(spec).items():
+            if offsets[name] + math.prod(shape) * dtype.itemsize > self.bytes.size:
                 raise ValueError(f"{path.name} ends before {name} does")
-            self.arrays[name] = np.ndarray(layout.shape, layout.dtype, self.bytes, offsets[name])
+            self.arrays[name] = np.ndarray(shape, dtype, self.bytes, offsets[name])
         if spec.tied:
             self.offsets["head.weight"] = offsets["embedding.weight"]
             self.arrays["head.weight"] = self.arrays["embedding.weight"]
 
 
 def write_weights(
-    path: Path, tensors: Iterable[tuple[str, NDArray[Any], Layout]]
+    path: Path, read: Callable[[str], NDArray[Any]], spec: Spec, dtype: DType
 ) -> dict[str, int]:
-    """Write the tensors, with one in memory at a time, and return their offsets."""
-    offsets = {}
+    """Write the weights, with one in memory at a time, and return their offsets."""
+    offsets, shapes = {}, stored_shapes(spec)
     with path.open("wb") as file:
-        for name, tensor, layout in tensors:
+        for name in progress(shapes, "Writing weights", len(shapes)):
+            tensor = read(name)
             with np.errstate(over="ignore"):
-                converted = np.ascontiguousarray(tensor, layout.dtype)
+                converted = np.ascontiguousarray(tensor, dtype)
             if not np.isfinite(converted).all():
                 if np.isfinite(tensor).all():
-                    raise TrtgenError(f"{name} overflows {layout.dtype}. Build with bfloat16.")
+                    raise TrtgenError(f"{name} overflows {dtype}. Build with dtype bfloat16.")
                 raise TrtgenError(f"The checkpoint is damaged: {name} holds NaN or infinity.")
             file.write(bytes(-file.tell() % ALIGNMENT))
             offsets[name] = file.tell()
             file.write(converted.view(np.uint8).data)
-            file.write(bytes(layout.bytes - converted.nbytes))
+            file.write(bytes((math.prod(shapes[name]) - tensor.size) * dtype.itemsize))
     return offsets

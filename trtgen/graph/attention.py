@@ -9,6 +9,7 @@ from trtgen.graph.shapes import Shape
 from trtgen.models.spec import Spec
 
 MASKED = -1e30
+MANY_KEYS, MAX_FUSED = 2048, 8
 
 
 class Attention:
@@ -60,7 +61,7 @@ class Attention:
         values = values.reshape(rows, kv_heads, dim, -1).slice(3, 0, window)
 
         # The heads that share a key become more queries for it, so the cache is never repeated.
-        scores = self.products.batched(q.reshape(rows, kv_heads, -1, dim), keys)
+        scores = self.scores(q.reshape(rows, kv_heads, -1, dim), keys)
         scores = self.visible.op(
             "Where", scores, self.graph.constant(MASKED, FLOAT32), dtype=FLOAT32
         )
@@ -68,6 +69,15 @@ class Attention:
         return (
             mixed.reshape(rows, heads, tokens, dim).transpose(0, 2, 1, 3).reshape(-1, heads * dim)
         )
+
+    def scores(self, queries: Value, keys: Value) -> Value:
+        _, rows, tokens, window = self.shape
+        group = self.spec.heads // self.spec.kv_heads
+        if tokens > 1 or rows * window < MANY_KEYS or not 1 < group <= MAX_FUSED:
+            return self.products.batched(queries, keys)
+        # A sum for each query: TensorRT fuses them into one kernel that reads each key once.
+        sums = [(queries.slice(2, n, n + 1) * keys).sum(3).expand(2) for n in range(group)]
+        return sums[0].concat(2, *sums[1:])
 
     def write(self, name: str, new: Value, heads: int, width: int) -> Value:
         size = [self.shape.rows, heads, self.capacity, width]

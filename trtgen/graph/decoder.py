@@ -9,13 +9,15 @@ import onnx
 
 from trtgen.graph.attention import Attention
 from trtgen.graph.builder import FLOAT32, DType, Graph, Value
-from trtgen.graph.inputs import weight_layouts
-from trtgen.graph.products import products_for
+from trtgen.graph.inputs import stored_shapes
+from trtgen.graph.products import Matrices, Reductions, computed_once, products_for
 from trtgen.graph.shapes import Shape
 from trtgen.models.spec import Spec
 
 # A model's largest values pass through the MLP's last product, so we scale them down by this.
 HEADROOM = 16
+# From this many weights on, a product gains more from `computed_once` than its launch costs.
+WORTH_A_KERNEL = 2**22
 
 
 def decoder_graph(spec: Spec, dtype: DType, capacity: int, shape: Shape) -> onnx.ModelProto:
@@ -28,10 +30,11 @@ class Decoder:
         self.graph = graph = Graph(str(shape))
         self.count = shape.rows * shape.tokens
 
-        layouts = weight_layouts(spec, dtype)
+        sizes = stored_shapes(spec)
         # A tied head is a second input at the same address. As one input it is copied every step.
-        layouts.setdefault("head.weight", layouts["embedding.weight"])
-        self.weights = {name: graph.input(name, *layout) for name, layout in layouts.items()}
+        head_rows = spec.vocabulary if shape.outputs == 1 else sizes["embedding.weight"][0]
+        sizes["head.weight"] = head_rows, spec.hidden
+        self.weights = {name: graph.input(name, dtype, size) for name, size in sizes.items()}
         self.tokens = graph.input("tokens", np.int64, [self.count])
         starts = graph.input("positions", np.int64, [shape.rows])
         # The index of the last token in a chunk that is not padding.
@@ -56,26 +59,27 @@ class Decoder:
             self.graph.output(hidden, [len(states) * shape.tokens, spec.hidden])
         elif self.last is not None:
             x = x.take(self.last)
-        x = products_for(shape.outputs).linear(
-            self.norm(x, "final_norm"), self.weights["head.weight"]
+        self.graph.output(
+            self.head(x).op("Identity", name="logits"), [shape.outputs, spec.vocabulary]
         )
-        logits = x.slice(1, 0, spec.vocabulary).op("Identity", name="logits")
-        self.graph.output(logits, [shape.outputs, spec.vocabulary])
         return self.graph.model
+
+    def head(self, x: Value) -> Value:
+        x, weight = self.norm(x, "final_norm"), self.weights["head.weight"]
+        if self.shape.outputs == 1:
+            return Reductions().linear(computed_once(x), weight)
+        return Matrices().linear(x, weight).slice(1, 0, self.spec.vocabulary)
 
     def mlp(self, x: Value, layer: str) -> Value:
         up = self.linear(x, f"{layer}.up")
-        x = (
-            self.activate(self.linear(x, f"{layer}.gate")) * up
-            if self.spec.gated
-            else self.activate(up)
-        )
+        if self.spec.gated:
+            x = self.activate(self.linear(x, f"{layer}.gate")) * up
+        else:
+            x = self.activate(up)
         if self.count > 1:
             return self.linear(x, f"{layer}.down", headroom=HEADROOM)
-        # Else TensorRT computes the activation again for each row of the next product. It does not
-        # fuse across a reduction, so we pass through one that changes nothing.
-        x = (x.expand(2) + self.graph.constant(-np.arange(16), FLOAT32)).max(2)
-        return self.linear(x, f"{layer}.down")
+        large = self.spec.hidden * self.spec.intermediate >= WORTH_A_KERNEL
+        return self.linear(computed_once(x) if large else x, f"{layer}.down")
 
     def activate(self, x: Value) -> Value:
         match self.spec.activation:

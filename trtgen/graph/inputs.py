@@ -1,38 +1,23 @@
 """How the weights, the cache and the rotary tables lie in the memory that a graph is bound to."""
 
-import math
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.graph.builder import FLOAT32, DType
 from trtgen.graph.shapes import Buckets
 from trtgen.models.spec import Spec
 
 UPDATED = ".updated"  # ends the name of an output that shares its input's address
 
 
-class Layout(NamedTuple):
-    dtype: DType
-    shape: tuple[int, ...]
+def stored_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
+    """The weights' shapes, with rows of zeros after the vocabulary.
 
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-def weight_layouts(spec: Spec, dtype: DType) -> dict[str, Layout]:
-    """Each weight in the form that TensorRT uses without first copying it on every step."""
-    layouts = {}
-    for name, shape in spec.weight_shapes().items():
-        if len(shape) == 1:
-            layouts[name] = Layout(FLOAT32, (1, *shape))
-        elif name in ("embedding.weight", "head.weight"):  # padded with rows of zeros
-            layouts[name] = Layout(dtype, (-(-spec.vocabulary // 64) * 64, spec.hidden))
-        else:
-            layouts[name] = Layout(dtype, shape)
-    return layouts
+    TensorRT would otherwise pad a copy of the head for its matrix product on every step.
+    """
+    padded = -(-spec.vocabulary // 64) * 64
+    return replace(spec, vocabulary=padded).weight_shapes()
 
 
 def cache_names(layer: int) -> tuple[str, str]:

@@ -6,6 +6,8 @@ fuses with the norm before it. For many tokens it needs matrix products, for the
 
 from typing import Protocol
 
+import numpy as np
+
 from trtgen.graph.builder import FLOAT32, Value
 
 
@@ -41,3 +43,11 @@ class Matrices:
 
 def products_for(tokens: int) -> Products:
     return Reductions() if tokens == 1 else Matrices()
+
+
+def computed_once(x: Value) -> Value:
+    """Give `x` a kernel of its own. Fused into a reduction, it is computed again for each output.
+
+    TensorRT does not fuse across reductions, so `x` passes through one that changes nothing.
+    """
+    return (x.expand(2) + x.graph.constant(-np.arange(16), FLOAT32)).max(2)

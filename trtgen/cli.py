@@ -1,17 +1,26 @@
-"""The `trtgen` command. Text goes to standard output, and all else to standard error."""
+"""The `trtgen` command. Results go to standard output, and all else to standard error."""
 
+import json
 import logging
 import os
 import sys
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
+import rich
 import typer
+from rich.markup import escape
+from rich.table import Table
 from typer import Argument, Option
 
 import trtgen
 from trtgen import Chunk, Generator, TrtgenError
+from trtgen.diagnostics.doctor import examine
+from trtgen.diagnostics.profile import profile as record
+from trtgen.diagnostics.verify import verify as compare
+from trtgen.engine.build import open_engine
 from trtgen.reporting import log
 from trtgen.runtime.devices import Wait, choose_gpu
 from trtgen.runtime.options import GivenOptions
@@ -113,6 +122,53 @@ def build(
     log.info(f"The engine is in {folder}")
     if gpu is not None:
         Generator(folder, device).close()
+
+
+@app.command()
+def verify(
+    engine: EngineName,
+    device: Device = "auto",
+    tokens: Annotated[int, Option(help="The length of the text, up to max_context.")] = 1024,
+    checkpoint: Annotated[str | None, Option(help="The checkpoint, if it has moved.")] = None,
+) -> None:
+    """Compare an engine's logits with those of transformers in FP32."""
+    gpu = choose_gpu(device)
+    report = compare(open_engine(engine), gpu, tokens, checkpoint)
+    rich.print(report)
+    raise typer.Exit(0 if report.passed else 1)
+
+
+@app.command()
+def doctor(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False) -> None:
+    """Check that the install works."""
+    findings = list(examine())
+    if as_json:
+        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+    else:
+        table = Table(box=None, show_header=False)
+        for check, status, detail, cure in findings:
+            table.add_row(status, check, escape(f"{detail}\nCure: {cure}" if cure else detail))
+        rich.print(table)
+    raise typer.Exit(1 if any(finding.status == "error" for finding in findings) else 0)
+
+
+@app.command()
+def profile(
+    engine: EngineName,
+    device: Device = "auto",
+    output: Annotated[
+        Path | None, Option(help="The report. Default: trtgen-TIME.nsys-rep.")
+    ] = None,
+    prompt_tokens: Annotated[int, Option(help="The length of each prompt.")] = 128,
+    max_new_tokens: Annotated[
+        int, Option("--max-new-tokens", "-n", help="Tokens to record.")
+    ] = 128,
+    batch: Annotated[int, Option(help="The number of prompts.")] = 1,
+) -> None:
+    """Record a warm generation with nsys, and show where a token's time goes."""
+    report = output or Path(time.strftime("trtgen-%Y%m%d-%H%M%S.nsys-rep"))
+    rich.print(record(engine, device, report, prompt_tokens, max_new_tokens, batch))
+    log.info(f"The report is {report}. Open it with nsys-ui.")
 
 
 def _options(context: typer.Context) -> GivenOptions:

@@ -35,7 +35,9 @@ class Reader:
         text = self._stops.push(text, last=ending is not None)
         self.finish_reason = "stop" if self._stops.found else ending
         self._texts.append(text)
-        return Chunk(text, draw.token, self.finish_reason, draw.logprob, draw.top_logprobs)
+        return Chunk(
+            text, draw.token, draw.device_time, self.finish_reason, draw.logprob, draw.top_logprobs
+        )
 
     def result(self) -> Result:
         assert self.finish_reason

@@ -33,16 +33,20 @@ class Weights:
             self.arrays["head.weight"] = self.arrays["embedding.weight"]
 
 
+@np.errstate(all="ignore")
 def write_weights(
     path: Path, read: Callable[[str], NDArray[Any]], spec: Spec, dtype: DType
 ) -> dict[str, int]:
     """Write the weights, with one in memory at a time, and return their offsets."""
     offsets, shapes = {}, stored_shapes(spec)
+    head = "embedding.weight" if spec.tied else "head.weight"
+    mean = read(head).mean(axis=0, dtype=np.float32).astype(dtype)
     with path.open("wb") as file:
         for name in progress(shapes, "Writing weights", len(shapes)):
-            tensor = read(name)
-            with np.errstate(over="ignore"):
-                converted = np.ascontiguousarray(tensor, dtype)
+            tensor = mean if name == "head.mean" else read(name)
+            converted = np.empty(tensor.shape, dtype)
+            less = mean if name == head else 0
+            np.subtract(tensor, less, out=converted, dtype=np.float32, casting="unsafe")
             if not np.isfinite(converted).all():
                 if np.isfinite(tensor).all():
                     raise TrtgenError(f"{name} overflows {dtype}. Build with dtype bfloat16.")

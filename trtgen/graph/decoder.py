@@ -44,6 +44,8 @@ class Decoder:
     def write(self) -> onnx.ModelProto:
         spec, shape = self.spec, self.shape
         x = self.weights["embedding.weight"].take(self.tokens).cast(FLOAT32)  # [tokens, hidden]
+        if spec.tied:
+            x += self.weights["head.mean"]
         if spec.rope_frequencies is None:
             x += self.weights["position_embedding.weight"].take(self.attention.positions())
         states = [x]
@@ -66,9 +68,10 @@ class Decoder:
 
     def head(self, x: Value) -> Value:
         x, weight = self.norm(x, "final_norm"), self.weights["head.weight"]
+        common = (x * self.weights["head.mean"]).sum(1).expand(1)
         if self.shape.outputs == 1:
-            return Reductions().linear(computed_once(x), weight)
-        return Matrices().linear(x, weight).slice(1, 0, self.spec.vocabulary)
+            return Reductions().linear(computed_once(x), weight) + common
+        return Matrices().linear(x, weight).slice(1, 0, self.spec.vocabulary) + common
 
     def mlp(self, x: Value, layer: str) -> Value:
         up = self.linear(x, f"{layer}.up")

@@ -12,12 +12,15 @@ UPDATED = ".updated"  # ends the name of an output that shares its input's addre
 
 
 def stored_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
-    """The weights' shapes, with rows of zeros after the vocabulary.
+    """The weights' shapes, as an engine stores them.
 
-    TensorRT would otherwise pad a copy of the head for its matrix product on every step.
+    Rows of zeros follow the vocabulary, or TensorRT would pad a copy of the head on every step.
+
+    The head is stored less its mean row, `head.mean`. That row adds the same large number to all
+    logits (about -100 in GPT-2), which would leave a 16-bit product few digits for the differences.
     """
     padded = -(-spec.vocabulary // 64) * 64
-    return replace(spec, vocabulary=padded).weight_shapes()
+    return replace(spec, vocabulary=padded).weight_shapes() | {"head.mean": (spec.hidden,)}
 
 
 def cache_names(layer: int) -> tuple[str, str]:

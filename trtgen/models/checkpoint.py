@@ -1,6 +1,5 @@
 """A Hugging Face checkpoint, read as a spec and weights. Its own code is never run."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ class Checkpoint:
     def __init__(self, model: str) -> None:
         # The config comes first, so that a model we cannot run is refused before its download.
         self.config = read_json(locate(model, ["config.json"]) / "config.json")
-        self._family, self.spec = _describe(self.config)
+        self._family, self.spec = describe(self.config)
         self.folder = locate(model, SMALL_FILES + WEIGHT_FILES)
         self._files = _index(self.folder)
         self._shapes = replace(self.spec, tied=False).weight_shapes()
@@ -87,11 +86,8 @@ class Checkpoint:
 
     def _sources(self, name: str) -> list[str]:
         """The stored tensors that make up the weight that we call `name`."""
-        module, kind = name.rsplit(".", 1)
-        layer = re.findall(r"\d+", module)
         sources = []
-        for theirs in self._family.modules[re.sub(r"\d+", "{}", module)]:
-            bare = f"{theirs.format(*layer)}.{kind}"
+        for bare in self._family.stored_names(name):
             source = bare if bare in self._files else self._family.prefix + bare
             if source not in self._files:
                 raise TrtgenError(f"The checkpoint in {self.folder} lacks the tensor {bare}.")
@@ -105,7 +101,7 @@ class Checkpoint:
             return np.asarray(file.get_tensor(source))
 
 
-def _describe(config: dict[str, Any]) -> tuple[Family, Spec]:
+def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
     model_type = config.get("model_type")
     architectures = config.get("architectures") or []
     family = FAMILIES.get(str(model_type))

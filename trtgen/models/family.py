@@ -1,5 +1,6 @@
 """What a model family tells us about its checkpoints."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,12 @@ class Family:
     modules: Mapping[str, list[str]]
     # Brings a tensor, given with our name for it, into our layout.
     arrange: Callable[[str, NDArray[Any], Spec], NDArray[Any]] = lambda name, tensor, spec: tensor
+
+    def stored_names(self, name: str) -> list[str]:
+        """Their names, without the prefix, for the weight that we call `name`."""
+        module, kind = name.rsplit(".", 1)
+        layer, template = re.findall(r"\d+", module), re.sub(r"\d+", "{}", module)
+        return [f"{theirs.format(*layer)}.{kind}" for theirs in self.modules[template]]
 
 
 def unsupported(field: str, value: object) -> TrtgenError:

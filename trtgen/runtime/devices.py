@@ -40,9 +40,12 @@ def choose_gpu(device: str) -> int | None:
     return None
 
 
-def open_executor(engine: Engine, gpu: int | None, wait: Wait = "spin") -> Executor:
+def open_executor(
+    engine: Engine, gpu: int | None, wait: Wait = "spin", check_plans: bool = True
+) -> Executor:
+    """Without `check_plans`, new plans run even if they are wrong, and are not kept."""
     if gpu is None:
         return CpuExecutor(engine)
     from trtgen.runtime.cuda.executor import CudaExecutor
 
-    return CudaExecutor(engine, gpu, wait)
+    return CudaExecutor(engine, gpu, wait, check_plans)

@@ -26,8 +26,8 @@ def check_plan(executor: Executor, engine: Engine, shape: Shape) -> None:
     if not error <= (tolerance := PLAN_TOLERANCE[engine.manifest.dtype]):
         raise TrtgenError(
             f"The plan {shape} is refused: its logits are off by {error:.3g}, and {tolerance} is "
-            f"allowed. Run `trtgen verify {engine.folder} --device cpu`. If that fails too, build "
-            "the engine again. If it passes, TensorRT is at fault: try another version or dtype."
+            f"allowed. `trtgen verify {engine.folder}` shows where. If it also fails with "
+            "`--device cpu`, build the engine again. If not, try another TensorRT version or dtype."
         )
 
 

@@ -34,13 +34,13 @@ class Tokenizer:
         """The ids of a text, of chat messages or of ids, checked against the engine's limits."""
         prompt = plain(prompt)
         if isinstance(prompt, str):
-            tokens = self._encode_text(prompt, add_special_tokens=True)
+            tokens = self.split(prompt)
         elif not isinstance(prompt, list):
             raise ArgumentError(
                 f"A prompt is text, token ids or chat messages, not {prompt!r:.80}."
             )
         elif prompt and isinstance(prompt[0], Mapping):
-            tokens = self._encode_text(self._render(prompt), add_special_tokens=False)
+            tokens = self.split(self._render(prompt), add_special_tokens=False)
         else:
             tokens = prompt
 
@@ -61,7 +61,7 @@ class Tokenizer:
         """The text without special tokens. It is empty if the engine has no tokenizer."""
         return "" if self._backend is None else str(self._backend.decode(tokens))
 
-    def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+    def split(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if self._backend is None:
             raise ArgumentError("The checkpoint had no tokenizer, so prompts must be token ids.")
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._manifest.max_context:

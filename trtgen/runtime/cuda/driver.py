@@ -32,6 +32,11 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
+def cuda_version() -> tuple[int, int]:
+    """The latest that the driver supports."""
+    return divmod(int(call(cu.cuDriverGetVersion)) // 10, 100)
+
+
 def device_count() -> int:
     try:
         (status,) = cu.cuInit(0)
@@ -40,7 +45,7 @@ def device_count() -> int:
     if status in (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY):
         return 0
     call(cu.cuInit, 0)
-    if (major := call(cu.cuDriverGetVersion) // 1000) < MIN_CUDA:
+    if (major := cuda_version()[0]) < MIN_CUDA:
         raise TrtgenError(
             f"The NVIDIA driver supports CUDA {major}, and trtgen needs CUDA {MIN_CUDA}. "
             'Install driver 580 or later, or use device="cpu".'

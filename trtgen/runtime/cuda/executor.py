@@ -29,7 +29,7 @@ QUEUE_SECONDS = 0.003
 
 
 class CudaExecutor:
-    def __init__(self, engine: Engine, ordinal: int, wait: Wait) -> None:
+    def __init__(self, engine: Engine, ordinal: int, wait: Wait, check_plans: bool) -> None:
         self.buckets, self.device, self.depth = engine.buckets, f"cuda:{ordinal}", 2
         self._entry = engine.buckets.max_batch - 1
         self._launched = 0
@@ -39,7 +39,7 @@ class CudaExecutor:
         self._gpu = gpu = Gpu(ordinal)
         try:
             with gpu:
-                self._load(engine, wait)
+                self._load(engine, wait, check_plans)
         except BaseException:
             gpu.close()
             raise
@@ -131,7 +131,7 @@ class CudaExecutor:
         staged[0]["tokens"][: len(tokens)] = tokens
         self._gpu.upload(self._buffers.chunk, staged)
 
-    def _load(self, engine: Engine, wait: Wait) -> None:
+    def _load(self, engine: Engine, wait: Wait, check_plans: bool) -> None:
         gpu, shapes = self._gpu, engine.buckets.shapes
         free = gpu.free_bytes()
         too_big = does_not_fit(engine, f"the {gpu.name}, which has {gib(free)} free")
@@ -139,6 +139,8 @@ class CudaExecutor:
             raise too_big
         plans = PlanCache(engine, gpu.name)
         contexts, new = load_contexts(gpu, plans, shapes)
+        if not check_plans:
+            new = {}
         try:
             self._buffers = Buffers(gpu, engine)
             # No two contexts ever run at once, so they share their working memory.

@@ -1,0 +1,89 @@
+import json
+
+import pytest
+
+from tests.test_cli import trtgen
+from trtgen import host
+from trtgen.diagnostics.doctor import check_packages, check_quota, check_tensorrt
+
+
+def findings(done):
+    return {finding["check"]: finding for finding in json.loads(done.stdout)}
+
+
+def test_a_missing_gpu_is_a_finding_with_a_cure(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    done = trtgen("doctor", "--json")
+    assert (done.returncode, done.stderr) == (0, "")
+    found = findings(done)
+    assert (found["GPU"]["status"], found["engine"]["status"]) == ("warning", "ok")
+    assert all(finding["cure"] for finding in found.values() if finding["status"] != "ok")
+
+
+def test_a_broken_install_is_an_error(monkeypatch, tmp_path):
+    (tmp_path / "onnxruntime.py").write_text("import os; os._exit(139)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    done = trtgen("doctor")
+    assert done.returncode == 1
+    assert "died with status 139" in done.stdout and "Traceback" not in done.stderr
+
+
+@pytest.mark.gpu
+def test_a_working_gpu():
+    done = trtgen("doctor", "--json")
+    found = findings(done)
+    assert done.returncode == 0, found
+    assert {found[check]["status"] for check in ("driver", "GPU", "NVRTC", "engine")} == {"ok"}
+    assert "cuda" in found["engine"]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "status"),
+    [
+        ("TensorRT-RTX 1.6.1.120", 89, "ok"),
+        ("TensorRT-RTX 1.6.1.120", 90, "warning"),
+        ("TensorRT-RTX 1.7.0", 90, "error"),
+        ("TensorRT-RTX 1.7.0", 120, "ok"),
+        ("TensorRT 10.15.1", 90, "ok"),
+        ("TensorRT 10.15.1", 70, "error"),
+    ],
+)
+def test_tensorrt_against_the_card(version, capability, status):
+    assert check_tensorrt(version, [capability]).status == status
+
+
+def test_packages_for_another_cuda():
+    good = {"cuda-bindings": "13.0.1", "tensorrt-rtx-cu13-libs": "1.6", "torch": "2.11.0+cpu"}
+    assert check_packages(good).status == "ok"
+    assert check_packages(good | {"torch": "2.9.0+cu128"}).status == "warning"
+    finding = check_packages(good | {"tensorrt-cu12": "10.15"})
+    assert finding.status == "error" and "tensorrt-cu12" in finding.cure
+
+
+def test_quota_against_thread_pools():
+    assert check_quota(None, 64, {}).status == "ok"
+    assert "OMP_NUM_THREADS=3" in check_quota(4, 64, {}).cure
+    assert check_quota(4, 64, {"OMP_NUM_THREADS": "3"}).status == "ok"
+    assert check_quota(4, 64, {"OMP_NUM_THREADS": "3", "MKL_NUM_THREADS": "9"}).status == "warning"
+    assert 'wait="sleep"' in check_quota(0.5, 64, {"OMP_NUM_THREADS": "1"}).cure
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quota"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 2.5),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        (
+            "1:cpu,cpuacct:/x\n0::/",
+            {"cpu/cpu.cfs_quota_us": "5\n", "cpu/cpu.cfs_period_us": "10"},
+            0.5,
+        ),
+    ],
+)
+def test_reading_the_quota(membership, files, quota, tmp_path, monkeypatch):
+    for name, content in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "membership")
+    assert host.cpu_quota() == quota

@@ -1,0 +1,70 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.checkpoints import save, tiny_model
+from tests.test_cli import trtgen
+from trtgen import build
+from trtgen.diagnostics.verify import verify
+from trtgen.engine.folder import Engine
+from trtgen.graph.attention import Attention
+from trtgen.graph.builder import FLOAT32
+from trtgen.graph.decoder import Decoder
+from trtgen.runtime.devices import choose_gpu
+
+
+@pytest.fixture
+def small(checkpoint, tmp_path):
+    return build(checkpoint, tmp_path / "engine", max_context=64, max_batch=2)
+
+
+def test_real_weights_pass(gpt2_engine, device):
+    report = verify(Engine(gpt2_engine), choose_gpu(device), 40 if device == "cpu" else 1024)
+    assert report.passed and report.divergence is None, report
+    assert {c.shape.rows for c in report.comparisons} == {1, 4}
+    assert np.mean([c.top1 for c in report.comparisons]) > 0.9
+
+
+def test_a_damaged_weight_is_traced_to_its_layer(small, device):
+    offset = Engine(small).weights.offsets["layers.1.out.weight"]
+    with next(small.glob("data-*/weights.bin")).open("r+b") as file:
+        file.seek(offset)
+        file.write(bytes(512))
+    done = trtgen("verify", small, "--device", device)
+    assert done.returncode == 1
+    assert "first diverges in layer 1," in done.stdout
+    assert not list(small.glob("plans/*/*"))
+
+
+def test_a_norm_in_float16_is_caught(real_engine, monkeypatch):
+    """The hidden values of distilgpt2 pass 256, so their squares overflow."""
+
+    def norm(self, x, module):
+        x -= x.mean()
+        squares = (x * x).cast(np.float16).cast(FLOAT32)
+        x /= (squares.mean() + self.spec.norm_epsilon).op("Sqrt")
+        return self.biased(x * self.weights[f"{module}.weight"], module)
+
+    engine = Engine(real_engine("distilbert/distilgpt2"))
+    monkeypatch.setattr(Decoder, "norm", norm)
+    report = verify(engine, None, 8)
+    assert not report.passed
+    assert "first diverges in layer" in report.verdict
+
+
+def test_a_fault_in_batched_decoding_alone_is_caught(small, monkeypatch):
+    rotate = Attention.rotate
+    monkeypatch.setattr(Attention, "rotate", lambda s, x: x if s.shape.rows > 1 else rotate(s, x))
+    report = verify(Engine(small), None, 64)
+    assert [str(c.shape) for c in report.comparisons if not c.passed] == ["decode-2x1-window64"]
+    assert "the failed graphs are at fault" in report.verdict
+
+
+def test_a_checkpoint_that_has_moved(tmp_path):
+    engine = build(save(tiny_model("gpt2"), tmp_path / "old"), max_context=64, max_batch=2)
+    shutil.move(tmp_path / "old", tmp_path / "new")
+    done = trtgen("verify", engine, "--device", "cpu")
+    assert done.returncode == 1 and "--checkpoint" in done.stderr
+    done = trtgen("verify", engine, "--device", "cpu", "--checkpoint", tmp_path / "new")
+    assert done.returncode == 0 and "PASSED" in done.stdout

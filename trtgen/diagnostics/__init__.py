@@ -1,0 +1,1 @@
+"""The instruments behind `trtgen verify`, `doctor` and `profile`."""

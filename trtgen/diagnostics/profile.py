@@ -1,0 +1,75 @@
+"""Recording a generation with Nsight Systems."""
+
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from trtgen import Generator
+from trtgen.child import failure, run_in_child
+from trtgen.diagnostics.timeline import Timeline, read_timeline
+from trtgen.engine.build import open_engine
+from trtgen.errors import ArgumentError, TrtgenError, whole_number
+from trtgen.runtime.devices import choose_gpu
+
+GET_NSYS = (
+    "`trtgen profile` needs Nsight Systems. Get it from "
+    "https://developer.nvidia.com/nsight-systems and put nsys on the PATH."
+)
+FLAGS = (
+    *("--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none"),
+    "--cuda-graph-trace=node",  # else a whole step is one bar
+    *("--capture-range=cudaProfilerApi", "--capture-range-end=stop"),
+)
+
+
+def profile(
+    location: str, device: str, report: Path, prompt_tokens: int, new_tokens: int, batch: int
+) -> Timeline:
+    """Record one warm generation into `report`, and read it back."""
+    if not (nsys := shutil.which("nsys")):
+        raise TrtgenError(GET_NSYS)
+    if choose_gpu("cuda" if device == "auto" else device) is None:
+        raise ArgumentError("profile records a GPU, so its device cannot be the CPU.")
+    if report.suffix != ".nsys-rep":
+        raise ArgumentError(f"The report's name must end in .nsys-rep, and {report} does not.")
+    if report.exists():
+        raise TrtgenError(f"{report} exists. Remove it, or name another report with --output.")
+    engine = open_engine(location)
+    limit = engine.buckets.max_context
+    sizes = (
+        whole_number("--prompt-tokens", prompt_tokens, 1, limit - 3),
+        min(whole_number("--max-new-tokens", new_tokens, 3), limit - prompt_tokens),
+        whole_number("--batch", batch, 1, engine.buckets.max_batch),
+    )
+    Generator(engine.folder, device).close()  # any plans are built here, outside the profiler
+
+    with tempfile.TemporaryDirectory() as folder:
+        recorded, database = Path(folder, "report.nsys-rep"), Path(folder, "report.sqlite")
+        under = [nsys, "profile", *FLAGS, f"--output={recorded}"]
+        child = run_in_child(_generate, str(engine.folder), device, *map(str, sizes), under=under)
+        if child.returncode or not recorded.exists():
+            said = child.stdout.decode(errors="replace")[-1000:]
+            raise TrtgenError(f"nsys wrote no report. {failure(child)}\n{said}")
+        try:
+            shutil.copyfile(recorded, report)
+        except OSError as error:
+            raise TrtgenError(f"Cannot keep the report: {error}") from error
+        command = [nsys, "export", "--type=sqlite", f"--output={database}", str(recorded)]
+        if (export := subprocess.run(command, capture_output=True)).returncode:
+            raise TrtgenError(f"nsys could not export {report}. {failure(export)}")
+        return read_timeline(database)
+
+
+def _generate(folder: str, device: str, *sizes: str) -> None:
+    from cuda.bindings import driver as cu
+
+    from trtgen.runtime.cuda.driver import Gpu, call
+
+    prompt_tokens, new_tokens, batch = map(int, sizes)
+    prompts = [[0] * prompt_tokens] * batch
+    with Generator(folder, device) as generator, Gpu(choose_gpu(device) or 0):
+        generator.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)
+        call(cu.cuProfilerStart)
+        generator.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)
+        call(cu.cuProfilerStop)

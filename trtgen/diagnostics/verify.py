@@ -1,0 +1,170 @@
+"""Comparing every graph of an engine with transformers in FP32."""
+
+import importlib.util
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from trtgen.engine.folder import Engine
+from trtgen.errors import TrtgenError, whole_number
+from trtgen.graph.shapes import Shape
+from trtgen.models.source import SMALL_FILES, WEIGHT_FILES, fingerprint, locate
+from trtgen.reporting import log, progress
+from trtgen.runtime.devices import open_executor
+from trtgen.runtime.executor import Executor
+from trtgen.runtime.replay import relative_error, replay
+from trtgen.text.tokenizer import Tokenizer
+
+Floats = NDArray[np.float32]
+
+# The most that passes: a relative error at any position, and a mean KL divergence in nats.
+TOLERANCES = {"float32": (0.02, 5e-4), "float16": (0.03, 1e-3), "bfloat16": (0.2, 0.03)}
+TEXT = (
+    "The ferry left at 6:45, later than the timetable said. Gulls followed it past the breakwater, "
+    'and a child asked, "How deep is it here?" Nobody knew. In the cabin, an engineer wrote '
+    "`total = sum(x * x for x in readings)` on a napkin, crossed it out, and ordered more tea. "
+    "By noon the island had a shape: three hills, one church, and a road that went nowhere twice."
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    shape: Shape
+    positions: int
+    max_error: float  # in a logit
+    relative_error: float  # at the worst position
+    top1: float  # the share of positions where the best token is the same
+    kl: float
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    comparisons: list[Comparison]
+    divergence: str | None  # the first place where the hidden states are wrong
+
+    @property
+    def passed(self) -> bool:
+        return all(comparison.passed for comparison in self.comparisons)
+
+    @property
+    def verdict(self) -> str:
+        if self.passed:
+            return "PASSED: the engine agrees with transformers."
+        if self.divergence:
+            return f"FAILED: the engine first diverges in {self.divergence}."
+        return "FAILED: the layers agree in the scoring graph, so the failed graphs are at fault."
+
+    def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
+        table = Table("graph", "positions", "max error", "relative", "top-1", "KL", "", box=None)
+        table.columns[0].no_wrap = True
+        for c in self.comparisons:
+            figures = (
+                f"{c.max_error:.2g}",
+                f"{c.relative_error:.1e}",
+                f"{c.top1:.0%}",
+                f"{c.kl:.1e}",
+            )
+            table.add_row(str(c.shape), str(c.positions), *figures, "ok" if c.passed else "FAIL")
+        yield from (Text(self.title), table, Text(self.verdict))
+
+
+def verify(engine: Engine, gpu: int | None, length: int, checkpoint: str | None = None) -> Report:
+    """Run a text of up to `length` tokens through each shape, as far into its window as it goes."""
+    tokens = _tokens(engine, min(whole_number("tokens", length, 2), engine.buckets.max_context))
+    logits, hidden = _run_transformers(engine, tokens, checkpoint)
+    shapes, tolerance = engine.buckets.shapes, TOLERANCES[engine.manifest.dtype]
+    with closing(open_executor(engine, gpu, check_plans=False)) as executor:
+        comparisons = [
+            _compare(shape, replay(executor, shape, tokens, logits.shape[1]), logits, *tolerance)
+            for shape in progress(shapes, "Comparing", len(shapes))
+        ]
+        divergence = _first_divergence(executor, tokens, hidden, tolerance[0])
+    if divergence is None and not comparisons[shapes.index(engine.buckets.score)].passed:
+        divergence = "the final norm or the head, or only at later positions"
+    title = f"{engine.folder} in {engine.manifest.dtype} on {executor.device}, {len(tokens)} tokens"
+    return Report(title, comparisons, divergence)
+
+
+def _tokens(engine: Engine, length: int) -> list[int]:
+    if engine.tokenizer_json is None:
+        return [
+            int(t) for t in np.random.default_rng(0).integers(engine.spec.vocabulary, size=length)
+        ]
+    return list(islice(cycle(Tokenizer(engine).split(TEXT)), length))
+
+
+def _run_transformers(
+    engine: Engine, tokens: list[int], source: str | None
+) -> tuple[Floats, Floats]:
+    """The logits, and for the first chunk the input of the first layer and each layer's output."""
+    if importlib.util.find_spec("torch") is None:
+        raise TrtgenError("verify runs transformers, which needs torch. Run: pip install torch")
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    try:
+        folder = locate(source or engine.manifest.source, SMALL_FILES + WEIGHT_FILES)
+    except TrtgenError as error:
+        raise TrtgenError(f"{error}\nName the engine's checkpoint with --checkpoint.") from error
+    if source is None and fingerprint(folder) != engine.manifest.fingerprint:
+        log.warning(f"The files in {folder} are not the ones that the engine was built from.")
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, trust_remote_code=False, use_safetensors=True
+        )
+    except (OSError, ValueError) as error:
+        raise TrtgenError(f"transformers cannot load {folder}: {error}") from error
+    sizes = model.config.vocab_size, model.config.num_hidden_layers, model.config.hidden_size
+    if sizes != (engine.spec.vocabulary, engine.spec.layers, engine.spec.hidden):
+        raise TrtgenError(f"{folder} holds a model of other sizes than the engine's.")
+
+    states: list[Any] = []
+    layers = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    layers[0].register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]))
+    for layer in layers:
+        layer.register_forward_hook(lambda _, __, output: states.append(output))
+    with torch.no_grad():
+        logits = model(torch.tensor([tokens])).logits[0].numpy()
+    states = [(state[0] if isinstance(state, tuple) else state)[0].numpy() for state in states]
+    return logits, np.stack([state[: engine.buckets.score.tokens] for state in states])
+
+
+@np.errstate(all="ignore")  # an engine that gives NaN fails the comparisons, which is the point
+def _compare(
+    shape: Shape, replayed: Iterable[tuple[int, Floats]], logits: Floats, relative: float, kl: float
+) -> Comparison:
+    rows = []
+    for position, ours in replayed:
+        theirs = logits[position]
+        p, q = (x - np.logaddexp.reduce(x.astype(np.float64)) for x in (theirs, ours))
+        errors = np.abs(ours - theirs).max(), relative_error(ours, theirs)
+        rows.append((*errors, ours.argmax() == theirs.argmax(), np.exp(p) @ (p - q)))
+    worst, mean = np.max(rows, axis=0).tolist(), np.mean(rows, axis=0).tolist()
+    passed = worst[1] <= relative and mean[3] <= kl
+    return Comparison(shape, len(rows), worst[0], worst[1], mean[2], mean[3], passed)
+
+
+@np.errstate(all="ignore")
+def _first_divergence(
+    executor: Executor, tokens: list[int], expected: Floats, tolerance: float
+) -> str | None:
+    places, count, width = expected.shape
+    executor.clear()
+    executor.score(tokens[:count], 0)
+    hidden = executor.read("hidden", (places, executor.buckets.score.tokens, width))[:, :count]
+    errors = np.linalg.norm(hidden - expected, axis=2) / np.linalg.norm(expected, axis=2)
+    for place, error in enumerate(errors.max(axis=1)):
+        if not error <= tolerance / 2:  # a fault is smaller where it starts than in the logits
+            name = f"layer {place - 1}" if place else "the embedding"
+            return f"{name}, whose output is off by {error:.2g} of its size"
+    return None

@@ -1,0 +1,35 @@
+"""How much CPU this process may really use."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def visible_cores() -> int:
+    """The number that thread pools size themselves by."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def cpu_cgroup() -> Path | None:
+    """The folder of the cgroup that controls this process's CPU time."""
+    if not MEMBERSHIP.exists():
+        return None
+    lines = (line.split(":", 2) for line in MEMBERSHIP.read_text().splitlines())
+    paths = {name: path[1:] for _, names, path in lines for name in names.split(",")}
+    return CGROUPS / "cpu" / paths["cpu"] if "cpu" in paths else CGROUPS / paths.get("", "")
+
+
+def cpu_quota() -> float | None:
+    """In cores: the tightest quota on this process's cgroup and those above it."""
+    quotas, own = [], cpu_cgroup()
+    for folder in [] if own is None else [own, *own.parents]:
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2, v1
+            with suppress(OSError):
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if quota not in ("max", "-1"):
+                    quotas.append(int(quota) / int(period))
+    return min(quotas, default=None)

@@ -6,10 +6,12 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from trtgen import host
 
 PERIOD = 100_000  # microseconds
+KEPT_LIMITS = ("memory.max", "memory.high", "pids.max")
 HOW_TO_GET_A_QUOTA = (
     "Run as root, or put the whole benchmark under a quota with `docker run --cpus {0:g}` or "
     "`systemd-run --user --scope -p CPUQuota={1:.0f}%`."
@@ -22,7 +24,7 @@ class Unavailable(Exception):
 
 @contextmanager
 def cpu_quota(pid: int, cores: float) -> Iterator[None]:
-    """Hold a child in a new cgroup below ours, so that every limit on ours still applies to it."""
+    """Hold one of our children in a new cgroup, and then take it back and remove the cgroup."""
     if host.visible_cores() <= cores:
         raise Unavailable(f"A quota of {cores:g} cores needs a host with more cores than that.")
     with ExitStack() as undo:
@@ -38,23 +40,25 @@ def cpu_quota(pid: int, cores: float) -> Iterator[None]:
 def _enter_cgroup(pid: int, quota: int, undo: ExitStack) -> None:
     if (ours := host.cpu_cgroup()) is None or not (ours / "cgroup.procs").exists():
         raise OSError("this system shows no cgroups")
-    (group := ours / f"trtgen-benchmark-{os.getpid()}").mkdir()
+    parent, limits = ours, {"cpu.cfs_period_us": PERIOD, "cpu.cfs_quota_us": quota}
+    if (ours / "cgroup.subtree_control").exists():  # version 2
+        # The new cgroup must go where the CPU controller is passed down. It takes along the limits
+        # of the cgroups that it is not below.
+        limits = {"cpu.max": f"{quota} {PERIOD}"}
+        while "cpu" not in (parent / "cgroup.subtree_control").read_text().split():
+            for path in filter(Path.exists, (parent / name for name in KEPT_LIMITS)):
+                if (limit := path.read_text().strip()) != "max":
+                    limits[path.name] = min(int(limit), limits.get(path.name, int(limit)))
+            parent = parent.parent
+    (group := parent / f"trtgen-benchmark-{os.getpid()}").mkdir()
     undo.callback(group.rmdir)
-    if (control := ours / "cgroup.subtree_control").exists():  # version 2
-        if "cpu" not in control.read_text().split():
-            # A cgroup that has processes can only pass the CPU controller on to threaded children.
-            (group / "cgroup.type").write_text("threaded")
-            control.write_text("+cpu")
-            undo.callback(control.write_text, "-cpu")
-        (group / "cpu.max").write_text(f"{quota} {PERIOD}")
-    else:
-        (group / "cpu.cfs_period_us").write_text(str(PERIOD))
-        (group / "cpu.cfs_quota_us").write_text(str(quota))
+    for name, limit in limits.items():
+        (group / name).write_text(str(limit))
     (group / "cgroup.procs").write_text(str(pid))
 
     @undo.callback
     def leave() -> None:
-        if (group / ("cgroup.threads" if control.exists() else "tasks")).read_text():  # it lives
+        if (group / "cgroup.procs").read_text():  # unless it died
             (ours / "cgroup.procs").write_text(str(pid))
 
 

@@ -34,7 +34,7 @@ def real(hub_id):
     return str(Path(folder, hub_id.split("/")[1])) if folder else hub_id
 
 
-def tiny_model(family, seed=0, **overrides):
+def tiny_model(family, seed=0, std=0.15, **overrides):
     """Every weight is random and large enough to matter, also the biases and norms."""
     torch.manual_seed(seed)
     fields = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": None}
@@ -42,7 +42,7 @@ def tiny_model(family, seed=0, **overrides):
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data.normal_(1 if is_gain else 0, 0.15)
+        parameter.data.normal_(1 if is_gain else 0, std)
     return model
 
 

@@ -36,7 +36,7 @@ def test_jitter_runs_small(tmp_path):
             assert row["gaps"] == len(row["gaps_ms"]) and row["max_ms"] == max(row["gaps_ms"])
     assert "The window grows at position 256" in table
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
-    assert not list(host.cpu_cgroup().glob("trtgen-benchmark-*"))
+    assert not list(host.CGROUPS.glob("**/trtgen-benchmark-*"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads Linux's counters")

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from trtgen.engine.build import Location, open_engine
 from trtgen.errors import ArgumentError
+from trtgen.pacing import Pacer
 from trtgen.reader import Reader, not_finite
 from trtgen.reporting import traced
 from trtgen.results import Chunk, Result
@@ -42,6 +43,7 @@ class Generator:
         self._scheduler = Scheduler(executor, manifest.spec.vocabulary)
         self._turns = Turns(self._scheduler)
         self._finalizer = weakref.finalize(self, self._turns.close)
+        self._paced = gpu is not None and wait == "spin"
         self.device = executor.device
         self.max_context, self.max_batch = manifest.max_context, manifest.max_batch
 
@@ -110,13 +112,18 @@ class Generator:
         return Reader(Request(tokens, options, limit), self._tokenizer, started)
 
     def _stream(self, reader: Reader) -> Stream[Chunk, None, None]:
+        pacer = Pacer()
         try:
             self._scheduler.submit(reader.request)
             while not reader.finish_reason:
                 self._turns.wait_until(reader.ready)
                 chunk = reader.read()
+                # Holding a token takes the interpreter, so it must keep nothing else waiting.
+                alone = self._scheduler.load == 1 and not reader.ready()
                 if chunk.finish_reason:  # the caller may never ask again
                     self._scheduler.cancel(reader.request)
+                if self._paced and alone:
+                    pacer.hold(chunk.device_time)
                 yield chunk
         finally:
             self._scheduler.cancel(reader.request)

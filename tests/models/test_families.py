@@ -28,6 +28,7 @@ VARIANTS = {
         "llama",
         {"head_dim": 24, "num_key_value_heads": 4, "tie_word_embeddings": True},
     ),
+    "odd-sizes": ("llama", {"hidden_size": 24, "intermediate_size": 37, "num_hidden_layers": 1}),
     "linear": rope(rope_type="linear", factor=4.0),
     "dynamic": rope(rope_type="dynamic", factor=4.0),
     "llama3": rope(

@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from tests.checkpoints import random_tokens
-from trtgen import Generator
+from tests.checkpoints import random_tokens, save, tiny_model
+from trtgen import Generator, build
 from trtgen.engine import tensorrt
 from trtgen.engine.folder import Engine
 
@@ -59,6 +59,17 @@ def test_nothing_is_allocated_compiled_or_reshaped_after_warm_up(tiny_engine):
     assert calls <= STEADY_CALLS
     assert len(graphs) == len(Engine(tiny_engine).buckets.shapes) - 1  # all but the scoring graph
     assert "torch" not in packages and tensorrt.__file__ not in files
+
+
+@pytest.mark.gpu
+def test_a_long_prompt_repeats_to_the_bit_in_layers_of_real_size(tmp_path):
+    """TensorRT picks other kernels for these sizes, and a race in one shows as a changing result."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
+    model = tiny_model("llama", num_hidden_layers=3, num_key_value_heads=8, std=0.02, **sizes)
+    engine = build(save(model, tmp_path / "model"), max_context=576, max_batch=1)
+    with Generator(engine, "cuda") as generator:
+        first, *others = generator.generate([random_tokens(512)] * 30, max_new_tokens=2, logprobs=5)
+    assert others == [first] * 29
 
 
 @pytest.mark.gpu

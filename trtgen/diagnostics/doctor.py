@@ -91,7 +91,7 @@ def check_tensorrt(version: str, capabilities: list[int]) -> Finding:
                 cure = f"{GET_TENSORRT} Or go back: pip install 'tensorrt-rtx<1.7'"
                 return Finding("TensorRT", "error", f"{version} refuses {card}.", cure)
             detail = f"NVIDIA does not list {card} as supported by {version}."
-            return Finding("TensorRT", "warning", detail, f"For a supported setup: {GET_TENSORRT}")
+            return Finding("TensorRT", "warning", detail, GET_TENSORRT)
     return Finding("TensorRT", "ok", version)
 
 

@@ -10,11 +10,9 @@ from numpy.typing import NDArray
 
 from trtgen.errors import TrtgenError
 from trtgen.graph.builder import DType
-from trtgen.graph.inputs import stored_shapes
+from trtgen.graph.inputs import ALIGNMENT, aliases, stored_shapes
 from trtgen.models.spec import Spec
 from trtgen.reporting import progress
-
-ALIGNMENT = 256
 
 
 class Weights:
@@ -28,9 +26,8 @@ class Weights:
             if offsets[name] + math.prod(shape) * dtype.itemsize > self.bytes.size:
                 raise ValueError(f"{path.name} ends before {name} does")
             self.arrays[name] = np.ndarray(shape, dtype, self.bytes, offsets[name])
-        if spec.tied:
-            self.offsets["head.weight"] = offsets["embedding.weight"]
-            self.arrays["head.weight"] = self.arrays["embedding.weight"]
+        for alias, name in aliases(spec).items():
+            self.offsets[alias], self.arrays[alias] = offsets[name], self.arrays[name]
 
 
 @np.errstate(all="ignore")

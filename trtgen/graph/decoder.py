@@ -9,7 +9,7 @@ import onnx
 
 from trtgen.graph.attention import Attention
 from trtgen.graph.builder import FLOAT32, DType, Graph, Value
-from trtgen.graph.inputs import stored_shapes
+from trtgen.graph.inputs import ALIGNMENT, stored_shapes
 from trtgen.graph.products import Matrices, Reductions, computed_once, products_for
 from trtgen.graph.shapes import Shape
 from trtgen.models.spec import Spec
@@ -26,12 +26,11 @@ def decoder_graph(spec: Spec, dtype: DType, capacity: int, shape: Shape) -> onnx
 
 class Decoder:
     def __init__(self, spec: Spec, dtype: DType, capacity: int, shape: Shape) -> None:
-        self.spec, self.shape = spec, shape
+        self.spec, self.dtype, self.shape = spec, dtype, shape
         self.graph = graph = Graph(str(shape))
-        self.count = shape.rows * shape.tokens
+        self.count = shape.rows * shape.tokens  # of the tokens in the residual stream
 
         sizes = stored_shapes(spec)
-        # A tied head is a second input at the same address. As one input it is copied every step.
         head_rows = spec.vocabulary if shape.outputs == 1 else sizes["embedding.weight"][0]
         sizes["head.weight"] = head_rows, spec.hidden
         self.weights = {name: graph.input(name, dtype, size) for name, size in sizes.items()}
@@ -43,46 +42,69 @@ class Decoder:
 
     def write(self) -> onnx.ModelProto:
         spec, shape = self.spec, self.shape
-        x = self.weights["embedding.weight"].take(self.tokens).cast(FLOAT32)  # [tokens, hidden]
-        if spec.tied:
-            x += self.weights["head.mean"]
-        if spec.rope_frequencies is None:
-            x += self.weights["position_embedding.weight"].take(self.attention.positions())
-        states = [x]
+        states = [x := self.embed()]  # [tokens, hidden]
         for index in range(spec.layers):
             layer = f"layers.{index}"
             qkv = self.linear(self.norm(x, f"{layer}.attention_norm"), f"{layer}.qkv")
-            x += self.linear(self.attention(qkv, index), f"{layer}.out")
+            mixed = self.attention(qkv, index)
+            if shape.kind == "prefill" and index == spec.layers - 1:  # only one token matters now
+                assert self.last
+                x, mixed, self.count = x.take(self.last), mixed.take(self.last), 1
+            x += self.linear(mixed, f"{layer}.out")
             x += self.mlp(self.norm(x, f"{layer}.mlp_norm"), layer)
             states.append(x)
 
         if shape.kind == "score":
             hidden = states[0].op("Concat", *states[1:], name="hidden", axis=0)
             self.graph.output(hidden, [len(states) * shape.tokens, spec.hidden])
-        elif self.last is not None:
-            x = x.take(self.last)
-        self.graph.output(
-            self.head(x).op("Identity", name="logits"), [shape.outputs, spec.vocabulary]
-        )
+        logits = self.head(self.norm(x, "final_norm")).op("Identity", name="logits")
+        self.graph.output(logits, [shape.outputs, spec.vocabulary])
         return self.graph.model
 
+    def embed(self) -> Value:
+        x = self.weights["embedding.weight"].take(self.tokens).cast(FLOAT32)
+        if self.spec.tied:
+            x += self.weights["head.mean"]
+        if self.spec.rope_frequencies is None:
+            x += self.weights["position_embedding.weight"].take(self.attention.positions())
+        return x
+
     def head(self, x: Value) -> Value:
-        x, weight = self.norm(x, "final_norm"), self.weights["head.weight"]
-        common = (x * self.weights["head.mean"]).sum(1).expand(1)
-        if self.shape.outputs == 1:
+        weight, common = (
+            self.weights["head.weight"],
+            (x * self.weights["head.mean"]).sum(1).expand(1),
+        )
+        if self.count == 1:
             return Reductions().linear(computed_once(x), weight) + common
         return Matrices().linear(x, weight).slice(1, 0, self.spec.vocabulary) + common
 
     def mlp(self, x: Value, layer: str) -> Value:
-        up = self.linear(x, f"{layer}.up")
         if self.spec.gated:
-            x = self.activate(self.linear(x, f"{layer}.gate")) * up
+            gate, up = self.gate_and_up(x, layer)
+            x = self.activate(gate) * up
         else:
-            x = self.activate(up)
+            x = self.activate(self.linear(x, f"{layer}.up"))
         if self.count > 1:
             return self.linear(x, f"{layer}.down", headroom=HEADROOM)
         large = self.spec.hidden * self.spec.intermediate >= WORTH_A_KERNEL
         return self.linear(computed_once(x) if large else x, f"{layer}.down")
+
+    def gate_and_up(self, x: Value, layer: str) -> tuple[Value, Value]:
+        gate, up, size = f"{layer}.gate", f"{layer}.up", self.spec.intermediate
+        if self.count == 1:
+            return self.linear(x, gate), self.linear(x, up)
+        # One matrix product. Given two, TensorRT-RTX 1.6 fuses the gating into the second, and on
+        # Hopper that kernel has a race which corrupts a few values.
+        if size * self.spec.hidden * self.dtype.itemsize % ALIGNMENT:  # padding lies between them
+            weight = self.weights[f"{gate}.weight"].concat(0, self.weights[f"{up}.weight"])
+        else:
+            weight = self.graph.input(
+                f"{layer}.gate_up.weight", self.dtype, [2 * size, self.spec.hidden]
+            )
+        both = Matrices().linear(x, weight)
+        return self.biased(both.slice(1, 0, size), gate), self.biased(
+            both.slice(1, size, 2 * size), up
+        )
 
     def activate(self, x: Value) -> Value:
         match self.spec.activation:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from trtgen.graph.shapes import Buckets
 from trtgen.models.spec import Spec
 
+ALIGNMENT = 256  # TensorRT wants every input at a multiple of this many bytes
 UPDATED = ".updated"  # ends the name of an output that shares its input's address
 
 
@@ -20,7 +21,18 @@ def stored_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
     logits (about -100 in GPT-2), which would leave a 16-bit product few digits for the differences.
     """
     padded = -(-spec.vocabulary // 64) * 64
-    return replace(spec, vocabulary=padded).weight_shapes() | {"head.mean": (spec.hidden,)}
+    shapes = replace(spec, vocabulary=padded).weight_shapes() | {"head.mean": (spec.hidden,)}
+    # With the matrices first, each gate lies right before its `up`, and both can be read as one.
+    return dict(sorted(shapes.items(), key=lambda item: -len(item[1])))
+
+
+def aliases(spec: Spec) -> dict[str, str]:
+    """Further inputs, each with the stored weight at whose address it starts."""
+    # Given one input for both, TensorRT would copy a tied embedding on every step.
+    names = {"head.weight": "embedding.weight"} if spec.tied else {}
+    for layer in range(spec.layers if spec.gated else 0):
+        names[f"layers.{layer}.gate_up.weight"] = f"layers.{layer}.gate.weight"
+    return names
 
 
 def cache_names(layer: int) -> tuple[str, str]:

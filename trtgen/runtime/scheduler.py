@@ -69,6 +69,11 @@ class Scheduler:
         self._in_flight: deque[list[Slot]] = deque()  # for each launched step, whom it draws for
         self._interrupted = False
 
+    @property
+    def load(self) -> int:
+        """How many requests are submitted and not yet cancelled."""
+        return len(self._requests)
+
     def submit(self, request: Request) -> None:
         self._requests[request] = None
         self._waiting.append(request)

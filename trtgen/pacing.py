@@ -1,0 +1,26 @@
+"""Handing out a stream's tokens at the rhythm in which the GPU drew them.
+
+The GPU's steps agree to a few microseconds. The Python between a step's end and the caller does
+not: with cold caches or an interrupt it takes tens of microseconds more. So each token is held until
+a fixed time after it was drawn. The GPU runs on meanwhile, and no throughput is lost.
+"""
+
+import math
+from time import perf_counter
+
+MARGIN = 100e-6  # seconds: the longest that a token is held
+DRIFT = 0.2e-6  # seconds a token that the two clocks may drift apart
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self._quickest = math.inf  # from the device's clock to ours, by the quickest token so far
+
+    def release_time(self, drawn: float, ready: float) -> float:
+        self._quickest = min(self._quickest + DRIFT, ready - drawn)
+        return drawn + self._quickest + MARGIN
+
+    def hold(self, drawn: float) -> None:
+        release = self.release_time(drawn, perf_counter())
+        while perf_counter() < release:
+            pass

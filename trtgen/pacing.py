@@ -1,14 +1,14 @@
 """Handing out a stream's tokens at the rhythm in which the GPU drew them.
 
 The GPU's steps agree to a few microseconds. The Python between a step's end and the caller does
-not: with cold caches or an interrupt it takes tens of microseconds more. So each token is held until
-a fixed time after it was drawn. The GPU runs on meanwhile, and no throughput is lost.
+not: with cold caches or an interrupt it takes tens of microseconds more. So each token is held
+until a fixed time after it was drawn. The GPU runs on meanwhile, and no throughput is lost.
 """
 
 import math
 from time import perf_counter
 
-MARGIN = 100e-6  # seconds: the longest that a token is held
+MARGIN = 150e-6  # seconds: the longest that a token is held
 DRIFT = 0.2e-6  # seconds a token that the two clocks may drift apart
 
 

@@ -63,7 +63,7 @@ def test_nothing_is_allocated_compiled_or_reshaped_after_warm_up(tiny_engine):
 
 @pytest.mark.gpu
 def test_a_long_prompt_repeats_to_the_bit_in_layers_of_real_size(tmp_path):
-    """TensorRT picks other kernels for these sizes, and a race in one shows as a changing result."""
+    """TensorRT picks other kernels for these sizes, and a race shows as a changing result."""
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
     model = tiny_model("llama", num_hidden_layers=3, num_key_value_heads=8, std=0.02, **sizes)
     engine = build(save(model, tmp_path / "model"), max_context=576, max_batch=1)

@@ -1,0 +1,25 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.checkpoints import ABC_NEXT, HI_NEXT, NUM_NEXT
+
+EXPECTED = {
+    "chat.py": HI_NEXT,
+    "generate.py": f"{ABC_NEXT}\n{NUM_NEXT} (length)",
+    "measure_gaps.py": "on the device: p50",
+    "nvtx_ranges.py": ABC_NEXT,
+}
+
+
+@pytest.mark.parametrize(
+    "name", sorted(p.name for p in Path(__file__).parents[1].glob("examples/*.py"))
+)
+def test_example(name, real_engine, smollm_engine):
+    engine = smollm_engine if name == "chat.py" else real_engine("distilbert/distilgpt2")
+    command = [sys.executable, Path(__file__).parents[1] / "examples" / name, engine]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert EXPECTED[name] in done.stdout

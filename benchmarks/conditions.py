@@ -62,12 +62,14 @@ def _enter_cgroup(pid: int, quota: int, undo: ExitStack) -> None:
             (ours / "cgroup.procs").write_text(str(pid))
 
 
-def throttled_periods() -> int | None:
-    """How often the kernel has frozen this process's cgroup."""
-    if (ours := host.cpu_cgroup()) is None or not (ours / "cpu.stat").exists():
-        return None
-    fields = dict(line.split() for line in (ours / "cpu.stat").read_text().splitlines())
-    return int(fields.get("nr_throttled", 0))
+def throttled_periods() -> int:
+    """How often a quota has frozen this process."""
+    lines = (
+        line
+        for group in host.cpu_quotas()
+        for line in (group / "cpu.stat").read_text().splitlines()
+    )
+    return sum(int(line.split()[1]) for line in lines if line.startswith("nr_throttled"))
 
 
 @contextmanager

@@ -82,6 +82,7 @@ def measure(
         "neighbours": busy_neighbours,
     }.get(condition, nullcontext)
     try:
+        worker.revive()
         with around():
             row = worker.run(task_for(name, condition, work, arguments))
     except (Failed, Unavailable) as error:
@@ -130,7 +131,6 @@ def main() -> None:
     workloads = [Workload(model, arguments.device, *sizes) for model in models]
     results = {
         "machine": machine,
-        "quota_cores": arguments.quota,
         "models": [m.name for m in models],
     }
     results["rows"] = rows = []

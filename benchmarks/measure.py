@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trtgen import host
+
 from conditions import garbage_maker, throttled_periods
 from contestants import CONTESTANTS, Workload
 
@@ -38,9 +40,19 @@ class Worker:
     """The parent's end. The contestant starts to load at once."""
 
     def __init__(self, contestant: str, work: Workload) -> None:
+        self._job = contestant, work
+        self._start()
+
+    def revive(self) -> None:
+        """Load the contestant again if its process has ended."""
+        if not self.process.is_alive():
+            self._start()
+            self.receive()
+
+    def _start(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, contestant, work))
+        self.process = context.Process(target=_serve, args=(theirs, *self._job))
         self.process.start()
         theirs.close()
 
@@ -51,6 +63,7 @@ class Worker:
             self.process.join()
             raise Failed(f"Its process died with status {self.process.exitcode}.") from None
         if isinstance(answer, str):
+            self.close()
             raise Failed(answer)
         return answer
 
@@ -122,7 +135,8 @@ def _measure(contestant: Any, prompt: list[int], work: Workload, task: Task) -> 
         "gpu_steps_ms": [round(step * 1e3, 4) for step in steps],
         "first_token_ms": float(np.median(firsts)) * 1e3,
         "cores": cores,
-        "throttled_periods": None if throttled is None else throttled_periods() - throttled,
+        "throttled_periods": throttled_periods() - throttled,
+        "quota_cores": host.cpu_quota(),
     }
 
 

@@ -21,10 +21,11 @@ COLUMNS = {
     "GPU p99": ("gpu_p99_ms", ".3f"),
     "first token": ("first_token_ms", ".1f"),
     "cores": ("cores", ".2f"),
+    "quota": ("quota_cores", "g"),
     "throttled": ("throttled_periods", "d"),
 }
 COSTS = {
-    "build and warm-up (s)": ("build_s", ".0f"),
+    "build, all at once (s)": ("build_s", ".0f"),
     "peak host (MiB)": ("host_mib", ".0f"),
     "peak GPU (MiB)": ("gpu_mib", ".0f"),
     "first tokens same as trtgen": ("same_tokens", "d"),
@@ -104,7 +105,8 @@ def plot(results: Row, path: Path) -> None:
         rows = [row for row in results["rows"] if row["model"] == model and "error" not in row]
         if not rows:
             continue
-        condition = next((r for r in rows if r["condition"] == "quota"), rows[0])["condition"]
+        lead = next((row for row in rows if row["condition"] == "quota"), rows[0])
+        condition, quota = lead["condition"], lead["quota_cores"]
         shown = {row["contestant"]: row["gaps_ms"] for row in rows if row["condition"] == condition}
         for name, (label, colour) in LINES.items():
             if gaps := shown.get(name):
@@ -113,9 +115,7 @@ def plot(results: Row, path: Path) -> None:
                 )
                 rarity = len(gaps) / np.arange(len(gaps), 0, -1)
                 tail.plot(rarity, np.sort(gaps), lw=2, color=colour)
-        setting = (
-            f"CPU quota of {results['quota_cores']:g} cores" if condition == "quota" else condition
-        )
+        setting = f"CPU quota of {quota:g} cores" if quota else condition
         timeline.set_title(f"{model}, {rows[0]['dtype']}, {setting}", loc="left")
         timeline.set(xlabel="seconds", ylabel="gap between tokens (ms)", yscale="log")
         timeline.set_xlim(0, min(2, *(sum(gaps) / 1e3 for gaps in shown.values())))

@@ -7,6 +7,7 @@ import pytest
 
 from tests.checkpoints import VOCABULARY, edit_json, logits_of, save, tiny_model
 from trtgen import Generator, TrtgenError, build
+from trtgen.engine.manifest import Manifest
 from trtgen.runtime.devices import gpu_count
 
 
@@ -39,9 +40,11 @@ def test_logprobs_are_the_models_own(tiny, model):
 
 
 def test_a_logit_that_is_not_finite_is_an_error(device, tmp_path):
-    model = tiny_model("gpt2")
-    model.transformer.wpe.weight.data[30] = 3e38  # the norm's sum overflows there
-    engine = build(save(model, tmp_path / "model"), dtype="float32", max_context=60, max_batch=1)
+    engine = build(save(tiny_model("gpt2"), tmp_path / "model"), max_context=60, max_batch=1)
+    Generator(engine, device).close()  # the plans pass their check before the damage
+    with next(engine.glob("data-*/weights.bin")).open("r+b") as file:
+        file.seek(Manifest.read(engine).offsets["position_embedding.weight"] + 30 * 64 * 2)
+        file.write(np.float16(np.inf).tobytes())
     with Generator(engine, device) as generator:
         before, chunks = generator.generate([5], max_new_tokens=9), []
         with pytest.raises(TrtgenError, match="not finite at position 30"):
@@ -60,6 +63,17 @@ def test_closing_ends_running_streams(tiny_engine, device):
     for call in (lambda: list(stream), lambda: generator.generate([5])):
         with pytest.raises(TrtgenError, match="closed"):
             call()
+
+
+def test_closing_in_the_middle_of_a_step_as_a_signal_handler_would(tiny_engine, device):
+    generator = Generator(tiny_engine, device)
+    executor, order = generator._scheduler.executor, []
+    collect, close = executor.collect, executor.close
+    executor.collect = lambda: (generator.close(), order.append("collect"), collect())[-1]
+    executor.close = lambda: (order.append("close"), close())
+    with pytest.raises(TrtgenError, match="closed"):
+        generator.generate([5])
+    assert order == ["collect", "close"]
 
 
 def test_an_engine_that_cannot_fit_says_what_to_lower(tiny_engine, device, tmp_path):

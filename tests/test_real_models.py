@@ -50,6 +50,7 @@ def test_batches(gpt2):
         ({"stop": ["nothing", "G X"], "max_new_tokens": 3}, " E F G", "length"),
         ({"stop": "G", "max_new_tokens": 3}, " E F ", "stop"),
         ({"stop_token_ids": [402]}, " E F", "stop"),
+        ({"logit_bias": {50256: 100}, "ignore_eos": True, "stop": "<|endoftext|>"}, "", "stop"),
         ({"max_new_tokens": 1}, " E", "length"),
         ({"logit_bias": {50256: 100}}, "", "stop"),
         ({"logit_bias": {50256: 100}, "ignore_eos": True, "max_new_tokens": 2}, "", "length"),

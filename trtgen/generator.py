@@ -1,10 +1,12 @@
 """The public object."""
 
+import secrets
 import time
 import weakref
 from collections import deque
 from collections.abc import Generator as Stream
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, Unpack, overload
 
 import numpy as np
@@ -59,9 +61,8 @@ class Generator:
     def generate(self, prompt: Any, **options: Unpack[GivenOptions]) -> Any: ...
     def generate(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Result | list[Result]:
         """Continue a text or token ids. A list of prompts runs as a batch and gives a list."""
-        started, batch = time.perf_counter(), is_batch(prompt)
-        prompts = plain(prompt) if batch else [prompt]
-        readers = [self._reader(each, options, started) for each in prompts]
+        batch = is_batch(prompt)
+        readers = self._readers(plain(prompt) if batch else [prompt], options)
         self._read_all(readers)
         results = [reader.result() for reader in readers]
         return results if batch else results[0]
@@ -78,7 +79,7 @@ class Generator:
         """Yield a chunk for each new token. Leaving the loop early cancels the request."""
         if is_batch(prompt):
             raise ArgumentError("stream takes one prompt. Pass a list of prompts to generate.")
-        return self._stream(self._reader(prompt, options, time.perf_counter()))
+        return self._stream(*self._readers([prompt], options))
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The logits after each token of one prompt, as float32 [tokens, vocabulary]."""
@@ -104,12 +105,18 @@ class Generator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _reader(self, prompt: Prompt, given: GivenOptions, started: float) -> Reader:
+    def _readers(self, prompts: list[Prompt], given: GivenOptions) -> list[Reader]:
+        started = time.perf_counter()
         self._turns.check_open()
         options = Options.resolve(given, self._manifest.generation, self._manifest.spec.vocabulary)
-        tokens = self._tokenizer.encode(prompt)
-        limit = min(options.max_new_tokens, self.max_context - len(tokens))
-        return Reader(Request(tokens, options, limit), self._tokenizer, started)
+        stop_ids = options.stop_token_ids | self._tokenizer.special_ids(options.stop)
+        readers = []
+        for tokens in map(self._tokenizer.encode, prompts):
+            seed = secrets.randbits(64) if given.get("seed") is None else options.seed
+            limit = min(options.max_new_tokens, self.max_context - len(tokens))
+            request = Request(tokens, replace(options, seed=seed, stop_token_ids=stop_ids), limit)
+            readers.append(Reader(request, self._tokenizer, started))
+        return readers
 
     def _stream(self, reader: Reader) -> Stream[Chunk, None, None]:
         pacer = Pacer()

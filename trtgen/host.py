@@ -24,12 +24,17 @@ def cpu_cgroup() -> Path | None:
 
 
 def cpu_quota() -> float | None:
-    """In cores: the tightest quota on this process's cgroup and those above it."""
-    quotas, own = [], cpu_cgroup()
+    """In cores: the tightest quota on this process."""
+    return min(cpu_quotas().values(), default=None)
+
+
+def cpu_quotas() -> dict[Path, float]:
+    """The quotas on this process's cgroup and those above it."""
+    quotas, own = {}, cpu_cgroup()
     for folder in [] if own is None else [own, *own.parents]:
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2, v1
             with suppress(OSError):
                 quota, period = " ".join((folder / name).read_text() for name in names).split()
                 if quota not in ("max", "-1"):
-                    quotas.append(int(quota) / int(period))
-    return min(quotas, default=None)
+                    quotas[folder] = int(quota) / int(period)
+    return quotas

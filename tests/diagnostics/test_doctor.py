@@ -22,6 +22,7 @@ def test_a_missing_gpu_is_a_finding_with_a_cure(monkeypatch):
 
 def test_a_broken_install_is_an_error(monkeypatch, tmp_path):
     (tmp_path / "onnxruntime.py").write_text("import os; os._exit(139)")
+    (tmp_path / "half_removed-1.0.dist-info").mkdir()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     done = trtgen("doctor")
     assert done.returncode == 1

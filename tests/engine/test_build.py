@@ -78,6 +78,9 @@ def test_other_folders_and_files_are_never_overwritten(checkpoint, engine, tmp_p
         with pytest.raises(TrtgenError, match="not an engine folder"):
             build(checkpoint, destination)
     assert list(notes.parent.iterdir()) == [notes]
+    shutil.copy(notes, notes.with_name("trtgen.json"))
+    with pytest.raises(TrtgenError, match="not an engine folder"):
+        build(checkpoint, notes.parent)
     shutil.copy(notes, engine)
     build(checkpoint, engine)
     assert notes.read_text() == (engine / "notes.txt").read_text() == "keep"
@@ -88,6 +91,7 @@ def test_built_on_first_use_and_again_when_the_checkpoint_changes(other, tmp_pat
     (manifest,) = (tmp_path / "default-engines").glob("*/trtgen.json")
     build(other, dtype="float32")
     built = manifest.read_bytes()
+    (other / "output.txt").write_text("This is not a part of the checkpoint.")
     assert_generates(other, tiny_model("gpt2"))
     assert manifest.read_bytes() == built
     tuned = tiny_model("gpt2", seed=1)
@@ -101,6 +105,25 @@ def test_cut_files_are_reported(engine, name):
     os.truncate(path, path.stat().st_size - 1)
     with pytest.raises(TrtgenError, match=r"is damaged.*Build it again"):
         Generator(engine, "cpu")
+
+
+def test_processes_that_first_use_a_checkpoint_together_build_it_once(checkpoint):
+    command = [
+        sys.executable,
+        "-c",
+        "import sys, trtgen; trtgen.Generator(sys.argv[1], 'cpu')",
+        checkpoint,
+    ]
+    processes = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in range(3)]
+    assert sum("Writing weights" in process.communicate()[1] for process in processes) == 1
+    assert [process.returncode for process in processes] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("name", [None, "", "a long prompt " * 50, "no/such/model"])
+def test_names_that_are_no_model(name, tmp_path):
+    with pytest.raises(TrtgenError):
+        Generator(name, "cpu")
+    assert not (tmp_path / "default-engines").exists()
 
 
 def test_a_later_format_is_refused(engine):

@@ -35,6 +35,7 @@ def assert_runs_as(folder, model):
         ("gpt2", {"n_layer": 3}, "h.2.ln_1.weight"),
         ("gpt2", {"n_inner": 8}, "mlp.c_fc.weight"),
         ("gpt2", {"n_head": "many"}, "n_head"),
+        ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"sliding_window": 16}, "sliding_window"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_parameters": {"rope_type": "spiral", "rope_theta": 9.0}}, "spiral"),

@@ -15,6 +15,12 @@ def test_the_checkpoint_gives_defaults_and_explicit_values_win():
     assert (options.temperature, options.top_k, options.stop_token_ids) == (0, 50, {9})
 
 
+def test_a_bad_default_names_its_source_and_can_be_overridden():
+    with pytest.raises(ValueError, match=r"top_k.*comes from the checkpoint"):
+        resolve({"top_k": -1})
+    assert resolve({"top_k": -1}, top_k=5).top_k == 5
+
+
 def test_only_do_sample_or_a_temperature_samples(caplog):
     assert resolve({"temperature": 0.6}).temperature == 0
     assert resolve({"do_sample": True}).temperature == 1

@@ -53,6 +53,7 @@ def test_broken_bytes_lose_no_words(sentencepiece):
 def test_a_prompt_that_ends_inside_a_character(byte_level):
     first, second = byte_level.encode("\U0001f600").ids
     assert streamed(byte_level, [32, first], [second]) == ["\U0001f600", ""]
+    assert streamed(byte_level, byte_level.encode("A \ufffd").ids, [347]) == [" B", ""]
 
 
 def test_stop_strings_however_the_text_is_cut():

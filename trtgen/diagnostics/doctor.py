@@ -42,9 +42,8 @@ def examine() -> Iterator[Finding]:
     except TrtgenError as error:
         cure = "Reinstall it: pip install --force-reinstall 'tensorrt-rtx>=1.6.1,<1.7'"
         yield Finding("TensorRT", "error" if capabilities else "warning", str(error), cure)
-    yield check_packages(
-        {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions()}
-    )
+    installed = (d for d in metadata.distributions() if "Name" in (d.metadata or ()))
+    yield check_packages({d.name.lower().replace("_", "-"): d.version for d in installed})
     yield _check_nvrtc(needed=bool(capabilities))
     nsys = shutil.which("nsys")
     yield Finding("nsys", "ok", nsys) if nsys else Finding("nsys", "warning", "not found", GET_NSYS)

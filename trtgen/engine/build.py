@@ -70,32 +70,37 @@ def build(
             offsets=offsets,
         )
 
-    try:
-        folders.publish(destination, write)
-    except OSError as error:
-        raise TrtgenError(f"Cannot write the engine to {destination}: {error}") from error
+    folders.publish(destination, write)
     return destination
 
 
 def open_engine(location: Location) -> folders.Engine:
     """Open an engine folder, or the engine of a checkpoint, which is built if it is not current."""
-    path = Path(location).expanduser()
-    if folders.is_engine(path):
+    source = _canonical(location)
+    if folders.is_engine(path := Path(location).expanduser()):
         return folders.Engine(path)
     if path.exists() and not (path / "config.json").exists():
         raise TrtgenError(
             f"{path} is neither an engine folder (with trtgen.json) "
             "nor a checkpoint folder (with config.json)."
         )
-    source = _canonical(location)
-    folder, settings = default_folder(source), {}
-    if folders.is_engine(folder):
-        old = Manifest.read(folder)
-        current = fingerprint(locate(source, SMALL_FILES + WEIGHT_FILES))
-        if (old.source, old.fingerprint) == (source, current):
-            return folders.Engine(folder)
-        settings = {name: getattr(old, name) for name in ("dtype", "max_context", "max_batch")}
-    return folders.Engine(build(source, folder, **settings))
+    folder = default_folder(source)
+    if not _is_current(folder, source):
+        Checkpoint(source)  # a wrong name is refused before a folder is made for it
+        folders.check_destination(folder)
+        with folders.writing(folder):  # another process may be building the same
+            if not _is_current(folder, source):
+                old = Manifest.read(folder) if folders.is_engine(folder) else None
+                settings = ("dtype", "max_context", "max_batch") if old else ()
+                build(source, folder, **{name: getattr(old, name) for name in settings})
+    return folders.Engine(folder)
+
+
+def _is_current(folder: Path, source: str) -> bool:
+    if not folders.is_engine(folder):
+        return False
+    manifest, files = Manifest.read(folder), locate(source, SMALL_FILES + WEIGHT_FILES)
+    return (manifest.source, manifest.fingerprint) == (source, fingerprint(files))
 
 
 def default_folder(source: str) -> Path:
@@ -113,10 +118,13 @@ def default_folder(source: str) -> Path:
 
 
 def _canonical(model: Location) -> str:
-    if not os.fspath(model):
-        raise ArgumentError("The model's name is empty. Give a hub id or a folder.")
+    if not isinstance(model, str | os.PathLike) or not model:
+        raise ArgumentError(f"A model is named by a hub id or a folder, not by {model!r:.80}.")
     path = Path(model).expanduser()
-    return str(path.resolve()) if path.is_dir() else os.fspath(model)
+    try:
+        return str(path.resolve()) if path.is_dir() else os.fspath(model)
+    except OSError as error:
+        raise ArgumentError(f"Cannot open {model!r:.80}: {error.strerror}.") from error
 
 
 def _chat_template(tokenizer: Any) -> str | None:

@@ -4,7 +4,8 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
@@ -62,18 +63,25 @@ def check_destination(folder: Path) -> None:
         return
     if folder.is_dir():
         names = [path.name for path in folder.iterdir()]
-        if MANIFEST in names or all(name == LOCK or DATA.fullmatch(name) for name in names):
+        ours = [name == LOCK or DATA.fullmatch(name) for name in names]
+        if any(ours) if MANIFEST in names else all(ours):
             return
     raise TrtgenError(f"{folder} exists and is not an engine folder. Name a new or empty folder.")
 
 
-def build_lock(folder: Path) -> FileLock:
-    return FileLock(folder / LOCK, is_singleton=True)
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Hold the folder's lock. A thread that holds it may take it again."""
+    try:
+        with FileLock(folder / LOCK, is_singleton=True):
+            yield
+    except OSError as error:
+        raise TrtgenError(f"Cannot write the engine to {folder}: {error}") from error
 
 
 def publish(folder: Path, write: Callable[[Path], Manifest]) -> None:
     """Have `write` fill a new data folder, then switch to it by renaming its manifest."""
-    with build_lock(folder):
+    with writing(folder):
         data = folder / f"data-{uuid.uuid4().hex}"
         data.mkdir()
         try:

@@ -1,6 +1,7 @@
 """Running a graph on the CPU with ONNX Runtime, on arrays that the caller owns."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import onnx
@@ -14,10 +15,14 @@ FLOAT = onnx.TensorProto.FLOAT
 
 class Session:
     def __init__(self, graph: onnx.ModelProto) -> None:
-        import onnxruntime  # only builds and the CPU executor pay for this import
-
+        onnxruntime = _library()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
+        # Run the nodes as written. Else all weights are widened to FP32 before the first is used.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        options.enable_mem_pattern = False
         # Each shape has a session, and the idle ones must not compete with the one that runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(
@@ -42,6 +47,18 @@ class Session:
 
     def run(self) -> None:
         self._session.run_with_iobinding(self._binding)
+
+
+@cache
+def _library() -> Any:
+    """ONNX Runtime, with one memory arena for all sessions. Else each keeps its own peak."""
+    import onnxruntime as ort  # only builds and the CPU executor pay for this import
+
+    memory = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
+    return ort
 
 
 def _widen_products(model: onnx.ModelProto) -> onnx.ModelProto:

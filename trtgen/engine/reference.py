@@ -16,7 +16,8 @@ from trtgen.graph.inputs import cache_planes, rotary_tables
 from trtgen.graph.shapes import Shape
 from trtgen.models.spec import Spec
 
-TOKENS = 24
+MIN_TOKENS, MAX_TOKENS = 64, 1024
+MULTIPLICATIONS = 2e11  # the text is as long as this allows: a few seconds of a CPU's work
 COLUMNS = 1024
 
 
@@ -27,7 +28,8 @@ class Reference(NamedTuple):
 
     @classmethod
     def compute(cls, spec: Spec, dtype: DType, weights: Weights, max_context: int) -> Self:
-        count = min(TOKENS, max_context)
+        affordable = int(MULTIPLICATIONS * dtype.itemsize / weights.bytes.size)
+        count = min(max(affordable, MIN_TOKENS), MAX_TOKENS, max_context)
         random = np.random.default_rng(0)
         tokens = random.integers(spec.vocabulary, size=count)
         columns = random.permutation(spec.vocabulary)[:COLUMNS]

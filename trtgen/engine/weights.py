@@ -41,9 +41,9 @@ def write_weights(
     with path.open("wb") as file:
         for name in progress(shapes, "Writing weights", len(shapes)):
             tensor = mean if name == "head.mean" else read(name)
-            converted = np.empty(tensor.shape, dtype)
-            less = mean if name == head else 0
-            np.subtract(tensor, less, out=converted, dtype=np.float32, casting="unsafe")
+            converted = np.array(tensor, dtype, order="C")
+            if name == head:
+                np.subtract(tensor, mean, out=converted, dtype=np.float32, casting="unsafe")
             if not np.isfinite(converted).all():
                 if np.isfinite(tensor).all():
                     raise TrtgenError(f"{name} overflows {dtype}. Build with dtype bfloat16.")

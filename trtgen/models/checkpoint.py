@@ -114,6 +114,8 @@ def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
     for field in ("quantization_config", "is_encoder_decoder"):
         if config.get(field):
             raise unsupported(field, config[field])
+    if config.get("is_causal") is False:
+        raise unsupported("is_causal", False)
     if "AutoModelForCausalLM" in (config.get("auto_map") or {}):
         raise TrtgenError(
             "The checkpoint's config.json names its own model code in auto_map, which trtgen never "

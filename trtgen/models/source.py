@@ -8,7 +8,10 @@ from typing import Any
 from trtgen.errors import TrtgenError
 
 # Patterns for the hub. Code and pickles are never fetched.
-SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+SMALL_FILES = [
+    *("config.json", "generation_config.json", "model.safetensors.index.json", "chat_template.*"),
+    *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+]
 WEIGHT_FILES = ["model*.safetensors"]
 
 

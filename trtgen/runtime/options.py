@@ -1,7 +1,6 @@
 """A request's options, checked and merged with the checkpoint's defaults."""
 
 import math
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
@@ -52,7 +51,7 @@ class Options:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int = field(default_factory=lambda: secrets.randbits(64))
+    seed: int = 0
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()  # with the end tokens, unless they are ignored
     logprobs: int | None = None
@@ -74,7 +73,13 @@ class Options:
         )
         values["stop"] = generation.get("stop_strings", ())
         values |= explicit
-        values = {name: _checked(name, value, vocabulary) for name, value in values.items()}
+        for name, value in values.items():
+            try:
+                values[name] = _checked(name, value, vocabulary)
+            except ArgumentError as error:
+                if name not in explicit:
+                    error.args = (f"{error} It comes from the checkpoint: pass your own {name}.",)
+                raise
 
         if not values.pop("ignore_eos", False):
             ends = generation.get("eos_token_id", [])

@@ -17,7 +17,7 @@ class Turns:
         self._lock = threading.RLock()  # entered directly: its C code cannot be interrupted
         self._changed = threading.Condition(self._lock)
         self._driver: int | None = None
-        self.closed = False
+        self.closed = self._freed = False
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
         try:
@@ -35,11 +35,11 @@ class Turns:
             raise TrtgenError("This Generator is closed.")
 
     def close(self) -> None:
+        """In the middle of a step, as from a signal handler, the device is freed when that ends."""
         with self._lock:
-            was_closed, self.closed = self.closed, True
+            self.closed = True
             self._changed.wait_for(lambda: self._driver in (None, threading.get_ident()))
-            if not was_closed:
-                self._scheduler.executor.close()
+            self._free_if_closed()
 
     def _take_turn(self, ready: Callable[[], bool]) -> bool:
         with self._lock:
@@ -55,3 +55,9 @@ class Turns:
             if self._driver == threading.get_ident():
                 self._driver = None
             self._changed.notify_all()
+            self._free_if_closed()
+
+    def _free_if_closed(self) -> None:
+        if self.closed and self._driver is None and not self._freed:
+            self._freed = True
+            self._scheduler.executor.close()

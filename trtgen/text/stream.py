@@ -17,20 +17,23 @@ class Detokenizer:
         self._decode = decode
         self._tokens = list(prompt[-2 * CONTEXT :])
         self._trim()
-        self._given = len(decode(self._tokens).removesuffix(INCOMPLETE))
+        self._given = decode(self._tokens)
 
     def push(self, token: int) -> str:
         self._tokens.append(token)
-        text = self._decode(self._tokens)
-        if text.endswith(INCOMPLETE) or len(text) <= self._given:
+        new = self.flush()
+        if not new or new.endswith(INCOMPLETE):
             return ""
-        new = text[self._given :]
         self._trim()
-        self._given = len(self._decode(self._tokens))
+        self._given = self._decode(self._tokens)
         return new
 
     def flush(self) -> str:
-        return self._decode(self._tokens)[self._given :]
+        """All the text that has not been given yet, whole or not."""
+        text, given = self._decode(self._tokens), self._given
+        if not text.startswith(given):  # a prompt of token ids ended inside a character
+            given = given.rstrip(INCOMPLETE)
+        return text[len(given) :]
 
     def _trim(self) -> None:
         """Keep the fewest tokens that start with a whole character."""

@@ -61,6 +61,11 @@ class Tokenizer:
         """The text without special tokens. It is empty if the engine has no tokenizer."""
         return "" if self._backend is None else str(self._backend.decode(tokens))
 
+    def special_ids(self, texts: Sequence[str]) -> set[int]:
+        """The ids of those `texts` that are special tokens, and so never appear in decoded text."""
+        ids = (self._backend.token_to_id(text) for text in texts) if self._backend else ()
+        return {token for token in ids if token is not None and not self.decode([token])}
+
     def split(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if self._backend is None:
             raise ArgumentError("The checkpoint had no tokenizer, so prompts must be token ids.")

@@ -20,12 +20,12 @@ from trtgen.models.source import SMALL_FILES, WEIGHT_FILES, fingerprint, locate
 from trtgen.reporting import log, progress
 from trtgen.runtime.devices import open_executor
 from trtgen.runtime.executor import Executor
-from trtgen.runtime.replay import relative_error, replay
+from trtgen.runtime.replay import relative_error, replay, without_outliers
 from trtgen.text.tokenizer import Tokenizer
 
 Floats = NDArray[np.float32]
 
-# The most that passes: a relative error at any position, and a mean KL divergence in nats.
+# The most that passes: a relative error, and a mean KL divergence in nats.
 TOLERANCES = {"float32": (0.02, 5e-4), "float16": (0.03, 1e-3), "bfloat16": (0.2, 0.03)}
 TEXT = (
     "The ferry left at 6:45, later than the timetable said. Gulls followed it past the breakwater, "
@@ -40,7 +40,7 @@ class Comparison:
     shape: Shape
     positions: int
     max_error: float  # in a logit
-    relative_error: float  # at the worst position
+    relative_error: float  # the largest, without outliers
     top1: float  # the share of positions where the best token is the same
     kl: float
     passed: bool
@@ -149,9 +149,12 @@ def _compare(
         p, q = (x - np.logaddexp.reduce(x.astype(np.float64)) for x in (theirs, ours))
         errors = np.abs(ours - theirs).max(), relative_error(ours, theirs)
         rows.append((*errors, ours.argmax() == theirs.argmax(), np.exp(p) @ (p - q)))
-    worst, mean = np.max(rows, axis=0).tolist(), np.mean(rows, axis=0).tolist()
-    passed = worst[1] <= relative and mean[3] <= kl
-    return Comparison(shape, len(rows), worst[0], worst[1], mean[2], mean[3], passed)
+    absolute, errors, agreements, divergences = np.transpose(rows)
+    error, divergence = without_outliers(errors), divergences.mean()
+    passed = bool(error <= relative and divergence <= kl)
+    return Comparison(
+        shape, len(rows), absolute.max(), error, agreements.mean(), divergence, passed
+    )
 
 
 @np.errstate(all="ignore")

@@ -6,11 +6,8 @@ from typing import Any
 
 import onnx
 from numpy.typing import NDArray
-from onnx import helper
 
 from trtgen.graph.inputs import UPDATED
-
-FLOAT = onnx.TensorProto.FLOAT
 
 
 class Session:
@@ -26,7 +23,7 @@ class Session:
         # Each shape has a session, and the idle ones must not compete with the one that runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(
-            _widen_products(graph).SerializeToString(), options, providers=["CPUExecutionProvider"]
+            graph.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
         self._graph = graph.graph
         self._binding = self._session.io_binding()
@@ -59,25 +56,3 @@ def _library() -> Any:
     )
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
     return ort
-
-
-def _widen_products(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The CPU has no 16-bit matrix products. Spell out what a GPU does: sum in FP32, then round."""
-    stored = next(
-        x for x in model.graph.input if x.name == "head.weight"
-    ).type.tensor_type.elem_type
-    wide = onnx.ModelProto()
-    wide.CopyFrom(model)
-    del wide.graph.node[:]
-    for node in model.graph.node:
-        if node.op_type not in ("Gemm", "MatMul"):
-            wide.graph.node.append(node)
-            continue
-        *operands, result = (f"{node.output[0]}.{part}" for part in ("left", "right", "wide"))
-        for narrow, operand in zip(node.input, operands, strict=True):
-            wide.graph.node.append(helper.make_node("Cast", [narrow], [operand], to=FLOAT))
-        wide.graph.node.add(
-            op_type=node.op_type, input=operands, output=[result], attribute=node.attribute
-        )
-        wide.graph.node.append(helper.make_node("Cast", [result], node.output, to=stored))
-    return wide

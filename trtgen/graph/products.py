@@ -4,7 +4,7 @@ For one token TensorRT is fastest with a multiplication and a sum along the last
 fuses with the norm before it. For many tokens it needs matrix products, for the tensor cores.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -28,17 +28,21 @@ class Reductions:
 
 
 class Matrices:
-    """Operands and result are rounded to the engine's precision.
-
-    Widening the operands instead makes TensorRT-RTX copy the weights on every step, and when a
-    bias follows, version 1.6 computes wrong values.
-    """
-
     def linear(self, x: Value, weight: Value) -> Value:
-        return x.cast(weight.dtype).op("Gemm", weight, transB=1).cast(FLOAT32)
+        return _product("Gemm", x, weight, transB=1)
 
     def batched(self, x: Value, cache: Value) -> Value:
-        return x.cast(cache.dtype).op("MatMul", cache.transpose(0, 1, 3, 2)).cast(FLOAT32)
+        return _product("MatMul", x, cache.transpose(0, 1, 3, 2))
+
+
+def _product(kind: str, x: Value, stored: Value, **attributes: Any) -> Value:
+    """Operands and result are rounded to the engine's precision, and the sum is FP32.
+
+    TensorRT turns exactly these casts into one kernel. Without them it sums in FP16. Without the
+    rounding of the result it copies the weights on every step, and with a bias gets wrong values.
+    """
+    wide = x.cast(stored.dtype).cast(FLOAT32).op(kind, stored.cast(FLOAT32), **attributes)
+    return wide.cast(stored.dtype).cast(FLOAT32)
 
 
 def products_for(tokens: int) -> Products:

@@ -4,102 +4,24 @@ Its engine takes one stacked past tensor and returns a longer one. For each toke
 host tensors, copies them over, sets new shapes, executes synchronously and samples in torch.
 """
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-import onnx
 import torch
-from onnx.helper import np_dtype_to_tensor_dtype
 
 from trtgen.engine import tensorrt
-from trtgen.graph.builder import DTYPES, FLOAT32, Graph, Value
-from trtgen.models.checkpoint import Checkpoint
+from trtgen.models.spec import Spec
+
+from usual_export import past_shape
 
 Tensors = dict[str, torch.Tensor]
 
 
-def export(checkpoint: Checkpoint, dtype: np.dtype, path: Path) -> None:
-    """The usual graph of a GPT-2 or GPTBigCode model: constant weights and a growing cache."""
-    spec, graph = checkpoint.spec, Graph("by-hand")
-    if spec.rope_frequencies is not None or spec.activation != "gelu_tanh":
-        raise ValueError("The hand-written loop runs GPT-2 and GPTBigCode models only.")
-    heads, kv_heads, dim = spec.heads, spec.kv_heads, spec.head_dim
-
-    def weight(name: str, kind: np.dtype = dtype) -> Value:
-        array, initializers = (
-            np.ascontiguousarray(checkpoint.read(name), kind),
-            graph.model.graph.initializer,
-        )
-        tensor = initializers.add(name=f"weight{len(initializers)}", dims=array.shape)
-        tensor.data_type, tensor.data_location = np_dtype_to_tensor_dtype(kind), tensor.EXTERNAL
-        tensor.external_data.add(key="location", value=tensor.name)  # ONNX itself ends at 2 GB
-        array.tofile(path.with_name(tensor.name))
-        return Value(graph, tensor.name, kind)
-
-    def linear(x: Value, module: str) -> Value:
-        return x.op("Gemm", weight(f"{module}.weight"), weight(f"{module}.bias"), transB=1)
-
-    def norm(x: Value, module: str) -> Value:
-        affine = weight(f"{module}.weight", FLOAT32), weight(f"{module}.bias", FLOAT32)
-        return (
-            x.cast(FLOAT32).op("LayerNormalization", *affine, epsilon=spec.norm_epsilon).cast(dtype)
-        )
-
-    x = weight("embedding.weight").take(graph.input("input_ids", np.int64, ["new"]))
-    x += weight("position_embedding.weight").take(graph.input("position_ids", np.int64, ["new"]))
-    mask = graph.input("attention_mask", dtype, ["new", "total"])
-    past = graph.input("past", dtype, [2 * spec.layers, kv_heads, "old", dim])
-    present = []
-    for index in range(spec.layers):
-        layer = f"layers.{index}"
-        qkv = linear(norm(x, f"{layer}.attention_norm"), f"{layer}.qkv")
-        qkv = qkv.reshape(1, -1, heads + 2 * kv_heads, dim).transpose(0, 2, 1, 3)
-        for part in (0, 1):
-            new = qkv.slice(1, heads + part * kv_heads, heads + (part + 1) * kv_heads)
-            present.append(past.slice(0, 2 * index + part, 2 * index + part + 1).concat(2, new))
-        keys, values = present[-2:]
-        queries = qkv.slice(1, 0, heads) * spec.attention_scales[index]
-        scores = queries.op("MatMul", keys.transpose(0, 1, 3, 2)) + mask
-        mixed = scores.op("Softmax", axis=-1).op("MatMul", values).transpose(0, 2, 1, 3)
-        x += linear(mixed.reshape(-1, heads * dim), f"{layer}.out")
-        up = linear(norm(x, f"{layer}.mlp_norm"), f"{layer}.up")
-        x += linear(up.op("Gelu", approximate="tanh"), f"{layer}.down")
-    head = weight("embedding.weight" if spec.tied else "head.weight")
-    logits = norm(x.slice(0, -1, 2**30), "final_norm").op("Gemm", head, transB=1, name="logits")
-    graph.output(logits, [1, spec.vocabulary])
-    stacked = present[0].op("Concat", *present[1:], name="present", axis=0)
-    graph.output(stacked, [2 * spec.layers, kv_heads, "total", dim])
-    onnx.save(graph.model, path)
-
-
-def build_engine(path: Path, past: tuple[int, ...], prompt: int, total: int) -> object:
-    """One profile for the prompt and one for single tokens, as that is the fastest."""
-    trt = tensorrt.library()
-    logger = trt.Logger(trt.Logger.ERROR)
-    builder = trt.Builder(logger)
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser, config = trt.OnnxParser(network, logger), builder.create_builder_config()
-    if not parser.parse_from_file(str(path)):
-        raise RuntimeError(parser.get_error(0).desc())
-    for new, olds in (prompt, [1, 1, 1]), (1, [1, (prompt + total) // 2, total]):
-        profile = builder.create_optimization_profile()
-        for name in ("input_ids", "position_ids"):
-            profile.set_shape(name, *[(new,)] * 3)
-        profile.set_shape("attention_mask", *((new, old + new) for old in olds))
-        profile.set_shape("past", *((*past[:2], old, past[3]) for old in olds))
-        config.add_optimization_profile(profile)
-    if (plan := builder.build_serialized_network(network, config)) is None:
-        raise RuntimeError("TensorRT could not build the engine.")
-    return plan
-
-
 class OnTensorRT:
-    def __init__(self, plan: object) -> None:
+    def __init__(self, path: Path) -> None:
         trt = tensorrt.library()
         self.runtime = trt.Runtime(trt.Logger(trt.Logger.ERROR))
-        self.engine = engine = self.runtime.deserialize_cuda_engine(plan)
+        self.engine = engine = self.runtime.deserialize_cuda_engine(path.read_bytes())
         self.settings = []
         if tensorrt.is_rtx():  # spare the loop the compiling that each new length would start
             self.settings = [config := engine.create_runtime_config()]
@@ -111,7 +33,7 @@ class OnTensorRT:
         self.stream.synchronize()
 
     def __call__(self, inputs: Tensors, outputs: Tensors) -> float:
-        context = self.contexts[inputs["past"].shape[2] > 1]
+        context = self.contexts[inputs["input_ids"].shape[1] == 1]
         on_gpu = {name: tensor.cuda() for name, tensor in (inputs | outputs).items()}
         for name, tensor in on_gpu.items():
             if name in inputs:
@@ -144,32 +66,23 @@ class OnOnnxRuntime:
 
 
 class ByHand:
-    def __init__(self, source: str, dtype: str, device: str, prompt: int, total: int) -> None:
-        checkpoint = Checkpoint(source)
-        self.spec, self.dtype = checkpoint.spec, getattr(torch, dtype)
-        self.first_past = 2 * self.spec.layers, self.spec.kv_heads, 1, self.spec.head_dim
-        with tempfile.TemporaryDirectory() as folder:
-            export(checkpoint, DTYPES[dtype], path := Path(folder, "model.onnx"))
-            if device == "cpu":
-                self.execute = OnOnnxRuntime(path)
-            else:
-                self.execute = OnTensorRT(build_engine(path, self.first_past, prompt, total))
+    def __init__(self, path: Path, spec: Spec, dtype: str) -> None:
+        self.spec, self.dtype = spec, getattr(torch, dtype)
+        self.execute = OnOnnxRuntime(path) if path.suffix == ".onnx" else OnTensorRT(path)
 
     def generate(self, prompt: list[int], count: int, deliver: Callable[..., None]) -> None:
-        past = torch.zeros(self.first_past, dtype=self.dtype)  # one column that is always masked
-        tokens = prompt
+        old, tokens = 1, prompt  # the past starts with one column that is always masked
+        past = torch.zeros(past_shape(self.spec, old), dtype=self.dtype)
         for _ in range(count):
-            old, new = past.shape[2], len(tokens)
-            mask = torch.full((new, old + new), -1e4, dtype=self.dtype).triu(old + 1)
-            mask[:, 0] = -1e4
+            new = len(tokens)
             inputs = {
-                "input_ids": torch.tensor(tokens),
-                "position_ids": torch.arange(old - 1, old - 1 + new),
-                "attention_mask": mask,
+                "input_ids": torch.tensor([tokens]),
+                "position_ids": torch.arange(old - 1, old - 1 + new)[None],
+                "attention_mask": torch.arange(old + new).clamp(max=1)[None],
                 "past": past,
             }
-            past = torch.zeros((*past.shape[:2], old + new, past.shape[3]), dtype=self.dtype)
-            logits = torch.zeros((1, self.spec.vocabulary), dtype=self.dtype)
+            past = torch.zeros(past_shape(self.spec, old := old + new), dtype=self.dtype)
+            logits = torch.zeros((1, new, self.spec.vocabulary), dtype=self.dtype)
             seconds = self.execute(inputs, {"logits": logits, "present": past})
-            tokens = [int(logits.float().softmax(-1).argmax())]
+            tokens = [int(logits[0, -1].float().softmax(-1).argmax())]
             deliver(tokens[0], seconds)

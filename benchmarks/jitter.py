@@ -3,8 +3,10 @@
 import argparse
 import json
 import math
+import os
 import platform
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext
 from importlib.metadata import version
@@ -24,6 +26,8 @@ from report import Row
 
 CONDITIONS = ("quiet", "quota", "neighbours", "garbage")
 TRTGEN_ONLY = ("top-p", "full-context", "sleeping")
+WITH_TARGETS = {("trtgen", condition) for condition in ("quiet", "quota", "top-p")}
+WITH_TARGETS.add(("trtgen-on-export", "quiet"))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", choices=["cuda", "cpu"], default="cuda", help=" ")
     add("--dtype", choices=["float16", "float32"], help="else float32 for santacoder only")
     add("--gaps", type=int, default=10_000, help="for each row")
-    add("--seconds", type=float, default=5, help="the most for a row, but for trtgen's first two")
+    add("--seconds", type=float, default=3, help="the most for a row that has no target")
     add("--prompt-tokens", type=int, default=128, help=" ")
     add("--new-tokens", type=int, default=128, help=" ")
     add("--max-context", type=int, default=1024, help=" ")
@@ -63,8 +67,9 @@ def describe_machine(device: str) -> Row:
 
 
 def task_for(name: str, condition: str, work: Workload, arguments: argparse.Namespace) -> Task:
-    in_full = name == "trtgen" and condition in ("quiet", "quota")
-    task = Task(arguments.gaps, math.inf if in_full else arguments.seconds)
+    task = Task(
+        arguments.gaps, math.inf if (name, condition) in WITH_TARGETS else arguments.seconds
+    )
     room = work.max_context - work.prompt_tokens
     return {
         "garbage": task._replace(garbage=True),
@@ -128,15 +133,14 @@ def main() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
     sizes = arguments.prompt_tokens, arguments.new_tokens, arguments.max_context
     models = [find_model(name, arguments.dtype) for name in arguments.models]
-    workloads = [Workload(model, arguments.device, *sizes) for model in models]
-    results = {
-        "machine": machine,
-        "models": [m.name for m in models],
-    }
-    results["rows"] = rows = []
-    for row in run(workloads, arguments):
-        rows.append(row)
-        arguments.json.write_text(json.dumps(results))  # an interrupted run keeps its rows
+    results = {"machine": machine, "models": [model.name for model in models], "rows": []}
+    with tempfile.TemporaryDirectory() as scratch:  # a new one, so that every plan is built
+        os.environ["TRTGEN_ENGINES"] = scratch
+        folders = (Path(tempfile.mkdtemp(dir=scratch)) for _ in models)
+        workloads = [Workload(model, arguments.device, *sizes, next(folders)) for model in models]
+        for row in run(workloads, arguments):
+            results["rows"].append(row)
+            arguments.json.write_text(json.dumps(results))  # an interrupted run keeps its rows
     print(report.tables(results))
     report.plot(results, arguments.plot)
     print(f"Wrote {arguments.json} and {arguments.plot}", file=sys.stderr)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import save_file
 
-from trtgen.models.checkpoint import describe
+from trtgen.models.catalog import describe
 
 WORK = Path(__file__).parents[1] / "engines" / "benchmarks"
 
@@ -50,7 +50,9 @@ def write_random_checkpoint(config: dict[str, object], folder: Path) -> None:
     def tensor(seed: int, name: str) -> tuple[str, np.ndarray]:
         values = np.random.default_rng(seed).standard_normal(shapes[name], np.float32) * 0.02
         (stored,) = family.stored_names(name)
-        return family.prefix + stored, (values + name.endswith("norm.weight")).astype(np.float16)
+        return family.prefixes[0] + stored, (values + name.endswith("norm.weight")).astype(
+            np.float16
+        )
 
     with ThreadPoolExecutor() as pool:
         tensors = dict(pool.map(tensor, range(len(shapes)), shapes))

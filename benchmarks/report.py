@@ -34,6 +34,7 @@ LINES = {
     "by-hand": ("hand-written TensorRT loop", "#D55E00"),
     "transformers": ("transformers", "#999999"),
     "transformers-static": ("transformers, static cache", "#E6B422"),
+    "trtgen-on-export": ("trtgen on that loop's engine", "#56B4E9"),
     "trtgen": ("trtgen", "#0072B2"),
 }
 
@@ -127,7 +128,7 @@ def plot(results: Row, path: Path) -> None:
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(axis="y", alpha=0.3)
     handles, labels = grid[0, 0].get_legend_handles_labels()
-    legend = figure.legend(handles, labels, loc="outside upper center", ncols=4, frameon=False)
+    legend = figure.legend(handles, labels, loc="outside upper center", ncols=5, frameon=False)
     for line in legend.get_lines():
         line.set_linewidth(3)
     figure.supxlabel(results["machine"]["device"], x=0.99, ha="right", fontsize=9, color="#666666")

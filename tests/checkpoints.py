@@ -10,19 +10,28 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCABULARY = 211
 GPT2 = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 600}
+SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
+SIZES["max_position_embeddings"] = 600
+LLAMA = SIZES | {"intermediate_size": 96, "num_key_value_heads": 2}
+SLIDING = LLAMA | {"sliding_window": 20}
+GEMMA = SLIDING | {"head_dim": 24, "query_pre_attn_scalar": 9}
+GEMMA["layer_types"] = ["sliding_attention", "full_attention"]
 CONFIGS = {
     "gpt2": GPT2,
     "gpt_bigcode": GPT2,
-    "llama": {
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "num_hidden_layers": 2,
-        "max_position_embeddings": 600,
-    },
+    "llama": LLAMA,
+    "mistral": SLIDING | {"head_dim": 8},
+    "qwen2": SLIDING | {"use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": LLAMA | {"head_dim": 24},
+    "phi3": SLIDING | {"partial_rotary_factor": 0.75},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA,
+    "gpt_neox": SIZES | {"intermediate_size": 96},
+    "opt": SIZES | {"ffn_dim": 96},
+    "starcoder2": SLIDING,
 }
 
+DISTILGPT2 = "distilbert/distilgpt2"
 ABC, ABC_NEXT = "A B C D", " E F G H I J"
 NUM, NUM_NEXT = "1, 2, 3, 4,", " 5, 6, 7, 8,"
 HI, HI_NEXT = [{"role": "user", "content": "Hi"}], "Hello! How can I help you today?"
@@ -34,10 +43,15 @@ def real(hub_id):
     return str(Path(folder, hub_id.split("/")[1])) if folder else hub_id
 
 
+def gpt2_for(device):
+    """The smaller model gives the same texts, and saves the CPU's time."""
+    return DISTILGPT2 if device == "cpu" else "openai-community/gpt2"
+
+
 def tiny_model(family, seed=0, std=0.15, **overrides):
     """Every weight is random and large enough to matter, also the biases and norms."""
     torch.manual_seed(seed)
-    fields = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": None}
+    fields = {"vocab_size": VOCABULARY, "bos_token_id": 1, "pad_token_id": 0, "eos_token_id": None}
     config = AutoConfig.for_model(family, **fields | CONFIGS[family] | overrides)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():

@@ -1,19 +1,30 @@
 import os
+import subprocess
+import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 
-from tests.checkpoints import real, save, tiny_model
+from tests.checkpoints import DISTILGPT2, gpt2_for, real, save, tiny_model
 from trtgen import Generator, build
 from trtgen.runtime.devices import gpu_count
 
 # The tests compare FP32 engines with transformers far more closely than TF32 products allow.
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
+OPTIMUM = """optimum-onnx==0.1.0 optimum==2.3.1 transformers==4.57.6 huggingface-hub==0.36.2
+tokenizers==0.22.2 requests urllib3 charset-normalizer certifi"""
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_engines(tmp_path_factory):
+    os.environ["TRTGEN_ENGINES"] = str(tmp_path_factory.mktemp("shared-engines"))
 
 
 @pytest.fixture(autouse=True)
@@ -38,13 +49,36 @@ def real_engine(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gpt2_engine(device, real_engine):
-    """Real weights in FP16. The smaller model gives the same texts, and saves the CPU's time."""
-    return real_engine("distilbert/distilgpt2" if device == "cpu" else "openai-community/gpt2")
+    return real_engine(gpt2_for(device))
 
 
 @pytest.fixture(scope="session")
-def gpt2(gpt2_engine, device):
-    with Generator(gpt2_engine, device) as generator:
+def optimum_export(tmp_path_factory):
+    """distilgpt2 as Optimum exports it. That needs transformers 4, so it is installed aside."""
+    if "TRTGEN_TEST_MODELS" in os.environ:
+        return Path(real(DISTILGPT2 + "-onnx"), "model.onnx")
+    packages, folder = tmp_path_factory.mktemp("optimum"), tmp_path_factory.mktemp("export")
+    install = "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", packages
+    subprocess.run([sys.executable, *install, *OPTIMUM.split()], check=True)
+    export = "-m", "optimum.exporters.onnx", "--task", "text-generation-with-past", "--model"
+    variables = os.environ | {"PYTHONPATH": str(packages)}
+    subprocess.run([sys.executable, *export, DISTILGPT2, folder], check=True, env=variables)
+    return folder / "model.onnx"
+
+
+@pytest.fixture(scope="session", params=["folder", "optimum"])
+def gpt2_kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def gpt2(gpt2_kind, device, request, real_engine):
+    if gpt2_kind == "folder":
+        generator = Generator(real_engine(gpt2_for(device)), device)
+    else:
+        export = request.getfixturevalue("optimum_export")
+        generator = Generator(export, device, tokenizer=real("openai-community/gpt2"))
+    with generator:
         yield generator
 
 

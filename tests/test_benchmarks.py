@@ -27,7 +27,7 @@ def run_jitter(folder, *arguments):
 def test_jitter_runs_small(tmp_path):
     model = save(tiny_model("gpt_bigcode"), tmp_path / "tiny")
     table, rows = run_jitter(tmp_path, "--models", model, "--quota", "0.5")
-    assert len(rows) == 4 * 4 + 3
+    assert len(rows) == 5 * 4 + 3
     for row in rows:
         if "error" in row:
             assert row["condition"] == "quota" and "docker run --cpus" in row["error"]

@@ -1,7 +1,8 @@
+import json
 import subprocess
 import sys
 
-from tests.checkpoints import ABC, HI_NEXT
+from tests.checkpoints import ABC, HI_NEXT, NUM
 from trtgen.engine.manifest import Manifest
 
 
@@ -33,3 +34,21 @@ def test_errors_are_one_message(tiny_engine):
     done = trtgen("generate", tiny_engine, "Hi", "--top-p", 2, "--device", "cpu")
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr == "Error: top_p must be a number from 0 to 1, not 2.0.\n"
+
+
+def test_prompts_from_a_file_as_windows_saves_it(gpt2_engine, tmp_path):
+    path = tmp_path / "mes données.txt"
+    path.write_text(f"{ABC}\n\n  \n{NUM}\n", encoding="utf-8-sig", newline="\r\n")
+    done = trtgen("generate", gpt2_engine, "--file", path, "-n", 2, "--device", "cpu")
+    assert (done.returncode, done.stdout) == (0, " E F\n 5,\n")
+    assert "Generating" in done.stderr
+
+
+def test_json_lines_in_and_out_with_an_export(optimum_export):
+    given = [{"id": 7, "prompt": NUM}, ABC, [32, 347, 327, 360]]
+    options = "--input-format jsonl --jsonl -n 2 --device cpu --max-batch 1 --max-context 16"
+    stdin = "\r\n\r\n".join(map(json.dumps, given * 3))
+    done = trtgen("generate", optimum_export, *options.split(), stdin=stdin)
+    results = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [result["input"] for result in results] == given * 3
+    assert [result["text"] for result in results] == [" 5,", " E F", " E F"] * 3

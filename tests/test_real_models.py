@@ -1,4 +1,7 @@
-"""Real weights in FP16. Each expected token leads by 1.5 logits or more in transformers' FP32."""
+"""Real weights, as an FP16 engine and as Optimum's export.
+
+Each expected token leads by 1.5 logits or more in transformers' FP32.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +10,18 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.checkpoints import ABC, ABC_NEXT, HI, HI_NEXT, NUM, NUM_NEXT, logits_of
+from tests.checkpoints import (
+    ABC,
+    ABC_NEXT,
+    DISTILGPT2,
+    HI,
+    HI_NEXT,
+    NUM,
+    NUM_NEXT,
+    gpt2_for,
+    logits_of,
+    real,
+)
 from trtgen import Generator, TrtgenError
 from trtgen.engine.manifest import Manifest
 from trtgen.runtime.replay import relative_error
@@ -101,16 +115,16 @@ def test_text_that_cannot_be_used(gpt2):
         gpt2.generate("\ud800")
 
 
-def assert_logits_match(generator, engine):
-    model = AutoModelForCausalLM.from_pretrained(Manifest.read(engine).source, dtype=torch.float32)
+def assert_logits_match(generator, checkpoint):
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     tokens = list(range(1000, 1070))
     logits = generator.logits(tokens)
     assert logits.dtype == np.float32
     assert max(map(relative_error, logits, logits_of(model, tokens))) < 0.01
 
 
-def test_logits(gpt2, gpt2_engine):
-    assert_logits_match(gpt2, gpt2_engine)
+def test_logits(gpt2, gpt2_kind, device):
+    assert_logits_match(gpt2, real(gpt2_for(device) if gpt2_kind == "folder" else DISTILGPT2))
 
 
 def test_runs_repeat_to_the_bit(gpt2):
@@ -129,7 +143,7 @@ def test_chat(smollm_engine, device):
         assert texts(smollm.generate([HI, HI], max_new_tokens=2)) == ["Hello!"] * 2
         with pytest.raises(ValueError, match="role and a content"):
             smollm.chat([{"role": "user"}])
-        assert_logits_match(smollm, smollm_engine)
+        assert_logits_match(smollm, Manifest.read(smollm_engine).source)
 
 
 def test_gpt2_names_its_tensors_without_a_prefix(real_engine):

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import rich
 import typer
@@ -21,8 +21,10 @@ from trtgen.diagnostics.doctor import examine
 from trtgen.diagnostics.profile import profile as record
 from trtgen.diagnostics.verify import verify as compare
 from trtgen.engine.build import open_engine
+from trtgen.prompt_file import complete, read_lines, to_json
 from trtgen.reporting import log
-from trtgen.runtime.devices import Wait, choose_gpu
+from trtgen.runtime.devices import choose_gpu
+from trtgen.runtime.executor import Wait
 from trtgen.runtime.options import GivenOptions
 
 app = typer.Typer(
@@ -30,6 +32,11 @@ app = typer.Typer(
 )
 
 EngineName = Annotated[str, Argument(help="An engine folder, a checkpoint folder or a hub id.")]
+Model = Annotated[
+    str, Argument(help="An engine folder, a checkpoint, a hub id, or your own .onnx or .engine.")
+]
+Tokenizer = Annotated[str | None, Option(help="For your own export: a hub id or a folder.")]
+Limit = Annotated[int | None, Option(help="For your own export, as in `build`.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Waiting = Annotated[Wait, Option(help="How the host waits for the GPU.")]
 MaxNewTokens = Annotated[int | None, Option("--max-new-tokens", "-n", help="The most to generate.")]
@@ -45,8 +52,18 @@ Stop = Annotated[list[str] | None, Option(help="End before this text. May be rep
 @app.command()
 def generate(
     context: typer.Context,
-    engine: EngineName,
-    prompt: Annotated[str, Argument(help="The text to continue.")],
+    engine: Model,
+    prompt: Annotated[
+        str | None, Argument(help="The text to continue. Without it, each line of the input.")
+    ] = None,
+    file: Annotated[Path | None, Option(help="The input. Default: standard input.")] = None,
+    input_format: Annotated[
+        Literal["text", "jsonl"] | None, Option(help="Default: jsonl for a .jsonl file, else text.")
+    ] = None,
+    jsonl: Annotated[bool, Option("--jsonl", help="Write JSON Lines.")] = False,
+    tokenizer: Tokenizer = None,
+    max_context: Limit = None,
+    max_batch: Limit = None,
     device: Device = "auto",
     wait: Waiting = "spin",
     max_new_tokens: MaxNewTokens = None,
@@ -62,15 +79,29 @@ def generate(
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False,
 ) -> None:
     """Continue a prompt. Options default to the checkpoint's generation config."""
-    with Generator(engine, device, wait=wait) as generator:
-        _print(generator.stream(prompt, **_options(context)))
+    if prompt is not None and (file or input_format):
+        raise TrtgenError("Give either a prompt, or a file or standard input to read prompts from.")
+    if prompt is None and file is None and sys.stdin.isatty():
+        raise TrtgenError("Give a prompt, name a file with --file, or pipe prompts in.")
+    input_format = input_format or ("jsonl" if file and file.suffix.lower() == ".jsonl" else "text")
+    lines = read_lines(file, input_format == "jsonl") if prompt is None else []
+    with _open(context) as generator:
+        if lines:
+            for line, result in complete(generator, lines, _options(context)):
+                print(to_json(line.given, result) if jsonl else result.text, flush=True)
+        elif jsonl:
+            print(to_json(prompt, generator.generate(prompt, **_options(context))))
+        else:
+            _print(generator.stream(prompt, **_options(context)))
 
 
 @app.command()
 def chat(
     context: typer.Context,
-    engine: EngineName,
+    engine: Model,
     system: Annotated[str | None, Option(help="A system message.")] = None,
+    tokenizer: Tokenizer = None,
+    max_context: Limit = None,
     device: Device = "auto",
     wait: Waiting = "spin",
     max_new_tokens: MaxNewTokens = None,
@@ -84,7 +115,7 @@ def chat(
     """Chat with a model. /clear forgets the conversation, Ctrl-C drops an answer, Ctrl-D leaves."""
     opening = [] if system is None else [{"role": "system", "content": system}]
     messages, options = opening, _options(context)
-    with Generator(engine, device, wait=wait) as generator:
+    with _open(context) as generator:
         generator.stream([*opening, {"role": "user", "content": ""}], **options)  # only checks them
         while True:
             typer.echo("> ", nl=False, err=True)
@@ -109,7 +140,9 @@ def build(
     folder: Annotated[
         Path | None, Argument(help="Without it, the place where the other commands look for MODEL.")
     ] = None,
-    dtype: Annotated[str, Option(help="float16, bfloat16 or float32.")] = "float16",
+    dtype: Annotated[
+        str | None, Option(help="float16, bfloat16 or float32. Default: one that is safe.")
+    ] = None,
     max_context: Annotated[
         int | None, Option(help="Prompt plus new tokens. Default: the model's limit, up to 4096.")
     ] = None,
@@ -154,7 +187,7 @@ def doctor(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")]
 
 @app.command()
 def profile(
-    engine: EngineName,
+    engine: Model,
     device: Device = "auto",
     output: Annotated[
         Path | None, Option(help="The report. Default: trtgen-TIME.nsys-rep.")
@@ -169,6 +202,11 @@ def profile(
     report = output or Path(time.strftime("trtgen-%Y%m%d-%H%M%S.nsys-rep"))
     rich.print(record(engine, device, report, prompt_tokens, max_new_tokens, batch))
     log.info(f"The report is {report}. Open it with nsys-ui.")
+
+
+def _open(context: typer.Context) -> Generator:
+    names = "engine", "device", "wait", "tokenizer", "max_context", "max_batch"
+    return Generator(**{name: value for name, value in context.params.items() if name in names})
 
 
 def _options(context: typer.Context) -> GivenOptions:

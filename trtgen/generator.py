@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.engine.build import Location, open_engine
+from trtgen.engine.export import Export, is_export
 from trtgen.errors import ArgumentError
 from trtgen.pacing import Pacer
 from trtgen.reader import Reader, not_finite
 from trtgen.reporting import traced
 from trtgen.results import Chunk, Result
-from trtgen.runtime.devices import Wait, choose_gpu, open_executor
+from trtgen.runtime.devices import choose_gpu, open_executor
+from trtgen.runtime.executor import Wait
 from trtgen.runtime.options import GivenOptions, Options
 from trtgen.runtime.scheduler import Request, Scheduler
 from trtgen.runtime.turns import Turns
@@ -31,23 +33,40 @@ class Generator:
     `engine` is an engine folder, or a hub id or checkpoint folder, whose engine is built on first
     use. `device` is "auto", "cpu", "cuda" or "cuda:N". With `wait="sleep"` the host sleeps while
     the GPU works, which frees most of a core and makes the gaps between tokens less even.
+
+    `engine` may also be your own export: an ONNX file, a plan file or an ICudaEngine. Only then
+    `tokenizer` (a hub id, a folder or a transformers tokenizer) and the two limits may be given.
     """
 
     @traced("load")
-    def __init__(self, engine: Location, device: str = "auto", *, wait: Wait = "spin") -> None:
+    def __init__(
+        self,
+        engine: Location | Any,
+        device: str = "auto",
+        *,
+        wait: Wait = "spin",
+        tokenizer: Location | Any | None = None,
+        max_context: int | None = None,
+        max_batch: int | None = None,
+    ) -> None:
         if wait not in ("spin", "sleep"):
             raise ArgumentError(f'wait must be "spin" or "sleep", not {wait!r}.')
-        gpu = choose_gpu(device)
-        opened = open_engine(engine)
-        self._manifest = manifest = opened.manifest
-        self._tokenizer = Tokenizer(opened)
-        executor = open_executor(opened, gpu, wait)
-        self._scheduler = Scheduler(executor, manifest.spec.vocabulary)
+        gpu, settings = choose_gpu(device), (tokenizer, max_context, max_batch)
+        if not is_export(engine) and any(setting is not None for setting in settings):
+            raise ArgumentError(
+                "tokenizer, max_context and max_batch are for ONNX files and TensorRT engines. "
+                "An engine folder has its own, which `build` sets."
+            )
+        model = Export(engine, *settings) if is_export(engine) else open_engine(engine)
+        executor = open_executor(model, gpu, wait)
+        self._scheduler = Scheduler(executor)
         self._turns = Turns(self._scheduler)
         self._finalizer = weakref.finalize(self, self._turns.close)
         self._paced = gpu is not None and wait == "spin"
-        self.device = executor.device
-        self.max_context, self.max_batch = manifest.max_context, manifest.max_batch
+        self.device, self._vocabulary = executor.device, executor.vocabulary
+        self.max_context, self.max_batch = executor.buckets.max_context, executor.buckets.max_batch
+        self._defaults = model.conventions.generation
+        self._tokenizer = Tokenizer(model.conventions, self._vocabulary, self.max_context)
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a str is a sequence of str
@@ -108,7 +127,7 @@ class Generator:
     def _readers(self, prompts: list[Prompt], given: GivenOptions) -> list[Reader]:
         started = time.perf_counter()
         self._turns.check_open()
-        options = Options.resolve(given, self._manifest.generation, self._manifest.spec.vocabulary)
+        options = Options.resolve(given, self._defaults, self._vocabulary)
         stop_ids = options.stop_token_ids | self._tokenizer.special_ids(options.stop)
         readers = []
         for tokens in map(self._tokenizer.encode, prompts):

@@ -55,7 +55,9 @@ def test_a_norm_in_float16_is_caught(real_engine, monkeypatch):
 
 def test_a_fault_in_batched_decoding_alone_is_caught(small, monkeypatch):
     rotate = Attention.rotate
-    monkeypatch.setattr(Attention, "rotate", lambda s, x: x if s.shape.rows > 1 else rotate(s, x))
+    monkeypatch.setattr(
+        Attention, "rotate", lambda s, x, n: x if s.shape.rows > 1 else rotate(s, x, n)
+    )
     report = verify(Engine(small), None, 64)
     assert [str(c.shape) for c in report.comparisons if not c.passed] == ["decode-2x1-window64"]
     assert "the failed graphs are at fault" in report.verdict

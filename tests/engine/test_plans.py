@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from itertools import product
 
 import pytest
 from onnx import helper
@@ -13,9 +14,12 @@ from trtgen.engine.folder import Engine
 from trtgen.engine.plans import PlanCache
 from trtgen.engine.tensorrt import Plan
 from trtgen.graph.attention import Attention
-from trtgen.graph.builder import DTYPES
 
 pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
+
+
+def cache_of(engine, gpu):
+    return PlanCache(engine.folder, gpu, engine.graphs())
 
 
 @pytest.fixture
@@ -23,8 +27,10 @@ def folder(checkpoint, tmp_path):
     return build(checkpoint, tmp_path / "engine", dtype="float32", max_context=32, max_batch=1)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [*product(CONFIGS, [None]), *product(["gpt2", "llama"], ["bfloat16", "float32"])],
+)
 def test_every_kind_of_plan_builds(family, dtype, tmp_path):
     engine = Engine(build(save(tiny_model(family), tmp_path / "model"), dtype=dtype))
     buckets = engine.buckets
@@ -42,18 +48,18 @@ def test_a_failure_carries_tensorrts_message(folder):
 
 def test_the_cache_misses_when_stale_or_damaged(folder, checkpoint, monkeypatch):
     engine = Engine(folder)
-    cache, shape = PlanCache(engine, "Some GPU"), engine.buckets.score
+    cache, shape = cache_of(engine, "Some GPU"), engine.buckets.score
     assert cache.read(shape) is None
     plans = cache.build([shape], "", 0)
     cache.write(plans)
     assert cache.read(shape) == plans[shape]
-    assert PlanCache(engine, "Other GPU").read(shape) is None
+    assert cache_of(engine, "Other GPU").read(shape) is None
     assert (
-        PlanCache(Engine(build(checkpoint, folder, max_context=32)), "Some GPU").read(shape) is None
+        cache_of(Engine(build(checkpoint, folder, max_context=32)), "Some GPU").read(shape) is None
     )
     with monkeypatch.context() as patch:
         patch.setattr(tensorrt, "version", lambda: "TensorRT-RTX 0.1")
-        assert PlanCache(engine, "Some GPU").read(shape) is None
+        assert cache_of(engine, "Some GPU").read(shape) is None
 
     (path,) = cache.folder.iterdir()
     whole = path.read_bytes()
@@ -65,7 +71,7 @@ def test_the_cache_misses_when_stale_or_damaged(folder, checkpoint, monkeypatch)
 def test_a_cache_that_cannot_be_written_is_only_a_warning(folder, caplog):
     (folder / "plans").write_text("")
     engine = Engine(folder)
-    PlanCache(engine, "Some GPU").write({engine.buckets.score: Plan(b"plan")})
+    cache_of(engine, "Some GPU").write({engine.buckets.score: Plan(b"plan")})
     assert "built again next time" in caplog.text
 
 
@@ -85,7 +91,9 @@ def test_bad_plans_are_rebuilt_at_load(folder, model):
 def test_a_plan_that_computes_wrongly_is_refused(folder, monkeypatch):
     rotate = Attention.rotate
     monkeypatch.setattr(
-        Attention, "rotate", lambda self, x: x if self.shape.kind == "decode" else rotate(self, x)
+        Attention,
+        "rotate",
+        lambda self, x, s: x if self.shape.kind == "decode" else rotate(self, x, s),
     )
     with pytest.raises(TrtgenError, match=r"plan decode-1x1.* is refused"):
         Generator(folder, "cuda")

@@ -2,10 +2,11 @@
 
 from contextlib import closing
 
+import numpy as np
 import pytest
 
-from tests.checkpoints import CONFIGS, VOCABULARY, logits_of, random_tokens, save, tiny_model
-from trtgen import build
+from tests.checkpoints import CONFIGS, logits_of, random_tokens, save, tiny_model
+from trtgen import Generator, build
 from trtgen.engine.folder import Engine
 from trtgen.runtime.devices import choose_gpu, open_executor
 from trtgen.runtime.replay import relative_error, replay
@@ -18,6 +19,8 @@ def rope(**parameters):
 
 
 TRAINED = {"original_max_position_embeddings": 32}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1 + n / 4 for n in range(8)]}
+LONGROPE["long_factor"] = [9.0] * 8
 VARIANTS = {
     "untied": ("gpt2", {"tie_word_embeddings": False, "n_inner": 40, "layer_norm_epsilon": 0.1}),
     "unscaled": ("gpt2", {"scale_attn_weights": False, "activation_function": "relu"}),
@@ -38,11 +41,56 @@ VARIANTS = {
     "yarn-mscale": rope(
         rope_type="yarn", factor=4.0, mscale=2.0, mscale_all_dim=0.5, truncate=False, **TRAINED
     ),
-    "longrope": rope(
-        rope_type="longrope",
-        short_factor=[1.0 + n / 4 for n in range(8)],
-        long_factor=[9.0] * 8,
-        original_max_position_embeddings=64,
+    "longrope": rope(**LONGROPE, original_max_position_embeddings=64),
+    "mistral-plain": ("mistral", {"sliding_window": None, "tie_word_embeddings": True}),
+    "qwen2-yarn": (
+        "qwen2",
+        rope(rope_type="yarn", factor=4.0, **TRAINED)[1] | {"use_sliding_window": False},
+    ),
+    "qwen3-sliding": (
+        "qwen3",
+        {
+            "attention_bias": True,
+            "use_sliding_window": True,
+            "sliding_window": 7,
+            "max_window_layers": 0,
+        },
+    ),
+    "phi3-plain": ("phi3", {"sliding_window": None, "partial_rotary_factor": 1.0}),
+    "gemma2-uncapped": (
+        "gemma2",
+        {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True},
+    ),
+    "gemma3-scaled": (
+        "gemma3_text",
+        {
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            "rope_local_base_freq": 50.0,
+            "final_logit_softcapping": 2.0,
+            "tie_word_embeddings": False,
+        },
+    ),
+    "neox-serial": (
+        "gpt_neox",
+        {
+            "use_parallel_residual": False,
+            "attention_bias": False,
+            "rotary_pct": 1.0,
+            "rotary_emb_base": 50,
+        },
+    ),
+    "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 40}),
+    "opt-bare": (
+        "opt",
+        {
+            "enable_bias": False,
+            "layer_norm_elementwise_affine": False,
+            "_remove_final_layer_norm": True,
+        },
+    ),
+    "starcoder2-bare": (
+        "starcoder2",
+        {"use_bias": False, "sliding_window": None, "norm_epsilon": 0.1},
     ),
 }
 
@@ -50,19 +98,43 @@ VARIANTS = {
 def assert_matches(model, folder, device, dtype, **limits):
     engine = Engine(build(save(model, folder / "model"), folder / "engine", dtype=dtype, **limits))
     tokens = random_tokens(engine.buckets.max_context)
-    expected = logits_of(model, tokens)
+    expected, dtype = logits_of(model, tokens), engine.manifest.dtype
     with closing(open_executor(engine, choose_gpu(device))) as executor:
         for shape in engine.buckets.shapes:
-            for position, logits in replay(executor, shape, tokens, VOCABULARY):
+            for position, logits in replay(executor, shape, tokens):
                 error = relative_error(logits, expected[position])
                 assert error < TOLERANCE[dtype], (shape, position)
                 assert abs(logits.mean() - expected[position].mean()) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("family", ["gpt2", "gpt_bigcode", "llama"])
 def test_every_shape(family, dtype, device, tmp_path):
+    """These three have one key head for each query head, one for all, and one for each group."""
     assert_matches(tiny_model(family), tmp_path, device, dtype, max_context=300, max_batch=7)
+
+
+@pytest.mark.parametrize("dtype", ["float32", None], ids=["float32", "default"])
+@pytest.mark.parametrize("family", CONFIGS)
+def test_every_family(family, dtype, device, tmp_path):
+    assert_matches(tiny_model(family), tmp_path, device, dtype, max_context=60, max_batch=2)
+
+
+@pytest.mark.parametrize("family", ["phi3", "llama"])
+def test_longrope_switches_at_its_threshold(family, device, tmp_path):
+    trained = {"original_max_position_embeddings": 40}
+    options = {"rope_parameters": LONGROPE | trained | {"rope_theta": 500.0}}
+    model = tiny_model(family, partial_rotary_factor=1.0, **trained, **options)
+    engine = build(save(model, tmp_path / "model"), dtype="float32", max_context=60, max_batch=2)
+    prompts = [random_tokens(length, length) for length in (33, 39, 40, 41, 3)]
+    with Generator(engine, device) as generator:
+        generator._scheduler.executor.depth = 4
+        results = generator.generate(prompts, max_new_tokens=12, logprobs=0)
+        for prompt, result in zip(prompts, results, strict=True):
+            assert relative_error(generator.logits(prompt), logits_of(model, prompt)) < 1e-4
+            fresh = [logits_of(model, prompt + result.token_ids[:n])[-1] for n in range(12)]
+            best = np.max(fresh, axis=1) - np.logaddexp.reduce(fresh, axis=1)
+            np.testing.assert_allclose(result.logprobs, best, atol=1e-3)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -14,7 +14,8 @@ from trtgen.engine.folder import Engine
 pytest.importorskip("cuda.bindings", reason="cuda-python has no build for this platform")
 
 from trtgen.runtime.cuda import driver
-from trtgen.runtime.cuda.kernels import compile_kernels
+from trtgen.runtime.cuda.buffers import sampler_source
+from trtgen.runtime.cuda.engine import kernel_source
 
 STEADY_CALLS = {
     *("cuCtxPushCurrent", "cuGraphLaunch", "cuEventRecord", "cuEventSynchronize"),
@@ -24,8 +25,9 @@ STEADY_CALLS = {
 
 @pytest.mark.parametrize("capability", [75, 86, 90, 120])
 def test_nvrtc_compiles_the_kernels(tiny_engine, capability):
-    code = compile_kernels(Engine(tiny_engine), capability)
-    assert code.startswith(b"\x7fELF") and b"sample" in code and b"move_row" in code
+    engine = Engine(tiny_engine)
+    assert b"sample" in sampler_source(engine.buckets, 50257).compile(capability)
+    assert b"move_row" in kernel_source(engine).compile(capability)
 
 
 @pytest.mark.gpu
@@ -62,10 +64,12 @@ def test_nothing_is_allocated_compiled_or_reshaped_after_warm_up(tiny_engine):
 
 
 @pytest.mark.gpu
-def test_a_long_prompt_repeats_to_the_bit_in_layers_of_real_size(tmp_path):
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_a_long_prompt_repeats_to_the_bit_in_layers_of_real_size(family, tmp_path):
     """TensorRT picks other kernels for these sizes, and a race shows as a changing result."""
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
-    model = tiny_model("llama", num_hidden_layers=3, num_key_value_heads=8, std=0.02, **sizes)
+    sizes |= {"num_key_value_heads": 8} if family == "llama" else {}
+    model = tiny_model(family, num_hidden_layers=3, std=0.02, **sizes)
     engine = build(save(model, tmp_path / "model"), max_context=576, max_batch=1)
     with Generator(engine, "cuda") as generator:
         first, *others = generator.generate([random_tokens(512)] * 30, max_new_tokens=2, logprobs=5)

@@ -76,13 +76,13 @@ def test_a_cache_full_of_nan_does_not_reach_the_next_request(tiny):
     expected = tiny.generate(prompts, max_new_tokens=5)
     executor = tiny._scheduler.executor
     if tiny.device == "cpu":
-        executor._cache[:] = np.nan
+        executor._network.cache[:] = np.nan
     else:
         from trtgen.runtime.memory import cache_bytes
 
         with executor._gpu:
-            size = cache_bytes(executor._buffers._engine)
-            executor._gpu.fill(executor._buffers.cache, 0xFFFFFFFF, size // 4)
+            size = cache_bytes(executor._network._engine)
+            executor._gpu.fill(executor._network.cache, 0xFFFFFFFF, size // 4)
     assert tiny.generate(prompts, max_new_tokens=5) == expected
 
 
@@ -95,7 +95,7 @@ def test_ctrl_c_at_any_line_of_a_step_harms_no_other_request(tiny):
 
         def trace(frame, event, _):
             name = frame.f_code.co_filename
-            if not name.endswith(("scheduler.py", "cpu.py", "executor.py")):
+            if not name.endswith(("scheduler.py", "engine.py", "executor.py")):
                 return None
             if event == "line" and tiny._scheduler._interrupted and next(lines) == line:
                 raise KeyboardInterrupt

@@ -20,7 +20,7 @@ from trtgen import Generator, TrtgenError, build, host
 from trtgen.child import failure, run_in_child
 from trtgen.diagnostics.profile import GET_NSYS
 from trtgen.engine import tensorrt
-from trtgen.models.checkpoint import FAMILIES, describe
+from trtgen.models.catalog import FAMILIES, describe
 from trtgen.runtime.devices import gpu_count
 
 GET_TENSORRT = "Run: pip install 'tensorrt>=10.15'. trtgen prefers it when it is installed."

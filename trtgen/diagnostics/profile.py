@@ -8,7 +8,6 @@ from pathlib import Path
 from trtgen import Generator
 from trtgen.child import failure, run_in_child
 from trtgen.diagnostics.timeline import Timeline, read_timeline
-from trtgen.engine.build import open_engine
 from trtgen.errors import ArgumentError, TrtgenError, whole_number
 from trtgen.runtime.devices import choose_gpu
 
@@ -35,19 +34,18 @@ def profile(
         raise ArgumentError(f"The report's name must end in .nsys-rep, and {report} does not.")
     if report.exists():
         raise TrtgenError(f"{report} exists. Remove it, or name another report with --output.")
-    engine = open_engine(location)
-    limit = engine.buckets.max_context
+    with Generator(location, device) as generator:  # any plans are built outside the profiler
+        limit = generator.max_context
     sizes = (
         whole_number("--prompt-tokens", prompt_tokens, 1, limit - 3),
         min(whole_number("--max-new-tokens", new_tokens, 3), limit - prompt_tokens),
-        whole_number("--batch", batch, 1, engine.buckets.max_batch),
+        whole_number("--batch", batch, 1, generator.max_batch),
     )
-    Generator(engine.folder, device).close()  # any plans are built here, outside the profiler
 
     with tempfile.TemporaryDirectory() as folder:
         recorded, database = Path(folder, "report.nsys-rep"), Path(folder, "report.sqlite")
         under = [nsys, "profile", *FLAGS, f"--output={recorded}"]
-        child = run_in_child(_generate, str(engine.folder), device, *map(str, sizes), under=under)
+        child = run_in_child(_generate, location, device, *map(str, sizes), under=under)
         if child.returncode or not recorded.exists():
             said = child.stdout.decode(errors="replace")[-1000:]
             raise TrtgenError(f"nsys wrote no report. {failure(child)}\n{said}")
@@ -61,14 +59,14 @@ def profile(
         return read_timeline(database)
 
 
-def _generate(folder: str, device: str, *sizes: str) -> None:
+def _generate(location: str, device: str, *sizes: str) -> None:
     from cuda.bindings import driver as cu
 
     from trtgen.runtime.cuda.driver import Gpu, call
 
     prompt_tokens, new_tokens, batch = map(int, sizes)
     prompts = [[0] * prompt_tokens] * batch
-    with Generator(folder, device) as generator, Gpu(choose_gpu(device) or 0):
+    with Generator(location, device) as generator, Gpu(choose_gpu(device) or 0):
         generator.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)
         call(cu.cuProfilerStart)
         generator.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)

@@ -16,7 +16,7 @@ from rich.text import Text
 from trtgen.engine.folder import Engine
 from trtgen.errors import TrtgenError, whole_number
 from trtgen.graph.shapes import Shape
-from trtgen.models.source import SMALL_FILES, WEIGHT_FILES, fingerprint, locate
+from trtgen.models.source import fingerprint, locate_checkpoint
 from trtgen.reporting import log, progress
 from trtgen.runtime.devices import open_executor
 from trtgen.runtime.executor import Executor
@@ -80,12 +80,13 @@ class Report:
 
 def verify(engine: Engine, gpu: int | None, length: int, checkpoint: str | None = None) -> Report:
     """Run a text of up to `length` tokens through each shape, as far into its window as it goes."""
-    tokens = _tokens(engine, min(whole_number("tokens", length, 2), engine.buckets.max_context))
+    longest = min(engine.buckets.max_context, engine.spec.stable_length)
+    tokens = _tokens(engine, min(whole_number("tokens", length, 2), longest))
     logits, hidden = _run_transformers(engine, tokens, checkpoint)
     shapes, tolerance = engine.buckets.shapes, TOLERANCES[engine.manifest.dtype]
     with closing(open_executor(engine, gpu, check_plans=False)) as executor:
         comparisons = [
-            _compare(shape, replay(executor, shape, tokens, logits.shape[1]), logits, *tolerance)
+            _compare(shape, replay(executor, shape, tokens), logits, *tolerance)
             for shape in progress(shapes, "Comparing", len(shapes))
         ]
         divergence = _first_divergence(executor, tokens, hidden, tolerance[0])
@@ -96,11 +97,12 @@ def verify(engine: Engine, gpu: int | None, length: int, checkpoint: str | None 
 
 
 def _tokens(engine: Engine, length: int) -> list[int]:
-    if engine.tokenizer_json is None:
+    if engine.conventions.tokenizer is None:
         return [
             int(t) for t in np.random.default_rng(0).integers(engine.spec.vocabulary, size=length)
         ]
-    return list(islice(cycle(Tokenizer(engine).split(TEXT)), length))
+    tokenizer = Tokenizer(engine.conventions, engine.spec.vocabulary, engine.buckets.max_context)
+    return list(islice(cycle(tokenizer.split(TEXT)), length))
 
 
 def _run_transformers(
@@ -113,29 +115,32 @@ def _run_transformers(
     from transformers import AutoModelForCausalLM
 
     try:
-        folder = locate(source or engine.manifest.source, SMALL_FILES + WEIGHT_FILES)
+        folder = locate_checkpoint(source or engine.manifest.source)
     except TrtgenError as error:
         raise TrtgenError(f"{error}\nName the engine's checkpoint with --checkpoint.") from error
     if source is None and fingerprint(folder) != engine.manifest.fingerprint:
         log.warning(f"The files in {folder} are not the ones that the engine was built from.")
     try:
         model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, trust_remote_code=False, use_safetensors=True
+            folder, dtype=torch.float32, trust_remote_code=False, weights_only=True
         )
     except (OSError, ValueError) as error:
         raise TrtgenError(f"transformers cannot load {folder}: {error}") from error
-    sizes = model.config.vocab_size, model.config.num_hidden_layers, model.config.hidden_size
+    config = model.config.get_text_config()
+    sizes = config.vocab_size, config.num_hidden_layers, config.hidden_size
     if sizes != (engine.spec.vocabulary, engine.spec.layers, engine.spec.hidden):
         raise TrtgenError(f"{folder} holds a model of other sizes than the engine's.")
 
     states: list[Any] = []
-    layers = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    modules = model.get_decoder().modules()
+    layers = next(module for module in modules if isinstance(module, torch.nn.ModuleList))
     layers[0].register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]))
     for layer in layers:
         layer.register_forward_hook(lambda _, __, output: states.append(output))
     with torch.no_grad():
         logits = model(torch.tensor([tokens])).logits[0].numpy()
-    states = [(state[0] if isinstance(state, tuple) else state)[0].numpy() for state in states]
+    states = [state[0] if isinstance(state, tuple) else state for state in states]
+    states = [state.reshape(len(tokens), -1).numpy() for state in states]
     return logits, np.stack([state[: engine.buckets.score.tokens] for state in states])
 
 
@@ -162,7 +167,7 @@ def _first_divergence(
     executor: Executor, tokens: list[int], expected: Floats, tolerance: float
 ) -> str | None:
     places, count, width = expected.shape
-    executor.clear()
+    executor.clear(count)
     executor.score(tokens[:count], 0)
     hidden = executor.read("hidden", (places, executor.buckets.score.tokens, width))[:, :count]
     errors = np.linalg.norm(hidden - expected, axis=2) / np.linalg.norm(expected, axis=2)

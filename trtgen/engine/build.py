@@ -3,7 +3,6 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import Any
 
 from trtgen.engine import folder as folders
 from trtgen.engine.manifest import Manifest
@@ -12,7 +11,8 @@ from trtgen.engine.weights import Weights, write_weights
 from trtgen.errors import ArgumentError, TrtgenError, whole_number
 from trtgen.graph.builder import DTYPES
 from trtgen.models.checkpoint import Checkpoint
-from trtgen.models.source import SMALL_FILES, WEIGHT_FILES, fingerprint, locate
+from trtgen.models.conventions import read_conventions
+from trtgen.models.source import fingerprint, locate_checkpoint
 
 DEFAULT_CONTEXT = 4096
 MAX_BATCH = 1024
@@ -24,17 +24,18 @@ def build(
     model: Location,
     folder: Location | None = None,
     *,
-    dtype: str = "float16",
+    dtype: str | None = None,
     max_context: int | None = None,
     max_batch: int = 8,
 ) -> Path:
     """Write an engine folder for `model`, a hub id or a checkpoint folder, and return its path.
 
-    `dtype` is "float16", "bfloat16" or "float32". `max_context` bounds a prompt and its new tokens
-    together, and defaults to the model's own limit or 4096, whichever is less. `max_batch` bounds
-    the requests that run at once. An earlier engine in `folder` stays until the new one is whole.
+    `dtype` is "float16", "bfloat16" or "float32", and defaults to one that is safe for the model's
+    family. `max_context` bounds a prompt and its new tokens together, and defaults to the model's
+    own limit or 4096, whichever is less. `max_batch` bounds the requests that run at once. An
+    earlier engine in `folder` stays until the new one is whole.
     """
-    if dtype not in DTYPES:
+    if dtype is not None and dtype not in DTYPES:
         raise ArgumentError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
     max_batch = whole_number("max_batch", max_batch, 1, MAX_BATCH)
     source = _canonical(model)
@@ -42,11 +43,11 @@ def build(
     folders.check_destination(destination)
 
     checkpoint = Checkpoint(source)
-    spec = checkpoint.spec
+    spec, dtype = checkpoint.spec, dtype or checkpoint.family.dtype
     if max_context is None:
         max_context = min(spec.max_positions, DEFAULT_CONTEXT)
     context = whole_number("For this model, max_context", max_context, 2, spec.max_positions)
-    generation, tokenizer = checkpoint.generation_config(), checkpoint.tokenizer()
+    conventions = read_conventions(source, checkpoint.folder)
 
     def write(data: Path) -> Manifest:
         stamp = fingerprint(checkpoint.folder)
@@ -54,8 +55,8 @@ def build(
         weights = Weights(data / folders.WEIGHTS, offsets, spec, DTYPES[dtype])
         reference = Reference.compute(spec, DTYPES[dtype], weights, context)
         (data / folders.REFERENCE).write_bytes(reference.to_bytes())
-        if tokenizer is not None:
-            (data / folders.TOKENIZER).write_bytes(tokenizer.backend_tokenizer.to_str().encode())
+        if conventions.tokenizer is not None:
+            (data / folders.TOKENIZER).write_bytes(conventions.tokenizer)
         return Manifest(
             source=source,
             fingerprint=stamp,
@@ -63,9 +64,9 @@ def build(
             max_context=context,
             max_batch=max_batch,
             spec=spec,
-            generation=generation,
-            chat_template=_chat_template(tokenizer),
-            special_tokens={} if tokenizer is None else tokenizer.special_tokens_map,
+            generation=conventions.generation,
+            chat_template=conventions.chat_template,
+            special_tokens=conventions.special_tokens,
             data=data.name,
             offsets=offsets,
         )
@@ -79,6 +80,8 @@ def open_engine(location: Location) -> folders.Engine:
     source = _canonical(location)
     if folders.is_engine(path := Path(location).expanduser()):
         return folders.Engine(path)
+    if path.is_file():
+        raise TrtgenError(f"{path} is a file. This takes an engine folder or a checkpoint.")
     if path.exists() and not (path / "config.json").exists():
         raise TrtgenError(
             f"{path} is neither an engine folder (with trtgen.json) "
@@ -99,7 +102,7 @@ def open_engine(location: Location) -> folders.Engine:
 def _is_current(folder: Path, source: str) -> bool:
     if not folders.is_engine(folder):
         return False
-    manifest, files = Manifest.read(folder), locate(source, SMALL_FILES + WEIGHT_FILES)
+    manifest, files = Manifest.read(folder), locate_checkpoint(source)
     return (manifest.source, manifest.fingerprint) == (source, fingerprint(files))
 
 
@@ -125,8 +128,3 @@ def _canonical(model: Location) -> str:
         return str(path.resolve()) if path.is_dir() else os.fspath(model)
     except OSError as error:
         raise ArgumentError(f"Cannot open {model!r:.80}: {error.strerror}.") from error
-
-
-def _chat_template(tokenizer: Any) -> str | None:
-    template = getattr(tokenizer, "chat_template", None)
-    return template.get("default") if isinstance(template, dict) else template

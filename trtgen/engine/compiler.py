@@ -3,16 +3,19 @@
 TensorRT's builder runs one build at a time in a process, cannot be interrupted, and can crash.
 """
 
+import json
 import math
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
 from trtgen import host
 from trtgen.child import failure, run_in_child
 from trtgen.engine import tensorrt
-from trtgen.engine.tensorrt import Context, Plan
+from trtgen.engine.signature import Profile
+from trtgen.engine.tensorrt import Loaded, Plan
 from trtgen.errors import TrtgenError
 
 MAX_WORKERS = 16
@@ -28,9 +31,17 @@ def workers(free_gpu_bytes: int) -> int:
 
 
 def compile_plan(graph: bytes, gpu_uuid: str) -> Plan:
+    return _in_child(_compile, graph, gpu_uuid)
+
+
+def compile_file(path: Path, profiles: list[Profile], gpu_uuid: str) -> bytes:
+    return _in_child(_compile_file, json.dumps([str(path), profiles]).encode(), gpu_uuid).engine
+
+
+def _in_child(function: Callable[[str], None], job: bytes, gpu_uuid: str) -> Plan:
     with tempfile.TemporaryDirectory() as folder:
         child = run_in_child(
-            _compile, folder, stdin=graph, variables={"CUDA_VISIBLE_DEVICES": gpu_uuid}
+            function, folder, stdin=job, variables={"CUDA_VISIBLE_DEVICES": gpu_uuid}
         )
         if child.returncode == 1:
             raise TrtgenError(failure(child))
@@ -42,7 +53,17 @@ def compile_plan(graph: bytes, gpu_uuid: str) -> Plan:
 def _compile(folder: str) -> None:
     plan = Plan(tensorrt.build_plan(sys.stdin.buffer.read()))
     # Loading compiles the kernels. If the GPU admits no second process, the parent does that.
-    with suppress(TrtgenError), closing(Context(plan)) as context:
-        plan = plan._replace(kernels=context.kernels())
+    with suppress(TrtgenError), closing(Loaded(plan)) as loaded:
+        loaded.context()
+        plan = plan._replace(kernels=loaded.kernels())
+    _hand_over(plan, folder)
+
+
+def _compile_file(folder: str) -> None:
+    path, profiles = json.load(sys.stdin)
+    _hand_over(Plan(tensorrt.build_plan(Path(path), profiles)), folder)
+
+
+def _hand_over(plan: Plan, folder: str) -> None:
     for name, content in plan._asdict().items():
         Path(folder, name).write_bytes(content)

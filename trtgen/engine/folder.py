@@ -18,6 +18,7 @@ from trtgen.errors import TrtgenError
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.decoder import decoder_graph
 from trtgen.graph.shapes import Buckets, Shape
+from trtgen.models.conventions import Conventions
 
 WEIGHTS, TOKENIZER, REFERENCE = "weights.bin", "tokenizer.json", "reference.safetensors"
 LOCK = "trtgen.lock"
@@ -43,14 +44,22 @@ class Engine:
         self.manifest = manifest
         self.spec = manifest.spec
         self.dtype = DTYPES[manifest.dtype]
-        self.buckets = Buckets(manifest.max_batch, manifest.max_context)
-        has_tokenizer = (data / TOKENIZER).exists()
-        self.tokenizer_json = (data / TOKENIZER).read_bytes() if has_tokenizer else None
+        self.buckets = Buckets(manifest.max_batch, manifest.max_context, self.spec.stable_length)
+        self.conventions = Conventions(
+            str(self.folder),
+            manifest.generation,
+            (data / TOKENIZER).read_bytes() if (data / TOKENIZER).exists() else None,
+            manifest.chat_template,
+            manifest.special_tokens,
+        )
         self.weights = Weights(data / WEIGHTS, manifest.offsets, self.spec, self.dtype)
         self.reference = Reference.from_bytes((data / REFERENCE).read_bytes())
 
     def graph(self, shape: Shape) -> onnx.ModelProto:
         return decoder_graph(self.spec, self.dtype, self.buckets.capacity, shape)
+
+    def graphs(self) -> dict[Shape, bytes]:
+        return {shape: self.graph(shape).SerializeToString() for shape in self.buckets.shapes}
 
 
 def is_engine(folder: Path) -> bool:

@@ -39,7 +39,7 @@ class Manifest:
                 "Upgrade trtgen, or build the engine again."
             )
         try:
-            return cls(spec=Spec(**fields.pop("spec")), **fields)
+            return cls(spec=Spec.from_json(fields.pop("spec")), **fields)
         except (KeyError, TypeError) as error:
             raise damaged(folder, error) from error
 

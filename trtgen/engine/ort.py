@@ -1,12 +1,14 @@
 """Running a graph on the CPU with ONNX Runtime, on arrays that the caller owns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import onnx
 from numpy.typing import NDArray
 
+from trtgen.errors import TrtgenError
 from trtgen.graph.inputs import UPDATED
 
 
@@ -44,6 +46,22 @@ class Session:
 
     def run(self) -> None:
         self._session.run_with_iobinding(self._binding)
+
+
+def open_file(path: Path) -> Callable[[dict[str, NDArray[Any]]], dict[str, NDArray[Any]]]:
+    """A user's graph, as a function from its inputs to its outputs."""
+
+    def attempt(action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except Exception as error:  # its exceptions share no narrower class
+            raise TrtgenError(f"ONNX Runtime cannot run {path}: {error}") from error
+
+    options = _library().SessionOptions()
+    options.log_severity_level = 4  # errors come as exceptions too
+    session = attempt(_library().InferenceSession, path, options, ["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, attempt(session.run, names, inputs), strict=True))
 
 
 @cache

@@ -4,59 +4,61 @@ import hashlib
 import re
 import uuid
 import zipfile
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import repeat
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from trtgen.engine import compiler, tensorrt
-from trtgen.engine.folder import Engine
 from trtgen.engine.tensorrt import Plan
-from trtgen.graph.shapes import Shape
 from trtgen.reporting import log, progress
 
+K = TypeVar("K")
 
-class PlanCache:
-    """An engine's plans for one model of GPU."""
 
-    def __init__(self, engine: Engine, gpu_name: str) -> None:
-        self.folder = engine.folder / "plans" / re.sub(r"\W+", "-", gpu_name)
-        self._graphs = {s: engine.graph(s).SerializeToString() for s in engine.buckets.shapes}
+class PlanCache(Generic[K]):
+    """Plans for one model of GPU. `graphs` has what each is built from, or what identifies that."""
+
+    def __init__(self, folder: Path, gpu_name: str, graphs: Mapping[K, bytes]) -> None:
+        self.folder = folder / "plans" / re.sub(r"\W+", "-", gpu_name)
+        self._graphs = graphs
         self._target = f"{tensorrt.version()} on {gpu_name}".encode()
 
-    def read(self, shape: Shape) -> Plan | None:
+    def read(self, name: K) -> Plan | None:
         # Damage to a zip file's header can surface as nearly any exception.
-        with suppress(Exception), zipfile.ZipFile(self._path(shape)) as file:
-            if file.read("key") == self._key(shape):
+        with suppress(Exception), zipfile.ZipFile(self._path(name)) as file:
+            if file.read("key") == self._key(name):
                 return Plan(*map(file.read, Plan._fields))
         return None
 
-    def build(self, shapes: list[Shape], gpu_uuid: str, free_bytes: int) -> dict[Shape, Plan]:
-        graphs = [self._graphs[shape] for shape in shapes]
+    def build(self, names: list[K], gpu_uuid: str, free_bytes: int) -> dict[K, Plan]:
+        graphs = [self._graphs[name] for name in names]
         pool = ThreadPoolExecutor(compiler.workers(free_bytes))
         try:
             built = pool.map(compiler.compile_plan, graphs, repeat(gpu_uuid))
-            return dict(zip(shapes, progress(built, "Building plans", len(shapes)), strict=True))
+            return dict(zip(names, progress(built, "Building plans", len(names)), strict=True))
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def write(self, plans: dict[Shape, Plan]) -> None:
+    def write(self, plans: dict[K, Plan]) -> None:
         """Keep plans that have passed their check. A folder that we cannot write to is no error."""
         partial = self.folder / f"{uuid.uuid4().hex}.partial"
         try:
-            for shape, plan in plans.items():
+            for name, plan in plans.items():
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with zipfile.ZipFile(partial, "w") as file:
-                    for name, content in {"key": self._key(shape), **plan._asdict()}.items():
-                        file.writestr(name, content)
-                partial.replace(self._path(shape))
+                    for part, content in {"key": self._key(name), **plan._asdict()}.items():
+                        file.writestr(part, content)
+                partial.replace(self._path(name))
         except OSError as error:
             log.warning(f"The plans will be built again next time, as saving them failed: {error}")
             with suppress(OSError):
                 partial.unlink()
 
-    def _key(self, shape: Shape) -> bytes:
-        return self._target + b" " + hashlib.sha256(self._graphs[shape]).hexdigest().encode()
+    def _key(self, name: K) -> bytes:
+        return self._target + b" " + hashlib.sha256(self._graphs[name]).hexdigest().encode()
 
-    def _path(self, shape: Shape) -> Path:
-        return self.folder / f"{shape}.plan"
+    def _path(self, name: K) -> Path:
+        return self.folder / f"{name}.plan"

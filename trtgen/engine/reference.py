@@ -29,7 +29,7 @@ class Reference(NamedTuple):
     @classmethod
     def compute(cls, spec: Spec, dtype: DType, weights: Weights, max_context: int) -> Self:
         affordable = int(MULTIPLICATIONS * dtype.itemsize / weights.bytes.size)
-        count = min(max(affordable, MIN_TOKENS), MAX_TOKENS, max_context)
+        count = min(max(affordable, MIN_TOKENS), MAX_TOKENS, max_context, spec.stable_length)
         random = np.random.default_rng(0)
         tokens = random.integers(spec.vocabulary, size=count)
         columns = random.permutation(spec.vocabulary)[:COLUMNS]

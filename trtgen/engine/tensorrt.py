@@ -3,10 +3,14 @@
 import importlib
 import importlib.util
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from trtgen.engine.signature import Profile, Size, Tensor, cannot_drive
 from trtgen.errors import TrtgenError
 from trtgen.graph.inputs import UPDATED
 from trtgen.reporting import log
@@ -16,8 +20,17 @@ CURE = (
     "Run `trtgen doctor` to check the install against the GPU. If memory ran out, build with a "
     'lower max_context or max_batch. device="cpu" works without TensorRT.'
 )
+DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
+DTYPES |= {name: name.lower() for name in ("INT8", "UINT8", "INT32", "INT64", "BOOL")}
 
 _errors = threading.local()  # TensorRT reports a failure as None or False and a line in its log
+
+
+class Rejected(TrtgenError):
+    """TensorRT said no."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\n{CURE}"
 
 
 class Plan(NamedTuple):
@@ -50,31 +63,42 @@ def version() -> str:
     return f"{'TensorRT-RTX' if is_rtx() else 'TensorRT'} {library().__version__}"
 
 
-def build_plan(graph: bytes) -> bytes:
+def build_plan(graph: bytes | Path, profiles: Sequence[Profile] = ()) -> bytes:
     """Compile an ONNX graph. TensorRT-RTX needs no GPU for this."""
     trt = library()
     builder = _checked(trt.Builder(_logger()), "start")
     typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if typed is None else 1 << int(typed))
     parser = trt.OnnxParser(network, _logger())
-    if not parser.parse(graph):
+    if not (parser.parse_from_file(str(graph)) if isinstance(graph, Path) else parser.parse(graph)):
         _errors.lines = [parser.get_error(index).desc() for index in range(parser.num_errors)]
         _checked(False, "parse the graph")
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)  # TensorRT-RTX ignores this
     config.max_aux_streams = 0  # a step is one chain of kernels
+    for limits in profiles:
+        profile = builder.create_optimization_profile()
+        for name, (least, most) in limits.items():
+            profile.set_shape(name, least, least, most)
+        config.add_optimization_profile(profile)
+    if profiles and is_rtx():  # else it may allocate as it runs
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     return bytes(_checked(builder.build_serialized_network(network, config), "build a plan"))
 
 
-class Context:
-    """A plan, loaded onto the current GPU."""
+class Loaded:
+    """A plan on the current GPU. In place of its bytes it may hold a caller's ICudaEngine."""
 
     def __init__(self, plan: Plan) -> None:
         trt = library()
-        self._runtime = _checked(trt.Runtime(_logger()), "start")
-        self._engine = _checked(self._runtime.deserialize_cuda_engine(plan.engine), "load a plan")
+        self._runtime = self._kernels = None
+        self._engine: Any = plan.engine
+        if isinstance(plan.engine, bytes):
+            self._runtime = runtime = _checked(trt.Runtime(_logger()), "start")
+            self._engine = _checked(runtime.deserialize_cuda_engine(plan.engine), "load a plan")
+        if not isinstance(self._engine, trt.ICudaEngine):
+            raise TrtgenError(f"The engine is not from {version()}, which trtgen uses here.")
         self._config = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        self._kernels = None
         if is_rtx():
             config = self._engine.create_runtime_config()
             config.set_execution_context_allocation_strategy(self._config)
@@ -85,30 +109,78 @@ class Context:
             if plan.kernels:
                 _checked(self._kernels.deserialize(plan.kernels), "reuse its compiled kernels")
             config.set_runtime_cache(self._kernels)
-        self._context = _checked(self._engine.create_execution_context(self._config), "use the GPU")
-        self.scratch_bytes: int = self._engine.device_memory_size_v2
+        self._contexts: list[Context] = []
 
-    def bind(self, addresses: Mapping[str, int], scratch: int) -> None:
-        self._context.set_device_memory(scratch, self.scratch_bytes)
-        for name in self._engine:
-            address = addresses[name.removesuffix(UPDATED)]
-            _checked(self._context.set_tensor_address(name, address), f"bind {name}")
+    @property
+    def scratch_bytes(self) -> int:
+        return int(self._engine.device_memory_size_v2)
 
-    def enqueue(self, stream: int) -> None:
-        _checked(self._context.execute_async_v3(stream), "run a plan")
+    def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The inputs and the outputs."""
+        trt, engine = library(), self._engine
+        sides: tuple[dict[str, Tensor], dict[str, Tensor]] = {}, {}
+        for name in engine:
+            dtype = DTYPES.get(engine.get_tensor_dtype(name).name)
+            on_gpu = engine.get_tensor_location(name) == trt.TensorLocation.DEVICE
+            if not (dtype and on_gpu and engine.get_tensor_format(name) == trt.TensorFormat.LINEAR):
+                raise cannot_drive(f"{name} is not a plain array of a usual type in GPU memory")
+            side = sides[engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
+            side[name] = Tensor(np.dtype(dtype), tuple(engine.get_tensor_shape(name)))
+        return sides
+
+    def profiles(self) -> list[Profile]:
+        limits, inputs = self._engine.get_tensor_profile_shape, self.tensors()[0]
+        return [
+            {name: (tuple(limits(name, n)[0]), tuple(limits(name, n)[2])) for name in inputs}
+            for n in range(self._engine.num_optimization_profiles)
+        ]
+
+    def context(self) -> "Context":
+        made = _checked(self._engine.create_execution_context(self._config), "use the GPU")
+        self._contexts.append(Context(made, list(self._engine), self.scratch_bytes))
+        return self._contexts[-1]
 
     def kernels(self) -> bytes:
         return b"" if self._kernels is None else bytes(self._kernels.serialize())
 
     def close(self) -> None:
         """Free TensorRT's objects, each before the ones that it was made from."""
-        self._context = self._config = self._kernels = self._engine = self._runtime = None
+        for context in self._contexts:
+            context.close()
+        self._config = self._kernels = self._engine = self._runtime = None
+
+
+class Context:
+    def __init__(self, context: Any, tensors: list[str], scratch_bytes: int) -> None:
+        self._context, self._tensors, self._scratch_bytes = context, tensors, scratch_bytes
+
+    def fix_shapes(self, profile: int, inputs: Mapping[str, Size], stream: int) -> dict[str, Size]:
+        """For a plan with dynamic shapes. It returns the size of every tensor."""
+        _checked(self._context.set_optimization_profile_async(profile, stream), "use a profile")
+        for name, size in inputs.items():
+            _checked(self._context.set_input_shape(name, size), f"give {name} the shape {size}")
+        sizes = {name: self._context.get_tensor_shape(name) for name in self._tensors}
+        known = all(size.__len__() >= 0 and min(size, default=0) >= 0 for size in sizes.values())
+        _checked(known, "work out the shapes of the outputs from those of the inputs")
+        return {name: tuple(size) for name, size in sizes.items()}
+
+    def bind(self, addresses: Mapping[str, int], scratch: int) -> None:
+        self._context.set_device_memory(scratch, self._scratch_bytes)
+        for name in self._tensors:
+            address = addresses[name.removesuffix(UPDATED)]
+            _checked(self._context.set_tensor_address(name, address), f"bind {name}")
+
+    def enqueue(self, stream: int) -> None:
+        _checked(self._context.execute_async_v3(stream), "run a plan")
+
+    def close(self) -> None:
+        self._context = None
 
 
 def _checked(result: Any, action: str) -> Any:
     lines, _errors.lines = getattr(_errors, "lines", []), []
     if result is None or result is False:
-        raise TrtgenError(f"{version()} could not {action}: {' '.join(lines)}\n{CURE}")
+        raise Rejected(f"{version()} could not {action}: {' '.join(lines)}")
     return result
 
 

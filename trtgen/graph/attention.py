@@ -1,12 +1,15 @@
 """Attention over a window of the cache, which is written in place."""
 
+from collections.abc import Callable
+from functools import cached_property
+
 import numpy as np
 
 from trtgen.graph.builder import FLOAT32, DType, Value
 from trtgen.graph.inputs import UPDATED, cache_names
 from trtgen.graph.products import products_for
 from trtgen.graph.shapes import Shape
-from trtgen.models.spec import Spec
+from trtgen.models.spec import Rope, Spec
 
 MASKED = -1e30
 MANY_KEYS, MAX_FUSED = 2048, 8
@@ -31,10 +34,11 @@ class Attention:
         queries = self.positions(repeats=spec.heads // spec.kv_heads).reshape(shape.rows, 1, -1, 1)
         columns = self.graph.constant(np.arange(shape.window))
         self.visible = columns.op("LessOrEqual", queries, dtype=bool)
-        if spec.rope_frequencies is not None:
-            size = [capacity, spec.head_dim]
-            tables = (self.graph.input(name, FLOAT32, size) for name in ("cos", "sin"))
-            self.rotation = [table.take(self.positions()).expand(1) for table in tables]
+        self.nearby = self.visible  # what the sliding layers see
+        if spec.sliding_window and spec.sliding_window < shape.window:
+            recent = (columns + spec.sliding_window).op("Greater", queries, dtype=bool)
+            self.nearby = self.visible.op("And", recent)
+        self.rotations = {name: self.rotation(name, rope) for name, rope in spec.ropes.items()}
 
     def positions(self, repeats: int = 1) -> Value:
         """A chunk's padding repeats its last token in the same position, so it cannot overflow."""
@@ -43,12 +47,31 @@ class Attention:
         indices = self.graph.constant(np.tile(np.arange(self.shape.tokens), repeats))
         return self.starts + indices.op("Min", self.last)
 
-    def __call__(self, qkv: Value, layer: int) -> Value:
+    def rotation(self, name: str, rope: Rope) -> list[Value]:
+        """The cosines and sines for each token."""
+        rows, size = self.positions(), [self.capacity, 2 * len(rope.frequencies)]
+        if rope.switches_within(self.capacity):
+            is_long = self.length.op(
+                "Greater", self.graph.constant(rope.threshold or 0), dtype=bool
+            )
+            rows, size[0] = rows + is_long.cast(np.int64) * self.capacity, 2 * self.capacity
+        tables = (self.graph.input(f"{name}.{part}", FLOAT32, size) for part in ("cos", "sin"))
+        return [table.take(rows).expand(1) for table in tables]
+
+    @cached_property
+    def length(self) -> Value:
+        """Of each row's sequence. For a chunk, that is its whole prompt."""
+        return self.starts + 1 if self.last is None else self.graph.input("length", np.int64, [1])
+
+    def __call__(self, qkv: Value, layer: int, norm: Callable[[Value, str], Value]) -> Value:
         heads, kv_heads, dim = self.spec.heads, self.spec.kv_heads, self.spec.head_dim
         _, rows, tokens, window = self.shape
         qkv = qkv.reshape(-1, heads + 2 * kv_heads, dim)
-        q = self.rotate(qkv.slice(1, 0, heads)) * self.spec.attention_scales[layer]
-        k = self.rotate(qkv.slice(1, heads, heads + kv_heads))
+        sliding = layer in self.spec.sliding_layers
+        q, k = qkv.slice(1, 0, heads), qkv.slice(1, heads, heads + kv_heads)
+        if self.spec.qk_norm:
+            q, k = norm(q, f"layers.{layer}.query_norm"), norm(k, f"layers.{layer}.key_norm")
+        q, k = self.rotate(q, sliding) * self.spec.attention_scales[layer], self.rotate(k, sliding)
         v = qkv.slice(1, heads + kv_heads, heads + 2 * kv_heads)
         q, k, v = (x.reshape(rows, tokens, -1, dim).transpose(0, 2, 1, 3) for x in (q, k, v))
 
@@ -61,10 +84,11 @@ class Attention:
         values = values.reshape(rows, kv_heads, dim, -1).slice(3, 0, window)
 
         # The heads that share a key become more queries for it, so the cache is never repeated.
-        scores = self.scores(q.reshape(rows, kv_heads, -1, dim), keys)
-        scores = self.visible.op(
-            "Where", scores, self.graph.constant(MASKED, FLOAT32), dtype=FLOAT32
+        scores = self.scores(q.reshape(rows, kv_heads, -1, dim), keys).capped(
+            self.spec.attention_cap
         )
+        visible = self.nearby if sliding else self.visible
+        scores = visible.op("Where", scores, self.graph.constant(MASKED, FLOAT32), dtype=FLOAT32)
         mixed = self.products.batched(scores.op("Softmax", axis=-1), values)
         return (
             mixed.reshape(rows, heads, tokens, dim).transpose(0, 2, 1, 3).reshape(-1, heads * dim)
@@ -86,9 +110,13 @@ class Attention:
         self.graph.output(cache, size)
         return cache
 
-    def rotate(self, x: Value) -> Value:
-        if self.spec.rope_frequencies is None:
+    def rotate(self, x: Value, sliding: bool) -> Value:
+        name = "sliding_rope" if sliding and self.spec.sliding_rope else "rope"
+        if name not in self.rotations:
             return x
-        half = self.spec.head_dim // 2
-        cos, sin = self.rotation
-        return x * cos + x.slice(2, half, 2 * half).concat(2, x.slice(2, 0, half)) * sin
+        (cos, sin), half = self.rotations[name], len(self.spec.ropes[name].frequencies)
+        swapped = x.slice(2, half, 2 * half).concat(2, x.slice(2, 0, half))
+        if 2 * half == self.spec.head_dim:
+            return x * cos + swapped * sin
+        turned = x.slice(2, 0, 2 * half) * cos + swapped * sin
+        return turned.concat(2, x.slice(2, 2 * half, self.spec.head_dim))

@@ -102,6 +102,9 @@ class Value:
         """Over the last axis, which stays."""
         return self.op("ReduceMean", self.graph.constant([-1]))
 
+    def capped(self, cap: float | None) -> Value:
+        return self if cap is None else (self * (1 / cap)).op("Tanh") * cap
+
     def __add__(self, other: Value | float) -> Value:
         return self.op("Add", self._operand(other))
 

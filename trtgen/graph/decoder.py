@@ -32,7 +32,7 @@ class Decoder:
 
         sizes = stored_shapes(spec)
         head_rows = spec.vocabulary if shape.outputs == 1 else sizes["embedding.weight"][0]
-        sizes["head.weight"] = head_rows, spec.hidden
+        sizes["head.weight"] = head_rows, *sizes["head.mean"]
         self.weights = {name: graph.input(name, dtype, size) for name, size in sizes.items()}
         self.tokens = graph.input("tokens", np.int64, [self.count])
         starts = graph.input("positions", np.int64, [shape.rows])
@@ -44,20 +44,12 @@ class Decoder:
         spec, shape = self.spec, self.shape
         states = [x := self.embed()]  # [tokens, hidden]
         for index in range(spec.layers):
-            layer = f"layers.{index}"
-            qkv = self.linear(self.norm(x, f"{layer}.attention_norm"), f"{layer}.qkv")
-            mixed = self.attention(qkv, index)
-            if shape.kind == "prefill" and index == spec.layers - 1:  # only one token matters now
-                assert self.last
-                x, mixed, self.count = x.take(self.last), mixed.take(self.last), 1
-            x += self.linear(mixed, f"{layer}.out")
-            x += self.mlp(self.norm(x, f"{layer}.mlp_norm"), layer)
-            states.append(x)
+            states.append(x := self.layer(x, index))
 
         if shape.kind == "score":
             hidden = states[0].op("Concat", *states[1:], name="hidden", axis=0)
             self.graph.output(hidden, [len(states) * shape.tokens, spec.hidden])
-        logits = self.head(self.norm(x, "final_norm")).op("Identity", name="logits")
+        logits = self.head(x).capped(spec.logit_cap).op("Identity", name="logits")
         self.graph.output(logits, [shape.outputs, spec.vocabulary])
         return self.graph.model
 
@@ -65,15 +57,41 @@ class Decoder:
         x = self.weights["embedding.weight"].take(self.tokens).cast(FLOAT32)
         if self.spec.tied:
             x += self.weights["head.mean"]
-        if self.spec.rope_frequencies is None:
+        if self.spec.embedding_scale != 1:
+            x *= self.spec.embedding_scale
+        if self.spec.embedding_width:
+            x = self.linear(x, "project_in")
+        if self.spec.rope is None:
             x += self.weights["position_embedding.weight"].take(self.attention.positions())
         return x
 
+    def layer(self, x: Value, index: int) -> Value:
+        layer, block = f"layers.{index}", self.spec.block
+
+        def enter(x: Value, branch: str) -> Value:
+            return x if block == "post_norm" else self.norm(x, f"{layer}.{branch}_norm")
+
+        def join(x: Value, output: Value, branch: str) -> Value:
+            if block == "sandwich":
+                output = self.norm(output, f"{layer}.{branch}_output_norm")
+            x += output
+            return self.norm(x, f"{layer}.{branch}_norm") if block == "post_norm" else x
+
+        mixed = self.attention(self.linear(enter(x, "attention"), f"{layer}.qkv"), index, self.norm)
+        if self.shape.kind == "prefill" and index == self.spec.layers - 1:  # one token matters now
+            assert self.last
+            x, mixed, self.count = x.take(self.last), mixed.take(self.last), 1
+        attended = join(x, self.linear(mixed, f"{layer}.out"), "attention")
+        output = self.mlp(enter(x if block == "parallel" else attended, "mlp"), layer)
+        return join(attended, output, "mlp")
+
     def head(self, x: Value) -> Value:
-        weight, common = (
-            self.weights["head.weight"],
-            (x * self.weights["head.mean"]).sum(1).expand(1),
-        )
+        if self.spec.final_norm:
+            x = self.norm(x, "final_norm")
+        if self.spec.embedding_width:
+            x = self.linear(x, "project_out")
+        weight = self.weights["head.weight"]
+        common = (x * self.weights["head.mean"]).sum(1).expand(1)
         if self.count == 1:
             return Reductions().linear(computed_once(x), weight) + common
         return Matrices().linear(x, weight).slice(1, 0, self.spec.vocabulary) + common
@@ -121,7 +139,10 @@ class Decoder:
         if self.spec.norm == "layer":
             x -= x.mean()
         x /= ((x * x).mean() + self.spec.norm_epsilon).op("Sqrt")
-        return self.biased(x * self.weights[f"{module}.weight"], module)
+        if self.spec.norm_gain == "none":
+            return x
+        gain = self.weights[f"{module}.weight"].cast(FLOAT32)
+        return self.biased(x * (gain if self.spec.norm_gain == "weight" else gain + 1), module)
 
     def linear(self, x: Value, module: str, headroom: int = 1) -> Value:
         product, weight = products_for(self.count).linear, self.weights[f"{module}.weight"]

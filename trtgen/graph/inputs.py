@@ -20,8 +20,8 @@ def stored_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
     The head is stored less its mean row, `head.mean`. That row adds the same large number to all
     logits (about -100 in GPT-2), which would leave a 16-bit product few digits for the differences.
     """
-    padded = -(-spec.vocabulary // 64) * 64
-    shapes = replace(spec, vocabulary=padded).weight_shapes() | {"head.mean": (spec.hidden,)}
+    padded, width = -(-spec.vocabulary // 64) * 64, spec.embedding_width or spec.hidden
+    shapes = replace(spec, vocabulary=padded).weight_shapes() | {"head.mean": (width,)}
     # With the matrices first, each gate lies right before its `up`, and both can be read as one.
     return dict(sorted(shapes.items(), key=lambda item: -len(item[1])))
 
@@ -50,12 +50,15 @@ def cache_shape(spec: Spec, buckets: Buckets) -> tuple[int, int, int, int, int]:
 
 
 def rotary_tables(spec: Spec, capacity: int) -> dict[str, NDArray[np.float32]]:
-    """Cosines and sines by position. The sines carry the signs of the rotation."""
-    if spec.rope_frequencies is None:
-        return {}
-    angles = np.outer(np.arange(capacity), spec.rope_frequencies)
-    cos, sin = spec.rope_amplitude * np.cos(angles), spec.rope_amplitude * np.sin(angles)
-    return {
-        "cos": np.hstack([cos, cos], dtype=np.float32),
-        "sin": np.hstack([-sin, sin], dtype=np.float32),
-    }
+    """Cosines and sines by position, and after those the ones for long sequences, if they differ.
+
+    The sines carry the signs of the rotation.
+    """
+    tables = {}
+    for name, rope in spec.ropes.items():
+        sets = [rope.frequencies, rope.long_frequencies][: 1 + rope.switches_within(capacity)]
+        angles = np.vstack([np.outer(np.arange(capacity), np.array(each)) for each in sets])
+        cos, sin = rope.amplitude * np.cos(angles), rope.amplitude * np.sin(angles)
+        tables[f"{name}.cos"] = np.hstack([cos, cos], dtype=np.float32)
+        tables[f"{name}.sin"] = np.hstack([-sin, sin], dtype=np.float32)
+    return tables

@@ -1,5 +1,6 @@
 """The few fixed shapes that an engine runs in."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -36,6 +37,7 @@ class Buckets:
 
     max_batch: int
     max_context: int
+    stable_length: float = math.inf  # see the spec
 
     @property
     def capacity(self) -> int:
@@ -45,14 +47,14 @@ class Buckets:
     @cached_property
     def decodes(self) -> list[Shape]:
         batches = _ladder(1, 4, self.max_batch)
-        return [Shape("decode", rows, 1, window) for rows in batches for window in self._windows]
+        return [Shape("decode", rows, 1, window) for rows in batches for window in self.windows]
 
     @cached_property
     def prefills(self) -> list[Shape]:
         """Short chunks serve short prompts. The longest chunk comes in every window."""
         *short, longest = sorted({min(tokens, self.capacity) for tokens in PROMPT_CHUNKS})
         return [Shape("prefill", 1, tokens, tokens) for tokens in short] + [
-            Shape("prefill", 1, longest, window) for window in self._windows if window >= longest
+            Shape("prefill", 1, longest, window) for window in self.windows if window >= longest
         ]
 
     @property
@@ -72,8 +74,12 @@ class Buckets:
         end = min(length, start + self.prefills[-1].tokens)
         return next(s for s in self.prefills if s.tokens >= end - start and s.window >= end)
 
+    def first_row(self, shape: Shape) -> int:
+        """Decoding runs in the first rows of the cache, and chunks in the last."""
+        return 0 if shape.kind == "decode" else self.max_batch - 1
+
     @property
-    def _windows(self) -> list[int]:
+    def windows(self) -> list[int]:
         return _ladder(FIRST_WINDOW, 2, self.capacity)
 
 

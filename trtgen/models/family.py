@@ -27,7 +27,8 @@ ACTIVATIONS: dict[str, Activation] = {
 class Family:
     architectures: tuple[str, ...]
     describe: Callable[[Config], Spec]
-    prefix: str  # some checkpoints put it before their tensor names and some do not
+    dtype: str = "float16"  # the default: the fastest that is safe for this family
+    prefixes: tuple[str, ...]  # one of them, or none, stands before the tensor names
     # Our module -> theirs, with {} for the layer. Several of theirs are stacked by rows.
     modules: Mapping[str, list[str]]
     # Brings a tensor, given with our name for it, into our layout.
@@ -38,6 +39,41 @@ class Family:
         module, kind = name.rsplit(".", 1)
         layer, template = re.findall(r"\d+", module), re.sub(r"\d+", "{}", module)
         return [f"{theirs.format(*layer)}.{kind}" for theirs in self.modules[template]]
+
+
+def split_heads(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+    """An `arrange` for checkpoints in which each head has its query, key and value together."""
+    if ".qkv." not in name or spec.kv_heads != spec.heads:
+        return tensor
+    return tensor.reshape(spec.heads, 3, -1).swapaxes(0, 1).reshape(tensor.shape)
+
+
+def usual_fields(config: Config) -> dict[str, Any]:
+    """The fields of a spec that most configs give under the same names."""
+    heads, layers = config.num_attention_heads, config.num_hidden_layers
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return {
+        "vocabulary": config.vocab_size,
+        "max_positions": config.max_position_embeddings,
+        "layers": layers,
+        "hidden": config.hidden_size,
+        "heads": heads,
+        "kv_heads": getattr(config, "num_key_value_heads", heads),
+        "head_dim": head_dim,
+        "attention_scales": [head_dim**-0.5] * layers,
+        "tied": config.tie_word_embeddings,
+    }
+
+
+def sliding_fields(config: Config) -> dict[str, Any]:
+    """A sliding window holds for all layers, unless the config gives each a type."""
+    if config.sliding_window is None:
+        return {}
+    types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if not set(types) <= {"sliding_attention", "full_attention"}:
+        raise unsupported("layer_types", types)
+    layers = [index for index, kind in enumerate(types) if kind == "sliding_attention"]
+    return {"sliding_window": config.sliding_window, "sliding_layers": layers}
 
 
 def unsupported(field: str, value: object) -> TrtgenError:

@@ -26,7 +26,8 @@ def describe(config: Config) -> Spec:
         norm_epsilon=config.layer_norm_epsilon,
         activation=activation(config, "activation_function"),
         attention_scales=[scale / (n + 1 if by_layer else 1) for n in range(config.n_layer)],
-        attention_bias=True,
+        qkv_bias=True,
+        out_bias=True,
         mlp_bias=True,
         tied=config.tie_word_embeddings,
     )
@@ -41,7 +42,7 @@ FAMILY = Family(
     architectures=("GPT2LMHeadModel", "GPT2Model"),
     describe=describe,
     arrange=arrange,
-    prefix="transformer.",
+    prefixes=("transformer.",),
     modules={
         "embedding": ["wte"],
         "position_embedding": ["wpe"],

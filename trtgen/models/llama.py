@@ -1,39 +1,37 @@
 """Llama, and the models that share its architecture, such as SmolLM2 and TinyLlama."""
 
-from trtgen.models.family import Config, Family, activation, refuse
+from typing import Any
+
+from trtgen.models.family import Config, Family, activation, refuse, usual_fields
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Spec
+from trtgen.models.spec import Rope, Spec
+
+
+def like_llama(config: Config, rope: Rope, act: str = "hidden_act", **differences: Any) -> Spec:
+    bias = getattr(config, "attention_bias", False)
+    fields: dict[str, Any] = (
+        usual_fields(config) | {"qkv_bias": bias, "out_bias": bias} | differences
+    )
+    return Spec(
+        norm="rms",
+        norm_epsilon=config.rms_norm_eps,
+        rope=rope,
+        intermediate=config.intermediate_size,
+        activation=activation(config, act),
+        gated=True,
+        **fields,
+    )
 
 
 def describe(config: Config) -> Spec:
     refuse(config, "sliding_window", "attention_chunk_size", "rope_interleaved")
-    rope = read_rope(config, config.head_dim)
-    return Spec(
-        vocabulary=config.vocab_size,
-        max_positions=rope.max_positions,
-        layers=config.num_hidden_layers,
-        hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        norm="rms",
-        norm_epsilon=config.rms_norm_eps,
-        activation=activation(config, "hidden_act"),
-        gated=True,
-        attention_scales=[config.head_dim**-0.5] * config.num_hidden_layers,
-        attention_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-        tied=config.tie_word_embeddings,
-        rope_frequencies=rope.frequencies,
-        rope_amplitude=rope.amplitude,
-    )
+    return like_llama(config, read_rope(config), mlp_bias=config.mlp_bias)
 
 
 FAMILY = Family(
     architectures=("LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"),
     describe=describe,
-    prefix="model.",
+    prefixes=("model.",),
     modules={
         "embedding": ["embed_tokens"],
         "layers.{}.attention_norm": ["layers.{}.input_layernorm"],

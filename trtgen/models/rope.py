@@ -1,30 +1,27 @@
 """Rotary position embeddings: every scaling comes down to frequencies and an amplitude."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.models.family import Config, unsupported
+from trtgen.models.family import Config, unsupported, usual_fields
+from trtgen.models.spec import Rope
 
 
-class Rope(NamedTuple):
-    frequencies: list[float]  # radians per position, for each pair of dimensions
-    amplitude: float
-    max_positions: int  # how far these values hold
-
-
-def read_rope(config: Config, head_dim: int) -> Rope:
-    rope = config.rope_parameters
-    if rope.get("partial_rotary_factor", 1.0) != 1.0:
-        raise unsupported("partial_rotary_factor", rope["partial_rotary_factor"])
+def read_rope(config: Config, *, partial: bool = False, layer_type: str | None = None) -> Rope:
+    """`partial` says that the family can turn only the first part of each head."""
+    rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    share = rope.get("partial_rotary_factor", 1.0)
+    head_dim = int(usual_fields(config)["head_dim"] * share)
+    if (share != 1 and not partial) or head_dim % 2 or not head_dim:
+        raise unsupported("partial_rotary_factor", share)
 
     frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
     amplitude = 1.0
-    max_positions = config.max_position_embeddings
-    trained = rope.get("original_max_position_embeddings", max_positions)
-    factor = rope.get("factor") or max_positions / trained
+    trained = rope.get("original_max_position_embeddings", config.max_position_embeddings)
+    factor = rope.get("factor") or config.max_position_embeddings / trained
 
     def stretch(share: NDArray[np.float64]) -> NDArray[np.float64]:
         """Slow each frequency down by `factor`, fully where its share is 1 and not at all at 0."""
@@ -42,14 +39,14 @@ def read_rope(config: Config, head_dim: int) -> Rope:
         case "yarn":
             frequencies = stretch(_yarn_shares(rope, head_dim, trained))
             amplitude = rope.get("attention_factor") or _yarn_amplitude(rope, factor)
-        case "longrope":  # past the trained length, the frequencies of all positions change
-            frequencies /= rope["short_factor"]
+        case "longrope":
             growth = math.log(max(factor, 1), trained)
             amplitude = rope.get("attention_factor") or math.sqrt(1 + growth)
-            max_positions = trained
+            short, long = (frequencies / rope[f"{kind}_factor"] for kind in ("short", "long"))
+            return Rope(short.tolist(), amplitude, trained, long.tolist())
         case other:
             raise unsupported("rope_type", other)
-    return Rope(frequencies.tolist(), amplitude, max_positions)
+    return Rope(frequencies.tolist(), amplitude)
 
 
 def _yarn_shares(rope: dict[str, Any], head_dim: int, trained: int) -> NDArray[np.float64]:

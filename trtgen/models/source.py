@@ -7,22 +7,43 @@ from typing import Any
 
 from trtgen.errors import TrtgenError
 
-# Patterns for the hub. Code and pickles are never fetched.
+# Patterns for the hub. Code is never fetched.
 SMALL_FILES = [
-    *("config.json", "generation_config.json", "model.safetensors.index.json", "chat_template.*"),
-    *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("config.json", "generation_config.json", "chat_template.*", "tokenizer*"),
+    *("vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
 ]
-WEIGHT_FILES = ["model*.safetensors"]
+SAFETENSORS = ["model*.safetensors", "model.safetensors.index.json"]
+PICKLES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
+WEIGHT_NAMES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+
+
+def locate_checkpoint(model: str) -> Path:
+    """The folder with all of a checkpoint. Its .bin files are fetched only if it has no others."""
+    folder = locate(model, SMALL_FILES + SAFETENSORS)
+    return folder if any(folder.glob(SAFETENSORS[0])) else locate(model, PICKLES)
 
 
 def locate(model: str, patterns: list[str]) -> Path:
-    """The folder of a checkpoint. From the hub, the files that match `patterns` are fetched."""
+    """`model` is a folder, ID or ID@REVISION. From the hub, files that match are fetched."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder.resolve()
     from huggingface_hub import errors, snapshot_download
 
+    hub_id, _, revision = model.partition("@")
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(
+                hub_id, revision=revision or None, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
+    except errors.GatedRepoError as error:
+        raise TrtgenError(
+            f"{hub_id} is gated. Accept its terms on its page of the Hugging Face hub, and then "
+            "run `hf auth login` or set HF_TOKEN."
+        ) from error
     except (OSError, errors.HFValidationError) as error:
         raise TrtgenError(
             f"{model!r} is not a folder, and could not be fetched from the hub: {error}"
@@ -31,7 +52,8 @@ def locate(model: str, patterns: list[str]) -> Path:
 
 def fingerprint(folder: Path) -> str:
     """A value that changes when the checkpoint in `folder` is saved again."""
-    files = sorted(path for pattern in SMALL_FILES + WEIGHT_FILES for path in folder.glob(pattern))
+    weights = SAFETENSORS if any(folder.glob(SAFETENSORS[0])) else PICKLES
+    files = sorted(path for pattern in SMALL_FILES + weights for path in folder.glob(pattern))
     state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return hashlib.sha256(repr(state).encode()).hexdigest()[:16]
 

@@ -2,15 +2,16 @@
 
 import importlib.util
 import re
-from typing import Literal
 
+from trtgen.engine.export import Export
 from trtgen.engine.folder import Engine
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.reporting import log
-from trtgen.runtime.cpu import CpuExecutor
-from trtgen.runtime.executor import Executor
-
-Wait = Literal["spin", "sleep"]
+from trtgen.runtime.cpu.engine import EngineNetwork
+from trtgen.runtime.cpu.executor import CpuExecutor
+from trtgen.runtime.cpu.export import ExportNetwork
+from trtgen.runtime.drivable import check_export
+from trtgen.runtime.executor import Executor, Wait
 
 
 def gpu_count() -> int:
@@ -41,11 +42,23 @@ def choose_gpu(device: str) -> int | None:
 
 
 def open_executor(
-    engine: Engine, gpu: int | None, wait: Wait = "spin", check_plans: bool = True
+    model: Engine | Export, gpu: int | None, wait: Wait = "spin", check_plans: bool = True
 ) -> Executor:
-    """Without `check_plans`, new plans run even if they are wrong, and are not kept."""
     if gpu is None:
-        return CpuExecutor(engine)
+        return _on_cpu(model)
+    from trtgen.runtime.cuda import engine, export
     from trtgen.runtime.cuda.executor import CudaExecutor
 
-    return CudaExecutor(engine, gpu, wait, check_plans)
+    if isinstance(model, Export):
+        return CudaExecutor(lambda gpu: export.ExportNetwork(gpu, model), gpu, wait)
+    return CudaExecutor(lambda gpu: engine.EngineNetwork(gpu, model, check_plans), gpu, wait)
+
+
+def _on_cpu(model: Engine | Export) -> Executor:
+    if isinstance(model, Engine):
+        return CpuExecutor(EngineNetwork(model))
+    if model.onnx is None:
+        raise TrtgenError("A TensorRT engine runs only on a GPU. On the CPU, use its ONNX file.")
+    executor = CpuExecutor(network := ExportNetwork(model, model.onnx))
+    check_export(executor, executor.buckets.decodes[-1:], network.signature)
+    return executor

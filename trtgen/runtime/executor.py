@@ -1,7 +1,7 @@
 """What the scheduler asks of a device."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from trtgen.graph.shapes import Buckets, Shape
 from trtgen.runtime.options import Options
 from trtgen.runtime.sampling import Draw
+
+Wait = Literal["spin", "sleep"]
 
 
 class Executor(Protocol):
@@ -20,11 +22,12 @@ class Executor(Protocol):
     """
 
     buckets: Buckets
+    vocabulary: int
     device: str
     depth: int  # how many steps may be launched and not yet collected
 
-    def clear(self) -> None:
-        """Zero the entry's cache. A mask does not hide a NaN that an earlier request left."""
+    def clear(self, length: int) -> None:
+        """Zero the entry's cache for a prompt of `length` tokens. A mask does not hide a NaN."""
 
     def configure(self, options: Options, prompt: Sequence[int], new: Sequence[int]) -> None:
         """Set the entry's sampler, for the step that is launched next."""

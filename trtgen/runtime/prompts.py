@@ -20,13 +20,14 @@ def chunks(buckets: Buckets, length: int) -> Iterator[tuple[Shape, int, int]]:
         yield shape, start, done
 
 
-def score(executor: Executor, tokens: Sequence[int], vocabulary: int) -> NDArray[np.float32]:
+def score(executor: Executor, tokens: Sequence[int]) -> NDArray[np.float32]:
     """The logits after each of `tokens`. The entry row must be free."""
-    logits = np.empty((len(tokens), vocabulary), np.float32)
+    logits = np.empty((len(tokens), executor.vocabulary), np.float32)
     size = executor.buckets.score.tokens
-    executor.clear()
-    for start in range(0, len(tokens), size):
+    executor.clear(len(tokens))
+    for done in range(0, len(tokens), size):
+        start = min(done, executor.buckets.capacity - size)
         chunk = tokens[start : start + size]
         executor.score(chunk, start)
-        logits[start : start + size] = executor.read("logits", (len(chunk), vocabulary))
+        logits[start : start + size] = executor.read("logits", (len(chunk), executor.vocabulary))
     return logits

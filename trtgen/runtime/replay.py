@@ -22,7 +22,7 @@ PLAN_TOLERANCE = {"float32": 0.05, "float16": 0.05, "bfloat16": 0.3}
 def check_plan(executor: Executor, engine: Engine, shape: Shape) -> None:
     """Refuse a plan that does not give the logits which the build stored."""
     tokens, columns, expected = engine.reference
-    replayed = replay(executor, shape, tokens.tolist(), engine.spec.vocabulary)
+    replayed = replay(executor, shape, tokens.tolist())
     error = without_outliers([relative_error(row[columns], expected[at]) for at, row in replayed])
     if not error <= (tolerance := PLAN_TOLERANCE[engine.manifest.dtype]):
         raise TrtgenError(
@@ -33,25 +33,25 @@ def check_plan(executor: Executor, engine: Engine, shape: Shape) -> None:
 
 
 def replay(
-    executor: Executor, shape: Shape, tokens: Sequence[int], vocabulary: int
+    executor: Executor, shape: Shape, tokens: Sequence[int]
 ) -> Iterator[tuple[int, NDArray[np.float32]]]:
     """Positions in `tokens` and the logits that `shape` gives there, as far in as it reaches."""
     tokens = tokens[: shape.window]
     if shape.kind == "score":
-        yield from enumerate(prompts.score(executor, tokens, vocabulary))
+        yield from enumerate(prompts.score(executor, tokens))
     elif shape.kind == "prefill":
         for end in (len(tokens) // 2, *range(len(tokens), 0, -1)[:STEPS]):
             start = max(0, end - shape.tokens)
             _enter(executor, tokens[:start])
             executor.prefill(shape, tokens[start:end], start)
             executor.collect()
-            yield end - 1, executor.read("logits", (vocabulary,))
+            yield end - 1, executor.read("logits", (executor.vocabulary,))
     else:
-        yield from _replay_decode(executor, shape, tokens, vocabulary)
+        yield from _replay_decode(executor, shape, tokens)
 
 
 def _replay_decode(
-    executor: Executor, shape: Shape, tokens: Sequence[int], vocabulary: int
+    executor: Executor, shape: Shape, tokens: Sequence[int]
 ) -> Iterator[tuple[int, NDArray[np.float32]]]:
     steps = min(STEPS, len(tokens) - 1)
     longest, entry = len(tokens) - steps, executor.buckets.max_batch - 1
@@ -65,11 +65,12 @@ def _replay_decode(
         executor.feed([tokens[position] for position in positions])
         executor.decode(shape, shape.rows)
         executor.collect()
-        yield from zip(positions, executor.read("logits", (shape.rows, vocabulary)), strict=True)
+        logits = executor.read("logits", (shape.rows, executor.vocabulary))
+        yield from zip(positions, logits, strict=True)
 
 
 def _enter(executor: Executor, tokens: Sequence[int]) -> None:
-    executor.clear()
+    executor.clear(len(tokens))
     executor.configure(Options(), tokens, [])
     for shape, start, end in prompts.chunks(executor.buckets, len(tokens)):
         executor.prefill(shape, tokens[start:end], start)

@@ -1,5 +1,6 @@
 """Which request runs in which row, and which step is launched next. It knows no device."""
 
+import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -37,6 +38,10 @@ class Request:
         return "length" if count >= self.limit else None
 
     @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.draws)
+
+    @property
     def done(self) -> bool:
         if self.scoring:
             return self.cancelled or self.logits is not None
@@ -50,18 +55,22 @@ class Slot:
     request: Request
     length: int  # its tokens, counting those that launched steps will draw
     chunks: deque[tuple[Shape, int, int]]  # what is left of its prompt
+    valid_up_to: float  # past this length, its cache must be computed again
 
     @property
     def spent(self) -> bool:
-        return self.request.done or self.length >= len(self.request.prompt) + self.request.limit
+        last = min(len(self.request.prompt) + self.request.limit, self.valid_up_to + 1)
+        return self.request.done or self.length >= last
 
 
 class Scheduler:
-    """Any thread may submit or cancel. One thread at a time calls `advance`."""
+    """Any thread may submit or cancel. One thread at a time calls `advance`.
 
-    def __init__(self, executor: Executor, vocabulary: int) -> None:
+    A request that grows past `stable_length` (see the spec) enters again, with all that it has.
+    """
+
+    def __init__(self, executor: Executor) -> None:
         self.executor = executor
-        self._vocabulary = vocabulary
         self._requests: dict[Request, None] = {}  # all that is needed to start again, in order
         self._waiting: deque[Request] = deque()
         self._entering: Slot | None = None
@@ -95,6 +104,8 @@ class Scheduler:
             for slot, draw in zip(self._in_flight.popleft(), draws, strict=False):
                 if not slot.request.done:  # else this step ran ahead of a stop
                     slot.request.draws.append((draw, now))
+                    if slot.request.length > slot.valid_up_to:
+                        self._waiting.appendleft(slot.request)
         self._interrupted = False
 
     def _launch(self) -> bool:
@@ -105,12 +116,12 @@ class Scheduler:
             if request.done or self._holds(request):
                 continue
             if request.scoring:
-                request.logits = prompts.score(self.executor, request.prompt, self._vocabulary)
+                request.logits = prompts.score(self.executor, request.prompt)
                 return False
-            length = len(request.prompt) + len(request.draws)
+            length, stable = request.length, self.executor.buckets.stable_length
             chunks = deque(prompts.chunks(self.executor.buckets, length))
-            self._entering = Slot(request, length, chunks)
-            self.executor.clear()
+            self._entering = Slot(request, length, chunks, stable if length <= stable else math.inf)
+            self.executor.clear(length)
 
         if self._entering:
             self._prefill(self._entering)

@@ -6,9 +6,8 @@ from typing import Any
 
 import tokenizers
 
-from trtgen.engine.folder import Engine
-from trtgen.engine.manifest import damaged
 from trtgen.errors import ArgumentError, TrtgenError, whole_number
+from trtgen.models.conventions import Conventions
 from trtgen.reporting import traced
 
 Messages = Sequence[Mapping[str, Any]]
@@ -18,14 +17,20 @@ MAX_CHARACTERS_PER_TOKEN = 256  # a text that exceeds the context even so is not
 
 
 class Tokenizer:
-    def __init__(self, engine: Engine) -> None:
-        self._manifest = engine.manifest
+    def __init__(self, conventions: Conventions, vocabulary: int, max_context: int) -> None:
+        self._conventions, self._vocabulary, self._max_context = (
+            conventions,
+            vocabulary,
+            max_context,
+        )
         self._backend = None
-        if engine.tokenizer_json is not None:
+        if conventions.tokenizer is not None:
             try:
-                self._backend = tokenizers.Tokenizer.from_buffer(engine.tokenizer_json)
+                self._backend = tokenizers.Tokenizer.from_buffer(conventions.tokenizer)
             except ValueError as error:
-                raise damaged(engine.folder, error) from error
+                raise TrtgenError(
+                    f"The tokenizer in {conventions.source} is damaged ({error}). Build it again."
+                ) from error
             self._backend.no_truncation()
             self._backend.no_padding()
 
@@ -44,15 +49,15 @@ class Tokenizer:
         else:
             tokens = prompt
 
-        limit, last = self._manifest.max_context, self._manifest.spec.vocabulary - 1
+        limit, last = self._max_context, self._vocabulary - 1
         if len(tokens) > limit:
             raise ArgumentError(
                 f"The prompt has {len(tokens)} tokens, and the engine's max_context is {limit}."
             )
         if not tokens:
-            if "bos_token_id" not in self._manifest.generation:
+            if "bos_token_id" not in self._conventions.generation:
                 raise ArgumentError("The prompt is empty, and the model has no start token.")
-            tokens = [self._manifest.generation["bos_token_id"]]
+            tokens = [self._conventions.generation["bos_token_id"]]
         if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) <= last:
             return tokens
         return [whole_number("A token id", token, 0, last) for token in tokens]
@@ -68,11 +73,11 @@ class Tokenizer:
 
     def split(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if self._backend is None:
-            raise ArgumentError("The checkpoint had no tokenizer, so prompts must be token ids.")
-        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._manifest.max_context:
+            raise ArgumentError("The model came without a tokenizer, so prompts must be token ids.")
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_context:
             raise ArgumentError(
                 f"The prompt has {len(text)} characters, far more than fit in the engine's "
-                f"max_context of {self._manifest.max_context} tokens."
+                f"max_context of {self._max_context} tokens."
             )
         try:
             text.encode()
@@ -81,9 +86,9 @@ class Tokenizer:
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def _render(self, messages: Messages) -> str:
-        if self._manifest.chat_template is None:
+        if self._conventions.chat_template is None:
             raise TrtgenError(
-                f"{self._manifest.source} has no chat template. "
+                f"{self._conventions.source} has no chat template. "
                 "Give it plain text, or use a model that is tuned for chat."
             )
         for message in messages:
@@ -104,8 +109,8 @@ class Tokenizer:
 
         return PreTrainedTokenizerFast(
             tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()),
-            chat_template=self._manifest.chat_template,
-            **self._manifest.special_tokens,
+            chat_template=self._conventions.chat_template,
+            **self._conventions.special_tokens,
         )
 
 

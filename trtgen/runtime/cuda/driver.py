@@ -94,6 +94,10 @@ class Gpu:
         call(cu.cuMemsetD8Async, address, 0, size, self.stream)
         return int(address)
 
+    def uploaded(self, array: NDArray[Any]) -> int:
+        self.upload(address := self.zeros(array.nbytes), array)
+        return address
+
     def pinned(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
         """Host memory that the GPU can reach at the same address."""
         size = count * np.dtype(dtype).itemsize

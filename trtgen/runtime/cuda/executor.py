@@ -1,45 +1,63 @@
 """The CUDA executor. A step is one captured graph, which leaves the next step's input behind."""
 
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from trtgen.engine.folder import Engine
-from trtgen.engine.plans import PlanCache
-from trtgen.engine.tensorrt import Context
-from trtgen.graph.shapes import Shape
+from trtgen.graph.shapes import Buckets, Shape
 from trtgen.reporting import traced
 from trtgen.runtime import sampling
-from trtgen.runtime.cuda.buffers import INDEX, Buffers, offset
-from trtgen.runtime.cuda.contexts import load_contexts
-from trtgen.runtime.cuda.driver import Gpu, OutOfMemory, call
-from trtgen.runtime.cuda.kernels import RING, Kernels
-from trtgen.runtime.devices import Wait
-from trtgen.runtime.memory import cache_bytes, does_not_fit, gib
+from trtgen.runtime.cuda.buffers import INDEX, PARTS, RING, THREADS, Buffers, offset, sampler_source
+from trtgen.runtime.cuda.driver import Gpu, call
+from trtgen.runtime.cuda.kernels import Module
+from trtgen.runtime.executor import Executor, Wait
 from trtgen.runtime.options import Options
-from trtgen.runtime.replay import check_plan
 from trtgen.runtime.sampling import Draw
 
 # The queue holds about this much work: enough to ride out a late host, and little to wait behind.
 QUEUE_SECONDS = 0.003
 
 
+class Network(Protocol):
+    """A model with its cache. Its methods are called with the GPU's context current."""
+
+    buckets: Buckets
+    vocabulary: int
+    outputs: dict[str, int]  # addresses of FP32 values
+
+    def step(self, shape: Shape, inputs: Mapping[str, int]) -> Callable[[], None]:
+        """A function that queues the work which fills the cache and the outputs."""
+
+    def move(self, source: int, target: int, length: int) -> None:
+        """Copy `length` positions of a row's cache, and zero the rest of the target's."""
+
+    def check(self, executor: Executor) -> None:
+        """Refuse to go on if the logits are wrong."""
+
+
 class CudaExecutor:
-    def __init__(self, engine: Engine, ordinal: int, wait: Wait, check_plans: bool) -> None:
-        self.buckets, self.device, self.depth = engine.buckets, f"cuda:{ordinal}", 2
-        self._entry = engine.buckets.max_batch - 1
-        self._launched = 0
-        self._live_rows = 0
+    def __init__(self, load: Callable[[Gpu], Network], ordinal: int, wait: Wait) -> None:
+        self.device, self.depth = f"cuda:{ordinal}", 2
+        self._launched = self._live_rows = self._prompt_length = 0
         self._in_flight: deque[list[int]] = deque()  # for each step, the `_logprobs` of its rows
-        self._logprobs = [-1] * engine.buckets.max_batch  # each row's option
         self._gpu = gpu = Gpu(ordinal)
         try:
             with gpu:
-                self._load(engine, wait, check_plans)
+                self._network = network = load(gpu)
+                self.buckets, self.vocabulary = network.buckets, network.vocabulary
+                self._entry = self.buckets.max_batch - 1
+                self._logprobs = [-1] * self.buckets.max_batch  # each row's option
+                self._buffers = Buffers(gpu, self.buckets, self.vocabulary)
+                self._sampler = Module(gpu, sampler_source(self.buckets, self.vocabulary))
+                self._events = [gpu.event(blocking=wait == "sleep") for _ in range(RING)]
+                with traced("warm-up"):
+                    self._graphs = {shape: self._capture(shape) for shape in self.buckets.shapes}
+                    network.check(self)
+                    self.depth = self._measure_depth()
         except BaseException:
             gpu.close()
             raise
@@ -62,9 +80,10 @@ class CudaExecutor:
             self._upload_chunk(tokens, start)
             self._launch(shape, self._logprobs[-1:])
 
-    def clear(self) -> None:
+    def clear(self, length: int) -> None:
+        self._prompt_length = length
         with self._gpu:
-            self._kernels.move_row(self._buffers.cache, self._entry, self._entry, 0)
+            self._network.move(self._entry, self._entry, 0)
 
     def configure(self, options: Options, prompt: Sequence[int], new: Sequence[int]) -> None:
         buffers, place = self._buffers, self._launched % RING
@@ -80,7 +99,7 @@ class CudaExecutor:
         buffers = self._buffers
         self._logprobs[target] = self._logprobs[source]
         with self._gpu:
-            self._kernels.move_row(buffers.cache, source, target, length)
+            self._network.move(source, target, length)
             for array, size in (
                 (buffers.tokens, INDEX),
                 (buffers.positions, INDEX),
@@ -101,7 +120,7 @@ class CudaExecutor:
     def read(self, output: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         array = np.empty(shape, np.float32)
         with self._gpu:
-            self._gpu.download(array, self._buffers.named[output])
+            self._gpu.download(array, self._network.outputs[output])
         return array
 
     def reset(self) -> None:
@@ -127,44 +146,22 @@ class CudaExecutor:
     def _upload_chunk(self, tokens: Sequence[int], start: int) -> None:
         place, last = self._launched % RING, len(tokens) - 1
         staged = self._buffers.chunk_ring[place : place + 1]
-        staged[0] = start, start + last, last, tokens[-1]  # the last token is also the padding
+        staged[0] = start, start + last, last, self._prompt_length, tokens[-1]  # it is the padding
         staged[0]["tokens"][: len(tokens)] = tokens
         self._gpu.upload(self._buffers.chunk, staged)
 
-    def _load(self, engine: Engine, wait: Wait, check_plans: bool) -> None:
-        gpu, shapes = self._gpu, engine.buckets.shapes
-        free = gpu.free_bytes()
-        too_big = does_not_fit(engine, f"the {gpu.name}, which has {gib(free)} free")
-        if engine.weights.bytes.size + cache_bytes(engine) > free:
-            raise too_big
-        plans = PlanCache(engine, gpu.name)
-        contexts, new = load_contexts(gpu, plans, shapes)
-        if not check_plans:
-            new = {}
-        try:
-            self._buffers = Buffers(gpu, engine)
-            # No two contexts ever run at once, so they share their working memory.
-            scratch = gpu.zeros(max(context.scratch_bytes for context in contexts.values()))
-        except OutOfMemory:
-            raise too_big from None
-        self._kernels = Kernels(gpu, engine)
-        self._events = [gpu.event(blocking=wait == "sleep") for _ in range(RING)]
-
-        with traced("warm-up"):
-            self._graphs = {s: self._capture(s, contexts[s], scratch) for s in shapes}
-            for shape in sorted(new, key=lambda shape: shape.kind == "decode"):  # prefills first
-                check_plan(self, engine, shape)
-            self.depth = self._measure_depth()
-        plans.write({s: plan._replace(kernels=contexts[s].kernels()) for s, plan in new.items()})
-
-    def _capture(self, shape: Shape, context: Context, scratch: int) -> Any:
-        gpu = self._gpu
-        context.bind(self._buffers.engine_addresses(shape), scratch)
+    def _capture(self, shape: Shape) -> Any:
+        gpu, network = self._gpu, self._network
+        run_network = network.step(shape, self._buffers.network_inputs(shape))
+        arguments = self._buffers.sampler_arguments(shape, network.outputs["logits"])
+        parts = max(1, min(PARTS, gpu.multiprocessors // shape.rows))
 
         def step() -> None:
-            context.enqueue(int(gpu.stream))
+            run_network()
             if shape.kind != "score":
-                self._kernels.sample(shape.rows, *self._buffers.sampler_addresses(shape))
+                self._sampler.launch(
+                    "sample", (parts, shape.rows, 1), THREADS, arguments, parts > 1
+                )
 
         step()  # TensorRT finishes its set-up in the first run, which cannot be captured
         graph = gpu.capture(step)
@@ -173,7 +170,7 @@ class CudaExecutor:
 
     def _measure_depth(self) -> int:
         """Run a tiny request, which also loads every kernel that one needs, and time its steps."""
-        self.clear()
+        self.clear(1)
         self.configure(Options(), [0], [])
         self.prefill(self.buckets.prefills[0], [0], 0)
         self.move(self._entry, 0, 1)

@@ -1,3 +1,6 @@
+using u32 = unsigned;
+using u64 = unsigned long long;
+
 // Copies the first `length` positions of the cache from one row to another, and zeroes the rest.
 // The grid is [any, heads, planes]. A head is [positions, HEAD_DIM] in the even planes, which hold
 // keys, and [HEAD_DIM, positions] in the odd ones. Both are copied in words of 16 bytes.

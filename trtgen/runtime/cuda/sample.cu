@@ -1,5 +1,5 @@
 // Draws each row's next token and writes it where the engine reads it. sampling.py is the reference.
-// The constants in capitals that are not defined here come from kernels.py.
+// The constants in capitals that are not defined here come from buffers.py.
 
 struct Sampler {
   u64 seed;

@@ -1,0 +1,103 @@
+"""A GPT-2 or GPTBigCode model as people export it: constant weights and one growing past."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.helper import np_dtype_to_tensor_dtype
+
+from trtgen.engine import tensorrt
+from trtgen.graph.builder import FLOAT32, Graph, Value
+from trtgen.models.checkpoint import Checkpoint
+from trtgen.models.spec import Spec
+
+
+def past_shape(spec: Spec, time: int | str, batch: int | str = 1) -> tuple[int | str, ...]:
+    return 2 * spec.layers, batch, spec.kv_heads, time, spec.head_dim
+
+
+def export(checkpoint: Checkpoint, dtype: np.dtype, path: Path) -> None:
+    spec, graph = checkpoint.spec, Graph("usual")
+    if spec.rope or spec.activation != "gelu_tanh":
+        raise ValueError("The hand-written loop runs GPT-2 and GPTBigCode models only.")
+    heads, kv_heads, dim = spec.heads, spec.kv_heads, spec.head_dim
+
+    def constant(array: np.ndarray, kind: np.dtype = dtype) -> Value:
+        initializers = graph.model.graph.initializer
+        tensor = initializers.add(name=f"weight{len(initializers)}", dims=array.shape)
+        tensor.data_type, tensor.data_location = np_dtype_to_tensor_dtype(kind), tensor.EXTERNAL
+        tensor.external_data.add(key="location", value=tensor.name)  # ONNX itself ends at 2 GB
+        np.ascontiguousarray(array, kind).tofile(path.with_name(tensor.name))
+        return Value(graph, tensor.name, kind)
+
+    def linear(x: Value, module: str) -> Value:
+        weight, bias = (checkpoint.read(f"{module}.{part}") for part in ("weight", "bias"))
+        return x.op("Gemm", constant(weight), constant(bias), transB=1)
+
+    def norm(x: Value, module: str) -> Value:
+        affine = (constant(checkpoint.read(f"{module}.{p}"), FLOAT32) for p in ("weight", "bias"))
+        x = x.cast(FLOAT32).op("LayerNormalization", *affine, epsilon=spec.norm_epsilon)
+        return x.cast(dtype)
+
+    def by_token(x: Value, *rest: int) -> Value:
+        return x.op("Reshape", ids.op("Shape").concat(0, graph.constant(rest)))
+
+    ids, positions = (
+        graph.input(n, np.int64, ["batch", "new"]) for n in ("input_ids", "position_ids")
+    )
+    mask = graph.input("attention_mask", np.int64, ["batch", "total"])
+    past = graph.input("past", dtype, past_shape(spec, "old", "batch"))
+
+    zero, one = graph.constant(0), graph.constant(1)
+    total = mask.op("Shape").take(one)
+    queries_at = (total - ids.op("Shape").take(one)).op("Range", total, one)
+    causal = zero.op("Range", total, one).op("LessOrEqual", queries_at.expand(1), dtype=bool)
+    visible = causal.op("And", mask.cast(bool).expand(1).expand(1))
+
+    x = constant(checkpoint.read("embedding.weight")).take(ids)
+    x += constant(checkpoint.read("position_embedding.weight")).take(positions)
+    x, present = x.reshape(-1, spec.hidden), []
+    for index in range(spec.layers):
+        layer = f"layers.{index}"
+        qkv = linear(norm(x, f"{layer}.attention_norm"), f"{layer}.qkv")
+        qkv = by_token(qkv, heads + 2 * kv_heads, dim).transpose(0, 2, 1, 3)
+        for part in (0, 1):
+            new = qkv.slice(1, heads + part * kv_heads, heads + (part + 1) * kv_heads)
+            present.append(past.take(graph.constant(2 * index + part)).concat(2, new))
+        keys, values = present[-2:]
+        queries = qkv.slice(1, 0, heads) * spec.attention_scales[index]
+        scores = queries.op("MatMul", keys.transpose(0, 1, 3, 2))
+        scores = visible.op("Where", scores, graph.constant(-1e4, dtype), dtype=dtype)
+        mixed = scores.op("Softmax", axis=-1).op("MatMul", values).transpose(0, 2, 1, 3)
+        x += linear(mixed.reshape(-1, heads * dim), f"{layer}.out")
+        up = linear(norm(x, f"{layer}.mlp_norm"), f"{layer}.up")
+        x += linear(up.op("Gelu", approximate="tanh"), f"{layer}.down")
+    head = constant(checkpoint.read("embedding.weight" if spec.tied else "head.weight"))
+    logits = by_token(norm(x, "final_norm").op("Gemm", head, transB=1), spec.vocabulary)
+    graph.output(logits.op("Identity", name="logits"), ["batch", "new", spec.vocabulary])
+    first, *others = (tensor.expand(0) for tensor in present)
+    graph.output(
+        first.op("Concat", *others, name="present", axis=0), past_shape(spec, "total", "batch")
+    )
+    onnx.save(graph.model, path)
+
+
+def build_plan(path: Path, spec: Spec, prompt: int, total: int) -> bytes:
+    """One profile for a prompt and one for single tokens, as that is the fastest."""
+    trt = tensorrt.library()
+    logger = trt.Logger(trt.Logger.ERROR)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser, config = trt.OnnxParser(network, logger), builder.create_builder_config()
+    if not parser.parse_from_file(str(path)):
+        raise RuntimeError(parser.get_error(0).desc())
+    for new, olds in (prompt, [1, 1, total - prompt]), (1, [1, (prompt + total) // 2, total - 1]):
+        profile = builder.create_optimization_profile()
+        for name in ("input_ids", "position_ids"):
+            profile.set_shape(name, *[(1, new)] * 3)
+        profile.set_shape("attention_mask", *((1, old + new) for old in olds))
+        profile.set_shape("past", *(past_shape(spec, old) for old in olds))
+        config.add_optimization_profile(profile)
+    if (plan := builder.build_serialized_network(network, config)) is None:
+        raise RuntimeError("TensorRT could not build the engine.")
+    return bytes(plan)

@@ -1,0 +1,243 @@
+"""Users' own exports, on a tiny one with a stacked past. test_real_models.py runs Optimum's."""
+
+from contextlib import closing
+from copy import deepcopy
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from tests.checkpoints import assert_greedy, logits_of, random_tokens, save, tiny_model
+from trtgen import Generator, TrtgenError
+from trtgen.engine import compiler, tensorrt
+from trtgen.engine.export import Export
+from trtgen.engine.export_plan import profiles_for
+from trtgen.graph.builder import DTYPES
+from trtgen.graph.shapes import Shape
+from trtgen.models.checkpoint import Checkpoint
+from trtgen.runtime.replay import relative_error
+
+import usual_export
+
+SMALL = {"max_context": 40, "max_batch": 1}
+
+
+@pytest.fixture(scope="module")
+def original():
+    return tiny_model("gpt2")
+
+
+@pytest.fixture(scope="module")
+def source(original, tmp_path_factory):
+    return Checkpoint(str(save(original, tmp_path_factory.mktemp("modèle exporté"))))
+
+
+@pytest.fixture(scope="module")
+def path(source):
+    usual_export.export(source, DTYPES["float32"], source.folder / "model.onnx")
+    return source.folder / "model.onnx"
+
+
+@pytest.fixture(scope="module")
+def generator(path, device):
+    with Generator(path, device, max_context=300, max_batch=3) as generator:
+        yield generator
+
+
+def edited(path, folder, edit):
+    edit((proto := onnx.load(path)).graph)
+    onnx.save(proto, folder / "edited.onnx")
+    return folder / "edited.onnx"
+
+
+def replace_input(graph, name, *nodes):
+    """What read the input `name` reads the last of `nodes`."""
+    for node in graph.node:
+        node.input[:] = [nodes[-1].output[0] if x == name else x for x in node.input]
+    for node in reversed(nodes):
+        graph.node.insert(0, node)
+
+
+def constant(name, value):
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.array(value)))
+
+
+def value(graph, name):
+    return next(x for x in (*graph.input, *graph.output) if x.name == name)
+
+
+@pytest.mark.parametrize("length", [1, 127, 128, 129, 250, 257, 299])
+def test_cached_steps_equal_a_fresh_pass(generator, original, length):
+    prompt = random_tokens(length)
+    assert relative_error(generator.logits(prompt), logits_of(original, prompt)) < 1e-4
+    result = generator.generate(prompt, max_new_tokens=12)
+    assert len(result.token_ids) == min(12, 300 - length)
+    assert_greedy(original, prompt, result.token_ids)
+
+
+def test_rows_that_come_and_go(generator, original):
+    prompts = [random_tokens(length, length) for length in (3, 295, 40, 250, 1, 290, 9)]
+    for prompt, result in zip(prompts, generator.generate(prompts, max_new_tokens=14), strict=True):
+        assert_greedy(original, prompt, result.token_ids)
+
+
+def test_limits_come_from_the_config_beside_the_file(path):
+    with Generator(path, "cpu") as generator:
+        assert (generator.max_context, generator.max_batch) == (600, 4)
+    with pytest.raises(ValueError, match="max_context must be a whole number from 2 to 600"):
+        Generator(path, "cpu", max_context=601)
+
+
+def test_other_types_and_only_the_last_logits(source, original, device, tmp_path):
+    def edit(graph):
+        for name, kind in ("input_ids", TensorProto.INT32), ("attention_mask", TensorProto.FLOAT16):
+            value(graph, name).type.tensor_type.elem_type = kind
+            cast = helper.make_node("Cast", [name], [f"{name}64"], to=TensorProto.INT64)
+            replace_input(graph, name, cast)
+        next(node for node in graph.node if node.output == ["logits"]).output[0] = "all"
+        last = helper.make_node("Gather", ["all", "last"], ["logits"], axis=1)
+        graph.node.extend([constant("last", -1), last])
+        del value(graph, "logits").type.tensor_type.shape.dim[1]
+
+    usual_export.export(source, DTYPES["float16"], tmp_path / "half.onnx")
+    prompt = random_tokens(9)
+    with Generator(edited(tmp_path / "half.onnx", tmp_path, edit), device, **SMALL) as generator:
+        assert relative_error(generator.logits(prompt), logits_of(original, prompt)) < 1e-2
+        assert generator.generate(prompt, max_new_tokens=1).token_ids == [
+            generator.logits(prompt)[-1].argmax()
+        ]
+
+
+def no_positions(graph):
+    graph.input.remove(value(graph, "position_ids"))
+
+
+def an_unknown_input(graph):
+    graph.input.append(helper.make_tensor_value_info("use_cache_branch", TensorProto.BOOL, [1]))
+
+
+def a_fixed_past(graph):
+    for axis in value(graph, "past").type.tensor_type.shape.dim:
+        axis.dim_value = axis.dim_value or 1
+
+
+def a_mask_that_is_ignored(graph):
+    ones = helper.make_node("Max", ["attention_mask", "one"], ["ones"])
+    replace_input(graph, "attention_mask", constant("one", 1), ones)
+
+
+def positions_from_the_length_of_the_past(graph):
+    replace_input(
+        graph,
+        "position_ids",
+        constant("one", 1),
+        helper.make_node("Min", ["position_ids", "one"], ["small"]),
+        helper.make_node("Shape", ["past"], ["old"], start=3, end=4),
+        helper.make_node("Add", ["small", "old"], ["guessed"]),
+    )
+
+
+def a_sliding_window(graph):
+    index, causal = next((n, x) for n, x in enumerate(graph.node) if x.op_type == "LessOrEqual")
+    (columns, queries), (name,) = causal.input, causal.output
+    causal.output[0] = "before"
+    nodes = (
+        constant("window", 20),
+        helper.make_node("Add", [columns, "window"], ["reach"]),
+        helper.make_node("Greater", ["reach", queries], ["near"]),
+        helper.make_node("And", ["before", "near"], [name]),
+    )
+    for node in reversed(nodes):
+        graph.node.insert(index + 1, node)
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (no_positions, "needs an input position_ids"),
+        (an_unknown_input, "use_cache_branch is not a past"),
+        (a_fixed_past, "needs one for time"),
+        (a_mask_that_is_ignored, "attention_mask does not hide"),
+        (positions_from_the_length_of_the_past, "ignores position_ids"),
+        (a_sliding_window, "sliding window"),
+    ],
+)
+def test_an_export_that_cannot_be_driven_is_refused(path, edit, reason, device, tmp_path):
+    with pytest.raises(TrtgenError, match=f"{reason}.*optimum-cli export"):
+        Generator(edited(path, tmp_path, edit), device, **SMALL)
+
+
+def test_profiles_set_the_limits(path):
+    export = Export(path, None, None, None)
+    signature = export.read_onnx(path)
+    least, most = (signature.input_shapes(Shape("prefill", *s)) for s in [(1, 1, 2), (2, 50, 400)])
+    profile = {name: (least[name], most[name]) for name in least}
+    buckets = export.buckets(signature, [profile])
+    assert (buckets.max_batch, buckets.max_context, buckets.chunk) == (2, 351, 50)
+    with pytest.raises(TrtgenError, match=r"no profile .*attention_mask \[1, 500\].*Lower max_con"):
+        Export(path, None, 500, None).buckets(signature, [profile])
+    prompts_only = deepcopy(profile) | {"input_ids": ((1, 8), (1, 50))}
+    with pytest.raises(TrtgenError, match=r"no profile of it allows input_ids \[1, 1\]"):
+        export.buckets(signature, [prompts_only])
+
+
+def test_files_and_arguments_that_cannot_be_used(path, tiny_engine, tmp_path):
+    (tmp_path / "cut.onnx").write_bytes(path.read_bytes()[:999])
+    (tmp_path / "alone.onnx").write_bytes(path.read_bytes())
+    (tmp_path / "model.engine").write_bytes(b"plan")
+    for name, message in {
+        "absent.onnx": "no file",
+        "cut.onnx": "not a whole ONNX file",
+        "alone.onnx": "keeps weights in .*weight.*missing",
+        "model.engine": "only on a GPU",
+    }.items():
+        with pytest.raises(TrtgenError, match=message):
+            Generator(tmp_path / name, "cpu")
+    with pytest.raises(ValueError, match="tokenizer must be"):
+        Generator(path, "cpu", tokenizer=5)
+    with pytest.raises(ValueError, match="are for ONNX files"):
+        Generator(tiny_engine, "cpu", max_context=8)
+
+
+def test_the_plan_and_the_kernels_build_for_optimums_export(optimum_export):
+    pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
+    from trtgen.runtime.cuda.export import kernel_source
+
+    export = Export(optimum_export, None, None, None)
+    signature = export.read_onnx(optimum_export)
+    buckets = export.buckets(signature, [signature.anything])
+    assert compiler.compile_file(optimum_export, profiles_for(signature, buckets), "")
+    assert b"move_row" in kernel_source(signature, buckets).compile(90)
+
+
+@pytest.fixture(scope="module")
+def plan(path, source):
+    path.with_suffix(".engine").write_bytes(usual_export.build_plan(path, source.spec, 16, 50))
+    return path.with_suffix(".engine")
+
+
+@pytest.mark.gpu
+def test_a_plan_file_and_an_engine_object(plan, original):
+    from trtgen.runtime.cuda.driver import Gpu
+
+    trt, prompt = tensorrt.library(), random_tokens(37)
+    with closing(Gpu(0)) as gpu, gpu:
+        runtime = trt.Runtime(trt.Logger())
+        engine = runtime.deserialize_cuda_engine(plan.read_bytes())
+        for given in (plan, plan, engine, engine):  # the second times: cached, and still usable
+            with Generator(given, "cuda") as generator:
+                assert (generator.max_context, generator.max_batch) == (50, 1)
+                assert_greedy(original, prompt, generator.generate(prompt).token_ids)
+        del given, engine
+
+
+@pytest.mark.gpu
+def test_a_profile_that_is_too_small_and_a_plan_of_another_version(plan, tmp_path):
+    with pytest.raises(TrtgenError, match="no profile"):
+        Generator(plan, "cuda", max_context=51)
+    content = bytearray(plan.read_bytes())
+    content[8] -= 1  # the header's version of the format
+    (tmp_path / "old.engine").write_bytes(content)
+    with pytest.raises(TrtgenError, match="runs only on the TensorRT flavour and version"):
+        Generator(tmp_path / "old.engine", "cuda")

@@ -1,0 +1,138 @@
+"""A user's own export, and the fixed shapes that it is driven in."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from trtgen.engine.build import DEFAULT_CONTEXT, MAX_BATCH
+from trtgen.engine.signature import DYNAMIC, Profile, Signature, Tensor, cannot_drive
+from trtgen.errors import ArgumentError, TrtgenError, whole_number
+from trtgen.graph.shapes import Buckets, Shape
+from trtgen.models.conventions import conventions_of, read_conventions
+from trtgen.models.source import SMALL_FILES, locate, read_json
+
+SUFFIXES = (".onnx", ".engine", ".plan", ".trt")
+UNKNOWN_CONTEXT, DEFAULT_BATCH, LONGEST_CHUNK = 1024, 4, 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportBuckets(Buckets):
+    """A window holds the past and then the new tokens, and prompts come in chunks of one size."""
+
+    chunk: int
+
+    @property
+    def capacity(self) -> int:
+        return self.max_context
+
+    @cached_property
+    def prefills(self) -> list[Shape]:
+        return [Shape("prefill", 1, self.chunk, window) for window in self.windows]
+
+    @property
+    def score(self) -> Shape:
+        return Shape("score", 1, self.chunk, self.capacity)
+
+    def prefill(self, start: int, length: int) -> Shape:
+        return next(s for s in self.prefills if s.window >= min(start + self.chunk, self.capacity))
+
+
+def is_export(model: object) -> bool:
+    if isinstance(model, str | os.PathLike):
+        return Path(model).suffix.lower() in SUFFIXES and not os.path.isdir(model)  # noqa: PTH112
+    return hasattr(model, "create_execution_context")
+
+
+class Export:
+    """`model` is an ONNX file, a plan file or an ICudaEngine. The rest is as in Generator."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, max_context: int | None, max_batch: int | None
+    ) -> None:
+        is_file = isinstance(model, str | os.PathLike)
+        self.path = Path(model).expanduser().absolute() if is_file else None
+        self.engine: Any = None if is_file else model
+        if self.path and not self.path.is_file():
+            raise TrtgenError(f"There is no file {self.path}.")
+        self.onnx = self.path if self.path and self.path.suffix.lower() == ".onnx" else None
+        self.files = [self.path] if self.path else []  # all that the model is read from
+        self._context = max_context
+        self._batch = max_batch
+
+        folders = [self.path.parent] if self.path else []
+        if isinstance(tokenizer, str | os.PathLike):
+            folders.append(locate(os.fspath(tokenizer), SMALL_FILES))
+        elif tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
+            raise ArgumentError(
+                "tokenizer must be a hub id, a folder or a transformers tokenizer, "
+                f"not {tokenizer!r:.80}."
+            )
+        if hasattr(tokenizer, "backend_tokenizer") or not folders:
+            self.conventions = conventions_of("The tokenizer", tokenizer, [])
+        else:
+            self.conventions = read_conventions(str(tokenizer or folders[0]), folders[-1])
+
+        self._limit = _position_limit([folder / "config.json" for folder in folders])
+        if max_context is not None:
+            self._context = whole_number("For this model, max_context", max_context, 2, self._limit)
+        if max_batch is not None:
+            self._batch = whole_number("max_batch", max_batch, 1, MAX_BATCH)
+
+    def read_onnx(self, path: Path) -> Signature:
+        try:
+            graph = onnx.load(path, load_external_data=False).graph
+        except Exception as error:  # protobuf's own classes, among others
+            raise TrtgenError(f"{path} is not a whole ONNX file: {error}") from error
+        entries = (entry for weight in graph.initializer for entry in weight.external_data)
+        self.files += sorted({path.parent / e.value for e in entries if e.key == "location"})
+        if missing := next((file for file in self.files if not file.exists()), None):
+            raise TrtgenError(f"{path} keeps weights in {missing}, which is missing.")
+        weights = {weight.name for weight in graph.initializer}
+        inputs = {x.name: _tensor(x) for x in graph.input if x.name not in weights}
+        return Signature(inputs, {x.name: _tensor(x) for x in graph.output})
+
+    def buckets(self, signature: Signature, profiles: list[Profile]) -> ExportBuckets:
+        """The limits that were asked for, or else the widest that the profiles allow."""
+
+        def fit(*shapes: Shape) -> bool:
+            return all(signature.find_profile(shape, profiles) is not None for shape in shapes)
+
+        lengths = range(min(self._limit or UNKNOWN_CONTEXT, DEFAULT_CONTEXT), 1, -1)
+        context = self._context or next((n for n in lengths if fit(Shape("decode", 1, 1, n))), 2)
+        batches = range(DEFAULT_BATCH if signature.takes_batches else 1, 0, -1)
+        candidates = (ExportBuckets(rows, context, chunk=1) for rows in batches)
+        batch = self._batch or next((b.max_batch for b in candidates if fit(*b.decodes)), 1)
+        if batch > 1 and not signature.takes_batches:
+            raise cannot_drive("its past has no dynamic batch axis", "Use max_batch=1.")
+
+        for chunk in range(min(LONGEST_CHUNK, context - 1) if signature.takes_chunks else 1, 0, -1):
+            if fit(*(buckets := ExportBuckets(batch, context, chunk=chunk)).prefills):
+                break
+        if needed := next((shape for shape in buckets.shapes if not fit(shape)), None):
+            sizes = list(signature.input_shapes(needed).items())[:4]
+            raise cannot_drive(
+                f"no profile of it allows {', '.join(f'{n} {list(size)}' for n, size in sizes)}",
+                "Lower max_context or max_batch, build it with a profile that starts at one new "
+                "token and a past of one, or give trtgen an ONNX file with dynamic axes.",
+            )
+        return buckets
+
+
+def _tensor(value: onnx.ValueInfoProto) -> Tensor:
+    kind = value.type.tensor_type
+    if not kind.elem_type:
+        raise cannot_drive(f"{value.name} is not a tensor")
+    size = tuple(axis.dim_value if axis.dim_value > 0 else DYNAMIC for axis in kind.shape.dim)
+    return Tensor(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type), size)
+
+
+def _position_limit(paths: list[Path]) -> int | None:
+    """From the first config that is there. An export's sliding window would count unused past."""
+    config = next((read_json(path) for path in paths if path.exists()), {})
+    names = ["n_positions", "max_position_embeddings", "original_max_position_embeddings"]
+    names += ["sliding_window"] if config.get("use_sliding_window", True) else []
+    return min((config[name] for name in names if isinstance(config.get(name), int)), default=None)

@@ -1,0 +1,60 @@
+"""Getting a user's export onto the GPU: as it is if it is an engine, or else by building it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from trtgen.engine import compiler
+from trtgen.engine.build import default_folder
+from trtgen.engine.export import Export
+from trtgen.engine.plans import PlanCache
+from trtgen.engine.signature import Profile, Signature
+from trtgen.engine.tensorrt import Loaded, Plan, Rejected
+from trtgen.errors import TrtgenError
+from trtgen.graph.shapes import Buckets
+from trtgen.reporting import log
+
+
+def load_export(export: Export, gpu_name: str, gpu_uuid: str) -> tuple[Loaded, Callable[[], None]]:
+    """The engine, and a function that saves what was compiled, for when it has proved right."""
+    if export.path is None:
+        return Loaded(Plan(export.engine)), lambda: None
+    profiles: list[Profile] = []
+    if export.onnx:
+        signature = export.read_onnx(export.onnx)
+        profiles = profiles_for(signature, export.buckets(signature, [signature.anything]))
+    states = [(file.stat().st_size, file.stat().st_mtime_ns) for file in export.files]
+    recipe = repr((states, profiles)).encode()
+    cache = PlanCache(default_folder(str(export.path)), gpu_name, {"export": recipe})
+
+    if cached := cache.read("export"):
+        with suppress(TrtgenError):  # such as after a change of driver
+            return Loaded(Plan(cached.engine or _read(export.path), cached.kernels)), lambda: None
+    if export.onnx:
+        log.warning(f"Building a TensorRT engine for {export.path}, which is then kept.")
+    built = compiler.compile_file(export.onnx, profiles, gpu_uuid) if export.onnx else b""
+    try:
+        loaded = Loaded(Plan(built or _read(export.path)))
+    except Rejected as error:
+        raise TrtgenError(
+            f"{export.path}: {error.args[0]}\nA plan runs only on the TensorRT flavour and version "
+            "that built it. Install that one, build it again with this one, or give trtgen its "
+            "ONNX file."
+        ) from error
+    return loaded, lambda: cache.write({"export": Plan(built, loaded.kernels())})
+
+
+def profiles_for(signature: Signature, buckets: Buckets) -> list[Profile]:
+    """One for single tokens and one for chunks. TensorRT is much slower with one for both."""
+    profiles = []
+    for shapes in (buckets.decodes, buckets.prefills):
+        least, most = signature.input_shapes(shapes[0]), signature.input_shapes(shapes[-1])
+        profiles.append({name: (least[name], most[name]) for name in least})
+    return profiles
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise TrtgenError(f"Cannot read {path}: {error}") from error

@@ -1,0 +1,126 @@
+"""The tensors of a user's export, whose cache grows: a past in, a longer present out."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from trtgen.errors import TrtgenError
+from trtgen.graph.builder import DTYPES, DType
+from trtgen.graph.shapes import Shape
+
+IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
+DYNAMIC = -1
+WAY_OUT = (
+    "Export it with `optimum-cli export onnx --task text-generation-with-past`, "
+    "or give trtgen the checkpoint instead."
+)
+
+Size = tuple[int, ...]
+Profile = dict[str, tuple[Size, Size]]  # the least and the most that each input may be
+
+
+class Tensor(NamedTuple):
+    dtype: DType
+    size: Size
+
+
+class Past(NamedTuple):
+    """A cache tensor. Whatever its axes are, they fold to [outer, rows, inner, time, width]."""
+
+    name: str
+    present: str
+    dtype: DType
+    size: Size
+    outer: int
+    inner: int
+    width: int
+
+    def sized(self, rows: int, time: int) -> Size:
+        free = [rows, time][-self.size.count(DYNAMIC) :]
+        return tuple(free.pop(0) if n == DYNAMIC else n for n in self.size)
+
+
+def cannot_drive(reason: str, way_out: str = WAY_OUT) -> TrtgenError:
+    return TrtgenError(f"trtgen cannot drive this export: {reason}. {way_out}")
+
+
+class Signature:
+    def __init__(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+        self.inputs, self.outputs = inputs, outputs
+        for name, why in {
+            IDS: "to take tokens",
+            MASK: "to hide the unused part of a past of fixed length",
+            POSITIONS: "as the length of a fixed past does not tell a token's position",
+        }.items():
+            if name not in inputs or len(inputs[name].size) != 2:
+                raise cannot_drive(f"it needs an input {name} of [batch, tokens], {why}")
+            if name != MASK and inputs[name].dtype not in ("int32", "int64"):
+                raise cannot_drive(f"{name} is {inputs[name].dtype}, not int32 or int64")
+        logits = outputs.get(LOGITS)
+        if logits is None or len(logits.size) not in (2, 3) or logits.size[-1] == DYNAMIC:
+            raise cannot_drive(f"it needs an output {LOGITS} whose last axis has a fixed size")
+        if logits.dtype not in DTYPES.values():
+            raise cannot_drive(f"its logits are {logits.dtype}, not one of {', '.join(DTYPES)}")
+        self.vocabulary = logits.size[-1]
+        # Without every token's logits, the last real token of a padded chunk has none.
+        self.takes_chunks = len(logits.size) == 3 and logits.size[1] != 1
+
+        names = [name for name in inputs if name not in (IDS, MASK, POSITIONS)]
+        if not names:
+            raise cannot_drive("it has no input for a past")
+        self.pasts = [self._past(name, alone=len(names) == 1) for name in names]
+        self.takes_batches = all(past.size.count(DYNAMIC) == 2 for past in self.pasts)
+
+    @property
+    def anything(self) -> Profile:
+        """The limits of the graph itself, before a profile narrows them."""
+        return {
+            name: (tuple(map(abs, size)), tuple(2**31 if n == DYNAMIC else n for n in size))
+            for name, (_, size) in self.inputs.items()
+        }
+
+    def input_shapes(self, shape: Shape) -> dict[str, Size]:
+        """The past and the new tokens together fill the shape's window."""
+        _, rows, tokens, window = shape
+        sizes: dict[str, Size] = {IDS: (rows, tokens), POSITIONS: (rows, tokens)}
+        sizes[MASK] = rows, window
+        return sizes | {past.name: past.sized(rows, window - tokens) for past in self.pasts}
+
+    def find_profile(self, shape: Shape, profiles: list[Profile]) -> int | None:
+        sizes = self.input_shapes(shape)
+        for index, profile in enumerate(profiles):
+            axes = (
+                axis for name in sizes for axis in zip(sizes[name], *profile[name], strict=True)
+            )
+            if all(least <= n <= most for n, least, most in axes):
+                return index
+        return None
+
+    def check_outputs(self, shape: Shape, sizes: Mapping[str, Size]) -> None:
+        _, rows, tokens, window = shape
+        expected = {past.present: past.sized(rows, window) for past in self.pasts}
+        expected[LOGITS] = *(rows, tokens)[: len(sizes[LOGITS]) - 1], self.vocabulary
+        for name, size in expected.items():
+            if sizes[name] != size:
+                raise cannot_drive(
+                    f"for a past of {window - tokens} and {tokens} new tokens, {name} is "
+                    f"{list(sizes[name])} and not {list(size)}"
+                )
+
+    def _past(self, name: str, alone: bool) -> Past:
+        dtype, size = self.inputs[name]
+        others = [output for output in self.outputs if output != LOGITS]
+        guesses = [name.replace("past_key_values", "present"), name.replace("past", "present")]
+        guesses += others if alone and len(others) == 1 else []
+        present = next((guess for guess in guesses if guess in others), None)
+        if present is None or self.outputs[present].dtype != dtype:
+            raise cannot_drive(f"its input {name} is not a past with a matching present")
+        free = [axis for axis, n in enumerate(size) if n == DYNAMIC]
+        if len(free) not in (1, 2):
+            raise cannot_drive(
+                f"{name} is {list(size)}, where -1 is a dynamic axis. It needs one for time, and "
+                "may have one before that for the batch"
+            )
+        batch, time = free if len(free) == 2 else (-1, *free)
+        parts = size[: max(batch, 0)], size[batch + 1 : time], size[time + 1 :]
+        return Past(name, present, dtype, size, *map(math.prod, parts))

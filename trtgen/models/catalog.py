@@ -1,0 +1,48 @@
+"""The families by `model_type`, and which of them a config belongs to."""
+
+from importlib import import_module
+from typing import Any
+
+from trtgen.errors import TrtgenError
+from trtgen.models.family import Family, unsupported
+from trtgen.models.spec import Spec
+
+MODULES = (
+    *("gemma2", "gemma3", "gpt2", "gpt_bigcode", "gpt_neox", "llama"),
+    *("mistral", "opt", "phi3", "qwen2", "qwen3", "starcoder2"),
+)
+FAMILIES: dict[str, Family] = {n: import_module(f"{__package__}.{n}").FAMILY for n in MODULES}
+FAMILIES["gemma3_text"] = FAMILIES["gemma3"]
+
+
+def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
+    model_type = config.get("model_type")
+    architectures = config.get("architectures") or []
+    name = f"{', '.join(architectures) or 'this model'} (model_type {model_type!r})"
+    if config.get("is_encoder_decoder"):
+        raise TrtgenError(f"trtgen runs decoder-only models, and {name} is an encoder-decoder.")
+    family = FAMILIES.get(str(model_type))
+    if family is None or not set(architectures) <= set(family.architectures):
+        known = ", ".join(FAMILIES[module].architectures[0] for module in MODULES)
+        raise TrtgenError(f"trtgen cannot run {name}. It runs {known}.")
+    if quantization := config.get("quantization_config") or config.get("quantization"):
+        raise TrtgenError(
+            f"The checkpoint is quantized ({quantization!r:.200}). Use its unquantized original."
+        )
+    if config.get("is_causal") is False:
+        raise unsupported("is_causal", False)
+    # Phi-3's checkpoints still name the code that has since moved into transformers.
+    code = (config.get("auto_map") or {}).get("AutoModelForCausalLM")
+    if code and not str(code).endswith("modeling_phi3.Phi3ForCausalLM"):
+        raise TrtgenError(
+            "The checkpoint's config.json names its own model code in auto_map, which trtgen never "
+            "runs. If that code computes what transformers' class does, remove auto_map."
+        )
+
+    from transformers import CONFIG_MAPPING
+
+    try:
+        parsed = CONFIG_MAPPING[str(model_type)].from_dict(dict(config))
+    except Exception as error:  # its validators share no narrower class
+        raise TrtgenError(f"The checkpoint's config.json is not valid: {error}") from error
+    return family, family.describe(parsed)

@@ -1,0 +1,32 @@
+"""Gemma 3: Gemma 2 with normed queries and keys, and another rotation in the sliding layers.
+
+Of a checkpoint that also takes images, this is the text model.
+"""
+
+from dataclasses import replace
+
+from trtgen.models import gemma2, qwen3
+from trtgen.models.family import Config, refuse
+from trtgen.models.rope import read_rope
+from trtgen.models.spec import Spec
+
+
+def describe(config: Config) -> Spec:
+    text = config.get_text_config()
+    refuse(text, "attn_logit_softcapping")
+    if text is not config:
+        refuse(text, "final_logit_softcapping")
+    full, sliding = (
+        read_rope(text, layer_type=f"{kind}_attention") for kind in ("full", "sliding")
+    )
+    spec = gemma2.like_gemma(text, full, sliding_rope=sliding, qk_norm=True)
+    return replace(spec, tied=config.tie_word_embeddings)
+
+
+FAMILY = replace(
+    gemma2.FAMILY,
+    architectures=("Gemma3ForCausalLM", "Gemma3TextModel", "Gemma3ForConditionalGeneration"),
+    describe=describe,
+    prefixes=("model.", "language_model.", "language_model.model.", "model.language_model."),
+    modules={**gemma2.FAMILY.modules, **qwen3.QK_NORMS},
+)

@@ -1,0 +1,39 @@
+"""GPT-NeoX and Pythia: attention beside the MLP, and partial rotation."""
+
+from trtgen.models.family import Config, Family, activation, split_heads, usual_fields
+from trtgen.models.rope import read_rope
+from trtgen.models.spec import Spec
+
+
+def describe(config: Config) -> Spec:
+    return Spec(
+        **usual_fields(config),
+        block="parallel" if config.use_parallel_residual else "pre_norm",
+        norm="layer",
+        norm_epsilon=config.layer_norm_eps,
+        qkv_bias=config.attention_bias,
+        out_bias=config.attention_bias,
+        rope=read_rope(config, partial=True),
+        intermediate=config.intermediate_size,
+        activation=activation(config, "hidden_act"),
+        mlp_bias=True,
+    )
+
+
+FAMILY = Family(
+    architectures=("GPTNeoXForCausalLM", "GPTNeoXModel"),
+    describe=describe,
+    arrange=split_heads,
+    prefixes=("gpt_neox.",),
+    modules={
+        "embedding": ["embed_in"],
+        "layers.{}.attention_norm": ["layers.{}.input_layernorm"],
+        "layers.{}.qkv": ["layers.{}.attention.query_key_value"],
+        "layers.{}.out": ["layers.{}.attention.dense"],
+        "layers.{}.mlp_norm": ["layers.{}.post_attention_layernorm"],
+        "layers.{}.up": ["layers.{}.mlp.dense_h_to_4h"],
+        "layers.{}.down": ["layers.{}.mlp.dense_4h_to_h"],
+        "final_norm": ["final_layer_norm"],
+        "head": ["embed_out"],
+    },
+)

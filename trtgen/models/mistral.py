@@ -1,0 +1,19 @@
+"""Mistral: Llama with a sliding window."""
+
+from dataclasses import replace
+
+from trtgen.models import llama
+from trtgen.models.family import Config, sliding_fields
+from trtgen.models.rope import read_rope
+from trtgen.models.spec import Spec
+
+
+def describe(config: Config) -> Spec:
+    return llama.like_llama(
+        config, read_rope(config), qkv_bias=False, out_bias=False, **sliding_fields(config)
+    )
+
+
+FAMILY = replace(
+    llama.FAMILY, architectures=("MistralForCausalLM", "MistralModel"), describe=describe
+)

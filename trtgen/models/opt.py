@@ -1,0 +1,53 @@
+"""OPT. The 350M model has its norms after each branch, and a narrower embedding."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from trtgen.models.family import Config, Family, activation, usual_fields
+from trtgen.models.spec import Spec
+
+
+def describe(config: Config) -> Spec:
+    width = config.word_embed_proj_dim
+    return Spec(
+        **usual_fields(config),
+        embedding_width=None if width == config.hidden_size else width,
+        block="pre_norm" if config.do_layer_norm_before else "post_norm",
+        norm="layer",
+        norm_epsilon=1e-5,
+        norm_gain="weight" if config.layer_norm_elementwise_affine else "none",
+        final_norm=config.do_layer_norm_before and not config._remove_final_layer_norm,
+        qkv_bias=config.enable_bias,
+        out_bias=config.enable_bias,
+        intermediate=config.ffn_dim,
+        activation=activation(config, "activation_function"),
+        mlp_bias=config.enable_bias,
+    )
+
+
+def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+    """Positions are counted from 2."""
+    return tensor[2:] if name == "position_embedding.weight" else tensor
+
+
+FAMILY = Family(
+    architectures=("OPTForCausalLM", "OPTModel"),
+    describe=describe,
+    arrange=arrange,
+    prefixes=("model.decoder.", "decoder."),
+    modules={
+        "embedding": ["embed_tokens"],
+        "position_embedding": ["embed_positions"],
+        "project_in": ["project_in"],
+        "layers.{}.attention_norm": ["layers.{}.self_attn_layer_norm"],
+        "layers.{}.qkv": [f"layers.{{}}.self_attn.{part}_proj" for part in "qkv"],
+        "layers.{}.out": ["layers.{}.self_attn.out_proj"],
+        "layers.{}.mlp_norm": ["layers.{}.final_layer_norm"],
+        "layers.{}.up": ["layers.{}.fc1"],
+        "layers.{}.down": ["layers.{}.fc2"],
+        "final_norm": ["final_layer_norm"],
+        "project_out": ["project_out"],
+        "head": ["lm_head"],
+    },
+)

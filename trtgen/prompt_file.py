@@ -1,0 +1,77 @@
+"""Many prompts from a file or standard input, one on each line."""
+
+import io
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trtgen.errors import ArgumentError, TrtgenError
+from trtgen.generator import Generator
+from trtgen.reporting import progress
+from trtgen.results import Result
+from trtgen.runtime.options import GivenOptions
+
+BATCHES_AT_ONCE = 8  # more keep the rows fuller, and fewer give results sooner
+
+
+class Line(NamedTuple):
+    number: int
+    given: Any  # the line's text or JSON value
+    prompt: Any
+
+
+def read_lines(path: Path | None, as_json: bool) -> list[Line]:
+    name = path or "Standard input"
+    try:
+        text = (path.read_bytes() if path else sys.stdin.buffer.read()).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise TrtgenError(f"{name} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    except OSError as error:
+        raise TrtgenError(f"Cannot read {name}: {error}") from error
+    if "\0" in text:
+        raise TrtgenError(f"{name} holds zero bytes, as UTF-16 does. Save it as UTF-8.")
+    lines = [
+        _parse(number, line) if as_json else Line(number, *[line.removesuffix("\n")] * 2)
+        for number, line in enumerate(io.StringIO(text, newline=None), 1)
+        if line.strip()
+    ]
+    if not lines:
+        raise TrtgenError(f"{name} holds no prompts.")
+    return lines
+
+
+def _parse(number: int, line: str) -> Line:
+    try:
+        given = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise TrtgenError(f"Line {number} is not JSON: {getattr(error, 'msg', error)}.") from error
+    if not isinstance(given, dict):
+        return Line(number, given, given)
+    if len(keys := given.keys() & {"prompt", "messages"}) != 1:
+        raise TrtgenError(f'Line {number} needs either "prompt" or "messages".')
+    if options := given.keys() & GivenOptions.__annotations__:
+        raise TrtgenError(f"Line {number} sets {min(options)}. Give options on the command line.")
+    return Line(number, given, given[keys.pop()])
+
+
+def complete(
+    generator: Generator, lines: list[Line], options: GivenOptions
+) -> Iterator[tuple[Line, Result]]:
+    """Results in the order of the lines. A bad line is refused before any is run."""
+    generator.stream([0], **options)  # a stream that is not read only checks its arguments
+    for line in lines:
+        try:
+            generator.stream(line.prompt, **options)
+        except TrtgenError as error:
+            raise ArgumentError(f"Line {line.number}: {error}") from error
+    size = BATCHES_AT_ONCE * generator.max_batch
+    groups = ([line.prompt for line in lines[n : n + size]] for n in range(0, len(lines), size))
+    results = (result for group in groups for result in generator.generate(group, **options))
+    yield from progress(zip(lines, results, strict=True), "Generating", len(lines))
+
+
+def to_json(given: Any, result: Result) -> str:
+    fields = ("text", "finish_reason", "prompt_tokens", "token_ids")
+    return json.dumps({"input": given} | {name: getattr(result, name) for name in fields})

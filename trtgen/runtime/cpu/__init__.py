@@ -1,0 +1,1 @@
+"""The CPU executor: ONNX Runtime runs the graphs that TensorRT gets, and NumPy samples."""

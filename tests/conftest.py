@@ -10,9 +10,6 @@ from tests.checkpoints import DISTILGPT2, gpt2_for, real, save, tiny_model
 from trtgen import Generator, build
 from trtgen.runtime.devices import gpu_count
 
-# The tests compare FP32 engines with transformers far more closely than TF32 products allow.
-os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
-
 OPTIMUM = """optimum-onnx==0.1.0 optimum==2.3.1 transformers==4.57.6 huggingface-hub==0.36.2
 tokenizers==0.22.2 requests urllib3 charset-normalizer certifi"""
 

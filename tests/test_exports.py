@@ -207,7 +207,9 @@ def test_the_plan_and_the_kernels_build_for_optimums_export(optimum_export):
     export = Export(optimum_export, None, None, None)
     signature = export.read_onnx(optimum_export)
     buckets = export.buckets(signature, [signature.anything])
-    assert compiler.compile_file(optimum_export, profiles_for(signature, buckets), "")
+    assert compiler.compile_file(
+        optimum_export, profiles_for(signature, buckets), compiler.Target("", "float32")
+    )
     assert b"move_row" in kernel_source(signature, buckets).compile(90)
 
 

@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.checkpoints import save, tiny_model
+from tests.checkpoints import CONFIGS, real, save, tiny_model
 from tests.test_cli import trtgen
 from trtgen import build
 from trtgen.diagnostics.verify import verify
@@ -24,6 +24,19 @@ def test_real_weights_pass(gpt2_engine, device):
     assert report.passed and report.divergence is None, report
     assert {c.shape.rows for c in report.comparisons} == {1, 4}
     assert np.mean([c.top1 for c in report.comparisons]) > 0.9
+
+
+def test_real_pythia_passes_in_its_default_precision(device, tmp_path):
+    engine = build(real("EleutherAI/pythia-70m"), tmp_path, max_context=256, max_batch=2)
+    report = verify(Engine(engine), choose_gpu(device), 256)
+    assert report.passed, report
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_the_layers_of_every_family_can_be_compared(family, tmp_path):
+    engine = build(save(tiny_model(family), tmp_path), max_context=32, max_batch=1)
+    report = verify(Engine(engine), None, 32)
+    assert report.passed and report.divergence is None, report
 
 
 def test_a_damaged_weight_is_traced_to_its_layer(small, device):

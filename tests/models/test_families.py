@@ -151,3 +151,11 @@ def test_float16_holds_a_residual_stream_past_its_range(device, tmp_path):
     states = model.model.layers[0].mlp(model.model.norm(model.model.embed_tokens.weight))
     assert states.abs().max() > 65_504
     assert_matches(model, tmp_path, device, "float16", max_context=60, max_batch=2)
+
+
+def test_float16_holds_the_large_scores_of_qwen2(device, tmp_path):
+    model = tiny_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e15})
+    attention = model.model.layers[0].self_attn
+    for projection in (attention.q_proj, attention.k_proj):  # in a dimension that hardly turns
+        projection.weight.data[7::16], projection.bias.data[7::16] = 0, 256
+    assert_matches(model, tmp_path, device, "float16", max_context=60, max_batch=1)

@@ -3,7 +3,7 @@ import pytest
 
 from trtgen import TrtgenError
 from trtgen.engine.folder import Engine
-from trtgen.runtime.cpu import CpuExecutor
+from trtgen.runtime.devices import open_executor
 from trtgen.runtime.replay import check_plan, without_outliers
 
 
@@ -16,7 +16,7 @@ def test_only_a_rare_and_finite_error_is_an_outlier():
 
 def test_the_check_reaches_late_positions(tiny_engine):
     engine = Engine(tiny_engine)
-    executor = CpuExecutor(engine)
+    executor = open_executor(engine, None)
     executor._tables["sin"][520:] = 0
     for shape in engine.buckets.shapes:
         if shape.window <= 520:

@@ -26,7 +26,7 @@ from trtgen.text.tokenizer import Tokenizer
 Floats = NDArray[np.float32]
 
 # The most that passes: a relative error, and a mean KL divergence in nats.
-TOLERANCES = {"float32": (0.02, 5e-4), "float16": (0.03, 1e-3), "bfloat16": (0.2, 0.03)}
+TOLERANCES = {"float32": (0.01, 5e-5), "float16": (0.03, 1e-3), "bfloat16": (0.2, 0.03)}
 TEXT = (
     "The ferry left at 6:45, later than the timetable said. Gulls followed it past the breakwater, "
     'and a child asked, "How deep is it here?" Nobody knew. In the cabin, an engineer wrote '

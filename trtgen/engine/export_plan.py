@@ -30,9 +30,11 @@ def load_export(export: Export, gpu_name: str, gpu_uuid: str) -> tuple[Loaded, C
     if cached := cache.read("export"):
         with suppress(TrtgenError):  # such as after a change of driver
             return Loaded(Plan(cached.engine or _read(export.path), cached.kernels)), lambda: None
+    built = b""
     if export.onnx:
         log.warning(f"Building a TensorRT engine for {export.path}, which is then kept.")
-    built = compiler.compile_file(export.onnx, profiles, gpu_uuid) if export.onnx else b""
+        target = compiler.Target(gpu_uuid, signature.pasts[0].dtype.name)
+        built = compiler.compile_file(export.onnx, profiles, target)
     try:
         loaded = Loaded(Plan(built or _read(export.path)))
     except Rejected as error:

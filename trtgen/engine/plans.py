@@ -33,11 +33,11 @@ class PlanCache(Generic[K]):
                 return Plan(*map(file.read, Plan._fields))
         return None
 
-    def build(self, names: list[K], gpu_uuid: str, free_bytes: int) -> dict[K, Plan]:
+    def build(self, names: list[K], target: compiler.Target, free_bytes: int) -> dict[K, Plan]:
         graphs = [self._graphs[name] for name in names]
         pool = ThreadPoolExecutor(compiler.workers(free_bytes))
         try:
-            built = pool.map(compiler.compile_plan, graphs, repeat(gpu_uuid))
+            built = pool.map(compiler.compile_plan, graphs, repeat(target))
             return dict(zip(names, progress(built, "Building plans", len(names)), strict=True))
         finally:
             pool.shutdown(cancel_futures=True)

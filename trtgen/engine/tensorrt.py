@@ -74,7 +74,7 @@ def build_plan(graph: bytes | Path, profiles: Sequence[Profile] = ()) -> bytes:
         _errors.lines = [parser.get_error(index).desc() for index in range(parser.num_errors)]
         _checked(False, "parse the graph")
     config = builder.create_builder_config()
-    config.clear_flag(trt.BuilderFlag.TF32)  # TensorRT-RTX ignores this
+    config.clear_flag(trt.BuilderFlag.TF32)
     config.max_aux_streams = 0  # a step is one chain of kernels
     for limits in profiles:
         profile = builder.create_optimization_profile()

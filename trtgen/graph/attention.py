@@ -97,6 +97,8 @@ class Attention:
     def scores(self, queries: Value, keys: Value) -> Value:
         _, rows, tokens, window = self.shape
         group = self.spec.heads // self.spec.kv_heads
+        if tokens > 1 and self.spec.large_scores:
+            return queries.op("MatMul", keys.cast(FLOAT32).transpose(0, 1, 3, 2))
         if tokens > 1 or rows * window < MANY_KEYS or not 1 < group <= MAX_FUSED:
             return self.products.batched(queries, keys)
         # A sum for each query: TensorRT fuses them into one kernel that reads each key once.

@@ -10,7 +10,12 @@ from trtgen.models.spec import Spec
 
 def describe(config: Config) -> Spec:
     return llama.like_llama(
-        config, read_rope(config), qkv_bias=True, out_bias=False, **sliding_fields(config)
+        config,
+        read_rope(config),
+        qkv_bias=True,
+        out_bias=False,
+        large_scores=True,  # large biases add thousands to all of a query's scores
+        **sliding_fields(config),
     )
 
 

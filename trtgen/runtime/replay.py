@@ -15,8 +15,7 @@ from trtgen.runtime.options import Options
 
 STEPS = 4
 # On `relative_error`. These are far above rounding, and far below a plan that computes wrongly.
-# In TensorRT-RTX, FP32 matrix products round their operands to TF32, which has FP16's precision.
-PLAN_TOLERANCE = {"float32": 0.05, "float16": 0.05, "bfloat16": 0.3}
+PLAN_TOLERANCE = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.3}
 
 
 def check_plan(executor: Executor, engine: Engine, shape: Shape) -> None:

@@ -168,7 +168,7 @@ def test_phi_3_as_transformers_4_writes_it(tmp_path):
     edit_json(
         save(model, tmp_path / "model") / "config.json",
         rope_parameters=None,
-        rope_scaling={"type": "su", **factors},
+        rope_scaling={"type": "longrope", **factors},
         partial_rotary_factor=0.75,
         auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"},
     )

@@ -17,7 +17,7 @@ def test_only_a_rare_and_finite_error_is_an_outlier():
 def test_the_check_reaches_late_positions(tiny_engine):
     engine = Engine(tiny_engine)
     executor = open_executor(engine, None)
-    executor._tables["sin"][520:] = 0
+    executor._network._constants["rope.sin"][520:] = 0
     for shape in engine.buckets.shapes:
         if shape.window <= 520:
             check_plan(executor, engine, shape)

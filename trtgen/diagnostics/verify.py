@@ -122,7 +122,11 @@ def _run_transformers(
         log.warning(f"The files in {folder} are not the ones that the engine was built from.")
     try:
         model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, trust_remote_code=False, weights_only=True
+            folder,
+            dtype=torch.float32,
+            attn_implementation="eager",  # the others may leave out a cap on the scores
+            trust_remote_code=False,
+            weights_only=True,
         )
     except (OSError, ValueError) as error:
         raise TrtgenError(f"transformers cannot load {folder}: {error}") from error

@@ -36,10 +36,10 @@ def test_errors_are_one_message(tiny_engine):
     assert done.stderr == "Error: top_p must be a number from 0 to 1, not 2.0.\n"
 
 
-def test_prompts_from_a_file_as_windows_saves_it(gpt2_engine, tmp_path):
+def test_prompts_from_a_file_as_windows_saves_it(gpt2_engine, device, tmp_path):
     path = tmp_path / "mes données.txt"
     path.write_text(f"{ABC}\n\n  \n{NUM}\n", encoding="utf-8-sig", newline="\r\n")
-    done = trtgen("generate", gpt2_engine, "--file", path, "-n", 2, "--device", "cpu")
+    done = trtgen("generate", gpt2_engine, "--file", path, "-n", 2, "--device", device)
     assert (done.returncode, done.stdout) == (0, " E F\n 5,\n")
     assert "Generating" in done.stderr
 

@@ -8,13 +8,14 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from tests.checkpoints import assert_greedy, logits_of, random_tokens, save, tiny_model
+from tests.checkpoints import assert_greedy, logits_of, random_tokens, real, save, tiny_model
 from trtgen import Generator, TrtgenError
 from trtgen.engine import compiler, tensorrt
 from trtgen.engine.export import Export
 from trtgen.engine.export_plan import profiles_for
+from trtgen.engine.signature import Signature, Tensor
 from trtgen.graph.builder import DTYPES
-from trtgen.graph.shapes import Shape
+from trtgen.graph.shapes import Buckets, Shape
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.runtime.replay import relative_error
 
@@ -87,6 +88,30 @@ def test_limits_come_from_the_config_beside_the_file(path):
         assert (generator.max_context, generator.max_batch) == (600, 4)
     with pytest.raises(ValueError, match="max_context must be a whole number from 2 to 600"):
         Generator(path, "cpu", max_context=601)
+
+
+def test_the_configs_beside_an_export_win_over_the_tokenizers(path, tmp_path):
+    (tmp_path / "onnx").mkdir()
+    onnx.save(onnx.load(path), copy := tmp_path / "onnx" / "model.onnx")
+    with pytest.raises(TrtgenError, match="Give max_context"):
+        Generator(copy, "cpu")
+    (tmp_path / "config.json").write_text('{"n_positions": 50, "eos_token_id": [5, 6]}')
+    with Generator(copy, "cpu", tokenizer=real("openai-community/gpt2")) as generator:
+        assert generator.max_context == 50
+        assert generator.generate("A", logit_bias={6: 99}).token_ids == [6]
+
+
+@pytest.mark.parametrize("time_last", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_nvrtc_compiles_the_kernels(dtype, time_last):
+    pytest.importorskip("cuda.bindings", reason="cuda-python has no build for this platform")
+    from trtgen.runtime.cuda.export import kernel_source
+
+    ids = Tensor(np.dtype("int32"), (-1, -1))
+    past = Tensor(DTYPES[dtype], (-1, 4, 16, -1) if time_last else (-1, 4, -1, 16))
+    inputs = {"input_ids": ids, "position_ids": ids, "attention_mask": ids, "past": past}
+    signature = Signature(inputs, {"logits": Tensor(DTYPES[dtype], (-1, -1, 9)), "present": past})
+    assert b"move_row" in kernel_source(signature, Buckets(2, 64)).compile(90)
 
 
 def test_other_types_and_only_the_last_logits(source, original, device, tmp_path):
@@ -170,7 +195,7 @@ def test_an_export_that_cannot_be_driven_is_refused(path, edit, reason, device, 
 
 def test_profiles_set_the_limits(path):
     export = Export(path, None, None, None)
-    signature = export.read_onnx(path)
+    signature = export.onnx
     least, most = (signature.input_shapes(Shape("prefill", *s)) for s in [(1, 1, 2), (2, 50, 400)])
     profile = {name: (least[name], most[name]) for name in least}
     buckets = export.buckets(signature, [profile])
@@ -200,17 +225,12 @@ def test_files_and_arguments_that_cannot_be_used(path, tiny_engine, tmp_path):
         Generator(tiny_engine, "cpu", max_context=8)
 
 
-def test_the_plan_and_the_kernels_build_for_optimums_export(optimum_export):
+def test_a_plan_builds_for_optimums_export(optimum_export):
     pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
-    from trtgen.runtime.cuda.export import kernel_source
-
     export = Export(optimum_export, None, None, None)
-    signature = export.read_onnx(optimum_export)
+    signature = export.onnx
     buckets = export.buckets(signature, [signature.anything])
-    assert compiler.compile_file(
-        optimum_export, profiles_for(signature, buckets), compiler.Target("", "float32")
-    )
-    assert b"move_row" in kernel_source(signature, buckets).compile(90)
+    assert compiler.compile_file(optimum_export, profiles_for(signature, buckets), "")
 
 
 @pytest.fixture(scope="module")

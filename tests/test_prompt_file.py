@@ -24,6 +24,7 @@ def test_only_line_ends_separate_prompts(tmp_path):
         ('"a"'.encode("utf-16-le"), "as UTF-16 does"),
         (b'"a"\n\n{"prompt": }', "Line 3 is not JSON"),
         (b'{"text": "a"}', 'Line 1 needs either "prompt" or "messages"'),
+        (b'{"messages": "a"}', "Line 1 needs a list"),
         (b'{"prompt": "a", "seed": 1}', "Line 1 sets seed"),
     ],
 )

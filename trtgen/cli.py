@@ -81,7 +81,7 @@ def generate(
     """Continue a prompt. Options default to the checkpoint's generation config."""
     if prompt is not None and (file or input_format):
         raise TrtgenError("Give either a prompt, or a file or standard input to read prompts from.")
-    if prompt is None and file is None and sys.stdin.isatty():
+    if prompt is None and file is None and (not sys.stdin or sys.stdin.isatty()):
         raise TrtgenError("Give a prompt, name a file with --file, or pipe prompts in.")
     input_format = input_format or ("jsonl" if file and file.suffix.lower() == ".jsonl" else "text")
     lines = read_lines(file, input_format == "jsonl") if prompt is None else []

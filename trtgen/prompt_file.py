@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.generator import Generator
-from trtgen.reporting import progress
+from trtgen.reporting import log, progress
 from trtgen.results import Result
 from trtgen.runtime.options import GivenOptions
+from trtgen.text.tokenizer import is_batch
 
 BATCHES_AT_ONCE = 8  # more keep the rows fuller, and fewer give results sooner
 
@@ -39,6 +40,8 @@ def read_lines(path: Path | None, as_json: bool) -> list[Line]:
     ]
     if not lines:
         raise TrtgenError(f"{name} holds no prompts.")
+    if not as_json and lines[0].given.startswith('{"'):
+        log.warning(f"{name} is read as plain text. For JSON Lines, pass --input-format jsonl.")
     return lines
 
 
@@ -53,6 +56,8 @@ def _parse(number: int, line: str) -> Line:
         raise TrtgenError(f'Line {number} needs either "prompt" or "messages".')
     if options := given.keys() & GivenOptions.__annotations__:
         raise TrtgenError(f"Line {number} sets {min(options)}. Give options on the command line.")
+    if "messages" in keys and not isinstance(given["messages"], list):
+        raise TrtgenError(f'Line {number} needs a list as its "messages".')
     return Line(number, given, given[keys.pop()])
 
 
@@ -63,6 +68,8 @@ def complete(
     generator.stream([0], **options)  # a stream that is not read only checks its arguments
     for line in lines:
         try:
+            if is_batch(line.prompt):
+                raise ArgumentError("It must hold one prompt, and not a list of them.")
             generator.stream(line.prompt, **options)
         except TrtgenError as error:
             raise ArgumentError(f"Line {line.number}: {error}") from error

@@ -17,8 +17,6 @@ from trtgen.graph.attention import Attention
 
 pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
 
-NO_GPU = compiler.Target("", "float32")
-
 
 def cache_of(engine, gpu):
     return PlanCache(engine.folder, gpu, engine.graphs())
@@ -45,14 +43,14 @@ def test_a_failure_carries_tensorrts_message(folder):
     graph = engine.graph(engine.buckets.score)
     graph.graph.node[-1].CopyFrom(helper.make_node("Nonesuch", ["tokens"], ["logits"]))
     with pytest.raises(TrtgenError, match=r"(?s)could not parse the graph: \w+.*trtgen doctor"):
-        compiler.compile_plan(graph.SerializeToString(), NO_GPU)
+        compiler.compile_plan(graph.SerializeToString(), "")
 
 
 def test_the_cache_misses_when_stale_or_damaged(folder, checkpoint, monkeypatch):
     engine = Engine(folder)
     cache, shape = cache_of(engine, "Some GPU"), engine.buckets.score
     assert cache.read(shape) is None
-    plans = cache.build([shape], NO_GPU, 0)
+    plans = cache.build([shape], "", 0)
     cache.write(plans)
     assert cache.read(shape) == plans[shape]
     assert cache_of(engine, "Other GPU").read(shape) is None

@@ -69,6 +69,11 @@ def test_names_without_prefix_and_mask_buffers(folder):
     assert_runs_as(folder, tiny_model("gpt2"))
 
 
+def test_tied_weights_under_the_name_of_the_head(folder):
+    edit_tensors(folder, lambda t: {n.replace("transformer.wte", "lm_head"): t[n] for n in t})
+    assert_runs_as(folder, tiny_model("gpt2"))
+
+
 def test_sharded_bfloat16(tmp_path):
     model = tiny_model("gpt2").bfloat16()
     assert_runs_as(save(model, tmp_path / "model", max_shard_size="50KB"), model.float())

@@ -11,7 +11,7 @@ from trtgen.engine.weights import Weights, write_weights
 from trtgen.errors import ArgumentError, TrtgenError, whole_number
 from trtgen.graph.builder import DTYPES
 from trtgen.models.checkpoint import Checkpoint
-from trtgen.models.conventions import read_conventions
+from trtgen.models.conventions import conventions_of, load_tokenizer, read_configs
 from trtgen.models.source import fingerprint, locate_checkpoint
 
 DEFAULT_CONTEXT = 4096
@@ -47,7 +47,9 @@ def build(
     if max_context is None:
         max_context = min(spec.max_positions, DEFAULT_CONTEXT)
     context = whole_number("For this model, max_context", max_context, 2, spec.max_positions)
-    conventions = read_conventions(source, checkpoint.folder)
+    conventions = conventions_of(
+        source, load_tokenizer(checkpoint.folder), read_configs(checkpoint.folder)
+    )
 
     def write(data: Path) -> Manifest:
         stamp = fingerprint(checkpoint.folder)

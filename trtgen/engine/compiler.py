@@ -10,7 +10,6 @@ import tempfile
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from trtgen import host
 from trtgen.child import failure, run_in_child
@@ -23,17 +22,6 @@ MAX_WORKERS = 16
 GPU_BYTES_PER_WORKER = 2**31
 
 
-class Target(NamedTuple):
-    gpu_uuid: str
-    dtype: str
-
-    @property
-    def variables(self) -> dict[str, str]:
-        # Whatever its builder flag says, TensorRT-RTX would round FP32 operands to TF32's 11 bits.
-        exact = {"NVIDIA_TF32_OVERRIDE": "0"} if self.dtype == "float32" else {}
-        return {"CUDA_VISIBLE_DEVICES": self.gpu_uuid, **exact}
-
-
 def workers(free_gpu_bytes: int) -> int:
     """How many plans to build at once."""
     if not tensorrt.is_rtx():  # TensorRT proper times its kernels, so it needs a quiet GPU
@@ -42,17 +30,19 @@ def workers(free_gpu_bytes: int) -> int:
     return max(1, min(cores, MAX_WORKERS, free_gpu_bytes // GPU_BYTES_PER_WORKER))
 
 
-def compile_plan(graph: bytes, target: Target) -> Plan:
-    return _in_child(_compile, graph, target)
+def compile_plan(graph: bytes, gpu_uuid: str) -> Plan:
+    return _in_child(_compile, graph, gpu_uuid)
 
 
-def compile_file(path: Path, profiles: list[Profile], target: Target) -> bytes:
-    return _in_child(_compile_file, json.dumps([str(path), profiles]).encode(), target).engine
+def compile_file(path: Path, profiles: list[Profile], gpu_uuid: str) -> bytes:
+    return _in_child(_compile_file, json.dumps([str(path), profiles]).encode(), gpu_uuid).engine
 
 
-def _in_child(function: Callable[[str], None], job: bytes, target: Target) -> Plan:
+def _in_child(function: Callable[[str], None], job: bytes, gpu_uuid: str) -> Plan:
     with tempfile.TemporaryDirectory() as folder:
-        child = run_in_child(function, folder, stdin=job, variables=target.variables)
+        child = run_in_child(
+            function, folder, stdin=job, variables={"CUDA_VISIBLE_DEVICES": gpu_uuid}
+        )
         if child.returncode == 1:
             raise TrtgenError(failure(child))
         if child.returncode:

@@ -12,11 +12,11 @@ from trtgen.engine.build import DEFAULT_CONTEXT, MAX_BATCH
 from trtgen.engine.signature import DYNAMIC, Profile, Signature, Tensor, cannot_drive
 from trtgen.errors import ArgumentError, TrtgenError, whole_number
 from trtgen.graph.shapes import Buckets, Shape
-from trtgen.models.conventions import conventions_of, read_conventions
-from trtgen.models.source import SMALL_FILES, locate, read_json
+from trtgen.models.conventions import conventions_of, load_tokenizer, read_configs
+from trtgen.models.source import SMALL_FILES, locate
 
 SUFFIXES = (".onnx", ".engine", ".plan", ".trt")
-UNKNOWN_CONTEXT, DEFAULT_BATCH, LONGEST_CHUNK = 1024, 4, 128
+DEFAULT_BATCH, LONGEST_CHUNK = 4, 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,31 +58,39 @@ class Export:
         self.engine: Any = None if is_file else model
         if self.path and not self.path.is_file():
             raise TrtgenError(f"There is no file {self.path}.")
-        self.onnx = self.path if self.path and self.path.suffix.lower() == ".onnx" else None
         self.files = [self.path] if self.path else []  # all that the model is read from
-        self._context = max_context
-        self._batch = max_batch
+        is_onnx = self.path and self.path.suffix.lower() == ".onnx"
+        self.onnx = self._read_onnx(*self.files) if is_onnx else None  # its signature
 
         folders = [self.path.parent] if self.path else []
+        if folders and folders[0].name == "onnx":  # as on the hub, inside the checkpoint's folder
+            folders.append(folders[0].parent)
         if isinstance(tokenizer, str | os.PathLike):
             folders.append(locate(os.fspath(tokenizer), SMALL_FILES))
-        elif tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
+            tokenizer = load_tokenizer(folders[-1])
+        elif tokenizer is None:
+            tokenizer = next(filter(None, map(load_tokenizer, folders)), None)
+        elif not hasattr(tokenizer, "backend_tokenizer"):
             raise ArgumentError(
                 "tokenizer must be a hub id, a folder or a transformers tokenizer, "
                 f"not {tokenizer!r:.80}."
             )
-        if hasattr(tokenizer, "backend_tokenizer") or not folders:
-            self.conventions = conventions_of("The tokenizer", tokenizer, [])
-        else:
-            self.conventions = read_conventions(str(tokenizer or folders[0]), folders[-1])
+        configs = next(filter(None, map(read_configs, folders)), [])
+        self.conventions = conventions_of(str(self.path or "The engine"), tokenizer, configs)
 
-        self._limit = _position_limit([folder / "config.json" for folder in folders])
+        self._limit = _position_limit(configs[0]) if configs else None
+        self._context, self._batch = max_context, max_batch
         if max_context is not None:
             self._context = whole_number("For this model, max_context", max_context, 2, self._limit)
+        elif self.onnx and not self._limit:
+            raise TrtgenError(
+                f"No config.json beside {self.path} or its tokenizer says how many positions the "
+                "model has. Give max_context."
+            )
         if max_batch is not None:
             self._batch = whole_number("max_batch", max_batch, 1, MAX_BATCH)
 
-    def read_onnx(self, path: Path) -> Signature:
+    def _read_onnx(self, path: Path) -> Signature:
         try:
             graph = onnx.load(path, load_external_data=False).graph
         except Exception as error:  # protobuf's own classes, among others
@@ -101,7 +109,7 @@ class Export:
         def fit(*shapes: Shape) -> bool:
             return all(signature.find_profile(shape, profiles) is not None for shape in shapes)
 
-        lengths = range(min(self._limit or UNKNOWN_CONTEXT, DEFAULT_CONTEXT), 1, -1)
+        lengths = range(min(self._limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT), 1, -1)
         context = self._context or next((n for n in lengths if fit(Shape("decode", 1, 1, n))), 2)
         batches = range(DEFAULT_BATCH if signature.takes_batches else 1, 0, -1)
         candidates = (ExportBuckets(rows, context, chunk=1) for rows in batches)
@@ -130,9 +138,8 @@ def _tensor(value: onnx.ValueInfoProto) -> Tensor:
     return Tensor(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type), size)
 
 
-def _position_limit(paths: list[Path]) -> int | None:
-    """From the first config that is there. An export's sliding window would count unused past."""
-    config = next((read_json(path) for path in paths if path.exists()), {})
+def _position_limit(config: dict[str, Any]) -> int | None:
+    """A sliding window is one too: in an export, it would count the unused part of the past."""
     names = ["n_positions", "max_position_embeddings", "original_max_position_embeddings"]
     names += ["sliding_window"] if config.get("use_sliding_window", True) else []
     return min((config[name] for name in names if isinstance(config.get(name), int)), default=None)

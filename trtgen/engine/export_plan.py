@@ -21,8 +21,7 @@ def load_export(export: Export, gpu_name: str, gpu_uuid: str) -> tuple[Loaded, C
         return Loaded(Plan(export.engine)), lambda: None
     profiles: list[Profile] = []
     if export.onnx:
-        signature = export.read_onnx(export.onnx)
-        profiles = profiles_for(signature, export.buckets(signature, [signature.anything]))
+        profiles = profiles_for(export.onnx, export.buckets(export.onnx, [export.onnx.anything]))
     states = [(file.stat().st_size, file.stat().st_mtime_ns) for file in export.files]
     recipe = repr((states, profiles)).encode()
     cache = PlanCache(default_folder(str(export.path)), gpu_name, {"export": recipe})
@@ -30,11 +29,9 @@ def load_export(export: Export, gpu_name: str, gpu_uuid: str) -> tuple[Loaded, C
     if cached := cache.read("export"):
         with suppress(TrtgenError):  # such as after a change of driver
             return Loaded(Plan(cached.engine or _read(export.path), cached.kernels)), lambda: None
-    built = b""
     if export.onnx:
         log.warning(f"Building a TensorRT engine for {export.path}, which is then kept.")
-        target = compiler.Target(gpu_uuid, signature.pasts[0].dtype.name)
-        built = compiler.compile_file(export.onnx, profiles, target)
+    built = compiler.compile_file(export.path, profiles, gpu_uuid) if export.onnx else b""
     try:
         loaded = Loaded(Plan(built or _read(export.path)))
     except Rejected as error:

@@ -1,6 +1,7 @@
 """The plan cache. Anything in it can be lost: a missing, stale or damaged plan is built again."""
 
 import hashlib
+import os
 import re
 import uuid
 import zipfile
@@ -24,7 +25,7 @@ class PlanCache(Generic[K]):
     def __init__(self, folder: Path, gpu_name: str, graphs: Mapping[K, bytes]) -> None:
         self.folder = folder / "plans" / re.sub(r"\W+", "-", gpu_name)
         self._graphs = graphs
-        self._target = f"{tensorrt.version()} on {gpu_name}".encode()
+        self._target = f"{tensorrt.version()} on {gpu_name}, {os.getenv(tensorrt.TF32)}".encode()
 
     def read(self, name: K) -> Plan | None:
         # Damage to a zip file's header can surface as nearly any exception.
@@ -33,11 +34,11 @@ class PlanCache(Generic[K]):
                 return Plan(*map(file.read, Plan._fields))
         return None
 
-    def build(self, names: list[K], target: compiler.Target, free_bytes: int) -> dict[K, Plan]:
+    def build(self, names: list[K], gpu_uuid: str, free_bytes: int) -> dict[K, Plan]:
         graphs = [self._graphs[name] for name in names]
         pool = ThreadPoolExecutor(compiler.workers(free_bytes))
         try:
-            built = pool.map(compiler.compile_plan, graphs, repeat(target))
+            built = pool.map(compiler.compile_plan, graphs, repeat(gpu_uuid))
             return dict(zip(names, progress(built, "Building plans", len(names)), strict=True))
         finally:
             pool.shutdown(cancel_futures=True)

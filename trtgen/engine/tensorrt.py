@@ -2,15 +2,17 @@
 
 import importlib
 import importlib.util
+import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtgen.engine.signature import Profile, Size, Tensor, cannot_drive
+from trtgen.engine.signature import DYNAMIC, Profile, Size, Tensor, cannot_drive
 from trtgen.errors import TrtgenError
 from trtgen.graph.inputs import UPDATED
 from trtgen.reporting import log
@@ -23,6 +25,9 @@ CURE = (
 DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 DTYPES |= {name: name.lower() for name in ("INT8", "UINT8", "INT32", "INT64", "BOOL")}
 
+TF32 = "NVIDIA_TF32_OVERRIDE"
+
+_loading = threading.RLock()
 _errors = threading.local()  # TensorRT reports a failure as None or False and a line in its log
 
 
@@ -61,6 +66,23 @@ def is_rtx() -> bool:
 
 def version() -> str:
     return f"{'TensorRT-RTX' if is_rtx() else 'TensorRT'} {library().__version__}"
+
+
+@contextmanager
+def loading(exact_fp32: bool) -> Iterator[None]:
+    """Around building and loading plans, one thread at a time.
+
+    Whatever its builder flag says, TensorRT-RTX rounds FP32 operands to TF32's 11 bits unless the
+    environment forbids it. And it loads a plan only under the setting that it was built with.
+    """
+    with _loading:
+        ours = exact_fp32 and TF32 not in os.environ
+        try:
+            os.environ.update({TF32: "0"} if ours else {})
+            yield
+        finally:
+            if ours:
+                os.environ.pop(TF32, None)
 
 
 def build_plan(graph: bytes | Path, profiles: Sequence[Profile] = ()) -> bytes:
@@ -116,23 +138,28 @@ class Loaded:
         return int(self._engine.device_memory_size_v2)
 
     def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The inputs and the outputs."""
-        trt, engine = library(), self._engine
-        sides: tuple[dict[str, Tensor], dict[str, Tensor]] = {}, {}
+        """The inputs and the outputs. An input's axis is dynamic if the profiles let it vary."""
+        trt, engine, profiles = library(), self._engine, self.profiles()
+        inputs, outputs = {}, {}
         for name in engine:
             dtype = DTYPES.get(engine.get_tensor_dtype(name).name)
             on_gpu = engine.get_tensor_location(name) == trt.TensorLocation.DEVICE
             if not (dtype and on_gpu and engine.get_tensor_format(name) == trt.TensorFormat.LINEAR):
                 raise cannot_drive(f"{name} is not a plain array of a usual type in GPU memory")
-            side = sides[engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
-            side[name] = Tensor(np.dtype(dtype), tuple(engine.get_tensor_shape(name)))
-        return sides
+            if name in profiles[0]:
+                axes = zip(*(size for profile in profiles for size in profile[name]), strict=True)
+                size = tuple(axis[0] if len(set(axis)) == 1 else DYNAMIC for axis in axes)
+                inputs[name] = Tensor(np.dtype(dtype), size)
+            else:
+                outputs[name] = Tensor(np.dtype(dtype), tuple(engine.get_tensor_shape(name)))
+        return inputs, outputs
 
     def profiles(self) -> list[Profile]:
-        limits, inputs = self._engine.get_tensor_profile_shape, self.tensors()[0]
+        engine, limits = self._engine, self._engine.get_tensor_profile_shape
+        inputs = [n for n in engine if engine.get_tensor_mode(n) == library().TensorIOMode.INPUT]
         return [
             {name: (tuple(limits(name, n)[0]), tuple(limits(name, n)[2])) for name in inputs}
-            for n in range(self._engine.num_optimization_profiles)
+            for n in range(engine.num_optimization_profiles)
         ]
 
     def context(self) -> "Context":

@@ -21,7 +21,10 @@ class Checkpoint:
         self._shapes = replace(self.spec, tied=False).weight_shapes()
 
         # As in transformers, a stored head that differs from the embedding wins over the config.
-        stored = self.spec.tied and self._find(*self.family.stored_names("head.weight"))
+        (head,), (embedding,) = map(self.family.stored_names, ("head.weight", "embedding.weight"))
+        stored = self.spec.tied and self._find(head)
+        if stored and not self._find(embedding):  # either name may hold what is tied
+            self._stored[embedding] = self._stored[stored]
         if stored and not np.array_equal(self.read("head.weight"), self.read("embedding.weight")):
             self.spec = replace(self.spec, tied=False)
         for name in self.spec.weight_shapes():

@@ -30,19 +30,21 @@ class Conventions(NamedTuple):
     special_tokens: dict[str, str]  # such as bos_token, for the template
 
 
-def read_conventions(source: str, folder: Path) -> Conventions:
+def read_configs(folder: Path) -> list[dict[str, Any]]:
     paths = folder / "config.json", folder / "generation_config.json"
-    configs = [read_json(path) for path in paths if path.exists()]
+    return [read_json(path) for path in paths if path.exists()]
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """A transformers tokenizer, or None if the folder has none."""
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
-        log.warning(f"{folder} has no tokenizer, so prompts must be token ids.")
-        return conventions_of(source, None, configs)
+        return None
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise TrtgenError(f"Cannot load the tokenizer in {folder}: {error}") from error
-    return conventions_of(source, tokenizer, configs)
 
 
 def conventions_of(source: str, tokenizer: Any, configs: list[dict[str, Any]]) -> Conventions:
@@ -50,7 +52,10 @@ def conventions_of(source: str, tokenizer: Any, configs: list[dict[str, Any]]) -
     own = {name: getattr(tokenizer, name, None) for name in TOKEN_FIELDS}
     generation = _generation(configs or [own])
     if tokenizer is None:
+        log.warning(f"{source} comes without a tokenizer, so prompts must be token ids.")
         return Conventions(source, generation, None, None, {})
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise TrtgenError(f"The tokenizers library cannot run a {type(tokenizer).__name__}.")
     content, template = tokenizer.backend_tokenizer.to_str().encode(), tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
     return Conventions(source, generation, content, template, tokenizer.special_tokens_map)

@@ -22,6 +22,8 @@ Readers = dict[str, Callable[[], NDArray[Any]]]
 def stored_tensors(folder: Path) -> Readers:
     """For each stored name, a function that reads the tensor."""
     found = next((folder / name for name in WEIGHT_NAMES if (folder / name).exists()), None)
+    if found is None and (export := next(folder.glob("*.onnx"), None)):
+        raise TrtgenError(f"{folder} holds an export and no checkpoint. Name its file, {export}.")
     if found is None:
         raise TrtgenError(
             f"{folder} holds no weights: none of {', '.join(WEIGHT_NAMES)}. "

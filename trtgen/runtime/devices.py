@@ -3,9 +3,11 @@
 import importlib.util
 import re
 
+from trtgen.engine import tensorrt
 from trtgen.engine.export import Export
 from trtgen.engine.folder import Engine
 from trtgen.errors import ArgumentError, TrtgenError
+from trtgen.graph.builder import FLOAT32
 from trtgen.reporting import log
 from trtgen.runtime.cpu.engine import EngineNetwork
 from trtgen.runtime.cpu.executor import CpuExecutor
@@ -50,8 +52,10 @@ def open_executor(
     from trtgen.runtime.cuda.executor import CudaExecutor
 
     if isinstance(model, Export):
-        return CudaExecutor(lambda gpu: export.ExportNetwork(gpu, model), gpu, wait)
-    return CudaExecutor(lambda gpu: engine.EngineNetwork(gpu, model, check_plans), gpu, wait)
+        with tensorrt.loading(bool(model.onnx and model.onnx.pasts[0].dtype == FLOAT32)):
+            return CudaExecutor(lambda gpu: export.ExportNetwork(gpu, model), gpu, wait)
+    with tensorrt.loading(model.dtype == FLOAT32):
+        return CudaExecutor(lambda gpu: engine.EngineNetwork(gpu, model, check_plans), gpu, wait)
 
 
 def _on_cpu(model: Engine | Export) -> Executor:
@@ -59,6 +63,6 @@ def _on_cpu(model: Engine | Export) -> Executor:
         return CpuExecutor(EngineNetwork(model))
     if model.onnx is None:
         raise TrtgenError("A TensorRT engine runs only on a GPU. On the CPU, use its ONNX file.")
-    executor = CpuExecutor(network := ExportNetwork(model, model.onnx))
-    check_export(executor, executor.buckets.decodes[-1:], network.signature)
+    executor = CpuExecutor(ExportNetwork(model))
+    check_export(executor, executor.buckets.decodes[-1:], model.onnx)
     return executor

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trtgen.engine.signature import Signature, cannot_drive
+from trtgen.engine.signature import WAY_OUT, Signature, cannot_drive
 from trtgen.graph.shapes import Shape
 from trtgen.runtime import prompts
 from trtgen.runtime.executor import Executor
@@ -37,6 +37,7 @@ def check_export(executor: Executor, shapes: list[Shape], signature: Signature) 
         if not error <= tolerance:
             raise cannot_drive(
                 f"its logits change by {error:.2g} of their spread with the length of the past "
-                f"(in {shape}). It ignores position_ids, has a sliding window that is shorter "
-                "than max_context, or loses precision"
+                f"(in {shape}). It ignores position_ids, loses precision, or has a sliding "
+                "window",
+                f"For a sliding window, lower max_context to its size. {WAY_OUT}",
             )

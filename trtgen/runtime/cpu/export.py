@@ -1,7 +1,5 @@
 """A user's ONNX export, on the CPU. It is the reference for export.cu."""
 
-from pathlib import Path
-
 import numpy as np
 
 from trtgen.engine.export import Export
@@ -12,12 +10,13 @@ from trtgen.runtime.cpu.executor import Inputs
 
 
 class ExportNetwork:
-    def __init__(self, export: Export, path: Path) -> None:
-        self.signature = signature = export.read_onnx(path)
+    def __init__(self, export: Export) -> None:
+        assert export.path and export.onnx
+        self._signature = signature = export.onnx
         buckets = export.buckets(signature, [signature.anything])
         self.buckets: Buckets = buckets
         self.vocabulary = signature.vocabulary
-        self._run = open_file(path)
+        self._run = open_file(export.path)
         self._caches = [
             np.zeros((p.outer, buckets.max_batch, p.inner, buckets.capacity, p.width), p.dtype)
             for p in signature.pasts
@@ -26,7 +25,7 @@ class ExportNetwork:
         self.outputs = {"logits": np.zeros(rows * self.vocabulary, np.float32)}
 
     def run(self, shape: Shape, inputs: Inputs) -> None:
-        signature, (_, rows, tokens, window) = self.signature, shape
+        signature, (_, rows, tokens, window) = self._signature, shape
         first, old = self.buckets.first_row(shape), window - tokens
         starts = inputs["positions"][:rows, None].clip(max=old)  # an idle row may be further on
         last, columns = 0 if shape.kind == "decode" else inputs["last"][0], np.arange(window)

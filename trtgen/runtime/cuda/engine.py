@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from trtgen.engine.compiler import Target
 from trtgen.engine.folder import Engine
 from trtgen.engine.plans import PlanCache
 from trtgen.engine.tensorrt import Context, Loaded, Plan
@@ -83,8 +82,7 @@ class EngineNetwork:
                 with suppress(TrtgenError):  # such as after a change of driver
                     load(shape, plan)
         missing = [shape for shape in self.buckets.shapes if shape not in self._contexts]
-        target = Target(gpu.uuid, self._engine.dtype.name)
-        new = self._plans.build(missing, target, gpu.free_bytes())
+        new = self._plans.build(missing, gpu.uuid, gpu.free_bytes())
         for shape, plan in new.items():
             load(shape, plan)
         return new

@@ -2,6 +2,8 @@
 // reference. Every grid is [any, rows, PASTS + 1], and its last plane handles the other tensors.
 // The constants in capitals come from export.py. WORD is the widest type that tiles every column.
 
+using u8 = unsigned char;
+using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
@@ -51,7 +53,7 @@ __device__ float widened(LOGIT bits) {
   if (sizeof(LOGIT) == 4) return __uint_as_float(bits);
   if (BFLOAT) return __uint_as_float(u32(bits) << 16);
   float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(bits)));
   return value;
 }
 

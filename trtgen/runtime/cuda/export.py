@@ -16,7 +16,7 @@ from trtgen.runtime.drivable import check_export
 from trtgen.runtime.executor import Executor
 
 BLOCKS, THREADS = 64, 256
-BITS = {1: "unsigned char", 2: "unsigned short", 4: "u32", 8: "u64", 16: "uint4"}
+BITS = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
 
 
 def word_bytes(signature: Signature) -> int:
@@ -44,9 +44,10 @@ class ExportNetwork:
         self._gpu = gpu
         loaded, self._keep_plan = load_export(export, gpu.name, gpu.uuid)
         gpu.on_close(loaded.close)
-        self._signature = signature = Signature(*loaded.tensors())
+        self._signature = signature = export.onnx or Signature(*loaded.tensors())
         profiles = loaded.profiles()
-        self.buckets: Buckets = export.buckets(signature, profiles)
+        limits = [signature.anything] if export.onnx else profiles
+        self.buckets: Buckets = export.buckets(signature, limits)
         self.vocabulary = signature.vocabulary
 
         self._contexts = {shape: loaded.context() for shape in self.buckets.shapes}
@@ -89,6 +90,7 @@ class ExportNetwork:
     def check(self, executor: Executor) -> None:
         check_export(executor, self.buckets.shapes, self._signature)
         self._keep_plan()
+        del self._keep_plan  # it holds the whole plan
 
     def _launch(self, name: str, rows: int, *arguments: int) -> None:
         grid = BLOCKS, rows, len(self._signature.pasts) + 1

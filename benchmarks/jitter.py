@@ -42,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", choices=["cuda", "cpu"], default="cuda", help=" ")
     add("--dtype", choices=["float16", "float32"], help="else float32 for santacoder only")
     add("--gaps", type=int, default=10_000, help="for each row")
-    add("--seconds", type=float, default=3, help="the most for a row that has no target")
+    add("--seconds", type=float, default=2, help="the most for a row that has no target")
     add("--prompt-tokens", type=int, default=128, help=" ")
     add("--new-tokens", type=int, default=128, help=" ")
     add("--max-context", type=int, default=1024, help=" ")

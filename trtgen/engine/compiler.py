@@ -14,7 +14,7 @@ from pathlib import Path
 from trtgen import host
 from trtgen.child import failure, run_in_child
 from trtgen.engine import tensorrt
-from trtgen.engine.signature import Profile
+from trtgen.engine.signature import Size
 from trtgen.engine.tensorrt import Loaded, Plan
 from trtgen.errors import TrtgenError
 
@@ -34,7 +34,7 @@ def compile_plan(graph: bytes, gpu_uuid: str) -> Plan:
     return _in_child(_compile, graph, gpu_uuid)
 
 
-def compile_file(path: Path, profiles: list[Profile], gpu_uuid: str) -> bytes:
+def compile_file(path: Path, profiles: list[dict[str, Size]], gpu_uuid: str) -> bytes:
     return _in_child(_compile_file, json.dumps([str(path), profiles]).encode(), gpu_uuid).engine
 
 

@@ -8,7 +8,7 @@ from trtgen.engine import compiler
 from trtgen.engine.build import default_folder
 from trtgen.engine.export import Export
 from trtgen.engine.plans import PlanCache
-from trtgen.engine.signature import Profile, Signature
+from trtgen.engine.signature import Signature, Size
 from trtgen.engine.tensorrt import Loaded, Plan, Rejected
 from trtgen.errors import TrtgenError
 from trtgen.graph.shapes import Buckets
@@ -19,7 +19,7 @@ def load_export(export: Export, gpu_name: str, gpu_uuid: str) -> tuple[Loaded, C
     """The engine, and a function that saves what was compiled, for when it has proved right."""
     if export.path is None:
         return Loaded(Plan(export.engine)), lambda: None
-    profiles: list[Profile] = []
+    profiles = []
     if export.onnx:
         profiles = profiles_for(export.onnx, export.buckets(export.onnx, [export.onnx.anything]))
     states = [(file.stat().st_size, file.stat().st_mtime_ns) for file in export.files]
@@ -43,13 +43,9 @@ def load_export(export: Export, gpu_name: str, gpu_uuid: str) -> tuple[Loaded, C
     return loaded, lambda: cache.write({"export": Plan(built, loaded.kernels())})
 
 
-def profiles_for(signature: Signature, buckets: Buckets) -> list[Profile]:
-    """One for single tokens and one for chunks. TensorRT is much slower with one for both."""
-    profiles = []
-    for shapes in (buckets.decodes, buckets.prefills):
-        least, most = signature.input_shapes(shapes[0]), signature.input_shapes(shapes[-1])
-        profiles.append({name: (least[name], most[name]) for name in least})
-    return profiles
+def profiles_for(signature: Signature, buckets: Buckets) -> list[dict[str, Size]]:
+    """One for each shape, as TensorRT's kernels for fixed shapes are the fastest."""
+    return [signature.input_shapes(shape) for shape in buckets.decodes + buckets.prefills]
 
 
 def _read(path: Path) -> bytes:

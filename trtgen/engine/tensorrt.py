@@ -85,7 +85,7 @@ def loading(exact_fp32: bool) -> Iterator[None]:
                 os.environ.pop(TF32, None)
 
 
-def build_plan(graph: bytes | Path, profiles: Sequence[Profile] = ()) -> bytes:
+def build_plan(graph: bytes | Path, profiles: Sequence[Mapping[str, Size]] = ()) -> bytes:
     """Compile an ONNX graph. TensorRT-RTX needs no GPU for this."""
     trt = library()
     builder = _checked(trt.Builder(_logger()), "start")
@@ -98,13 +98,11 @@ def build_plan(graph: bytes | Path, profiles: Sequence[Profile] = ()) -> bytes:
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)
     config.max_aux_streams = 0  # a step is one chain of kernels
-    for limits in profiles:
+    for sizes in profiles:
         profile = builder.create_optimization_profile()
-        for name, (least, most) in limits.items():
-            profile.set_shape(name, least, least, most)
+        for name, size in sizes.items():
+            profile.set_shape(name, size, size, size)
         config.add_optimization_profile(profile)
-    if profiles and is_rtx():  # else it may allocate as it runs
-        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     return bytes(_checked(builder.build_serialized_network(network, config), "build a plan"))
 
 

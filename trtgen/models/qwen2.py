@@ -14,7 +14,7 @@ def describe(config: Config) -> Spec:
         read_rope(config),
         qkv_bias=True,
         out_bias=False,
-        large_scores=True,  # large biases add thousands to all of a query's scores
+        large_scores=True,  # its biases can add a large number to all of a query's scores
         **sliding_fields(config),
     )
 

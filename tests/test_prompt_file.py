@@ -38,3 +38,10 @@ def test_a_bad_prompt_is_refused_before_any_runs(bad, tiny_engine, tmp_path):
     lines = lines_of(b"[1]\n" * 50 + bad, tmp_path)
     with Generator(tiny_engine, "cpu") as generator, pytest.raises(TrtgenError, match="Line 51"):
         next(complete(generator, lines, {}))
+
+
+def test_a_warning_about_the_options_is_not_repeated_for_each_line(tiny_engine, tmp_path, caplog):
+    lines = lines_of(b"[1]\n" * 20, tmp_path)
+    with Generator(tiny_engine, "cpu") as generator:
+        assert len(list(complete(generator, lines, {"top_p": 0.9, "max_new_tokens": 1}))) == 20
+    assert 1 <= caplog.text.count("greedy despite top_p") <= 2

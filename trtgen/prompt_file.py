@@ -1,7 +1,7 @@
 """Many prompts from a file or standard input, one on each line."""
 
-import io
 import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,8 +34,8 @@ def read_lines(path: Path | None, as_json: bool) -> list[Line]:
     if "\0" in text:
         raise TrtgenError(f"{name} holds zero bytes, as UTF-16 does. Save it as UTF-8.")
     lines = [
-        _parse(number, line) if as_json else Line(number, *[line.removesuffix("\n")] * 2)
-        for number, line in enumerate(io.StringIO(text, newline=None), 1)
+        _parse(number, line) if as_json else Line(number, line, line)
+        for number, line in enumerate(re.split(r"\r\n?|\n", text), 1)
         if line.strip()
     ]
     if not lines:
@@ -66,11 +66,12 @@ def complete(
 ) -> Iterator[tuple[Line, Result]]:
     """Results in the order of the lines. A bad line is refused before any is run."""
     generator.stream([0], **options)  # a stream that is not read only checks its arguments
+    quiet: GivenOptions = {**options, "temperature": 0}  # else each line repeats a warning
     for line in lines:
         try:
             if is_batch(line.prompt):
                 raise ArgumentError("It must hold one prompt, and not a list of them.")
-            generator.stream(line.prompt, **options)
+            generator.stream(line.prompt, **quiet)
         except TrtgenError as error:
             raise ArgumentError(f"Line {line.number}: {error}") from error
     size = BATCHES_AT_ONCE * generator.max_batch

@@ -20,7 +20,7 @@ from trtgen import Generator, TrtgenError, build, host
 from trtgen.child import failure, run_in_child
 from trtgen.diagnostics.profile import GET_NSYS
 from trtgen.engine import tensorrt
-from trtgen.models.catalog import FAMILIES, describe
+from trtgen.models.catalog import describe
 from trtgen.runtime.devices import gpu_count
 
 GET_TENSORRT = "Run: pip install 'tensorrt>=10.15'. trtgen prefers it when it is installed."
@@ -164,9 +164,10 @@ def _run_tiny_engine(folder: str, device: str) -> None:
         "n_head": 2,
         "n_layer": 1,
     }
+    family, spec = describe(config)
     random, tensors = np.random.default_rng(0), {}
-    for name, shape in describe(config)[1].weight_shapes().items():
-        (stored,) = FAMILIES["gpt_bigcode"].stored_names(name)
+    for name, shape in spec.weight_shapes().items():
+        (stored,) = family.stored_names(name)
         tensors[stored] = random.normal(0, 0.1, shape)
     save_file(tensors, Path(folder, "model.safetensors"))
     Path(folder, "config.json").write_text(json.dumps(config))

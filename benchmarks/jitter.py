@@ -4,25 +4,23 @@ import argparse
 import json
 import math
 import os
-import platform
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext
-from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 
-from trtgen import TrtgenError, host
-from trtgen.engine import tensorrt
-from trtgen.runtime.devices import choose_gpu
+from trtgen import TrtgenError
 
 import report
 from conditions import Unavailable, busy_neighbours, cpu_quota
 from contestants import CONTESTANTS, Workload
-from measure import Failed, Task, Worker
+from machine import describe_machine
+from measure import Measured, Task
 from models import WORK, find_model
-from report import Row
+from tables import Row
+from worker import Failed, Worker
 
 CONDITIONS = ("quiet", "quota", "neighbours", "garbage")
 TRTGEN_ONLY = ("top-p", "full-context", "sleeping")
@@ -55,17 +53,6 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def describe_machine(device: str) -> Row:
-    machine = {"device": "CPU", "cores": host.visible_cores(), "Python": platform.python_version()}
-    if (ordinal := choose_gpu(device)) is not None:
-        from trtgen.runtime.cuda.driver import Gpu, cuda_version
-
-        with closing(Gpu(ordinal)) as gpu:
-            machine |= {"device": gpu.name, "CUDA": "{}.{}".format(*cuda_version())}
-        machine |= dict([tensorrt.version().split()])
-    return machine | {name: version(name) for name in ("torch", "transformers")}
-
-
 def task_for(name: str, condition: str, work: Workload, arguments: argparse.Namespace) -> Task:
     task = Task(
         arguments.gaps, math.inf if (name, condition) in WITH_TARGETS else arguments.seconds
@@ -87,9 +74,9 @@ def measure(
         "neighbours": busy_neighbours,
     }.get(condition, nullcontext)
     try:
-        worker.revive()
+        worker.wait()
         with around():
-            row = worker.run(task_for(name, condition, work, arguments))
+            row = worker.call("run", task_for(name, condition, work, arguments))
     except (Failed, Unavailable) as error:
         return {"error": str(error)}
     if condition == "full-context":
@@ -104,10 +91,10 @@ def run(workloads: list[Workload], arguments: argparse.Namespace) -> Iterator[Ro
     with ExitStack() as stack:
         workers, loaded = {}, {}
         for key in ((name, work) for work in workloads for name in arguments.contestants):
-            workers[key] = stack.enter_context(closing(Worker(*key)))
+            workers[key] = stack.enter_context(closing(Worker(Measured, *key)))
         for key, worker in workers.items():
             try:
-                loaded[key] = worker.receive()
+                loaded[key] = worker.call("loaded")
             except Failed as error:
                 loaded[key] = {"error": str(error)}
 
@@ -132,7 +119,8 @@ def main() -> None:
     for path in (arguments.json, arguments.plot):
         path.parent.mkdir(parents=True, exist_ok=True)
     sizes = arguments.prompt_tokens, arguments.new_tokens, arguments.max_context
-    models = [find_model(name, arguments.dtype) for name in arguments.models]
+    usual = {"santacoder": "float32"}
+    models = [find_model(n, arguments.dtype or usual.get(n, "float16")) for n in arguments.models]
     results = {"machine": machine, "models": [model.name for model in models], "rows": []}
     with tempfile.TemporaryDirectory() as scratch:  # a new one, so that every plan is built
         os.environ["TRTGEN_ENGINES"] = scratch

@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-Row = dict[str, Any]
+from tables import Row, heading, table
 
 COLUMNS = {
     "gaps": ("gaps", "d"),
@@ -60,13 +59,13 @@ def window_boundaries(gaps: list[float], prompt_tokens: int, windows: list[int])
 
 
 def tables(results: Row) -> str:
-    lines = [", ".join(f"{name} {value}" for name, value in results["machine"].items())]
+    lines = [heading(results["machine"])]
     for model in results["models"]:
         rows = [row for row in results["rows"] if row["model"] == model]
         measured = [row for row in rows if "error" not in row]
         lines += ["", f"{model} in {rows[0]['dtype']}, times in ms:", ""]
-        lines += _table(("condition", "contestant"), COLUMNS, measured)
-        lines += ["", *_table(("contestant",), COSTS, _with_peaks(measured)), ""]
+        lines += table(("condition", "contestant"), COLUMNS, measured)
+        lines += ["", *table(("contestant",), COSTS, _with_peaks(measured)), ""]
         for row in rows:
             if "error" in row:
                 lines.append(f"- {row['contestant']}, {row['condition']}: {row['error']}")
@@ -81,19 +80,6 @@ def tables(results: Row) -> str:
 def _with_peaks(rows: list[Row]) -> Iterable[Row]:
     """Each contestant's last row, which holds the peaks of its whole process."""
     return {row["contestant"]: row for row in rows}.values()
-
-
-def _table(
-    keys: tuple[str, ...], columns: dict[str, tuple[str, str]], rows: Iterable[Row]
-) -> list[str]:
-    cells = [[*keys, *columns], ["---"] * len(keys) + ["--:"] * len(columns)]
-    for row in rows:
-        figures = (
-            "-" if row.get(k) is None else f"{row[k]:{form}}" for k, form in columns.values()
-        )
-        cells.append([*(row[key] for key in keys), *figures])
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells]
 
 
 def plot(results: Row, path: Path) -> None:

@@ -4,12 +4,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.checkpoints import save, tiny_model
+from tests.checkpoints import LLAMA, VOCABULARY, save, tiny_model
 from trtgen import host
 
-JITTER = Path(__file__).parents[1] / "benchmarks" / "jitter.py"
+import speed_report
+from models import write_random_checkpoint
+from racers import Case, Outcome
+
+
+def run(benchmark, *arguments):
+    script = Path(__file__).parents[1] / "benchmarks" / f"{benchmark}.py"
+    done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def run_jitter(folder, *arguments):
@@ -17,10 +27,8 @@ def run_jitter(folder, *arguments):
         "--device cpu --dtype float32 --gaps 30 --seconds 0.5 --prompt-tokens 240 --new-tokens 12"
     )
     outputs = "--json", folder / "out.json", "--plot", folder / "out.png"
-    command = [sys.executable, JITTER, *small.split(), "--max-context", "300", *outputs, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout, json.loads((folder / "out.json").read_text())["rows"]
+    table = run("jitter", *small.split(), "--max-context", "300", *outputs, *arguments)
+    return table, json.loads((folder / "out.json").read_text())["rows"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads Linux's counters")
@@ -47,3 +55,28 @@ def test_a_contestant_that_fails_costs_only_its_own_rows(checkpoint, tmp_path):
     )
     assert ["error" in row for row in rows] == [True, False, True, True]
     assert "GPT-2 and GPTBigCode models only" in table and "needs a host with more" in table
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads Linux's counters")
+def test_speed_runs_small_and_all_contestants_agree(tmp_path):
+    config = {"model_type": "llama", "vocab_size": VOCABULARY, **LLAMA}
+    write_random_checkpoint(config, random := tmp_path / "random")
+    models = save(tiny_model("gpt_bigcode"), tmp_path / "tiny"), random
+    small = "--device cpu --dtype float32 --batches 1 2 --positions 60 --seconds 0"
+    table = run("speed", *small.split(), "--json", tmp_path / "out.json", "--models", *models)
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert not results["problems"] and len(results["steps"]) == 4
+    for step in results["steps"]:
+        assert len(step["disagreement"]) == (5 if step["batch"] == 1 else 4)
+        assert max(step["disagreement"].values()) < 1e-3
+        assert f"{step['trtgen']:.3f}" in table
+
+
+def test_speed_reports_no_time_for_wrong_logits():
+    case, (right, wrong) = Case(1, 60), np.random.default_rng(0).normal(size=(2, 500))
+    rows = [
+        {"model": "m", "contestant": name, "outcomes": {case: Outcome(1.0, logprobs)}}
+        for name, logprobs in {"transformers": right, "trtgen": wrong}.items()
+    ]
+    results = speed_report.summarize(rows, {("m", case): 1.0})
+    assert "trtgen" not in results["steps"][0] and "logits are off" in results["problems"][0]

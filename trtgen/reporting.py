@@ -1,7 +1,8 @@
 """How trtgen shows what it is doing: log lines, progress bars and NVTX ranges."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar, cast
 
 import nvtx
@@ -9,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 T = TypeVar("T")
+R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 NVTX_DOMAIN = "trtgen"
@@ -33,3 +35,14 @@ def progress(items: Iterable[T], description: str, total: int) -> Iterator[T]:
     console = Console(stderr=True)
     with Progress(*columns, console=console, redirect_stdout=False, disable=not total) as bar:
         yield from bar.track(items, total)
+
+
+def in_parallel(
+    function: Callable[[T], R], items: Sequence[T], description: str, threads: int
+) -> list[R]:
+    """Map with a progress bar. After an error or Ctrl-C, no further item is started."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(progress(pool.map(function, items), description, len(items)))
+    finally:
+        pool.shutdown(cancel_futures=True)

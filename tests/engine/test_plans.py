@@ -50,7 +50,7 @@ def test_the_cache_misses_when_stale_or_damaged(folder, checkpoint, monkeypatch)
     engine = Engine(folder)
     cache, shape = cache_of(engine, "Some GPU"), engine.buckets.score
     assert cache.read(shape) is None
-    plans = cache.build([shape], "", 0)
+    plans = cache.build([shape], "", 1)
     cache.write(plans)
     assert cache.read(shape) == plans[shape]
     assert cache_of(engine, "Other GPU").read(shape) is None

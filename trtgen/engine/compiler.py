@@ -20,14 +20,16 @@ from trtgen.errors import TrtgenError
 
 MAX_WORKERS = 16
 GPU_BYTES_PER_WORKER = 2**31
+HOST_BYTES_PER_WORKER, SPARE_HOST_BYTES = 400 * 2**20, 1280 * 2**20
 
 
-def workers(free_gpu_bytes: int) -> int:
-    """How many plans to build at once."""
+def workers(free_gpu_bytes: int, weight_bytes: int) -> int:
+    """How many plans to build at once. A small model must not need a host with much memory."""
     if not tensorrt.is_rtx():  # TensorRT proper times its kernels, so it needs a quiet GPU
         return 1
     cores = min(host.visible_cores(), math.ceil(host.cpu_quota() or MAX_WORKERS))
-    return max(1, min(cores, MAX_WORKERS, free_gpu_bytes // GPU_BYTES_PER_WORKER))
+    by_host = (SPARE_HOST_BYTES + weight_bytes * 3 // 2) // HOST_BYTES_PER_WORKER
+    return max(1, min(cores, MAX_WORKERS, by_host, free_gpu_bytes // GPU_BYTES_PER_WORKER))
 
 
 def compile_plan(graph: bytes, gpu_uuid: str) -> Plan:

@@ -13,14 +13,16 @@ from trtgen.graph.inputs import UPDATED
 
 
 class Session:
-    def __init__(self, graph: onnx.ModelProto) -> None:
+    def __init__(self, graph: onnx.ModelProto, once: bool = False) -> None:
+        """A session that runs `once` has working memory of its own, which is freed with it."""
         onnxruntime = _library()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         # Run the nodes as written. Else all weights are widened to FP32 before the first is used.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-        options.add_session_config_entry("session.use_env_allocators", "1")
+        options.add_session_config_entry("session.use_env_allocators", "0" if once else "1")
+        options.enable_cpu_mem_arena = not once
         options.enable_mem_pattern = False
         # Each shape has a session, and the idle ones must not compete with the one that runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")

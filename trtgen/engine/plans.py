@@ -6,15 +6,13 @@ import re
 import uuid
 import zipfile
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import repeat
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from trtgen.engine import compiler, tensorrt
 from trtgen.engine.tensorrt import Plan
-from trtgen.reporting import log, progress
+from trtgen.reporting import in_parallel, log
 
 K = TypeVar("K")
 
@@ -34,14 +32,12 @@ class PlanCache(Generic[K]):
                 return Plan(*map(file.read, Plan._fields))
         return None
 
-    def build(self, names: list[K], gpu_uuid: str, free_bytes: int) -> dict[K, Plan]:
-        graphs = [self._graphs[name] for name in names]
-        pool = ThreadPoolExecutor(compiler.workers(free_bytes))
-        try:
-            built = pool.map(compiler.compile_plan, graphs, repeat(gpu_uuid))
-            return dict(zip(names, progress(built, "Building plans", len(names)), strict=True))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def build(self, names: list[K], gpu_uuid: str, workers: int) -> dict[K, Plan]:
+        def compile_one(name: K) -> Plan:
+            return compiler.compile_plan(self._graphs[name], gpu_uuid)
+
+        plans = in_parallel(compile_one, names, "Building plans", workers)
+        return dict(zip(names, plans, strict=True))
 
     def write(self, plans: dict[K, Plan]) -> None:
         """Keep plans that have passed their check. A folder that we cannot write to is no error."""

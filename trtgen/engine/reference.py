@@ -36,7 +36,8 @@ class Reference(NamedTuple):
         logits = np.empty((count, spec.vocabulary), np.float32)
         plane = spec.kv_heads, count, spec.head_dim
 
-        session = Session(decoder_graph(spec, dtype, count, Shape("score", 1, count, count)))
+        graph = decoder_graph(spec, dtype, count, Shape("score", 1, count, count))
+        session = Session(graph, once=True)
         arrays = weights.arrays | rotary_tables(spec, count)
         arrays |= {name: np.zeros(plane, dtype) for name in cache_planes(spec)}
         arrays |= {"tokens": tokens, "positions": np.array([0]), "last": np.array([count - 1])}

@@ -12,7 +12,9 @@ from trtgen.errors import TrtgenError
 from trtgen.graph.builder import DType
 from trtgen.graph.inputs import ALIGNMENT, aliases, stored_shapes
 from trtgen.models.spec import Spec
-from trtgen.reporting import progress
+from trtgen.reporting import in_parallel
+
+WRITERS = 4
 
 
 class Weights:
@@ -30,26 +32,36 @@ class Weights:
             self.offsets[alias], self.arrays[alias] = offsets[name], self.arrays[name]
 
 
-@np.errstate(all="ignore")
 def write_weights(
     path: Path, read: Callable[[str], NDArray[Any]], spec: Spec, dtype: DType
 ) -> dict[str, int]:
-    """Write the weights, with one in memory at a time, and return their offsets."""
-    offsets, shapes = {}, stored_shapes(spec)
-    head = "embedding.weight" if spec.tied else "head.weight"
-    mean = read(head).mean(axis=0, dtype=np.float32).astype(dtype)
+    """Write the weights, with a few in memory at a time, and return their offsets."""
+    offsets, end = {}, 0
+    for name, shape in stored_shapes(spec).items():
+        offsets[name] = end + -end % ALIGNMENT
+        end = offsets[name] + math.prod(shape) * dtype.itemsize
     with path.open("wb") as file:
-        for name in progress(shapes, "Writing weights", len(shapes)):
-            tensor = mean if name == "head.mean" else read(name)
-            converted = np.array(tensor, dtype, order="C")
-            if name == head:
-                np.subtract(tensor, mean, out=converted, dtype=np.float32, casting="unsafe")
-            if not np.isfinite(converted).all():
-                if np.isfinite(tensor).all():
-                    raise TrtgenError(f"{name} overflows {dtype}. Build with dtype bfloat16.")
-                raise TrtgenError(f"The checkpoint is damaged: {name} holds NaN or infinity.")
-            file.write(bytes(-file.tell() % ALIGNMENT))
-            offsets[name] = file.tell()
+        file.truncate(end)
+
+    def store(name: str, tensor: NDArray[Any], converted: NDArray[Any]) -> None:
+        if not np.isfinite(converted).all():
+            if np.isfinite(tensor).all():
+                raise TrtgenError(f"{name} overflows {dtype}. Build with dtype bfloat16.")
+            raise TrtgenError(f"The checkpoint is damaged: {name} holds NaN or infinity.")
+        with path.open("r+b") as file:
+            file.seek(offsets[name])
             file.write(converted.view(np.uint8).data)
-            file.write(bytes((math.prod(shapes[name]) - tensor.size) * dtype.itemsize))
+
+    @np.errstate(all="ignore")
+    def write(name: str) -> None:
+        tensor = read(name)
+        if name != ("embedding.weight" if spec.tied else "head.weight"):
+            return store(name, tensor, np.ascontiguousarray(tensor, dtype))
+        mean = tensor.mean(axis=0, dtype=np.float32).astype(dtype)
+        centred = np.empty(tensor.shape, dtype)
+        np.subtract(tensor, mean, out=centred, dtype=np.float32, casting="unsafe")
+        store(name, tensor, centred)
+        return store("head.mean", mean, mean)
+
+    in_parallel(write, list(spec.weight_shapes()), "Writing weights", WRITERS)
     return offsets

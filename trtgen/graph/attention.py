@@ -1,5 +1,6 @@
 """Attention over a window of the cache, which is written in place."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 
@@ -7,12 +8,13 @@ import numpy as np
 
 from trtgen.graph.builder import FLOAT32, DType, Value
 from trtgen.graph.inputs import UPDATED, cache_names
-from trtgen.graph.products import products_for
+from trtgen.graph.products import matrix_product
 from trtgen.graph.shapes import Shape
 from trtgen.models.spec import Rope, Spec
 
 MASKED = -1e30
 MANY_KEYS, MAX_FUSED = 2048, 8
+FEW_TERMS = 2**20
 
 
 class Attention:
@@ -29,9 +31,9 @@ class Attention:
     ) -> None:
         self.spec, self.dtype, self.capacity, self.shape = spec, dtype, capacity, shape
         self.graph, self.starts, self.last = starts.graph, starts, last
-        self.products = products_for(shape.tokens)
+        self.group = spec.heads // spec.kv_heads
 
-        queries = self.positions(repeats=spec.heads // spec.kv_heads).reshape(shape.rows, 1, -1, 1)
+        queries = self.positions(repeats=self.group).reshape(shape.rows, 1, -1, 1)
         columns = self.graph.constant(np.arange(shape.window))
         self.visible = columns.op("LessOrEqual", queries, dtype=bool)
         self.nearby = self.visible  # what the sliding layers see
@@ -89,21 +91,43 @@ class Attention:
         )
         visible = self.nearby if sliding else self.visible
         scores = visible.op("Where", scores, self.graph.constant(MASKED, FLOAT32), dtype=FLOAT32)
-        mixed = self.products.batched(scores.op("Softmax", axis=-1), values)
-        return (
-            mixed.reshape(rows, heads, tokens, dim).transpose(0, 2, 1, 3).reshape(-1, heads * dim)
-        )
+        mixed = self.mix(scores, values).reshape(rows, heads, tokens, dim)
+        return mixed.transpose(0, 2, 1, 3).reshape(-1, heads * dim)
 
     def scores(self, queries: Value, keys: Value) -> Value:
         _, rows, tokens, window = self.shape
-        group = self.spec.heads // self.spec.kv_heads
         if tokens > 1 and self.spec.large_scores:
             return queries.op("MatMul", keys.cast(FLOAT32).transpose(0, 1, 3, 2))
-        if tokens > 1 or rows * window < MANY_KEYS or not 1 < group <= MAX_FUSED:
-            return self.products.batched(queries, keys)
-        # A sum for each query: TensorRT fuses them into one kernel that reads each key once.
-        sums = [(queries.slice(2, n, n + 1) * keys).sum(3).expand(2) for n in range(group)]
-        return sums[0].concat(2, *sums[1:])
+        if tokens > 1:
+            return matrix_product("MatMul", queries, keys.transpose(0, 1, 3, 2))
+        if rows * window >= MANY_KEYS and 1 < self.group <= MAX_FUSED:
+            return self.sum_for_each_query(queries, keys)
+        return (queries.expand(3) * keys.expand(2)).sum(4)
+
+    def mix(self, scores: Value, values: Value) -> Value:
+        """The values, weighted by the softmax of the scores."""
+        _, rows, tokens, window = self.shape
+        if tokens > 1:
+            weights = scores.op("Softmax", axis=-1)
+            return matrix_product("MatMul", weights, values.transpose(0, 1, 3, 2))
+        if rows > 1 and rows * window >= MANY_KEYS and 1 < self.group <= MAX_FUSED:
+            weights = (scores - scores.max(3).expand(3)).op("Exp")
+            return self.sum_for_each_query(weights, values) / weights.sum(3).expand(3)
+        scores, size = (
+            scores.expand(3),
+            (rows, self.spec.kv_heads, self.group, self.spec.head_dim, window),
+        )
+        if math.prod(size) <= FEW_TERMS:  # a softmax for each output is quicker than a launch
+            scores = scores.broadcast(*size)
+        weights = (scores - scores.max(4).expand(4)).op("Exp")
+        return (weights * values.expand(2)).sum(4).expand(4) / weights.sum(4).expand(4)
+
+    def sum_for_each_query(self, x: Value, cache: Value) -> Value:
+        """TensorRT fuses these sums into one kernel, which reads the cache once for a group."""
+        first, *rest = (
+            (one * cache).sum(3).expand(2) for one in x.split(2, self.group, self.group)
+        )
+        return first.concat(2, *rest)
 
     def write(self, name: str, new: Value, heads: int, width: int) -> Value:
         size = [self.shape.rows, heads, self.capacity, width]

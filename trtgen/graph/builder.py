@@ -83,6 +83,13 @@ class Value:
     def slice(self, axis: int, start: int, stop: int) -> Value:
         return self.op("Slice", *(self.graph.constant([n]) for n in (start, stop, axis)))
 
+    def split(self, axis: int, size: int, count: int) -> list[Value]:
+        """`count` equal pieces of an axis of `size`."""
+        step = size // count
+        return (
+            [self] if count == 1 else [self.slice(axis, n, n + step) for n in range(0, size, step)]
+        )
+
     def take(self, indices: Value) -> Value:
         return self.op("Gather", indices)
 
@@ -91,6 +98,9 @@ class Value:
 
     def expand(self, axis: int) -> Value:
         return self.op("Unsqueeze", self.graph.constant([axis]))
+
+    def broadcast(self, *shape: int) -> Value:
+        return self.op("Expand", self.graph.constant(shape))
 
     def max(self, axis: int) -> Value:
         return self.op("ReduceMax", self.graph.constant([axis]), keepdims=0)

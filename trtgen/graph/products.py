@@ -1,41 +1,80 @@
 """The two ways to write the decoder's products. Both take FP32 and a stored tensor, and give FP32.
 
 For one token TensorRT is fastest with a multiplication and a sum along the last axis, which it
-fuses with the norm before it. For many tokens it needs matrix products, for the tensor cores.
+fuses with the work before and after it. For many tokens it needs matrix products, for the tensor
+cores. The sizes here come from timing its kernels.
 """
 
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import reduce
+from operator import add, mul
 from typing import Any, Protocol
 
 import numpy as np
 
 from trtgen.graph.builder import FLOAT32, Value
 
+Size = tuple[int, ...]
+
+LONGEST_SUM = 2048
+FEW_TOKENS, MANY_OUTPUTS, LONG_ROW = 64, 16384, 8192
+FEW_PARTS, MANY_PARTS = 8, 2
+GRAIN = 64  # a row is cut only at multiples of this
+
 
 class Products(Protocol):
-    def linear(self, x: Value, weight: Value) -> Value:
-        """[m, k] and [n, k] give [m, n]."""
+    def linear(self, x: Value, weight: Value, size: Size) -> Value:
+        """[m, k] and a weight of `size` [n, k] give [m, n]."""
 
-    def batched(self, x: Value, cache: Value) -> Value:
-        """[rows, heads, m, k] and [rows, heads, n, k] give [rows, heads, m, n]."""
+    def then(self, function: Callable[..., Value], *products: Value) -> Value:
+        """An elementwise function of a product, and of other values as wide as it."""
 
 
+@dataclass(frozen=True)
 class Reductions:
-    def linear(self, x: Value, weight: Value) -> Value:
-        return (x.expand(1) * weight).sum(2)
+    longest_sum: float
 
-    def batched(self, x: Value, cache: Value) -> Value:
-        return (x.expand(3) * cache.expand(2)).sum(4)
+    def linear(self, x: Value, weight: Value, size: Size) -> Value:
+        """A long row is added up in pieces first, so that each thread has more loads in flight."""
+        k = size[1]
+        counts = (n for n in range(1, 17) if k <= n * self.longest_sum and k % (n * GRAIN) == 0)
+        count = next(counts, 1)
+        terms = map(mul, x.split(1, k, count), weight.split(1, k, count))
+        return _total(terms).sum(1).reshape(1, -1)
+
+    def then(self, function: Callable[..., Value], *products: Value) -> Value:
+        """On columns it runs in the product's kernel. On rows, in the next one, for each output."""
+        return function(*(product.reshape(-1, 1) for product in products)).reshape(1, -1)
 
 
+@dataclass(frozen=True)
 class Matrices:
-    def linear(self, x: Value, weight: Value) -> Value:
-        return _product("Gemm", x, weight, transB=1)
+    most_parts: int = 1
 
-    def batched(self, x: Value, cache: Value) -> Value:
-        return _product("MatMul", x, cache.transpose(0, 1, 3, 2))
+    def linear(self, x: Value, weight: Value, size: Size) -> Value:
+        """The sum is cut into a batch of products, or much of the GPU would have no tile to do."""
+        n, k = size
+        wanted = 2 if n >= MANY_OUTPUTS else 4 if k < LONG_ROW else 8
+        count = 1 if k % GRAIN else math.gcd(min(wanted, self.most_parts), k // GRAIN)
+        if count == 1:
+            return matrix_product("Gemm", x, weight, transB=1)
+        x = x.reshape(-1, count, k // count).transpose(1, 0, 2)
+        parts = matrix_product("MatMul", x, weight.reshape(n, count, -1).transpose(1, 2, 0))
+        return _total(parts.split(0, count, count)).reshape(-1, n)
+
+    def then(self, function: Callable[..., Value], *products: Value) -> Value:
+        return function(*products)
 
 
-def _product(kind: str, x: Value, stored: Value, **attributes: Any) -> Value:
+def products_for(tokens: int) -> Products:
+    if tokens == 1:
+        return Reductions(LONGEST_SUM)
+    return Matrices(most_parts=FEW_PARTS if tokens <= FEW_TOKENS else MANY_PARTS)
+
+
+def matrix_product(kind: str, x: Value, stored: Value, **attributes: Any) -> Value:
     """Operands and result are rounded to the engine's precision, and the sum is FP32.
 
     TensorRT turns exactly these casts into one kernel. Without them it sums in FP16. Without the
@@ -45,13 +84,13 @@ def _product(kind: str, x: Value, stored: Value, **attributes: Any) -> Value:
     return wide.cast(stored.dtype).cast(FLOAT32)
 
 
-def products_for(tokens: int) -> Products:
-    return Reductions() if tokens == 1 else Matrices()
-
-
 def computed_once(x: Value) -> Value:
     """Give `x` a kernel of its own. Fused into a reduction, it is computed again for each output.
 
     TensorRT does not fuse across reductions, so `x` passes through one that changes nothing.
     """
     return (x.expand(2) + x.graph.constant(-np.arange(16), FLOAT32)).max(2)
+
+
+def _total(terms: Iterable[Value]) -> Value:
+    return reduce(add, terms)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
+from trtgen.engine import compiler
 from trtgen.engine.folder import Engine
 from trtgen.engine.plans import PlanCache
 from trtgen.engine.tensorrt import Context, Loaded, Plan
@@ -82,7 +83,8 @@ class EngineNetwork:
                 with suppress(TrtgenError):  # such as after a change of driver
                     load(shape, plan)
         missing = [shape for shape in self.buckets.shapes if shape not in self._contexts]
-        new = self._plans.build(missing, gpu.uuid, gpu.free_bytes())
+        workers = compiler.workers(gpu.free_bytes(), self._engine.weights.bytes.size)
+        new = self._plans.build(missing, gpu.uuid, workers)
         for shape, plan in new.items():
             load(shape, plan)
         return new

@@ -29,6 +29,7 @@ constexpr float MASS_UNIT = 1ull << 40;   // probabilities are summed in fixed p
 constexpr float DEPTH_UNIT = 1ull << 26;  // 32 bits reach 64 nats below the best; noise spans 48
 
 #define FOR_EACH_TOKEN(t) \
+  _Pragma("unroll 4")     \
   for (int t = blockIdx.x * THREADS + threadIdx.x; t < VOCABULARY; t += gridDim.x * THREADS)
 
 // A score and its token as one integer, which is largest for the best score and lowest token.
@@ -91,13 +92,18 @@ __device__ u32 cutoff(Team& team, const float* scores, u32 deepest, Weigh weigh,
     }
     __syncthreads();
     u64 own = team.across_blocks(bins[threadIdx.x % BINS], BINS, Sum());
-    if (threadIdx.x < BINS) bins[threadIdx.x] = own;
+    u64 upto = own;  // the sum of this warp's bins up to this one
+    for (int step = 1; step < 32; step *= 2) {
+      u64 before = __shfl_up_sync(~0u, upto, step);
+      if (threadIdx.x % 32 >= step) upto += before;
+    }
+    if (threadIdx.x % 32 == 31) bins[threadIdx.x / 32] = upto;
     __syncthreads();
     if (threadIdx.x < BINS) {
-      u64 above = 0, total = 0;
-      for (int bin = 0; bin < BINS; bin++) {
-        if (bin == threadIdx.x) above = total;
-        total += bins[bin];
+      u64 above = upto - own, total = 0;
+      for (int warp = 0; warp < BINS / 32; warp++) {
+        if (warp == threadIdx.x / 32) above += total;
+        total += bins[warp];
       }
       if (shift == 24) wanted = min(max(goal(total), 1ull), total);
       if (above < wanted && wanted <= above + own) found = threadIdx.x, remaining = wanted - above;
@@ -110,7 +116,8 @@ __device__ u32 cutoff(Team& team, const float* scores, u32 deepest, Weigh weigh,
 }
 
 __device__ int draw_token(Team& team, const Sampler& sampler, float* scores, float best, u64 position) {
-  FOR_EACH_TOKEN(token) scores[token] = (scores[token] - best) / sampler.temperature;
+  const float temperature = sampler.temperature;
+  FOR_EACH_TOKEN(token) scores[token] = (scores[token] - best) / temperature;
   u32 deepest = ~0u;
   if (sampler.top_k > 0)
     deepest = cutoff(team, scores, deepest, [](float) { return 1ull; },
@@ -154,8 +161,8 @@ __device__ void write_logprobs(Team& team, const float* logits, int count, int d
 
 // The grid is [parts, rows]. `fed` holds the position of the token that each row was just fed.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    sample(const float* logits, float* scores, Sampler* samplers, Exchange* exchanges,
-           const long long* fed, long long* tokens, long long* positions, Control* control,
+    sample(const float* __restrict__ logits, float* __restrict__ scores, Sampler* samplers,
+           Exchange* exchanges, const long long* fed, long long* tokens, long long* positions, Control* control,
            Draw (*ring)[MAX_BATCH]) {
   const int row = blockIdx.y, rows = min(gridDim.y, control->live_rows);
   if (row >= rows) return;
@@ -167,24 +174,25 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const u32 ring_index = control->ring_index;
   Draw* draw = blockIdx.x == 0 && threadIdx.x == 0 ? &ring[ring_index][row] : nullptr;
 
+  const bool adjusts = sampler.adjusts, draws = sampler.temperature > 0;
   u64 best = 0;
   FOR_EACH_TOKEN(token) {
-    float logit = logits[token], score = sampler.adjusts ? adjusted(sampler, logit, token) : logit;
-    scores[token] = score;
+    float logit = logits[token], score = adjusts ? adjusted(sampler, logit, token) : logit;
+    if (draws) scores[token] = score;
     best = max(best, isfinite(logit) && isfinite(score) ? ranked(score, token) : NOT_FINITE);
   }
   best = team.reduce(best, Max());
 
   int token = token_of(best);  // 0 if not finite, which is safe to feed to the steps already queued
   if (best != NOT_FINITE) {
-    if (sampler.temperature > 0) token = draw_token(team, sampler, scores, score_of(best), position);
+    if (draws) token = draw_token(team, sampler, scores, score_of(best), position);
     if (sampler.logprobs >= 0) write_logprobs(team, logits, sampler.logprobs, token, draw);
   }
   if (!draw) return;
 
   tokens[row] = token;
   positions[row] = min(position, MAX_CONTEXT - 1ll);
-  if (sampler.adjusts) sampler.seen[token] += 2;
+  if (adjusts) sampler.seen[token] += 2;
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   draw->nanoseconds = now;

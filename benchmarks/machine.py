@@ -1,0 +1,60 @@
+"""What the benchmarks run on, and how much of its memory a process takes."""
+
+import os
+import platform
+import shutil
+import subprocess
+import threading
+from contextlib import closing, suppress
+from importlib.metadata import version
+from typing import Any
+
+import psutil
+
+from trtgen import host
+from trtgen.engine import tensorrt
+from trtgen.runtime.devices import choose_gpu
+
+MIB = 2**20
+
+
+def describe_machine(device: str) -> dict[str, Any]:
+    machine = {"device": "CPU", "cores": host.visible_cores(), "Python": platform.python_version()}
+    if (ordinal := choose_gpu(device)) is not None:
+        from trtgen.runtime.cuda.driver import Gpu, cuda_version
+
+        with closing(Gpu(ordinal)) as gpu:
+            machine |= {"device": gpu.name, "CUDA": "{}.{}".format(*cuda_version())}
+        machine |= dict([tensorrt.version().split()])
+    return machine | {name: version(name) for name in ("torch", "transformers")}
+
+
+def gpu_mib(pid: int | None = None) -> int | None:
+    """The GPU memory that a process holds, by default this one."""
+    if not shutil.which("nvidia-smi"):
+        return None
+    query = ["--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    listed = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True).stdout
+    used = dict(line.split(", ") for line in listed.splitlines() if ", " in line)
+    return int(size) if (size := used.get(str(pid or os.getpid()), "")).isdecimal() else None
+
+
+class HostPeak:
+    """Watches a process and its children together. A page that they share counts once."""
+
+    def __init__(self, pid: int) -> None:
+        self._process, self._mib, self._stopped = psutil.Process(pid), 0.0, threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def stop(self) -> float:
+        self._stopped.set()
+        return self._mib
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(0.5):
+            total = 0
+            with suppress(psutil.Error):
+                for process in (self._process, *self._process.children(recursive=True)):
+                    with suppress(psutil.Error):
+                        total += process.memory_full_info().pss
+            self._mib = max(self._mib, total / MIB)

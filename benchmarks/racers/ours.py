@@ -1,0 +1,67 @@
+"""trtgen, through its public API."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from trtgen import Generator, build
+from trtgen.engine.folder import Engine
+from trtgen.runtime.memory import cache_bytes
+
+from machine import MIB, gpu_mib
+from racers import FED, STEPS, Case, Outcome, Race, random_prompt
+from tables import Row
+
+PLAIN = {"temperature": 0, "ignore_eos": True}
+LONG_PROMPT = 512
+
+
+class Trtgen:
+    def __init__(self, race: Race) -> None:
+        self.race, model = race, race.model
+        limits = {"max_context": race.max_context, "max_batch": max(c.batch for c in race.cases)}
+        folder = build(model.source, race.folder / model.name, dtype=model.dtype, **limits)
+        self.engine = Engine(folder)
+        if race.device == "cuda":
+            from trtgen.runtime.cuda.driver import Gpu
+
+            self.context = Gpu(0)
+        self.context_mib = gpu_mib()
+        self.generator = Generator(folder, race.device)
+
+    def run(self, case: Case) -> Outcome:
+        forced = {"logit_bias": {FED: 1e4}, "logprobs": 20, "max_new_tokens": 2}
+        result = self.generator.generate([case.prompt] * case.batch, **PLAIN | forced)[-1]
+        logprobs, best = np.full(self.engine.spec.vocabulary, np.nan), result.top_logprobs[1]
+        logprobs[list(best)] = list(best.values())
+        return Outcome(self.race.median(lambda: self.gaps(case)), logprobs)
+
+    def gaps(self, case: Case, **options: Any) -> list[float]:
+        options = PLAIN | {"max_new_tokens": STEPS} | options
+        if case.batch > 1:
+            return self.generator.generate([case.prompt] * case.batch, **options)[-1].timings.gaps
+        times = [time.perf_counter() for _ in self.generator.stream(case.prompt, **options)]
+        return np.diff(times).tolist()
+
+    def first_token(self) -> list[float]:
+        """Of a stream that would go on. Each prompt is new, so no cache can be reused."""
+        prompt = random_prompt(min(LONG_PROMPT, self.race.max_context - 1), seed=None)
+        started, stream = time.perf_counter(), self.generator.stream(prompt, **PLAIN)
+        next(stream)
+        seconds = time.perf_counter() - started
+        stream.close()
+        time.sleep(0.02)  # for the steps that were queued
+        return [seconds]
+
+    def extras(self) -> Row:
+        race, case = self.race, self.race.cases[0]
+        greedy = race.median(lambda: self.gaps(case))
+        sampled = race.median(lambda: self.gaps(case, temperature=1, top_p=0.9))
+        return {
+            "top_p_us": (sampled - greedy) * 1e6,
+            "first_token_ms": race.median(self.first_token) * 1e3,
+            "gpu_mib": self.context_mib and gpu_mib() - self.context_mib,
+            "weights_and_cache_mib": (self.engine.weights.bytes.size + cache_bytes(self.engine))
+            / MIB,
+        }

@@ -1,0 +1,46 @@
+"""A checkpoint as torch tensors, for the peers that are written by hand."""
+
+from collections.abc import Iterable
+
+import torch
+from torch.nn import functional
+
+from trtgen.graph.inputs import rotary_tables
+from trtgen.models import gpt2, gpt_bigcode, llama
+from trtgen.models.checkpoint import Checkpoint
+
+from racers import Race
+
+Weights = dict[str, torch.Tensor]
+
+
+class WeightsOnDevice:
+    def __init__(self, race: Race) -> None:
+        self.checkpoint = Checkpoint(race.model.source)
+        self.spec = spec = self.checkpoint.spec
+        if self.checkpoint.family not in (gpt2.FAMILY, gpt_bigcode.FAMILY, llama.FAMILY):
+            raise ValueError("This peer runs GPT-2, GPTBigCode and Llama models only.")
+        self.place = {"device": race.device, "dtype": getattr(torch, race.model.dtype)}
+        tables = rotary_tables(spec, race.max_context)
+        self.tables = {name: torch.from_numpy(t).to(race.device) for name, t in tables.items()}
+        self.outer = self._read(n for n in spec.weight_shapes() if not n.startswith("layers."))
+        head = self.outer["embedding.weight" if spec.tied else "head.weight"]
+        self.outer["head.weight"] = functional.pad(head, (0, 0, 0, -len(head) % 64))  # for cuBLAS
+
+    def layer_weights(self, index: int) -> Weights:
+        prefix = f"layers.{index}."
+        read = self._read(name for name in self.spec.weight_shapes() if name.startswith(prefix))
+        weights = {name.removeprefix(prefix): tensor for name, tensor in read.items()}
+        if self.spec.gated:
+            halves = weights.pop("gate.weight"), weights.pop("up.weight")
+            weights["gate_up.weight"] = torch.cat(halves)
+        return weights
+
+    def cache(self, batch: int, window: int) -> list[torch.Tensor]:
+        """One layer's keys and values."""
+        size = batch, self.spec.kv_heads, window, self.spec.head_dim
+        return [torch.zeros(size, **self.place) for _ in range(2)]
+
+    def _read(self, names: Iterable[str]) -> Weights:
+        arrays = {name: self.checkpoint.read(name) for name in names}
+        return {n: torch.from_numpy(a).to(**self.place).contiguous() for n, a in arrays.items()}

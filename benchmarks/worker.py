@@ -44,7 +44,7 @@ class Worker:
 
     def close(self) -> None:
         self._pipe.close()
-        self.process.join(5)
+        self.process.join(1)
         self.process.kill()
         self.process.join()
 
@@ -69,7 +69,7 @@ def _serve(pipe: Connection, make: Callable[..., Any], arguments: tuple[Any, ...
             method, arguments = pipe.recv()
             answer = getattr(made, method)(*arguments)
     except EOFError:
-        os._exit(0)  # tidying up torch and CUDA takes seconds
+        pass
     except Exception as error:
         traceback.print_exc()
         pipe.send(Failed(f"{type(error).__name__}: {error}"[:500]))

@@ -15,6 +15,8 @@ class Eager:
 
     def __init__(self, race: Race) -> None:
         self.race, model = race, race.model
+        if not self.cache:  # cuDNN's attention plans for tens of milliseconds at each new length
+            torch.backends.cuda.enable_cudnn_sdp(False)
         self.model = AutoModelForCausalLM.from_pretrained(model.source, dtype=model.dtype)
         self.model.generation_config.eos_token_id = None
 

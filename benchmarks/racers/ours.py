@@ -7,6 +7,7 @@ import numpy as np
 
 from trtgen import Generator, build
 from trtgen.engine.folder import Engine
+from trtgen.runtime.devices import choose_gpu
 from trtgen.runtime.memory import cache_bytes
 
 from machine import MIB, gpu_mib
@@ -23,10 +24,10 @@ class Trtgen:
         limits = {"max_context": race.max_context, "max_batch": max(c.batch for c in race.cases)}
         folder = build(model.source, race.folder / model.name, dtype=model.dtype, **limits)
         self.engine = Engine(folder)
-        if race.device == "cuda":
+        if (ordinal := choose_gpu(race.device)) is not None:
             from trtgen.runtime.cuda.driver import Gpu
 
-            self.context = Gpu(0)
+            self.context = Gpu(ordinal)  # so that its memory can be left out
         self.context_mib = gpu_mib()
         self.generator = Generator(folder, race.device)
 

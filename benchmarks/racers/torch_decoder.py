@@ -20,8 +20,12 @@ torch._dynamo.config.recompile_limit = 64
 
 
 def written_out(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    scores = (q * q.shape[-1] ** -0.5) @ keys.mT
-    return (scores.float() + mask).softmax(-1).to(q.dtype) @ values
+    def product(a: Tensor, b: Tensor) -> Tensor:
+        """For one sequence a sum, which the compiler fuses and tunes."""
+        return a.to(b.dtype) @ b if len(q) > 1 else (a.float()[..., None] * b[:, :, None]).sum(-2)
+
+    scores = product(q * q.shape[-1] ** -0.5, keys.mT)
+    return product((scores.float() + mask).softmax(-1), values).to(q.dtype)
 
 
 ATTENTIONS = written_out, functional.scaled_dot_product_attention

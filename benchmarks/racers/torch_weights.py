@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch.nn import functional
 
-from trtgen.graph.inputs import rotary_tables
+from trtgen.graph.tables import rotary_tables
 from trtgen.models import gpt2, gpt_bigcode, llama
 from trtgen.models.checkpoint import Checkpoint
 

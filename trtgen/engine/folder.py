@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import onnx
 from filelock import FileLock
+from numpy.typing import NDArray
 
 from trtgen.engine.manifest import MANIFEST, Manifest, damaged
 from trtgen.engine.reference import Reference
@@ -18,6 +20,7 @@ from trtgen.errors import TrtgenError
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.decoder import decoder_graph
 from trtgen.graph.shapes import Buckets, Shape
+from trtgen.graph.tables import norm_tables, rotary_tables
 from trtgen.models.conventions import Conventions
 
 WEIGHTS, TOKENIZER, REFERENCE = "weights.bin", "tokenizer.json", "reference.safetensors"
@@ -57,6 +60,11 @@ class Engine:
 
     def graph(self, shape: Shape) -> onnx.ModelProto:
         return decoder_graph(self.spec, self.dtype, self.buckets.capacity, shape)
+
+    def tables(self) -> dict[str, NDArray[np.float32]]:
+        """The graphs' inputs that follow from the spec and the weights."""
+        rotations = rotary_tables(self.spec, self.buckets.capacity)
+        return rotations | norm_tables(self.spec, self.weights.arrays)
 
     def graphs(self) -> dict[Shape, bytes]:
         return {shape: self.graph(shape).SerializeToString() for shape in self.buckets.shapes}

@@ -12,8 +12,9 @@ from trtgen.engine.weights import Weights
 from trtgen.errors import TrtgenError
 from trtgen.graph.builder import DType
 from trtgen.graph.decoder import decoder_graph
-from trtgen.graph.inputs import cache_planes, rotary_tables
+from trtgen.graph.inputs import cache_planes
 from trtgen.graph.shapes import Shape
+from trtgen.graph.tables import rotary_tables
 from trtgen.models.spec import Spec
 
 MIN_TOKENS, MAX_TOKENS = 64, 1024

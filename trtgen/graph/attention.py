@@ -15,6 +15,8 @@ from trtgen.models.spec import Rope, Spec
 MASKED = -1e30
 MANY_KEYS, MAX_FUSED = 2048, 8
 FEW_TERMS = 2**20
+BYPASS_ROWS = 1
+HALF = 0
 
 
 class Attention:
@@ -34,7 +36,7 @@ class Attention:
         self.group = spec.heads // spec.kv_heads
 
         queries = self.positions(repeats=self.group).reshape(shape.rows, 1, -1, 1)
-        columns = self.graph.constant(np.arange(shape.window))
+        self.columns = columns = self.graph.constant(np.arange(shape.window))
         self.visible = columns.op("LessOrEqual", queries, dtype=bool)
         self.nearby = self.visible  # what the sliding layers see
         if spec.sliding_window and spec.sliding_window < shape.window:
@@ -67,7 +69,7 @@ class Attention:
 
     def __call__(self, qkv: Value, layer: int, norm: Callable[[Value, str], Value]) -> Value:
         heads, kv_heads, dim = self.spec.heads, self.spec.kv_heads, self.spec.head_dim
-        _, rows, tokens, window = self.shape
+        _, rows, tokens, _ = self.shape
         qkv = qkv.reshape(-1, heads + 2 * kv_heads, dim)
         sliding = layer in self.spec.sliding_layers
         q, k = qkv.slice(1, 0, heads), qkv.slice(1, heads, heads + kv_heads)
@@ -77,13 +79,10 @@ class Attention:
         v = qkv.slice(1, heads + kv_heads, heads + 2 * kv_heads)
         q, k, v = (x.reshape(rows, tokens, -1, dim).transpose(0, 2, 1, 3) for x in (q, k, v))
 
-        # Values lie position last, so that both products run along contiguous memory. The scatter
-        # only writes along axis 2, so it sees each of their dimensions as a head of width 1.
+        # Values lie position last, so that both products run along contiguous memory.
         keys_name, values_name = cache_names(layer)
-        keys = self.write(keys_name, k, kv_heads, dim).slice(2, 0, window)
-        v = v.transpose(0, 1, 3, 2).reshape(rows, kv_heads * dim, tokens, 1)
-        values = self.write(values_name, v, kv_heads * dim, 1)
-        values = values.reshape(rows, kv_heads, dim, -1).slice(3, 0, window)
+        keys = self.cached(keys_name, k, axis=2)
+        values = self.cached(values_name, v.transpose(0, 1, 3, 2), axis=3)
 
         # The heads that share a key become more queries for it, so the cache is never repeated.
         scores = self.scores(q.reshape(rows, kv_heads, -1, dim), keys).capped(
@@ -124,17 +123,36 @@ class Attention:
 
     def sum_for_each_query(self, x: Value, cache: Value) -> Value:
         """TensorRT fuses these sums into one kernel, which reads the cache once for a group."""
+        if HALF:
+            x = x.cast(self.dtype).cast(FLOAT32)
         first, *rest = (
             (one * cache).sum(3).expand(2) for one in x.split(2, self.group, self.group)
         )
         return first.concat(2, *rest)
 
-    def write(self, name: str, new: Value, heads: int, width: int) -> Value:
-        size = [self.shape.rows, heads, self.capacity, width]
-        cache, new = self.graph.input(name, self.dtype, size), new.cast(self.dtype)
-        cache = cache.op("TensorScatter", new, self.starts, name=name + UPDATED, axis=2)
-        self.graph.output(cache, size)
-        return cache
+    def cached(self, name: str, new: Value, axis: int) -> Value:
+        """Write `new` into a cache that has its positions along `axis`, and give the window."""
+        (_, rows, tokens, window), heads, dim = self.shape, self.spec.kv_heads, self.spec.head_dim
+        # The scatter only writes along axis 2, so it may see each dimension as a head of width 1.
+        lines, width = (heads, dim) if axis == 2 else (heads * dim, 1)
+        size, new = [rows, lines, self.capacity, width], new.cast(self.dtype)
+        old, written = (
+            self.graph.input(name, self.dtype, size),
+            new.reshape(rows, lines, tokens, width),
+        )
+        updated = old.op("TensorScatter", written, self.starts, name=name + UPDATED, axis=2)
+        self.graph.output(updated, size)
+
+        # Without a rotation to repeat for each key, one token is quicker read from where it is.
+        # Nothing then waits for the scatters, and those of all layers share a kernel.
+        bypass = tokens == 1 and rows <= BYPASS_ROWS and not self.spec.rope
+        cache = old if bypass else updated
+        cache = (cache if axis == 2 else cache.reshape(rows, heads, dim, -1)).slice(axis, 0, window)
+        if not bypass:
+            return cache
+        is_new = self.columns.op("Equal", self.starts.reshape(rows, 1, 1, 1), dtype=bool)
+        is_new = is_new.transpose(0, 1, 3, 2) if axis == 2 else is_new
+        return is_new.op("Where", new.cast(FLOAT32), cache.cast(FLOAT32), dtype=FLOAT32)
 
     def rotate(self, x: Value, sliding: bool) -> Value:
         name = "sliding_rope" if sliding and self.spec.sliding_rope else "rope"

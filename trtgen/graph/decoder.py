@@ -16,11 +16,11 @@ from trtgen.graph.inputs import stored_shapes
 from trtgen.graph.modules import Modules
 from trtgen.graph.products import Matrices, Reductions, computed_once, products_for
 from trtgen.graph.shapes import Shape
+from trtgen.graph.tables import norms_late
 from trtgen.models.spec import Spec
 
 # A model's largest values pass through the MLP's last product, so we scale them down by this.
 HEADROOM = 16
-HEAD_SUM = 512  # the head has so many rows that a warp for each fills the GPU
 
 
 def decoder_graph(spec: Spec, dtype: DType, capacity: int, shape: Shape) -> onnx.ModelProto:
@@ -69,7 +69,8 @@ class Decoder:
             x = self.modules.linear(x, "project_in")
         if self.spec.rope is None:
             x += self.weights["position_embedding.weight"].take(self.attention.positions())
-        meets_product = self.modules.norms_late or self.spec.block == "post_norm"
+        # A product that read these lookups would store them again for each of its outputs.
+        meets_product = norms_late(self.spec) or self.spec.block == "post_norm"
         return computed_once(x) if self.modules.one_token and meets_product else x
 
     def layer(self, x: Value, index: int) -> Value:
@@ -111,8 +112,8 @@ class Decoder:
             x = self.modules.linear(x, "project_out")
         weight, size = self.weights["head.weight"], self.modules.sizes["head.weight"]
         common = (x * self.weights["head.mean"]).sum(1).expand(1)
-        if self.modules.one_token:
-            return Reductions(HEAD_SUM).linear(x, weight, size) + common
+        if self.modules.one_token:  # the head has so many rows that even short ones are cut
+            return Reductions(longest_whole=0).linear(x, weight, size) + common
         return Matrices().linear(x, weight, size).slice(1, 0, self.spec.vocabulary) + common
 
     def activate(self, x: Value) -> Value:

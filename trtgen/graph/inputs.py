@@ -1,9 +1,6 @@
-"""How the weights, the cache and the rotary tables lie in the memory that a graph is bound to."""
+"""How the weights and the cache lie in the memory that a graph is bound to."""
 
 from dataclasses import replace
-
-import numpy as np
-from numpy.typing import NDArray
 
 from trtgen.graph.shapes import Buckets
 from trtgen.models.spec import Spec
@@ -47,18 +44,3 @@ def cache_planes(spec: Spec) -> list[str]:
 def cache_shape(spec: Spec, buckets: Buckets) -> tuple[int, int, int, int, int]:
     """[planes, rows, heads, positions, dim], but the planes of values swap the last two axes."""
     return 2 * spec.layers, buckets.max_batch, spec.kv_heads, buckets.capacity, spec.head_dim
-
-
-def rotary_tables(spec: Spec, capacity: int) -> dict[str, NDArray[np.float32]]:
-    """Cosines and sines by position, and after those the ones for long sequences, if they differ.
-
-    The sines carry the signs of the rotation.
-    """
-    tables = {}
-    for name, rope in spec.ropes.items():
-        sets = [rope.frequencies, rope.long_frequencies][: 1 + rope.switches_within(capacity)]
-        angles = np.vstack([np.outer(np.arange(capacity), np.array(each)) for each in sets])
-        cos, sin = rope.amplitude * np.cos(angles), rope.amplitude * np.sin(angles)
-        tables[f"{name}.cos"] = np.hstack([cos, cos], dtype=np.float32)
-        tables[f"{name}.sin"] = np.hstack([-sin, sin], dtype=np.float32)
-    return tables

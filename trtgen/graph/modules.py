@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from operator import add, truediv
+from operator import add
 
 from trtgen.graph.builder import FLOAT32, Value
 from trtgen.graph.inputs import ALIGNMENT
 from trtgen.graph.products import Products, Reductions, Size, computed_once
+from trtgen.graph.tables import norm_terms, norms_late
 from trtgen.models.spec import Spec
 
 
@@ -21,14 +22,6 @@ class Modules:
     def one_token(self) -> bool:
         return isinstance(self.products, Reductions)
 
-    @property
-    def norms_late(self) -> bool:
-        """Whether a product's kernel also sums the squares for the norm before it, and divides.
-
-        That saves a kernel. It needs a residual stream that a product's kernel has stored.
-        """
-        return self.one_token and self.spec.norm == "rms" and self.spec.block == "pre_norm"
-
     def norm(self, x: Value, module: str) -> Value:
         if self.spec.norm == "layer":
             x -= x.mean()
@@ -41,38 +34,57 @@ class Modules:
 
     def linear(self, x: Value, module: str, norm: str | None = None, headroom: int = 1) -> Value:
         """`norm` comes first. The product is computed `headroom` times smaller than it is."""
+        if norm and self.one_token and norms_late(self.spec):
+            return self._norm_afterwards(Reductions(), x, norm, module)[0]
+        x = self.norm(x, norm) if norm else x
         weight, size = self.weights[f"{module}.weight"], self.sizes[f"{module}.weight"]
-        if headroom == 1:
-            (y,) = self._multiply(self.products, x, norm, size, weight)
-        else:
-            y = self.products.linear(x * (1 / headroom), weight, size) * headroom
-        return self._biased(y, module)
+        y = self.products.linear(x if headroom == 1 else x * (1 / headroom), weight, size)
+        return self._biased(y if headroom == 1 else y * headroom, module)
 
     def gate_and_up(self, x: Value, layer: str, norm: str | None) -> list[Value]:
         modules, (n, k) = (f"{layer}.gate", f"{layer}.up"), self.sizes[f"{layer}.up.weight"]
         gate, up = (self.weights[f"{module}.weight"] for module in modules)
-        if self.one_token:  # two sums in one kernel have enough to load
-            halves = self._multiply(Reductions(math.inf), x, norm, (n, k), gate, up)
-            return list(map(self._biased, halves, modules))
-        # One matrix product. Given two, TensorRT-RTX 1.6 fuses the gating into the second, and on
-        # Hopper that kernel has a race which corrupts a few values.
-        if n * k * gate.dtype.itemsize % ALIGNMENT:  # padding lies between them
-            weight = gate.concat(0, up)
+        whole = Reductions(longest_whole=math.inf)  # two sums in one kernel have enough to load
+        if norm and self.one_token and norms_late(self.spec):
+            return self._norm_afterwards(whole, x, norm, *modules)
+        x = self.norm(x, norm) if norm else x
+        if self.one_token:
+            halves = [whole.linear(x, weight, (n, k)) for weight in (gate, up)]
         else:
-            weight = x.graph.input(f"{layer}.gate_up.weight", gate.dtype, [2 * n, k])
-        (both,) = self._multiply(self.products, x, norm, (2 * n, k), weight)
-        return list(map(self._biased, both.split(1, 2 * n, 2), modules))
+            # One matrix product. Given two, TensorRT-RTX 1.6 fuses the gating into the second,
+            # and on Hopper that kernel has a race which corrupts a few values.
+            if n * k * gate.dtype.itemsize % ALIGNMENT:  # padding lies between them
+                both = gate.concat(0, up)
+            else:
+                both = x.graph.input(f"{layer}.gate_up.weight", gate.dtype, [2 * n, k])
+            halves = self.products.linear(x, both, (2 * n, k)).split(1, 2 * n, 2)
+        return list(map(self._biased, halves, modules))
 
-    def _multiply(
-        self, products: Products, x: Value, norm: str | None, size: Size, *weights: Value
+    def _norm_afterwards(
+        self, products: Reductions, x: Value, norm: str, *modules: str
     ) -> list[Value]:
-        if not (norm and self.norms_late):
-            x = self.norm(x, norm) if norm else x
-            return [products.linear(x, weight, size) for weight in weights]
-        squares = products.linear(x, x.broadcast(*size), size)  # the same for each output
-        root = products.then(lambda total: self._root(total * (1 / size[1])), squares)
-        x = self._gained(x, norm)
-        return [products.then(truediv, products.linear(x, each, size), root) for each in weights]
+        """W norm(x) as (W (x gain) - mean(x) W gain) / deviation(x) + W bias.
+
+        Each output's threads sum x and its squares beside their product, which saves a kernel.
+        """
+        n, k = size = self.sizes[f"{modules[0]}.weight"]
+        wide, gained, centred = x.broadcast(n, k), self._gained(x, norm), self.spec.norm == "layer"
+        variance = products.sums(lambda x: x * x, size, wide).reshape(n, 1) * (1 / k)
+        if centred:
+            mean = products.sums(lambda x: x, size, wide).reshape(n, 1) * (1 / k)
+            variance = (variance - mean * mean).op("Relu")
+        results, deviation = [], self._root(variance)
+        for module in modules:
+            y = products.linear(gained, self.weights[f"{module}.weight"], size).reshape(n, 1)
+            if centred:
+                gains, biases = (
+                    x.graph.input(name, FLOAT32, [n, 1]) for name in norm_terms(module)
+                )
+                y = (y - mean * gains) / deviation + biases
+            else:
+                y /= deviation
+            results.append(self._biased(y.reshape(1, n), module))
+        return results
 
     def _root(self, mean_square: Value) -> Value:
         return (mean_square + self.spec.norm_epsilon).op("Sqrt")

@@ -18,9 +18,8 @@ from trtgen.graph.builder import FLOAT32, Value
 
 Size = tuple[int, ...]
 
-LONGEST_SUM = 2048
+LONGEST_PIECE = 4096
 FEW_TOKENS, MANY_OUTPUTS, LONG_ROW = 64, 16384, 8192
-FEW_PARTS, MANY_PARTS = 8, 2
 GRAIN = 64  # a row is cut only at multiples of this
 
 
@@ -34,14 +33,17 @@ class Products(Protocol):
 
 @dataclass(frozen=True)
 class Reductions:
-    longest_sum: float
+    longest_whole: float = 2048  # a longer row is cut
 
     def linear(self, x: Value, weight: Value, size: Size) -> Value:
-        """A long row is added up in pieces first, so that each thread has more loads in flight."""
+        return self.sums(mul, size, x, weight)
+
+    def sums(self, term: Callable[..., Value], size: Size, *operands: Value) -> Value:
+        """The pieces of a row are added first, so that each thread has more loads in flight."""
         k = size[1]
-        counts = (n for n in range(1, 17) if k <= n * self.longest_sum and k % (n * GRAIN) == 0)
-        count = next(counts, 1)
-        terms = map(mul, x.split(1, k, count), weight.split(1, k, count))
+        counts = (n for n in range(2, 17) if k <= n * LONGEST_PIECE and k % (n * GRAIN) == 0)
+        count = next(counts, 1) if k > self.longest_whole else 1
+        terms = map(term, *(operand.split(1, k, count) for operand in operands))
         return _total(terms).sum(1).reshape(1, -1)
 
     def then(self, function: Callable[..., Value], *products: Value) -> Value:
@@ -70,8 +72,8 @@ class Matrices:
 
 def products_for(tokens: int) -> Products:
     if tokens == 1:
-        return Reductions(LONGEST_SUM)
-    return Matrices(most_parts=FEW_PARTS if tokens <= FEW_TOKENS else MANY_PARTS)
+        return Reductions()
+    return Matrices(most_parts=8 if tokens <= FEW_TOKENS else 2)
 
 
 def matrix_product(kind: str, x: Value, stored: Value, **attributes: Any) -> Value:

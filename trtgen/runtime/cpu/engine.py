@@ -4,7 +4,7 @@ import numpy as np
 
 from trtgen.engine.folder import Engine
 from trtgen.engine.ort import Session
-from trtgen.graph.inputs import cache_planes, cache_shape, rotary_tables
+from trtgen.graph.inputs import cache_planes, cache_shape
 from trtgen.graph.shapes import Shape
 from trtgen.runtime.cpu.executor import Inputs
 from trtgen.runtime.memory import does_not_fit, output_sizes
@@ -19,7 +19,7 @@ class EngineNetwork:
         except MemoryError:
             raise does_not_fit(engine, "this machine") from None
         self.outputs = {n: np.zeros(size, np.float32) for n, size in output_sizes(engine).items()}
-        self._constants = engine.weights.arrays | rotary_tables(engine.spec, self.buckets.capacity)
+        self._constants = engine.weights.arrays | engine.tables()
         self._sessions: dict[Shape, Session] = {}
 
     def run(self, shape: Shape, inputs: Inputs) -> None:

@@ -9,7 +9,7 @@ from trtgen.engine.folder import Engine
 from trtgen.engine.plans import PlanCache
 from trtgen.engine.tensorrt import Context, Loaded, Plan
 from trtgen.errors import TrtgenError
-from trtgen.graph.inputs import cache_planes, rotary_tables
+from trtgen.graph.inputs import cache_planes
 from trtgen.graph.shapes import Shape
 from trtgen.runtime.cuda.driver import Gpu, OutOfMemory
 from trtgen.runtime.cuda.kernels import Module, Source
@@ -93,7 +93,7 @@ class EngineNetwork:
         gpu, engine = self._gpu, self._engine
         weights = gpu.uploaded(engine.weights.bytes)
         self._constants = {name: weights + at for name, at in engine.weights.offsets.items()}
-        for name, table in rotary_tables(engine.spec, self.buckets.capacity).items():
+        for name, table in engine.tables().items():
             self._constants[name] = gpu.uploaded(table)
         self.outputs = {name: gpu.zeros(4 * size) for name, size in output_sizes(engine).items()}
         self.cache = gpu.zeros(cache_bytes(engine))

@@ -1,0 +1,59 @@
+"""The graphs' inputs that are computed at load."""
+
+from collections.abc import Mapping
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.models.spec import Spec
+
+Tables = dict[str, NDArray[np.float32]]
+
+WIDEST_LATE_LAYER_NORM = 2048
+
+
+def rotary_tables(spec: Spec, capacity: int) -> Tables:
+    """Cosines and sines by position, and after those the ones for long sequences, if they differ.
+
+    The sines carry the signs of the rotation.
+    """
+    tables = {}
+    for name, rope in spec.ropes.items():
+        sets = [rope.frequencies, rope.long_frequencies][: 1 + rope.switches_within(capacity)]
+        angles = np.vstack([np.outer(np.arange(capacity), np.array(each)) for each in sets])
+        cos, sin = rope.amplitude * np.cos(angles), rope.amplitude * np.sin(angles)
+        tables[f"{name}.cos"] = np.hstack([cos, cos], dtype=np.float32)
+        tables[f"{name}.sin"] = np.hstack([-sin, sin], dtype=np.float32)
+    return tables
+
+
+def norms_late(spec: Spec) -> bool:
+    """Whether one token's products apply the norm before them to their results instead.
+
+    In other blocks the product would also store its input, for each of its outputs. A wide
+    LayerNorm gains too little for the time that its tables take at load.
+    """
+    pays = spec.norm == "rms" or spec.hidden <= WIDEST_LATE_LAYER_NORM
+    return spec.block == "pre_norm" and pays
+
+
+def norm_terms(module: str) -> tuple[str, str]:
+    """The names of a matrix's products with the gain and with the bias of the norm before it."""
+    return f"{module}.times_gain", f"{module}.times_bias"
+
+
+def norm_tables(spec: Spec, weights: Mapping[str, NDArray[Any]]) -> Tables:
+    if spec.norm != "layer" or not norms_late(spec):
+        return {}
+    tables, modules = {}, ["qkv", "up", "gate"] if spec.gated else ["qkv", "up"]
+    for index, module in product(range(spec.layers), modules):
+        norm = f"layers.{index}.{'attention' if module == 'qkv' else 'mlp'}_norm"
+        gain = weights.get(f"{norm}.weight", np.ones(spec.hidden)).astype(np.float32)
+        gain += spec.norm_gain == "one_plus_weight"
+        bias = weights.get(f"{norm}.bias", np.zeros(spec.hidden)).astype(np.float32)
+        matrix = weights[f"layers.{index}.{module}.weight"].astype(np.float32)
+        for name, vector in zip(norm_terms(f"layers.{index}.{module}"), (gain, bias), strict=True):
+            tables[name] = np.einsum("nk,k->n", matrix, vector)  # `@` would start a thread pool
+    return tables

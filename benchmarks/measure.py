@@ -14,8 +14,8 @@ from trtgen import host
 from conditions import garbage_maker, throttled_periods
 from contestants import CONTESTANTS, Workload
 from machine import gpu_mib
+from models import PROMPT_IDS
 
-PROMPT_IDS = 200  # the prompt is drawn from the first ids, which every vocabulary has
 WARM_UP_SECONDS = 0.2  # before each measurement, to wake the GPU's clocks
 
 

@@ -43,6 +43,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 HUB_IDS = {"gpt2": "openai-community/gpt2"}
 POOL = 16_777_259  # of random numbers: a prime, so that no two rows of a matrix are the same
 SHARDS = 32
+PROMPT_IDS = 200  # prompts are drawn from the first ids, which every vocabulary has
 
 
 class Model(NamedTuple):

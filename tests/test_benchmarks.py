@@ -80,3 +80,22 @@ def test_speed_reports_no_time_for_wrong_logits():
     ]
     results = speed_report.summarize(rows, {("m", case): 1.0})
     assert "trtgen" not in results["steps"][0] and "logits are off" in results["problems"][0]
+
+
+def test_serving_runs_small_and_every_request_has_one_ending(tmp_path):
+    model = save(tiny_model("gpt2", n_positions=1024), tmp_path / "tiny")
+    small = "--device cpu --rates 20 --seconds 0.3 --max-batch 4 --soak 200"
+    table = run(
+        "serving",
+        *small.split(),
+        "--json",
+        tmp_path / "out.json",
+        "--engines",
+        tmp_path / "engines",
+        "--models",
+        model,
+    )
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert len(results["traffic"]) == 11 and "long prompts arrive" in table
+    counts = {"length": 180, "cancelled": 10, "refused": 10, "other": 0, "counted": 200, "open": 0}
+    assert counts.items() <= results["soak"][-1].items()

@@ -1,8 +1,8 @@
 """Steady, fast text generation from Hugging Face checkpoints on TensorRT engines."""
 
 from trtgen.engine.build import build
-from trtgen.errors import TrtgenError
+from trtgen.errors import DeviceError, TrtgenError
 from trtgen.generator import Generator
 from trtgen.results import Chunk, Result, Timings
 
-__all__ = ["Chunk", "Generator", "Result", "Timings", "TrtgenError", "build"]
+__all__ = ["Chunk", "DeviceError", "Generator", "Result", "Timings", "TrtgenError", "build"]

@@ -26,6 +26,7 @@ from trtgen.reporting import log
 from trtgen.runtime.devices import choose_gpu
 from trtgen.runtime.executor import Wait
 from trtgen.runtime.options import GivenOptions
+from trtgen.serve import settings
 
 app = typer.Typer(
     help=trtgen.__doc__, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
@@ -135,6 +136,41 @@ def chat(
 
 
 @app.command()
+def serve(
+    context: typer.Context,
+    engine: Model,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(help=f"Clients must send it. Default: ${settings.KEY_VARIABLE}.")
+    ] = None,
+    name: Annotated[
+        str | None, Option(help="What clients call the model. Default: ENGINE.")
+    ] = None,
+    max_queue: Annotated[
+        int, Option(min=0, help="How many choices may wait for a place in the batch.")
+    ] = settings.MAX_QUEUE,
+    gap_budget: Annotated[
+        float | None, Option(help="Seconds that new prompts may add to a gap. Default: 1.25 steps.")
+    ] = None,
+    reuse_cache: Annotated[bool, Option(help="Skip what earlier prompts share.")] = True,
+    tokenizer: Tokenizer = None,
+    max_context: Limit = None,
+    max_batch: Limit = None,
+    device: Device = "auto",
+    wait: Waiting = "spin",
+) -> None:
+    """Serve OpenAI's API for completions and chat."""
+    try:
+        from trtgen.serve import server
+    except ImportError as error:
+        raise TrtgenError(f"{error}. Run: pip install 'trtgen[serve]'") from error
+    key = settings.api_key(api_key)
+    with server.reserve(host, port) as listener, _open(context) as generator:
+        server.run(generator, name or engine, max_queue, listener, key)
+
+
+@app.command()
 def build(
     model: Annotated[str, Argument(help="A checkpoint folder or a hub id.")],
     folder: Annotated[
@@ -205,7 +241,8 @@ def profile(
 
 
 def _open(context: typer.Context) -> Generator:
-    names = "engine", "device", "wait", "tokenizer", "max_context", "max_batch"
+    names: tuple[str, ...] = "engine", "device", "wait", "tokenizer", "max_context", "max_batch"
+    names += "gap_budget", "reuse_cache"
     return Generator(**{name: value for name, value in context.params.items() if name in names})
 
 

@@ -11,6 +11,10 @@ class ArgumentError(TrtgenError, ValueError):
     """The caller passed a value that cannot be used."""
 
 
+class DeviceError(TrtgenError):
+    """The GPU or its driver failed. After most such failures, only a new process can use it."""
+
+
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
     """Return `value` as an int, or refuse it by name unless it lies in `low..high`."""
     if isinstance(value, Integral) and not isinstance(value, bool):

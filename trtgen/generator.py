@@ -1,38 +1,44 @@
 """The public object."""
 
+import asyncio
 import secrets
 import time
 import weakref
-from collections import deque
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from collections.abc import Generator as Stream
-from collections.abc import Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
+from numbers import Real
 from typing import Any, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.delivery import Delivery
 from trtgen.engine.build import Location, open_engine
 from trtgen.engine.export import Export, is_export
-from trtgen.errors import ArgumentError
-from trtgen.pacing import Pacer
+from trtgen.errors import ArgumentError, whole_number
 from trtgen.reader import Reader, not_finite
 from trtgen.reporting import traced
 from trtgen.results import Chunk, Result
 from trtgen.runtime.devices import choose_gpu, open_executor
 from trtgen.runtime.executor import Wait
 from trtgen.runtime.options import GivenOptions, Options
-from trtgen.runtime.scheduler import Request, Scheduler
+from trtgen.runtime.request import Request
+from trtgen.runtime.scheduler import Scheduler
 from trtgen.runtime.turns import Turns
 from trtgen.text.tokenizer import Messages, Prompt, Tokenizer, is_batch, plain
 
 
 class Generator:
-    """Generates text from an engine. Threads may share one.
+    """Generates text from an engine. Threads and asyncio tasks may share one.
 
     `engine` is an engine folder, or a hub id or checkpoint folder, whose engine is built on first
     use. `device` is "auto", "cpu", "cuda" or "cuda:N". With `wait="sleep"` the host sleeps while
     the GPU works, which frees most of a core and makes the gaps between tokens less even.
+
+    `gap_budget` is the most seconds that new prompts add to a gap of a running stream, by default
+    1.25 steps. With `reuse_cache`, a prompt takes over what it shares with an earlier request.
 
     `engine` may also be your own export: an ONNX file, a plan file or an ICudaEngine. Only then
     `tokenizer` (a hub id, a folder or a transformers tokenizer) and the two limits may be given.
@@ -45,12 +51,16 @@ class Generator:
         device: str = "auto",
         *,
         wait: Wait = "spin",
+        gap_budget: float | None = None,
+        reuse_cache: bool = True,
         tokenizer: Location | Any | None = None,
         max_context: int | None = None,
         max_batch: int | None = None,
     ) -> None:
         if wait not in ("spin", "sleep"):
             raise ArgumentError(f'wait must be "spin" or "sleep", not {wait!r}.')
+        if gap_budget is not None and not (isinstance(gap_budget, Real) and gap_budget >= 0):
+            raise ArgumentError(f"gap_budget must be 0 or more seconds, not {gap_budget!r:.80}.")
         gpu, settings = choose_gpu(device), (tokenizer, max_context, max_batch)
         if not is_export(engine) and any(setting is not None for setting in settings):
             raise ArgumentError(
@@ -59,10 +69,10 @@ class Generator:
             )
         model = Export(engine, *settings) if is_export(engine) else open_engine(engine)
         executor = open_executor(model, gpu, wait)
-        self._scheduler = Scheduler(executor)
+        self._scheduler = Scheduler(executor, gap_budget, reuse_cache)
         self._turns = Turns(self._scheduler)
         self._finalizer = weakref.finalize(self, self._turns.close)
-        self._paced = gpu is not None and wait == "spin"
+        self._delivery = Delivery(self._scheduler, self._turns, gpu is not None and wait == "spin")
         self.device, self._vocabulary = executor.device, executor.vocabulary
         self.max_context, self.max_batch = executor.buckets.max_context, executor.buckets.max_batch
         self._defaults = model.conventions.generation
@@ -80,11 +90,25 @@ class Generator:
     def generate(self, prompt: Any, **options: Unpack[GivenOptions]) -> Any: ...
     def generate(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Result | list[Result]:
         """Continue a text or token ids. A list of prompts runs as a batch and gives a list."""
-        batch = is_batch(prompt)
-        readers = self._readers(plain(prompt) if batch else [prompt], options)
-        self._read_all(readers)
-        results = [reader.result() for reader in readers]
-        return results if batch else results[0]
+        self._delivery.read_all(readers := self._readers(prompt, options))
+        return _results(prompt, readers)
+
+    @overload
+    async def agenerate(  # type: ignore[overload-overlap]
+        self, prompt: str | Sequence[int] | Messages, **options: Unpack[GivenOptions]
+    ) -> Result: ...
+    @overload
+    async def agenerate(
+        self, prompt: Sequence[str | Sequence[int] | Messages], **options: Unpack[GivenOptions]
+    ) -> list[Result]: ...
+    @overload
+    async def agenerate(self, prompt: Any, **options: Unpack[GivenOptions]) -> Any: ...
+    async def agenerate(
+        self, prompt: Prompt, **options: Unpack[GivenOptions]
+    ) -> Result | list[Result]:
+        """`generate` for asyncio. Cancelling the task cancels the request."""
+        await self._delivery.aread_all(readers := await self._areaders(prompt, options))
+        return _results(prompt, readers)
 
     def chat(self, messages: Messages, **options: Unpack[GivenOptions]) -> Result:
         """Answer a conversation, through the checkpoint's chat template."""
@@ -96,9 +120,24 @@ class Generator:
 
     def stream(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Stream[Chunk, None, None]:
         """Yield a chunk for each new token. Leaving the loop early cancels the request."""
-        if is_batch(prompt):
-            raise ArgumentError("stream takes one prompt. Pass a list of prompts to generate.")
-        return self._stream(*self._readers([prompt], options))
+        return self._delivery.stream(*self._readers(prompt, options, streamed=True))
+
+    async def astream(
+        self, prompt: Prompt, **options: Unpack[GivenOptions]
+    ) -> AsyncGenerator[Chunk, None]:
+        """`stream` for asyncio."""
+        readers = await self._areaders(prompt, options, streamed=True)
+        async with aclosing(self._delivery.astream(*readers)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The token ids that a prompt runs as. One that is too long is refused."""
+        return self._tokenizer.encode(prompt)
+
+    def token_text(self, token_id: int) -> str:
+        """One token's text, also a special one's. A part of a character is U+FFFD."""
+        return self._tokenizer.piece(whole_number("A token id", token_id, 0, self._vocabulary - 1))
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The logits after each token of one prompt, as float32 [tokens, vocabulary]."""
@@ -124,52 +163,29 @@ class Generator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _readers(self, prompts: list[Prompt], given: GivenOptions) -> list[Reader]:
-        started = time.perf_counter()
+    async def _areaders(
+        self, prompt: Prompt, given: GivenOptions, streamed: bool = False
+    ) -> list[Reader]:
+        """Tokenizing takes longer than a step, so it is kept out of the event loop."""
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
+            return self._readers(prompt, given, streamed)
+        return await asyncio.to_thread(self._readers, prompt, given, streamed)
+
+    def _readers(self, prompt: Prompt, given: GivenOptions, streamed: bool = False) -> list[Reader]:
+        started, batch = time.perf_counter(), is_batch(prompt)
+        if batch and streamed:
+            raise ArgumentError("A stream takes one prompt. Pass a list of prompts to generate.")
         self._turns.check_open()
         options = Options.resolve(given, self._defaults, self._vocabulary)
         stop_ids = options.stop_token_ids | self._tokenizer.special_ids(options.stop)
         readers = []
-        for tokens in map(self._tokenizer.encode, prompts):
+        for tokens in map(self._tokenizer.encode, plain(prompt) if batch else [prompt]):
             seed = secrets.randbits(64) if given.get("seed") is None else options.seed
             limit = min(options.max_new_tokens, self.max_context - len(tokens))
-            request = Request(tokens, replace(options, seed=seed, stop_token_ids=stop_ids), limit)
-            readers.append(Reader(request, self._tokenizer, started))
+            own = replace(options, seed=seed, stop_token_ids=stop_ids)
+            readers.append(Reader(Request(tokens, own, limit, streamed), self._tokenizer, started))
         return readers
 
-    def _stream(self, reader: Reader) -> Stream[Chunk, None, None]:
-        pacer = Pacer()
-        try:
-            self._scheduler.submit(reader.request)
-            while not reader.finish_reason:
-                self._turns.wait_until(reader.ready)
-                chunk = reader.read()
-                # Holding a token takes the interpreter, so it must keep nothing else waiting.
-                alone = self._scheduler.load == 1 and not reader.ready()
-                if chunk.finish_reason:  # the caller may never ask again
-                    self._scheduler.cancel(reader.request)
-                if self._paced and alone:
-                    pacer.hold(chunk.device_time)
-                yield chunk
-        finally:
-            self._scheduler.cancel(reader.request)
 
-    def _read_all(self, readers: list[Reader]) -> None:
-        """Keep the batch full, but queue no more than that, so that other callers get a turn."""
-        waiting = deque(reader for reader in readers if not reader.finish_reason)
-        active: list[Reader] = []
-        try:
-            while waiting or active:
-                while waiting and len(active) < 2 * self.max_batch:
-                    active.append(waiting.popleft())
-                    self._scheduler.submit(active[-1].request)
-                self._turns.wait_until(lambda: any(map(Reader.ready, active)))
-                for reader in active:
-                    while reader.ready():
-                        reader.read()
-                    if reader.finish_reason:
-                        self._scheduler.cancel(reader.request)
-                active[:] = [reader for reader in active if not reader.finish_reason]
-        finally:
-            for reader in active:
-                self._scheduler.cancel(reader.request)
+def _results(prompt: Prompt, readers: list[Reader]) -> Result | list[Result]:
+    return [reader.result() for reader in readers] if is_batch(prompt) else readers[0].result()

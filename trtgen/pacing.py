@@ -6,7 +6,6 @@ until a fixed time after it was drawn. The GPU runs on meanwhile, and no through
 """
 
 import math
-from time import perf_counter
 
 MARGIN = 300e-6  # seconds: the longest that a token is held
 DRIFT = 0.2e-6  # seconds a token that the two clocks may drift apart
@@ -19,8 +18,3 @@ class Pacer:
     def release_time(self, drawn: float, ready: float) -> float:
         self._quickest = min(self._quickest + DRIFT, ready - drawn)
         return drawn + self._quickest + MARGIN
-
-    def hold(self, drawn: float) -> None:
-        release = self.release_time(drawn, perf_counter())
-        while perf_counter() < release:
-            pass

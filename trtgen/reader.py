@@ -5,7 +5,7 @@ from itertools import pairwise
 from trtgen.errors import TrtgenError
 from trtgen.reporting import traced
 from trtgen.results import Chunk, FinishReason, Result, Timings
-from trtgen.runtime.scheduler import Request
+from trtgen.runtime.request import Request
 from trtgen.text.stream import Detokenizer, StopStrings
 from trtgen.text.tokenizer import Tokenizer
 
@@ -54,6 +54,7 @@ class Reader:
             token_ids=[draw.token for draw in draws],
             finish_reason=self.finish_reason,
             prompt_tokens=len(self.request.prompt),
+            cached_tokens=self.request.reused,
             timings=timings,
             logprobs=[draw.logprob or 0.0 for draw in draws] if wanted else None,
             top_logprobs=[draw.top_logprobs or {} for draw in draws] if wanted else None,

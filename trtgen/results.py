@@ -38,6 +38,7 @@ class Result:
     token_ids: list[int]
     finish_reason: FinishReason
     prompt_tokens: int
+    cached_tokens: int = field(compare=False)  # of the prompt, which were not computed again
     timings: Timings = field(compare=False)
     logprobs: list[float] | None = None  # these two with the option `logprobs`
     top_logprobs: list[dict[int, float]] | None = None

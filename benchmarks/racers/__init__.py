@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 
 from trtgen.graph.shapes import Buckets
 
-from models import Model
+from models import PROMPT_IDS, Model
 
 STEPS = 40  # of each request that is timed
 FED = 7  # the token whose step gives the logits that are compared
-PROMPT_IDS = 200  # prompts are drawn from the first ids, which every vocabulary has
 
 
 class Case(NamedTuple):

@@ -103,7 +103,7 @@ def test_the_kernel_draws_what_numpy_draws(vocabulary, rows, tmp_path):
         for row in range(rows):
             options = MIXES[(first + row) % len(MIXES)] | {"seed": 2**63 + row}
             samplers.append(sampler(vocabulary, [row, 7], **options))
-            executor.clear(2)
+            executor.begin(2)
             executor.configure(Options(**options), [row, 7], [])
             executor.prefill(engine.buckets.prefills[0], [row, 7], 0)
             check(samplers[-1:], 2)

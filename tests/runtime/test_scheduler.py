@@ -59,7 +59,7 @@ def test_an_abandoned_stream_frees_its_row(tiny):
     for _ in range(5):
         next(tiny.stream([5], max_new_tokens=500))
     tiny.generate([6], max_new_tokens=2)
-    assert not tiny._scheduler._running and not tiny._scheduler._requests
+    assert not tiny._scheduler._rows.running and not tiny._scheduler._requests
 
 
 def test_streams_that_nobody_reads_hold_nobody_up(tiny):
@@ -95,7 +95,7 @@ def test_ctrl_c_at_any_line_of_a_step_harms_no_other_request(tiny):
 
         def trace(frame, event, _):
             name = frame.f_code.co_filename
-            if not name.endswith(("scheduler.py", "engine.py", "executor.py")):
+            if not name.endswith(("scheduler.py", "rows.py", "engine.py", "executor.py")):
                 return None
             if event == "line" and tiny._scheduler._interrupted and next(lines) == line:
                 raise KeyboardInterrupt

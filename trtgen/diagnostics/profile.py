@@ -66,7 +66,8 @@ def _generate(location: str, device: str, *sizes: str) -> None:
 
     prompt_tokens, new_tokens, batch = map(int, sizes)
     prompts = [[0] * prompt_tokens] * batch
-    with Generator(location, device) as generator, Gpu(choose_gpu(device) or 0):
+    generator = Generator(location, device, reuse_cache=False)
+    with generator, Gpu(choose_gpu(device) or 0):
         generator.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)
         call(cu.cuProfilerStart)
         generator.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)

@@ -171,7 +171,7 @@ def _first_divergence(
     executor: Executor, tokens: list[int], expected: Floats, tolerance: float
 ) -> str | None:
     places, count, width = expected.shape
-    executor.clear(count)
+    executor.begin(count)
     executor.score(tokens[:count], 0)
     hidden = executor.read("hidden", (places, executor.buckets.score.tokens, width))[:, :count]
     errors = np.linalg.norm(hidden - expected, axis=2) / np.linalg.norm(expected, axis=2)

@@ -20,7 +20,7 @@ from trtgen.errors import TrtgenError
 
 MAX_WORKERS = 16
 GPU_BYTES_PER_WORKER = 2**31
-HOST_BYTES_PER_WORKER, SPARE_HOST_BYTES = 400 * 2**20, 1280 * 2**20
+HOST_BYTES_PER_WORKER, SPARE_HOST_BYTES = 540 * 2**20, 1280 * 2**20
 
 
 def workers(free_gpu_bytes: int, weight_bytes: int) -> int:

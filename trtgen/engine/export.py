@@ -37,8 +37,8 @@ class ExportBuckets(Buckets):
     def score(self) -> Shape:
         return Shape("score", 1, self.chunk, self.capacity)
 
-    def prefill(self, start: int, length: int) -> Shape:
-        return next(s for s in self.prefills if s.window >= min(start + self.chunk, self.capacity))
+    def prefill_choices(self, start: int, length: int) -> list[Shape]:
+        return [s for s in self.prefills if s.window >= min(start + self.chunk, self.capacity)][:1]
 
 
 def is_export(model: object) -> bool:

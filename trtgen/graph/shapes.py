@@ -51,10 +51,13 @@ class Buckets:
 
     @cached_property
     def prefills(self) -> list[Shape]:
-        """Short chunks serve short prompts. The longest chunk comes in every window."""
-        *short, longest = sorted({min(tokens, self.capacity) for tokens in PROMPT_CHUNKS})
-        return [Shape("prefill", 1, tokens, tokens) for tokens in short] + [
-            Shape("prefill", 1, longest, window) for window in self.windows if window >= longest
+        """The shortest chunk serves the shortest prompts. The others come in every window."""
+        shortest, *others = (min(tokens, self.capacity) for tokens in PROMPT_CHUNKS)
+        return [Shape("prefill", 1, shortest, shortest)] + [
+            Shape("prefill", 1, tokens, window)
+            for tokens in sorted(set(others))
+            for window in self.windows
+            if window >= tokens
         ]
 
     @property
@@ -69,10 +72,16 @@ class Buckets:
         """The smallest shape for `rows` sequences of at most `length` tokens."""
         return next(s for s in self.decodes if s.rows >= rows and s.window >= length)
 
-    def prefill(self, start: int, length: int) -> Shape:
-        """The smallest shape for the next chunk of a prompt of `length` tokens."""
-        end = min(length, start + self.prefills[-1].tokens)
-        return next(s for s in self.prefills if s.tokens >= end - start and s.window >= end)
+    def prefill_choices(self, start: int, length: int) -> list[Shape]:
+        """The shapes for a prompt's next chunk, longest first. Only that one may take the rest."""
+        choices: dict[int, Shape] = {}
+        for shape in self.prefills:
+            is_chunk = shape.tokens > PROMPT_CHUNKS[0]  # else it is only for a whole prompt
+            if shape.window >= (min(length, start + shape.tokens) if is_chunk else length):
+                choices.setdefault(shape.tokens, shape)
+                if shape.tokens >= length - start:
+                    break
+        return list(reversed(choices.values()))
 
     def first_row(self, shape: Shape) -> int:
         """Decoding runs in the first rows of the cache, and chunks in the last."""

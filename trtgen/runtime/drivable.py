@@ -27,7 +27,7 @@ def check_export(executor: Executor, shapes: list[Shape], signature: Signature) 
 
     if not change_at(0) <= NO_EFFECT:  # the cache is now full of what the mask should hide
         raise cannot_drive("its attention_mask does not hide the unused part of the past")
-    executor.clear(count)
+    executor.begin(count)
     if executor.buckets.score.tokens == 1 and change_at(1) <= NO_EFFECT:
         raise cannot_drive("it does not read the start of its past", "Try a lower max_context.")
 

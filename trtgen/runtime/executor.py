@@ -18,16 +18,21 @@ class Executor(Protocol):
 
     The device holds `max_batch` rows, each with a cache, a sampler, a position and the token to
     feed next. A graph cannot pick its rows, so a decode step always runs the first few. Prompts are
-    processed in the last row, the entry, and then moved down.
+    processed in the last row, the entry, and then moved down. A decode step may write rubbish into
+    the cache of an idle row, but only at the position after that row's last step.
     """
 
     buckets: Buckets
     vocabulary: int
     device: str
     depth: int  # how many steps may be launched and not yet collected
+    seconds: dict[Shape, float]  # what a step takes, at least for the shapes that have run
 
-    def clear(self, length: int) -> None:
-        """Zero the entry's cache for a prompt of `length` tokens. A mask does not hide a NaN."""
+    def begin(self, length: int, source: int = 0, cached: int = 0) -> None:
+        """Start the entry for a prompt of `length` tokens, with `cached` positions of a row.
+
+        The rest of its cache is zeroed, as a mask does not hide a NaN.
+        """
 
     def configure(self, options: Options, prompt: Sequence[int], new: Sequence[int]) -> None:
         """Set the entry's sampler, for the step that is launched next."""
@@ -46,6 +51,9 @@ class Executor(Protocol):
 
     def score(self, tokens: Sequence[int], start: int) -> None:
         """Run the scoring graph in the entry. It draws nothing, so there is nothing to collect."""
+
+    def finished(self) -> bool:
+        """Whether `collect` would return at once."""
 
     def collect(self) -> list[Draw]:
         """Wait for the oldest launched step, and return what each of its rows drew."""

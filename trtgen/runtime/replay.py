@@ -69,9 +69,11 @@ def _replay_decode(
 
 
 def _enter(executor: Executor, tokens: Sequence[int]) -> None:
-    executor.clear(len(tokens))
+    executor.begin(len(tokens))
     executor.configure(Options(), tokens, [])
-    for shape, start, end in prompts.chunks(executor.buckets, len(tokens)):
+    end = 0
+    while end < len(tokens):
+        shape, start, end = prompts.next_chunks(executor.buckets, end, len(tokens))[0]
         executor.prefill(shape, tokens[start:end], start)
         executor.collect()
 

@@ -1,81 +1,35 @@
-"""Which request runs in which row, and which step is launched next. It knows no device."""
+"""Which step is launched next, and who gets its tokens. It knows no device."""
 
 import math
 import time
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Literal
-
-import numpy as np
-from numpy.typing import NDArray
 
 from trtgen.graph.shapes import Shape
 from trtgen.runtime import prompts
 from trtgen.runtime.executor import Executor
-from trtgen.runtime.options import Options
-from trtgen.runtime.sampling import NOT_FINITE, Draw
+from trtgen.runtime.prompts import Chunk
+from trtgen.runtime.request import Request, Slot
+from trtgen.runtime.rows import Rows
 
-Ending = Literal["stop", "length", "not finite"]
-
-
-@dataclass(eq=False)
-class Request:
-    prompt: list[int]
-    options: Options
-    limit: int  # of new tokens
-    scoring: bool = False  # it wants the prompt's logits, and no tokens
-    logits: NDArray[np.float32] | None = None
-    draws: list[tuple[Draw, float]] = field(default_factory=list)  # each with its time of arrival
-    cancelled: bool = False
-
-    def ending(self, count: int) -> Ending | None:
-        """Why the request ends after its first `count` draws, if it does."""
-        token = self.draws[count - 1][0].token if count else None
-        if token == NOT_FINITE:
-            return "not finite"
-        if token in self.options.stop_token_ids:
-            return "stop"
-        return "length" if count >= self.limit else None
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.draws)
-
-    @property
-    def done(self) -> bool:
-        if self.scoring:
-            return self.cancelled or self.logits is not None
-        return self.cancelled or self.ending(len(self.draws)) is not None
-
-
-@dataclass(eq=False)
-class Slot:
-    """A request that holds a row."""
-
-    request: Request
-    length: int  # its tokens, counting those that launched steps will draw
-    chunks: deque[tuple[Shape, int, int]]  # what is left of its prompt
-    valid_up_to: float  # past this length, its cache must be computed again
-
-    @property
-    def spent(self) -> bool:
-        last = min(len(self.request.prompt) + self.request.limit, self.valid_up_to + 1)
-        return self.request.done or self.length >= last
+DEFAULT_BUDGET = 1.25  # decode steps
 
 
 class Scheduler:
     """Any thread may submit or cancel. One thread at a time calls `advance`.
 
-    A request that grows past `stable_length` (see the spec) enters again, with all that it has.
+    Prompts go before decode steps. While a stream runs, they get only `gap_budget` seconds between
+    two of its steps. A request that grows past `stable_length` (see the spec) enters again, with
+    all that it has.
     """
 
-    def __init__(self, executor: Executor) -> None:
-        self.executor = executor
+    def __init__(self, executor: Executor, gap_budget: float | None, reuse: bool) -> None:
+        self.executor, self._gap_budget, self._reuse = executor, gap_budget, reuse
         self._requests: dict[Request, None] = {}  # all that is needed to start again, in order
         self._waiting: deque[Request] = deque()
         self._entering: Slot | None = None
-        self._running: list[Slot] = []  # by row, without holes
+        self._rows = Rows(executor, reuse)
         self._in_flight: deque[list[Slot]] = deque()  # for each launched step, whom it draws for
+        self._prompt_seconds = 0.0  # launched since the last decode step
         self._interrupted = False
 
     @property
@@ -92,87 +46,114 @@ class Scheduler:
         request.cancelled = True
         self._requests.pop(request, None)
 
-    def advance(self) -> None:
-        """Fill the device's queue, then wait for its oldest step and hand out the tokens."""
+    def advance(self, wait: bool = True) -> None:
+        """Fill the device's queue, and hand out the tokens of its oldest step.
+
+        Without `wait`, hand out those of the steps that have finished, if any.
+        """
         if self._interrupted:
             self._start_again()
         self._interrupted = True
-        while len(self._in_flight) < self.executor.depth and self._launch():
-            pass
-        if self._in_flight:
-            draws, now = self.executor.collect(), time.perf_counter()
-            for slot, draw in zip(self._in_flight.popleft(), draws, strict=False):
-                if not slot.request.done:  # else this step ran ahead of a stop
-                    slot.request.draws.append((draw, now))
-                    if slot.request.length > slot.valid_up_to:
-                        self._waiting.appendleft(slot.request)
+        for _ in range(1 if wait else self.executor.depth):
+            while len(self._in_flight) < self.executor.depth and self._launch():
+                pass
+            if not (self._in_flight and (wait or self.executor.finished())):
+                break
+            self._collect()
         self._interrupted = False
+
+    def _collect(self) -> None:
+        draws, now = self.executor.collect(), time.perf_counter()
+        for slot, draw in zip(self._in_flight.popleft(), draws, strict=False):
+            if not slot.request.done:  # else this step ran ahead of a stop
+                slot.request.draws.append((draw, now))
+                slot.tokens.append(draw.token)
+                if len(slot.tokens) > slot.valid_up_to:
+                    self._waiting.appendleft(slot.request)
 
     def _launch(self) -> bool:
         """Launch a step. False means that the caller should look at the results first."""
-        self._release()
-        while not self._entering and self._waiting and self._has_room():
-            request = self._waiting.popleft()
-            if request.done or self._holds(request):
-                continue
+        self._rows.release()
+        if self._entering and self._entering.request.done:
+            self._entering = None
+        if self._entering is None and (request := self._first_in_line()):
             if request.scoring:
+                self._rows.vacate(self._rows.entry)
                 request.logits = prompts.score(self.executor, request.prompt)
                 return False
-            length, stable = request.length, self.executor.buckets.stable_length
-            chunks = deque(prompts.chunks(self.executor.buckets, length))
-            self._entering = Slot(request, length, chunks, stable if length <= stable else math.inf)
-            self.executor.clear(length)
+            self._admit(request)
 
-        if self._entering:
-            self._prefill(self._entering)
-        elif self._running:
+        if self._entering and (chunk := self._next_chunk(self._entering)):
+            self._prefill(self._entering, chunk)
+        elif self._rows.running:
             self._decode()
         else:
             return False
         return True
 
-    def _prefill(self, slot: Slot) -> None:
-        request, executor = slot.request, self.executor
-        new = [draw.token for draw, _ in request.draws]
-        shape, start, end = slot.chunks.popleft()
-        if slot.chunks:  # what this step draws is of no use
-            executor.prefill(shape, (request.prompt + new)[start:end], start)
-            self._in_flight.append([])
-            return
-        executor.configure(request.options, request.prompt, new)
-        executor.prefill(shape, (request.prompt + new)[start:end], start)
-        self._in_flight.append([slot])
-        entry = executor.buckets.max_batch - 1
-        if len(self._running) != entry:
-            executor.move(entry, len(self._running), slot.length)
-        slot.length += 1
-        self._running.append(slot)
-        self._entering = None
+    def _first_in_line(self) -> Request | None:
+        while self._waiting and not self._rows.full:
+            if not (self._waiting[0].done or self._holds(self._waiting[0])):
+                return self._waiting[0]
+            self._waiting.popleft()
+        return None
+
+    def _admit(self, request: Request) -> None:
+        """Only if its first chunk can follow at once: a decode step writes into idle rows too."""
+        tokens = request.prompt + [draw.token for draw, _ in request.draws]
+        stable = self.executor.buckets.stable_length
+        slot = Slot(request, tokens, stable if len(tokens) <= stable else math.inf)
+        source = self._rows.find_prefix(slot)
+        if self._next_chunk(slot):
+            self._entering = slot
+            self._waiting.popleft()
+            self._rows.enter(slot, source)
+            if not request.draws:
+                request.reused = slot.cached
+
+    def _next_chunk(self, slot: Slot) -> Chunk | None:
+        """The longest that fits in this gap. Each gap has room for at least the shortest."""
+        choices = prompts.next_chunks(self.executor.buckets, slot.cached, len(slot.tokens))
+        if not any(running.request.streamed for running in self._rows.running):
+            self._prompt_seconds = 0
+            return choices[0]
+        seconds, budget = self.executor.seconds, self._gap_budget
+        if budget is None:
+            budget = DEFAULT_BUDGET * seconds.get(self._decode_shape(), 0)
+        for chunk in choices:
+            if self._prompt_seconds + seconds.get(chunk.shape, math.inf) <= budget:
+                return chunk
+        return None if self._prompt_seconds else choices[-1]
+
+    def _prefill(self, slot: Slot, chunk: Chunk) -> None:
+        request, (shape, start, end) = slot.request, chunk
+        if last := end == len(slot.tokens):  # what earlier chunks draw is of no use
+            self._rows.vacate(len(self._rows.running))
+            new = slot.tokens[len(request.prompt) :]
+            self.executor.configure(request.options, request.prompt, new)
+        self.executor.prefill(shape, slot.tokens[start:end], start)
+        self._in_flight.append([slot] if last else [])
+        self._prompt_seconds += self.executor.seconds[shape]
+        slot.last_chunk, slot.cached = (slot.cached, end), end
+        if last:
+            self._rows.run(slot)
+            self._entering = None
 
     def _decode(self) -> None:
-        rows, length = len(self._running), max(slot.length for slot in self._running)
-        self.executor.decode(self.executor.buckets.decode(rows, length), rows)
-        self._in_flight.append(self._running.copy())
-        for slot in self._running:
-            slot.length += 1
+        running = self._rows.running
+        self.executor.decode(self._decode_shape(), len(running))
+        self._in_flight.append(running.copy())
+        self._prompt_seconds = 0
+        for slot in running:
+            slot.cached += 1
 
-    def _release(self) -> None:
-        """Free the rows that need no more steps, and fill each hole with the last row."""
-        if self._entering and self._entering.request.done:
-            self._entering = None
-        for row in reversed(range(len(self._running))):
-            if self._running[row].spent:
-                last = self._running.pop()
-                if row < len(self._running):
-                    self.executor.move(len(self._running), row, last.length - 1)
-                    self._running[row] = last
-
-    def _has_room(self) -> bool:
-        return len(self._running) < self.executor.buckets.max_batch
+    def _decode_shape(self) -> Shape:
+        running = self._rows.running
+        return self.executor.buckets.decode(len(running), max(s.cached for s in running) + 1)
 
     def _holds(self, request: Request) -> bool:
         """Whether it has a row already: one that is submitted during a restart is queued twice."""
-        slots = (slot for step in (self._running, *self._in_flight) for slot in step)
+        slots = (slot for step in (self._rows.running, *self._in_flight) for slot in step)
         return any(slot.request is request for slot in slots)
 
     def _start_again(self) -> None:
@@ -182,6 +163,10 @@ class Scheduler:
         only on seed and position, so it goes on as it would have.
         """
         self.executor.reset()
-        self._entering, self._running, self._in_flight = None, [], deque()
+        self._entering, self._rows, self._in_flight = (
+            None,
+            Rows(self.executor, self._reuse),
+            deque(),
+        )
         self._waiting.clear()
         self._waiting.extendleft(reversed(list(self._requests)))

@@ -17,6 +17,7 @@ class Turns:
         self._lock = threading.RLock()  # entered directly: its C code cannot be interrupted
         self._changed = threading.Condition(self._lock)
         self._driver: int | None = None
+        self._turns = 0  # that have ended
         self.closed = self._freed = False
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
@@ -29,6 +30,22 @@ class Turns:
         except BaseException:
             self._end_turn()
             raise
+
+    def wait_for_a_step(self) -> None:
+        before = self._turns
+        self.wait_until(lambda: self._turns != before)
+
+    def poll(self) -> None:
+        """Advance without waiting for the device, unless another thread is at it."""
+        try:
+            with self._lock:
+                if self._driver is not None:
+                    return
+                self._driver = threading.get_ident()
+            self.check_open()
+            self._scheduler.advance(wait=False)
+        finally:
+            self._end_turn()
 
     def check_open(self) -> None:
         if self.closed:
@@ -53,7 +70,7 @@ class Turns:
     def _end_turn(self) -> None:
         with self._lock:
             if self._driver == threading.get_ident():
-                self._driver = None
+                self._driver, self._turns = None, self._turns + 1
             self._changed.notify_all()
             self._free_if_closed()
 

@@ -66,6 +66,15 @@ class Tokenizer:
         """The text without special tokens. It is empty if the engine has no tokenizer."""
         return "" if self._backend is None else str(self._backend.decode(tokens))
 
+    def piece(self, token: int) -> str:
+        """One token's text, also a special one's, as it reads in the middle of a text."""
+        if self._backend is None:
+            return ""
+        before, both = (
+            self._backend.decode(ids, False) for ids in (self._word, [*self._word, token])
+        )
+        return str(both[len(before) :])
+
     def special_ids(self, texts: Sequence[str]) -> set[int]:
         """The ids of those `texts` that are special tokens, and so never appear in decoded text."""
         ids = (self._backend.token_to_id(text) for text in texts) if self._backend else ()
@@ -83,11 +92,13 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError(f"The prompt is not valid Unicode: {error}") from error
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        # Unlike `encode`, this lets other threads run meanwhile.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
 
     def _render(self, messages: Messages) -> str:
         if self._conventions.chat_template is None:
-            raise TrtgenError(
+            raise ArgumentError(
                 f"{self._conventions.source} has no chat template. "
                 "Give it plain text, or use a model that is tuned for chat."
             )
@@ -102,6 +113,10 @@ class Tokenizer:
             return str(render(messages, tokenize=False, add_generation_prompt=True))
         except Exception as error:  # a template can raise anything
             raise ArgumentError(f"The chat template refused the messages: {error}") from error
+
+    @cached_property
+    def _word(self) -> list[int]:
+        return self.split("a", add_special_tokens=False)
 
     @cached_property
     def _templater(self) -> Any:

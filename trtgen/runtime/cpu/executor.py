@@ -45,9 +45,10 @@ class CpuExecutor:
         self._chunk = {name: np.zeros(size, np.int64) for name, size in sizes.items()}
         self._logits = network.outputs["logits"].reshape(-1, self.vocabulary)
         self._draws: deque[list[Draw]] = deque()
+        self.seconds: dict[Shape, float] = {}
 
-    def clear(self, length: int) -> None:
-        self._network.move(self._entry, self._entry, 0)
+    def begin(self, length: int, source: int = 0, cached: int = 0) -> None:
+        self._network.move(source, self._entry, cached)
         self._chunk["length"][0] = length
 
     def configure(self, options: Options, prompt: Sequence[int], new: Sequence[int]) -> None:
@@ -67,11 +68,14 @@ class CpuExecutor:
         self._tokens[: len(tokens)] = tokens
 
     def decode(self, shape: Shape, rows: int) -> None:
-        self._network.run(shape, {"tokens": self._tokens, "positions": self._positions})
+        self._run(shape, {"tokens": self._tokens, "positions": self._positions})
         self._draws.append([self._draw(row, self._logits[row]) for row in range(rows)])
 
     def score(self, tokens: Sequence[int], start: int) -> None:
         self._run_chunk(self.buckets.score, tokens, start)
+
+    def finished(self) -> bool:
+        return True
 
     def collect(self) -> list[Draw]:
         return self._draws.popleft()
@@ -89,7 +93,12 @@ class CpuExecutor:
         self._chunk["tokens"][:] = tokens[-1]
         self._chunk["tokens"][: len(tokens)] = tokens
         self._chunk["positions"][0], self._chunk["last"][0] = start, len(tokens) - 1
-        self._network.run(shape, self._chunk)
+        self._run(shape, self._chunk)
+
+    def _run(self, shape: Shape, inputs: Inputs) -> None:
+        started = time.perf_counter()
+        self._network.run(shape, inputs)
+        self.seconds[shape] = time.perf_counter() - started
 
     def _draw(self, row: int, logits: NDArray[np.float32]) -> Draw:
         position = int(self._positions[row]) + 1

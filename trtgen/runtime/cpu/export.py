@@ -47,6 +47,8 @@ class ExportNetwork:
         for past, cache in zip(signature.pasts, self._caches, strict=True):
             present = results[past.present].reshape(past.outer, rows, past.inner, window, -1)
             for row, (start,) in enumerate(starts):
+                if inputs["positions"][row] > old:  # an idle row, whose cache may still be wanted
+                    continue
                 new = present[:, row, :, old : old + last + 1]
                 cache[:, first + row, :, start : start + last + 1] = new
         logits = results[LOGITS].reshape(rows, tokens, -1)

@@ -10,16 +10,12 @@ import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import DTypeLike, NDArray
 
-from trtgen.errors import TrtgenError
+from trtgen.errors import DeviceError, TrtgenError
 
 MIN_CUDA = 13
 
 
-class CudaError(TrtgenError):
-    pass
-
-
-class OutOfMemory(CudaError):
+class OutOfMemory(DeviceError):
     pass
 
 
@@ -27,9 +23,14 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a driver function and return its result, without the status in front."""
     status, *results = function(*arguments)
     if status:
-        kind = OutOfMemory if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else CudaError
+        kind = OutOfMemory if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
         raise kind(f"{function.__name__} failed with {status.name}. Run `trtgen doctor`.")
     return results[0] if len(results) == 1 else results
+
+
+def has_happened(event: Any) -> bool:
+    """True also after an error, which the next wait for the event then raises."""
+    return bool(cu.cuEventQuery(event)[0] != cu.CUresult.CUDA_ERROR_NOT_READY)
 
 
 def cuda_version() -> tuple[int, int]:

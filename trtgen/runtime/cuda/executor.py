@@ -1,5 +1,6 @@
 """The CUDA executor. A step is one captured graph, which leaves the next step's input behind."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -12,7 +13,7 @@ from trtgen.graph.shapes import Buckets, Shape
 from trtgen.reporting import traced
 from trtgen.runtime import sampling
 from trtgen.runtime.cuda.buffers import INDEX, PARTS, RING, THREADS, Buffers, offset, sampler_source
-from trtgen.runtime.cuda.driver import Gpu, call
+from trtgen.runtime.cuda.driver import Gpu, call, has_happened
 from trtgen.runtime.cuda.kernels import Module
 from trtgen.runtime.executor import Executor, Wait
 from trtgen.runtime.options import Options
@@ -57,7 +58,10 @@ class CudaExecutor:
                 with traced("warm-up"):
                     self._graphs = {shape: self._capture(shape) for shape in self.buckets.shapes}
                     network.check(self)
-                    self.depth = self._measure_depth()
+                    self._run_a_request()
+                    self.seconds = {shape: self._time(shape) for shape in self._graphs}
+            step = self.seconds[self.buckets.decodes[0]]
+            self.depth = max(2, min(round(QUEUE_SECONDS / step), RING // 2))
         except BaseException:
             gpu.close()
             raise
@@ -67,9 +71,12 @@ class CudaExecutor:
         with self._gpu:
             self._launch(shape, self._logprobs[:rows])
 
+    def finished(self) -> bool:
+        return has_happened(self._events[self._oldest])
+
     @traced("wait")
     def collect(self) -> list[Draw]:
-        place = (self._launched - len(self._in_flight)) % RING
+        place = self._oldest
         call(cu.cuEventSynchronize, self._events[place])
         ring = self._buffers.draw_ring
         return [_read(ring[place, row], n) for row, n in enumerate(self._in_flight.popleft())]
@@ -80,10 +87,10 @@ class CudaExecutor:
             self._upload_chunk(tokens, start)
             self._launch(shape, self._logprobs[-1:])
 
-    def clear(self, length: int) -> None:
+    def begin(self, length: int, source: int = 0, cached: int = 0) -> None:
         self._prompt_length = length
         with self._gpu:
-            self._network.move(self._entry, self._entry, 0)
+            self._network.move(source, self._entry, cached)
 
     def configure(self, options: Options, prompt: Sequence[int], new: Sequence[int]) -> None:
         buffers, place = self._buffers, self._launched % RING
@@ -133,6 +140,11 @@ class CudaExecutor:
     def close(self) -> None:
         self._gpu.close()
 
+    @property
+    def _oldest(self) -> int:
+        """The place in the rings of the step that is collected next."""
+        return (self._launched - len(self._in_flight)) % RING
+
     def _launch(self, shape: Shape, logprobs: list[int]) -> None:
         gpu = self._gpu
         if self._live_rows != len(logprobs):
@@ -168,17 +180,23 @@ class CudaExecutor:
         call(cu.cuGraphLaunch, graph, gpu.stream)  # and the driver in the first launch
         return graph
 
-    def _measure_depth(self) -> int:
-        """Run a tiny request, which also loads every kernel that one needs, and time its steps."""
-        self.clear(1)
+    def _run_a_request(self) -> None:
+        """A tiny one, which loads every kernel that a request needs."""
+        self.begin(1)
         self.configure(Options(), [0], [])
         self.prefill(self.buckets.prefills[0], [0], 0)
         self.move(self._entry, 0, 1)
-        for _ in range(4):
-            self.decode(self.buckets.decodes[0], 1)
-        times = [self.collect()[0].device_time for _ in range(5)]
-        step = max(float(np.diff(times).min()), 1e-6)
-        return max(2, min(round(QUEUE_SECONDS / step), RING // 2))
+        self.decode(self.buckets.decodes[0], 1)
+        self.reset()
+
+    def _time(self, shape: Shape) -> float:
+        """With no live rows, a step draws nothing."""
+        times = [time.perf_counter()]
+        for _ in range(2):
+            call(cu.cuGraphLaunch, self._graphs[shape], self._gpu.stream)
+            self._gpu.synchronize()
+            times.append(time.perf_counter())
+        return float(np.diff(times).min())
 
 
 def _read(record: np.void, logprobs: int) -> Draw:

@@ -64,6 +64,7 @@ extern "C" __global__ void after(STEP, const LOGIT* theirs, float* ours, u64 eve
     FOR_EACH(i, (every_token ? count : 1) * VOCABULARY) ours[u64(row) * VOCABULARY + i] = widened(theirs[i]);
     return;
   }
+  if (starts[row] > old) return;  // an idle row, whose cache may still be wanted
   const Past p = pasts[blockIdx.z];
   const u32 words = (LAST + 1) * p.width;
   FOR_EACH(i, p.lines() * words)

@@ -1,0 +1,173 @@
+"""The real server with a real model, driven by OpenAI's client."""
+
+import json
+
+import openai
+import pytest
+
+from tests.checkpoints import ABC, HI, HI_NEXT, NUM
+from trtgen.serve.answer import MAX_BODY
+
+GREEDY = {"model": "model", "temperature": 0}
+
+
+@pytest.fixture
+def client(server):
+    with server.client() as client:
+        yield client
+
+
+def test_chat(client):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    answer = client.chat.completions.create(messages=parts, **GREEDY)
+    (choice,) = answer.choices
+    assert (choice.message.role, choice.message.content) == ("assistant", HI_NEXT)
+    assert (choice.finish_reason, answer.object) == ("stop", "chat.completion")
+    assert (answer.usage.prompt_tokens, answer.usage.total_tokens) == (31, 41)
+    again = [*HI, choice.message.model_dump(), *HI]
+    assert client.chat.completions.create(messages=again, max_completion_tokens=1, **GREEDY).choices
+
+
+def test_a_stream_has_one_ending_then_usage_then_done(server):
+    ask = GREEDY | {"messages": HI, "stream": True, "stream_options": {"include_usage": True}}
+    status, text = server.fetch("/v1/chat/completions", json.dumps(ask).encode())
+    *events, done, rest = (event.removeprefix("data: ") for event in text.split("\n\n"))
+    *chunks, last = map(json.loads, events)
+    choices = [chunk["choices"][0] for chunk in chunks]
+    assert (status, done, rest) == (200, "[DONE]", "")
+    assert "".join(choice["delta"]["content"] for choice in choices) == HI_NEXT
+    assert [choice["finish_reason"] for choice in choices] == [None] * 9 + ["stop"]
+    assert [choice["delta"].get("role") for choice in choices] == ["assistant"] + [None] * 9
+    assert [chunk["usage"] for chunk in chunks] == [None] * 10
+    assert last["choices"] == [] and last["usage"]["completion_tokens"] == 10
+    assert len({chunk["id"] for chunk in (*chunks, last)}) == 1
+
+
+def test_prompts_times_n_with_a_seed_streamed_or_not(client):
+    ask = {"model": "model", "prompt": ["The", [504, 2606]], "n": 2, "seed": 1, "max_tokens": 4}
+    answer, texts = client.completions.create(**ask), [""] * 4
+    for chunk in client.completions.create(stream=True, **ask):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert [(choice.index, choice.text) for choice in answer.choices] == list(enumerate(texts))
+    assert len(set(texts)) == 4
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (3, 16)
+
+
+def test_stop_and_limits(client):
+    def ending(**ask):
+        whole = client.completions.create(prompt=NUM, **GREEDY, **ask).choices[0]
+        parts = [
+            c.choices[0]
+            for c in client.completions.create(prompt=NUM, stream=True, **GREEDY, **ask)
+        ]
+        assert "".join(part.text for part in parts) == whole.text
+        assert [part.finish_reason for part in parts if part.finish_reason] == [whole.finish_reason]
+        return whole.text, whole.finish_reason
+
+    assert ending(stop=[", 6", "x"]) == (" 5", "stop")
+    assert ending(max_tokens=3) == (" 5,", "length")
+    assert ending(max_tokens=0) == ("", "length")
+
+
+def test_logprobs(client):
+    ask = GREEDY | {"messages": HI, "logprobs": True, "top_logprobs": 2, "max_tokens": 3}
+    entries = client.chat.completions.create(**ask).choices[0].logprobs.content
+    chunks = client.chat.completions.create(stream=True, **ask)
+    assert [chunk.choices[0].logprobs.content[0] for chunk in chunks] == entries
+    assert [bytes(entry.bytes).decode() for entry in entries] == ["Hello", "!", " How"]
+    for entry in entries:
+        best, second = entry.top_logprobs
+        assert (best.token, best.logprob) == (entry.token, entry.logprob)
+        assert second.logprob < best.logprob < 0
+
+    answer = client.completions.create(prompt=NUM, logprobs=2, max_tokens=3, **GREEDY)
+    lists = answer.choices[0].logprobs
+    assert (lists.tokens, lists.text_offset) == ([" ", "5", ","], [0, 1, 2])
+    assert lists.token_logprobs == [max(top.values()) for top in lists.top_logprobs]
+
+
+def test_logit_bias_and_our_own_options(client):
+    ask = {"model": "model", "prompt": ABC, "max_tokens": 2}
+    assert client.completions.create(logit_bias={"504": 100}, **ask).choices[0].text == "TheThe"
+    assert client.completions.create(extra_body={"top_k": 1}, **ask).choices[0].text == " E F"
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "words"),
+    [
+        ("completions", {"echo": True}, "echo is not supported"),
+        ("completions", {"best_of": 2}, "best_of is not supported"),
+        ("completions", {"suffix": "x"}, "suffix is not supported"),
+        ("completions", {"nonesuch": 1}, "nonesuch is not supported"),
+        ("completions", {"n": 129}, "n: .* 128"),
+        ("completions", {"n": 65, "prompt": ["a", "b"]}, "at most 128"),
+        ("completions", {"prompt": " a" * 1025}, "1025 tokens.*1024"),
+        ("completions", {"prompt": [10**6]}, "token id"),
+        ("completions", {"prompt": None}, "prompt"),
+        ("completions", {"temperature": 2.5}, "temperature"),
+        ("completions", {"top_p": 2, "stream": True}, "top_p"),
+        ("completions", {"max_tokens": "5"}, "max_tokens"),
+        ("completions", {"stop": list("abcde")}, "stop: .* at most 4"),
+        ("completions", {"stream_options": {"include_usage": True}}, "needs stream"),
+        ("chat/completions", {"tools": [{"type": "function"}]}, "tools is not supported"),
+        ("chat/completions", {"response_format": {"type": "json_object"}}, "not supported"),
+        ("chat/completions", {"reasoning_effort": "low"}, "not supported"),
+        ("chat/completions", {"top_logprobs": 1}, "needs logprobs"),
+        ("chat/completions", {"messages": []}, "messages"),
+        ("chat/completions", {"messages": [{"role": "tool", "content": ""}]}, "messages.0.role"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+            "messages.0.content.0.* is not supported",
+        ),
+    ],
+)
+def test_what_cannot_be_done_is_a_400_that_names_it(client, route, fields, words):
+    ask = GREEDY | ({"messages": HI} if "chat" in route else {"prompt": ABC}) | fields
+    with pytest.raises(openai.BadRequestError, match=words) as raised:
+        client.post(f"/{route}", body=ask, cast_to=object)
+    assert raised.value.type == "invalid_request_error"
+
+
+def test_bodies_and_routes_that_are_wrong(server):
+    def error(*arguments, **headers):
+        status, text = server.fetch(*arguments, **headers)
+        assert set(json.loads(text)["error"]) == {"message", "type", "param", "code"}
+        return status
+
+    assert error("/v1/completions", b"{") == error("/v1/completions", b'"\xff"') == 400
+    assert error("/v1/completions", b"{}", **{"Content-Type": "text/plain"}) == 415
+    assert error("/v1/completions", b"", **{"Content-Length": str(MAX_BODY + 1)}) == 413
+    assert error("/v1/completions", iter([b" " * MAX_BODY, b"{}"])) == 413
+    assert (error("/v1/completions"), error("/v1/nonesuch")) == (405, 404)
+
+
+def test_models(client):
+    assert list(client.models.list()) == [client.models.retrieve("model")]
+    with pytest.raises(openai.NotFoundError, match="only 'model'") as raised:
+        client.completions.create(model="other", prompt=ABC)
+    assert raised.value.code == "model_not_found"
+
+
+def test_all_but_health_needs_the_key(server):
+    with server.client("wrong") as client, pytest.raises(openai.AuthenticationError):
+        client.completions.create(prompt=ABC, **GREEDY)
+    paths = "/v1/models", "/metrics", "/health"
+    assert [server.fetch(path, Authorization="é")[0] for path in paths] == [401, 401, 200]
+
+
+def test_metrics_count_and_the_log_holds_no_prompt(server, client):
+    def counts():
+        finished = server.metric("requests_total", ending="finished")
+        return (
+            finished,
+            server.metric("gap_seconds_count"),
+            server.metric("first_token_seconds_count"),
+        )
+
+    before = counts()
+    client.completions.create(prompt="a secret", max_tokens=3, **GREEDY)
+    list(client.completions.create(prompt="a secret", max_tokens=3, stream=True, **GREEDY))
+    assert [a - b for a, b in zip(counts(), before, strict=True)] == [2, 4, 2]
+    assert 'gap_seconds_bucket{le="0.0003"}' in server.fetch("/metrics")[1]
+    assert "secret" not in (log := server.log.read_text()) and "Traceback" not in log

@@ -1,0 +1,1 @@
+"""An HTTP server with OpenAI's API, on a Generator's public methods."""

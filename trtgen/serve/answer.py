@@ -1,0 +1,168 @@
+"""One completion request, from its body to its one ending."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from pydantic_core import to_json
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from trtgen.errors import DeviceError, TrtgenError
+from trtgen.reporting import log
+from trtgen.runtime.options import GivenOptions
+from trtgen.serve.asks import Ask
+from trtgen.serve.errors import ApiError
+from trtgen.serve.replies import Json, Part, Reply, usage
+from trtgen.serve.service import Service
+
+T = TypeVar("T")
+
+MAX_BODY = 4 * 2**20
+EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Answer(Response):
+    """The status is sent with the first token, so that an error before that has its own."""
+
+    def __init__(self, service: Service, ask: type[Ask], reply: type[Reply]) -> None:
+        super().__init__()
+        self._service, self._kinds, self._metrics = service, (ask, reply), service.metrics
+        self._arrived, self._streaming, self._new_tokens = time.perf_counter(), False, 0
+        self._starting = asyncio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send, ending = send, "cancelled"
+        try:
+            ask = self._kinds[0].parse(await _body(Request(scope, receive)))
+            self._service.check_model(ask.model)
+            with self._service.admitted(ask.choices):
+                last = await _while_connected(self._run(ask), receive)
+            ending = "finished"
+        except ClientDisconnect:
+            return
+        except Exception as raised:
+            error = self._noted(raised)
+            ending = "failed" if error.status >= 500 else "refused"
+            last = _event(error.body()) if self._streaming else error.response()
+        finally:
+            self._metrics.requests.labels(ending).inc()
+            self._metrics.tokens.labels("completion").inc(self._new_tokens)
+        if isinstance(last, bytes):
+            await send({"type": "http.response.body", "body": last})
+        else:
+            await last(scope, receive, send)
+
+    async def _run(self, ask: Ask) -> bytes | Response:
+        """Returns the end of the stream, or the whole response."""
+        generator, n = self._service.generator, ask.n or 1
+        prompts = await asyncio.to_thread(list, map(generator.encode, ask.prompts()))
+        self._metrics.tokens.labels("prompt").inc(prompt_tokens := sum(map(len, prompts)))
+        reply = self._kinds[1](ask.model, bool(ask.stream), self._service.token_text)
+        if with_usage := bool(ask.stream_options and ask.stream_options.include_usage):
+            reply.head["usage"] = None
+
+        options, tasks = ask.options(generator.max_context), []
+        async with asyncio.TaskGroup() as group:
+            for index in range(ask.choices):
+                own = options | {"seed": None if ask.seed is None else ask.seed + index % n}
+                choice = self._stream if ask.stream else self._generate
+                tasks.append(group.create_task(choice(reply, index, prompts[index // n], own)))
+        counts = usage(prompt_tokens, self._new_tokens)
+        if ask.stream:
+            closing = _event(reply.head | {"choices": []} | counts) if with_usage else b""
+            return closing + b"data: [DONE]\n\n"
+        choices = [choice for task in tasks for choice in task.result()]
+        return Response(
+            to_json(reply.head | {"choices": choices} | counts), media_type="application/json"
+        )
+
+    async def _generate(
+        self, reply: Reply, index: int, prompt: list[int], options: GivenOptions
+    ) -> list[Json]:
+        waited = time.perf_counter() - self._arrived
+        result = await self._service.generator.agenerate(prompt, **options)
+        self._new_tokens += len(result.token_ids)
+        if result.timings.time_to_first_token is not None:
+            self._metrics.first_tokens.observe(waited + result.timings.time_to_first_token)
+        for gap in result.timings.gaps:
+            self._metrics.gaps.observe(gap)
+        return [reply.choice(index, Part.of_result(result))]
+
+    async def _stream(
+        self, reply: Reply, index: int, prompt: list[int], options: GivenOptions
+    ) -> list[Json]:
+        before, histogram = self._arrived, self._metrics.first_tokens
+        async with aclosing(self._service.generator.astream(prompt, **options)) as chunks:
+            async for chunk in chunks:
+                now = time.perf_counter()
+                histogram.observe(now - before)
+                before, histogram = now, self._metrics.gaps
+                self._new_tokens += 1
+                await self._emit(reply, index, Part.of_chunk(chunk))
+        if histogram is self._metrics.first_tokens:  # there was no room for a token
+            await self._emit(reply, index, Part("", "length", None))
+        return []
+
+    async def _emit(self, reply: Reply, index: int, part: Part) -> None:
+        if not self._streaming:
+            async with self._starting:
+                if not self._streaming:
+                    await self._send(
+                        {"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS}
+                    )
+                    self._streaming = True
+        event = _event(reply.head | {"choices": [reply.choice(index, part)]})
+        await self._send({"type": "http.response.body", "body": event, "more_body": True})
+
+    def _noted(self, error: BaseException) -> ApiError:
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, DeviceError) and not self._service.failure:
+            self._service.failure = str(error)
+            log.error(f"The server must be restarted: {error}")
+        elif not isinstance(error, TrtgenError):
+            log.error("A request failed.", exc_info=error)
+        return ApiError.of(error)
+
+
+async def _body(request: Request) -> bytes:
+    # This also keeps web pages out: a browser sends that type only to a server that allows it.
+    if not request.headers.get("content-type", "").lower().startswith("application/json"):
+        raise ApiError(415, "Send the header Content-Type: application/json.")
+    too_large, body = ApiError(413, f"The body is over {MAX_BODY} bytes."), bytearray()
+    if int(request.headers.get("content-length", 0)) > MAX_BODY:
+        raise too_large
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_BODY:
+            raise too_large
+    return bytes(body)
+
+
+async def _while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()
+
+    task, watcher = asyncio.create_task(work), asyncio.create_task(watch())
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if watcher.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watcher.cancel()
+
+
+def _event(content: Json) -> bytes:
+    return b"data: " + to_json(content) + b"\n\n"

@@ -1,0 +1,70 @@
+"""The routes."""
+
+import secrets
+import time
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from trtgen.serve.answer import Answer
+from trtgen.serve.asks import ChatAsk, CompletionAsk
+from trtgen.serve.errors import ApiError
+from trtgen.serve.replies import ChatCompletion, Completion, Json
+from trtgen.serve.service import Service
+
+
+def create_app(service: Service, api_key: str | None) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    model = {
+        "id": service.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "trtgen",
+    }
+
+    async def authorize(request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if api_key and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(key.encode(), api_key.encode())
+        ):
+            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+
+    guarded = APIRouter(dependencies=[Depends(authorize)])
+
+    @guarded.post("/v1/completions")
+    async def complete() -> Response:
+        return Answer(service, CompletionAsk, Completion)
+
+    @guarded.post("/v1/chat/completions")
+    async def chat() -> Response:
+        return Answer(service, ChatAsk, ChatCompletion)
+
+    @guarded.get("/v1/models")
+    async def list_models() -> Json:
+        return {"object": "list", "data": [model]}
+
+    @guarded.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Json:
+        service.check_model(name)
+        return model
+
+    @guarded.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/health")
+    async def health() -> Json:
+        service.check_health()
+        return {"status": "ok"}
+
+    @app.exception_handler(ApiError)
+    async def refuse(request: Request, error: ApiError) -> Response:
+        return error.response()
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(request: Request, error: HTTPException) -> Response:
+        return ApiError(error.status_code, f"{error.detail}.").response()
+
+    app.include_router(guarded)
+    return app

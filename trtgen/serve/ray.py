@@ -1,0 +1,42 @@
+"""The same API as a Ray Serve application, with a Generator in each replica."""
+
+import gc
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+
+from trtgen.generator import Generator
+from trtgen.serve import settings
+from trtgen.serve.app import create_app
+from trtgen.serve.service import Service
+
+
+class Replica:
+    def __init__(
+        self,
+        engine: str,
+        name: str | None = None,
+        max_queue: int = settings.MAX_QUEUE,
+        device: str = "cuda",
+        **others: Any,
+    ) -> None:
+        self._key = settings.api_key()
+        self._service = Service(Generator(engine, device, **others), name or engine, max_queue)
+        gc.freeze()
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._service, self._key)
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica whose GPU has failed."""
+        self._service.check_health()
+
+
+def application(arguments: dict[str, Any]) -> Any:
+    """`arguments` are those of Generator, and `name` and `max_queue` as in `trtgen serve`."""
+    gpus = 0 if arguments.get("device") == "cpu" else 1
+    deployment = serve.deployment(
+        name="trtgen", ray_actor_options={"num_gpus": gpus}, max_ongoing_requests=64
+    )
+    return deployment(serve.ingress()(Replica)).bind(**arguments)

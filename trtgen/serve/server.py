@@ -1,0 +1,48 @@
+"""Serving from this process, with uvicorn."""
+
+import gc
+import ipaddress
+import os
+import signal
+import socket
+
+import uvicorn
+
+from trtgen.errors import TrtgenError
+from trtgen.generator import Generator
+from trtgen.reporting import log
+from trtgen.serve.app import create_app
+from trtgen.serve.service import Service
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Take the port before the slow loading. It refuses connections until the server runs."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise TrtgenError(f"Cannot listen on {host}, port {port}: {error}") from error
+    return listener
+
+
+def run(
+    generator: Generator, name: str, max_queue: int, listener: socket.socket, api_key: str | None
+) -> None:
+    """Until SIGTERM or Ctrl-C, after which the requests that are open may finish."""
+    service = Service(generator, name, max_queue)
+    host, port, *_ = listener.getsockname()
+    if not (api_key or ipaddress.ip_address(host).is_loopback):
+        log.warning("There is no API key, so anyone who reaches this port can use the model.")
+    config = uvicorn.Config(create_app(service, api_key), log_level="warning", ws="none")
+    server = uvicorn.Server(config)
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again when it is done
+        signal.signal(number, server.handle_exit)
+    gc.collect()
+    gc.freeze()  # a full collection would stall every stream while it visits all modules
+    listener.listen()
+    log.info(f"Serving {service.name} on http://{f'[{host}]' if ':' in host else host}:{port}")
+    server.run([listener])

@@ -1,0 +1,16 @@
+"""The server's defaults, which the command line reads without importing the server."""
+
+import os
+
+from trtgen.errors import ArgumentError
+
+KEY_VARIABLE = "TRTGEN_API_KEY"
+MAX_QUEUE = 256
+
+
+def api_key(given: str | None = None) -> str | None:
+    """The key that clients must send, if any. An empty one must not leave the server open."""
+    key = os.environ.get(KEY_VARIABLE) if given is None else given
+    if key is not None and not (key.strip() and key.isascii() and key.strip().isprintable()):
+        raise ArgumentError("The API key is empty, or has characters that a header cannot carry.")
+    return key and key.strip()

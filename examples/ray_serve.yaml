@@ -8,6 +8,7 @@ applications:
     args:
       engine: HuggingFaceTB/SmolLM2-135M-Instruct  # or an engine folder that every node can read
       device: cuda  # each replica gets a GPU of its own
+    # runtime_env: {env_vars: {TRTGEN_API_KEY: ...}}  # replicas read the key from their own environment
     deployments:
       - name: trtgen
         max_ongoing_requests: 16  # twice the engine's max_batch

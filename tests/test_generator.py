@@ -55,6 +55,20 @@ def test_a_logit_that_is_not_finite_is_an_error(device, tmp_path):
         assert generator.generate([5], max_new_tokens=9) == before
 
 
+def test_a_cache_that_overflowed_is_not_reused(device, tmp_path):
+    model = save(tiny_model("gpt2", tie_word_embeddings=False), tmp_path / "model")
+    engine = build(model, max_context=64, max_batch=3)
+    Generator(engine, device).close()
+    with next(engine.glob("data-*/weights.bin")).open("r+b") as file:
+        file.seek(Manifest.read(engine).offsets["embedding.weight"] + 9 * 64 * 2)
+        file.write(np.float16(np.inf).tobytes())
+    with Generator(engine, device) as generator:
+        generator._scheduler.executor.depth = 4
+        with pytest.raises(TrtgenError, match="not finite"):
+            generator.generate([5] * 40 + [9], max_new_tokens=1)
+        assert generator.generate([5] * 41, max_new_tokens=1).cached_tokens == 0
+
+
 def test_closing_ends_running_streams(tiny_engine, device):
     with Generator(tiny_engine, device, wait="sleep") as generator:
         stream = generator.stream([5])

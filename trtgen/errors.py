@@ -11,6 +11,10 @@ class ArgumentError(TrtgenError, ValueError):
     """The caller passed a value that cannot be used."""
 
 
+class PromptTooLong(ArgumentError):
+    pass
+
+
 class DeviceError(TrtgenError):
     """The GPU or its driver failed. After most such failures, only a new process can use it."""
 

@@ -135,9 +135,10 @@ class Generator:
         """The token ids that a prompt runs as. One that is too long is refused."""
         return self._tokenizer.encode(prompt)
 
-    def token_text(self, token_id: int) -> str:
-        """One token's text, also a special one's. A part of a character is U+FFFD."""
-        return self._tokenizer.piece(whole_number("A token id", token_id, 0, self._vocabulary - 1))
+    def token_bytes(self, token_id: int) -> bytes:
+        """One token's UTF-8, which may be part of a character. A special token gives its name."""
+        last = self._vocabulary - 1
+        return self._tokenizer.token_bytes(whole_number("A token id", token_id, 0, last))
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The logits after each token of one prompt, as float32 [tokens, vocabulary]."""

@@ -19,7 +19,7 @@ def client(server):
 
 def test_chat(client):
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
-    answer = client.chat.completions.create(messages=parts, **GREEDY)
+    answer = client.chat.completions.create(messages=parts, reasoning_effort=None, **GREEDY)
     (choice,) = answer.choices
     assert (choice.message.role, choice.message.content) == ("assistant", HI_NEXT)
     assert (choice.finish_reason, answer.object) == ("stop", "chat.completion")
@@ -113,6 +113,7 @@ def test_logit_bias_and_our_own_options(client):
         ("chat/completions", {"response_format": {"type": "json_object"}}, "not supported"),
         ("chat/completions", {"reasoning_effort": "low"}, "not supported"),
         ("chat/completions", {"top_logprobs": 1}, "needs logprobs"),
+        ("chat/completions", {"messages": [HI[0] | {"name": "a"}]}, "0.name is not supported"),
         ("chat/completions", {"messages": []}, "messages"),
         ("chat/completions", {"messages": [{"role": "tool", "content": ""}]}, "messages.0.role"),
         (
@@ -127,6 +128,7 @@ def test_what_cannot_be_done_is_a_400_that_names_it(client, route, fields, words
     with pytest.raises(openai.BadRequestError, match=words) as raised:
         client.post(f"/{route}", body=ask, cast_to=object)
     assert raised.value.type == "invalid_request_error"
+    assert (raised.value.code == "context_length_exceeded") == ("1025" in words)
 
 
 def test_bodies_and_routes_that_are_wrong(server):

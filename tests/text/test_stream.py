@@ -5,6 +5,8 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer
 
 from tests.checkpoints import real
+from trtgen.models.conventions import Conventions
+from trtgen.text import tokenizer as ours
 from trtgen.text.stream import Detokenizer, StopStrings
 
 
@@ -17,7 +19,8 @@ def byte_level():
 def sentencepiece():
     """Spaces belong to the next word, the first one is dropped, and rare text becomes bytes."""
     pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁a", "▁,", "▁b", "▁", "c"]
-    tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
+    vocabulary = {piece: n for n, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     tokenizer.add_special_tokens(["<s>"])
     steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
@@ -69,3 +72,15 @@ def test_stop_strings_however_the_text_is_cut():
             text += "" if stops.found else stops.push(piece, last=index == 4)
         before, found, _ = "".join(pieces).partition(stop)
         assert (text, stops.found) == (before, bool(found))
+
+
+def test_the_bytes_of_tokens_join_to_the_text(byte_level, sentencepiece):
+    text = "a é語\U0001f600\ufffd\n"
+    pieces = [256, *"é語".encode(), 258]
+    for backend, ids, expected in (
+        (byte_level, [*byte_level.encode(text).ids, 50256], text + "<|endoftext|>"),
+        (sentencepiece, pieces, " aé語 b"),
+    ):
+        conventions = Conventions("", {}, backend.to_str().encode(), None, {})
+        tokenizer = ours.Tokenizer(conventions, 60000, 99)
+        assert b"".join(map(tokenizer.token_bytes, ids)).decode() == expected

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from trtgen.runtime.turns import Turns
 
@@ -16,6 +17,7 @@ class Pump:
 
     def __init__(self, turns: Turns, polls: bool) -> None:
         self._turns, self._polls = turns, polls
+        self._threads = ThreadPoolExecutor()  # the loop's own may all be busy
         self._loops: dict[asyncio.AbstractEventLoop, tuple[Waiters, asyncio.Task[None]]] = {}
 
     async def wait_until(self, ready: Callable[[], bool]) -> None:
@@ -33,7 +35,7 @@ class Pump:
                 if self._polls:
                     self._turns.poll()
                 else:
-                    await asyncio.to_thread(self._turns.wait_for_a_step)
+                    await loop.run_in_executor(self._threads, self._turns.wait_for_a_step)
                 for future in [f for f, ready in waiters.items() if f.done() or ready()]:
                     del waiters[future]
                     if not future.done():

@@ -59,3 +59,9 @@ class Slot:
         """Whether the steps that are launched are all that it needs."""
         last = min(len(self.request.prompt) + self.request.limit - 1, self.valid_up_to)
         return self.request.done or self.cached >= last
+
+    @property
+    def proven(self) -> int:
+        """The positions that a finite draw came after. A NaN spreads to its whole chunk."""
+        drew = len(self.tokens) > self.last_chunk[1] and self.tokens[-1] != NOT_FINITE
+        return len(self.tokens) - 1 if drew else 0

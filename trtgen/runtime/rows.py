@@ -18,34 +18,35 @@ class Rows:
         self._executor, self._reuse = executor, reuse
         self.entry = executor.buckets.max_batch - 1
         self.running: list[Slot] = []
+        self.entering: Slot | None = None
         self._kept: dict[Slot, int] = {}  # each with its row, the least recently used first
 
     @property
     def full(self) -> bool:
         return len(self.running) > self.entry
 
-    def find_prefix(self, slot: Slot) -> int:
-        """Set `slot.cached` to the most that it can take over, and return the row that has it."""
-        source, longest = self.entry, SHORTEST_PREFIX - 1
+    def find_prefix(self, slot: Slot) -> tuple[int, int]:
+        """The row with the longest start of the slot's tokens, and the length to take from it."""
+        source, longest = self.entry, 0
         held = chain(((other, row) for row, other in enumerate(self.running)), self._kept.items())
         for other, row in held if self._reuse else ():
-            start, end = other.last_chunk
-            if other.valid_up_to != slot.valid_up_to or other.cached <= longest:
+            if other.valid_up_to != slot.valid_up_to or not (proven := other.proven):
                 continue
+            start, end = other.last_chunk
             if end == len(slot.tokens) and other.tokens[:end] == slot.tokens:
-                slot.cached = start  # the same chunk gives the same rounding, and so the same text
-                return row
-            most = min(other.cached, len(other.tokens), len(slot.tokens) - 1)
-            if (shared := _shared(slot.tokens, other.tokens, longest, most)) > longest:
-                source, longest, slot.cached = row, shared, shared
-        return source
+                return row, start  # the same chunk gives the same rounding, and so the same text
+            least, most = max(longest + 1, SHORTEST_PREFIX), min(proven, len(slot.tokens) - 1)
+            if shared := _shared(slot.tokens, other.tokens, least, most):
+                source, longest = row, shared
+        return source, longest
 
     def enter(self, slot: Slot, source: int) -> None:
-        """Start the entry with the prefix that `find_prefix` found."""
+        """Start the entry with the first `slot.cached` positions of `source`."""
         if (used := self._kept_in(source)) and slot.cached:
             del self._kept[used]
-            if slot.cached < min(used.cached, len(used.tokens)):  # else nothing is lost with it
+            if slot.cached < used.proven:  # else nothing is lost with it
                 self._kept[used] = source
+        self.entering = slot
         self.vacate(self.entry, spared=source)
         self._executor.begin(len(slot.tokens), source, slot.cached)
 
@@ -54,9 +55,12 @@ class Rows:
         if len(self.running) != self.entry:
             self._executor.move(self.entry, len(self.running), slot.cached)
         self.running.append(slot)
+        self.entering = None
 
     def release(self) -> None:
         """Free the rows that need no more steps, and fill each hole with the last row."""
+        if self.entering and self.entering.request.done:
+            self.entering = None
         for row in reversed(range(len(self.running))):
             if (slot := self.running[row]).spent:
                 if self._reuse and slot.cached >= SHORTEST_PREFIX:
@@ -71,7 +75,7 @@ class Rows:
         """Save what `row` keeps in an empty row, or else in place of an older cache, if any."""
         if not (slot := self._kept_in(row)):
             return
-        free = set(range(len(self.running), self.entry)) - {spared}
+        free = set(range(len(self.running), self.entry + (self.entering is None))) - {spared}
         empty = max(free.difference(self._kept.values()), default=None)
         if empty is None:
             oldest = next(other for other, at in self._kept.items() if at in free or at == row)
@@ -85,7 +89,7 @@ class Rows:
 
 
 def _shared(ours: list[int], theirs: list[int], least: int, most: int) -> int:
-    """The length of the common prefix, up to `most`, or 0 if it is no more than `least`."""
-    if most <= least or ours[: least + 1] != theirs[: least + 1]:
+    """The length of the common prefix, up to `most`, or 0 if it is less than `least`."""
+    if most < least or ours[:least] != theirs[:least]:
         return 0
     return bisect_left(range(most), True, least, key=lambda n: ours[: n + 1] != theirs[: n + 1])

@@ -26,7 +26,6 @@ class Scheduler:
         self.executor, self._gap_budget, self._reuse = executor, gap_budget, reuse
         self._requests: dict[Request, None] = {}  # all that is needed to start again, in order
         self._waiting: deque[Request] = deque()
-        self._entering: Slot | None = None
         self._rows = Rows(executor, reuse)
         self._in_flight: deque[list[Slot]] = deque()  # for each launched step, whom it draws for
         self._prompt_seconds = 0.0  # launched since the last decode step
@@ -74,17 +73,15 @@ class Scheduler:
     def _launch(self) -> bool:
         """Launch a step. False means that the caller should look at the results first."""
         self._rows.release()
-        if self._entering and self._entering.request.done:
-            self._entering = None
-        if self._entering is None and (request := self._first_in_line()):
+        if self._rows.entering is None and (request := self._first_in_line()):
             if request.scoring:
                 self._rows.vacate(self._rows.entry)
                 request.logits = prompts.score(self.executor, request.prompt)
                 return False
             self._admit(request)
 
-        if self._entering and (chunk := self._next_chunk(self._entering)):
-            self._prefill(self._entering, chunk)
+        if (slot := self._rows.entering) and (chunk := self._next_chunk(slot)):
+            self._prefill(slot, chunk)
         elif self._rows.running:
             self._decode()
         else:
@@ -103,9 +100,8 @@ class Scheduler:
         tokens = request.prompt + [draw.token for draw, _ in request.draws]
         stable = self.executor.buckets.stable_length
         slot = Slot(request, tokens, stable if len(tokens) <= stable else math.inf)
-        source = self._rows.find_prefix(slot)
+        source, slot.cached = self._rows.find_prefix(slot)
         if self._next_chunk(slot):
-            self._entering = slot
             self._waiting.popleft()
             self._rows.enter(slot, source)
             if not request.draws:
@@ -137,7 +133,6 @@ class Scheduler:
         slot.last_chunk, slot.cached = (slot.cached, end), end
         if last:
             self._rows.run(slot)
-            self._entering = None
 
     def _decode(self) -> None:
         running = self._rows.running
@@ -163,10 +158,6 @@ class Scheduler:
         only on seed and position, so it goes on as it would have.
         """
         self.executor.reset()
-        self._entering, self._rows, self._in_flight = (
-            None,
-            Rows(self.executor, self._reuse),
-            deque(),
-        )
+        self._rows, self._in_flight = Rows(self.executor, self._reuse), deque()
         self._waiting.clear()
         self._waiting.extendleft(reversed(list(self._requests)))

@@ -21,7 +21,7 @@ from trtgen.serve.service import Service
 
 T = TypeVar("T")
 
-MAX_BODY = 4 * 2**20
+MAX_BODY, BODY_SECONDS = 2 * 2**20, 30
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -34,14 +34,16 @@ class Answer(Response):
 
     def __init__(self, service: Service, ask: type[Ask], reply: type[Reply]) -> None:
         super().__init__()
-        self._service, self._kinds, self._metrics = service, (ask, reply), service.metrics
+        self._service, self._metrics = service, service.metrics
+        self._ask_type, self._reply_type = ask, reply
         self._arrived, self._streaming, self._new_tokens = time.perf_counter(), False, 0
         self._starting = asyncio.Lock()
+        self._choices: dict[int, Json] = {}  # of an answer that is not streamed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, ending = send, "cancelled"
         try:
-            ask = self._kinds[0].parse(await _body(Request(scope, receive)))
+            ask = self._ask_type.parse(await _body(Request(scope, receive)))
             self._service.check_model(ask.model)
             with self._service.admitted(ask.choices):
                 last = await _while_connected(self._run(ask), receive)
@@ -65,28 +67,31 @@ class Answer(Response):
         generator, n = self._service.generator, ask.n or 1
         prompts = await asyncio.to_thread(list, map(generator.encode, ask.prompts()))
         self._metrics.tokens.labels("prompt").inc(prompt_tokens := sum(map(len, prompts)))
-        reply = self._kinds[1](ask.model, bool(ask.stream), self._service.token_text)
+        reply = self._reply_type(ask.model, bool(ask.stream), self._service.token_bytes)
         if with_usage := bool(ask.stream_options and ask.stream_options.include_usage):
             reply.head["usage"] = None
 
-        options, tasks = ask.options(generator.max_context), []
+        options, choice = (
+            ask.options(generator.max_context),
+            self._stream if ask.stream else self._generate,
+        )
         async with asyncio.TaskGroup() as group:
             for index in range(ask.choices):
                 own = options | {"seed": None if ask.seed is None else ask.seed + index % n}
-                choice = self._stream if ask.stream else self._generate
-                tasks.append(group.create_task(choice(reply, index, prompts[index // n], own)))
+                group.create_task(choice(reply, index, prompts[index // n], own))
+                await asyncio.sleep(0)  # starting many at once would hold up other streams
         counts = usage(prompt_tokens, self._new_tokens)
         if ask.stream:
             closing = _event(reply.head | {"choices": []} | counts) if with_usage else b""
             return closing + b"data: [DONE]\n\n"
-        choices = [choice for task in tasks for choice in task.result()]
+        choices = [self._choices[index] for index in range(ask.choices)]
         return Response(
             to_json(reply.head | {"choices": choices} | counts), media_type="application/json"
         )
 
     async def _generate(
         self, reply: Reply, index: int, prompt: list[int], options: GivenOptions
-    ) -> list[Json]:
+    ) -> None:
         waited = time.perf_counter() - self._arrived
         result = await self._service.generator.agenerate(prompt, **options)
         self._new_tokens += len(result.token_ids)
@@ -94,22 +99,21 @@ class Answer(Response):
             self._metrics.first_tokens.observe(waited + result.timings.time_to_first_token)
         for gap in result.timings.gaps:
             self._metrics.gaps.observe(gap)
-        return [reply.choice(index, Part.of_result(result))]
+        self._choices[index] = reply.choice(index, Part.of_result(result))
 
     async def _stream(
         self, reply: Reply, index: int, prompt: list[int], options: GivenOptions
-    ) -> list[Json]:
-        before, histogram = self._arrived, self._metrics.first_tokens
+    ) -> None:
+        before, first = self._arrived, True
         async with aclosing(self._service.generator.astream(prompt, **options)) as chunks:
             async for chunk in chunks:
                 now = time.perf_counter()
-                histogram.observe(now - before)
-                before, histogram = now, self._metrics.gaps
+                (self._metrics.first_tokens if first else self._metrics.gaps).observe(now - before)
+                before, first = now, False
                 self._new_tokens += 1
                 await self._emit(reply, index, Part.of_chunk(chunk))
-        if histogram is self._metrics.first_tokens:  # there was no room for a token
+        if first:  # there was no room for a token
             await self._emit(reply, index, Part("", "length", None))
-        return []
 
     async def _emit(self, reply: Reply, index: int, part: Part) -> None:
         if not self._streaming:
@@ -140,10 +144,14 @@ async def _body(request: Request) -> bytes:
     too_large, body = ApiError(413, f"The body is over {MAX_BODY} bytes."), bytearray()
     if int(request.headers.get("content-length", 0)) > MAX_BODY:
         raise too_large
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY:
-            raise too_large
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > MAX_BODY:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
     return bytes(body)
 
 

@@ -1,6 +1,7 @@
-"""The bodies of the two requests. A field that is not listed here is refused."""
+"""The bodies of the two requests. A field that is not listed here must be null."""
 
 from abc import abstractmethod
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -9,20 +10,21 @@ from trtgen.runtime.options import MAX_LOGPROBS, GivenOptions
 from trtgen.serve.errors import invalid_body
 from trtgen.text.tokenizer import Prompt
 
-MAX_CHOICES = 128
+MAX_CHOICES, MAX_MESSAGES = 128, 4096
 MAX_STOPS, MAX_STOP_LENGTH, MAX_LISTED_TOKENS = 4, 256, 1024
 
 Count = Annotated[int, Field(ge=0)]
 Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
-Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Nothing = Annotated[list[Any], Field(max_length=0)] | None
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 
 class Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+    __pydantic_extra__: dict[str, None]
 
 
 class StreamOptions(Strict):
@@ -39,7 +41,7 @@ class Ask(Strict):
     user: str | None = None
 
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: float | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: Annotated[dict[int, Bias], Field(max_length=MAX_LISTED_TOKENS)] | None = None
@@ -67,7 +69,7 @@ class Ask(Strict):
             raise ValueError(f"The prompts times n may be at most {MAX_CHOICES}")
         return self
 
-    @property
+    @cached_property
     def choices(self) -> int:
         return len(self.prompts()) * (self.n or 1)
 
@@ -75,7 +77,7 @@ class Ask(Strict):
     def prompts(self) -> list[Prompt]: ...
 
     def options(self, max_context: int) -> GivenOptions:
-        given = {name: value for name, value in self if name in GivenOptions.__annotations__}
+        given = {name: getattr(self, name, None) for name in GivenOptions.__annotations__}
         given["temperature"] = 1 if self.temperature is None else self.temperature
         return cast(GivenOptions, given)
 
@@ -107,20 +109,14 @@ class TextPart(Strict):
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)]
-    name: str | None = None
     # Clients send an answer back as they got it.
     tool_calls: Nothing = None
     annotations: Nothing = None
-    audio: None = None
-    function_call: None = None
-    refusal: None = None
 
     def for_template(self) -> dict[str, str]:
         parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": "\n".join(parts)} | (
-            {"name": self.name} if self.name else {}
-        )
+        return {"role": role, "content": "\n".join(parts)}
 
 
 class TextFormat(Strict):
@@ -128,7 +124,7 @@ class TextFormat(Strict):
 
 
 class ChatAsk(Ask):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Logprobs | None = None

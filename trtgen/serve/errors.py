@@ -5,7 +5,7 @@ from typing import Any, Self
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 
-from trtgen.errors import TrtgenError
+from trtgen.errors import PromptTooLong, TrtgenError
 
 KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -21,6 +21,8 @@ class ApiError(TrtgenError):
     def of(cls, error: BaseException) -> Self:
         if isinstance(error, cls):
             return error
+        if isinstance(error, PromptTooLong):
+            return cls(400, str(error), code="context_length_exceeded")
         if isinstance(error, TrtgenError):
             return cls(400 if isinstance(error, ValueError) else 500, str(error))
         return cls(500, f"The server failed with {type(error).__name__}. Its log has the details.")
@@ -46,7 +48,7 @@ def invalid_body(invalid: ValidationError) -> ApiError:
         ".".join(map(str, path))[:80] or None,
         error["msg"].removeprefix("Value error, "),
     )
-    if error["type"] == "extra_forbidden":
+    if error["type"] == "none_required":
         return ApiError(400, f"{param} is not supported.", param, "unsupported_parameter")
     if error["type"] == "literal_error" or error.get("ctx", {}).get("max_length") == 0:
         return ApiError(

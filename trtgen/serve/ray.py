@@ -7,6 +7,7 @@ from fastapi import FastAPI
 from ray import serve
 
 from trtgen.generator import Generator
+from trtgen.reporting import log
 from trtgen.serve import settings
 from trtgen.serve.app import create_app
 from trtgen.serve.service import Service
@@ -22,6 +23,8 @@ class Replica:
         **others: Any,
     ) -> None:
         self._key = settings.api_key()
+        if not self._key:
+            log.warning(settings.NO_KEY)
         self._service = Service(Generator(engine, device, **others), name or engine, max_queue)
         gc.freeze()
 

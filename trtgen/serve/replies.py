@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from trtgen.results import Chunk, FinishReason, Result
-from trtgen.text.stream import INCOMPLETE
 
 Json = dict[str, Any]
 
@@ -41,8 +40,8 @@ class Reply(ABC):
     prefix: str
     objects: tuple[str, str]  # of a whole answer, and of an event
 
-    def __init__(self, model: str, streamed: bool, token_text: Callable[[int], str]) -> None:
-        self.streamed, self.token_text = streamed, token_text
+    def __init__(self, model: str, streamed: bool, token_bytes: Callable[[int], bytes]) -> None:
+        self.streamed, self.token_bytes = streamed, token_bytes
         self.head: Json = {
             "id": f"{self.prefix}-{uuid.uuid4().hex}",
             "object": self.objects[streamed],
@@ -53,6 +52,9 @@ class Reply(ABC):
 
     def choice(self, index: int, part: Part) -> Json:
         return {"index": index, **self.content(index, part), "finish_reason": part.finish_reason}
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
 
     @abstractmethod
     def content(self, index: int, part: Part) -> Json: ...
@@ -93,9 +95,8 @@ class ChatCompletion(Reply):
         return content | {"logprobs": {"content": entries, "refusal": None}}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        text = self.token_text(token)
-        encoded = None if INCOMPLETE in text else list(text.encode())
-        return {"token": text, "logprob": logprob, "bytes": encoded}
+        encoded = list(self.token_bytes(token))
+        return {"token": self.token_text(token), "logprob": logprob, "bytes": encoded}
 
 
 def usage(prompt_tokens: int, completion_tokens: int) -> Json:

@@ -13,10 +13,13 @@ from trtgen.generator import Generator
 from trtgen.reporting import log
 from trtgen.serve.app import create_app
 from trtgen.serve.service import Service
+from trtgen.serve.settings import NO_KEY
+
+SHUTDOWN_SECONDS = 120
 
 
 def reserve(host: str, port: int) -> socket.socket:
-    """Take the port before the slow loading. It refuses connections until the server runs."""
+    """Take the port before the slow loading. Connections wait until the server runs."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM
@@ -24,6 +27,7 @@ def reserve(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
         listener.bind(address)
+        listener.listen()
     except (OSError, UnicodeError) as error:
         raise TrtgenError(f"Cannot listen on {host}, port {port}: {error}") from error
     return listener
@@ -36,13 +40,18 @@ def run(
     service = Service(generator, name, max_queue)
     host, port, *_ = listener.getsockname()
     if not (api_key or ipaddress.ip_address(host).is_loopback):
-        log.warning("There is no API key, so anyone who reaches this port can use the model.")
-    config = uvicorn.Config(create_app(service, api_key), log_level="warning", ws="none")
+        log.warning(NO_KEY)
+    config = uvicorn.Config(
+        create_app(service, api_key),
+        log_level="warning",
+        ws="none",
+        lifespan="off",
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
     server = uvicorn.Server(config)
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again when it is done
         signal.signal(number, server.handle_exit)
     gc.collect()
     gc.freeze()  # a full collection would stall every stream while it visits all modules
-    listener.listen()
     log.info(f"Serving {service.name} on http://{f'[{host}]' if ':' in host else host}:{port}")
     server.run([listener])

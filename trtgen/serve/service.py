@@ -13,7 +13,7 @@ from trtgen.serve.metrics import Metrics
 class Service:
     def __init__(self, generator: Generator, name: str, max_queue: int) -> None:
         self.generator, self.name, self.metrics = generator, name, Metrics()
-        self.token_text = cache(generator.token_text)
+        self.token_bytes = cache(generator.token_bytes)
         self.failure: str | None = None  # of the device, after which nothing more is served
         self._capacity = generator.max_batch + whole_number("max_queue", max_queue, 0)
         self._open = 0

@@ -5,6 +5,7 @@ import os
 from trtgen.errors import ArgumentError
 
 KEY_VARIABLE = "TRTGEN_API_KEY"
+NO_KEY = f"{KEY_VARIABLE} is not set, so anyone who reaches this server can use the model."
 MAX_QUEUE = 256
 
 

@@ -1,19 +1,26 @@
 """Turning a prompt of any kind into token ids, and token ids into text."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import tokenizers
 
-from trtgen.errors import ArgumentError, TrtgenError, whole_number
+from trtgen.errors import ArgumentError, PromptTooLong, TrtgenError, whole_number
 from trtgen.models.conventions import Conventions
 from trtgen.reporting import traced
+from trtgen.text.stream import INCOMPLETE
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages | Any  # the last stands for NumPy and torch arrays
 
 MAX_CHARACTERS_PER_TOKEN = 256  # a text that exceeds the context even so is not tokenized
+
+# A byte-level vocabulary writes visible bytes as themselves, and the others as U+0100 and up.
+VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTES = {chr(byte): byte for byte in VISIBLE}
+BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted({*range(256)} - {*VISIBLE}))}
 
 
 class Tokenizer:
@@ -51,7 +58,7 @@ class Tokenizer:
 
         limit, last = self._max_context, self._vocabulary - 1
         if len(tokens) > limit:
-            raise ArgumentError(
+            raise PromptTooLong(
                 f"The prompt has {len(tokens)} tokens, and the engine's max_context is {limit}."
             )
         if not tokens:
@@ -66,14 +73,18 @@ class Tokenizer:
         """The text without special tokens. It is empty if the engine has no tokenizer."""
         return "" if self._backend is None else str(self._backend.decode(tokens))
 
-    def piece(self, token: int) -> str:
-        """One token's text, also a special one's, as it reads in the middle of a text."""
+    def token_bytes(self, token: int) -> bytes:
+        """One token's UTF-8, also a special one's, as it reads in the middle of a text."""
         if self._backend is None:
-            return ""
-        before, both = (
-            self._backend.decode(ids, False) for ids in (self._word, [*self._word, token])
-        )
-        return str(both[len(before) :])
+            return b""
+        before = self._backend.decode(self._word)
+        text = str(self._backend.decode([*self._word, token], False))[len(before) :]
+        name = self._backend.id_to_token(token) or ""
+        if INCOMPLETE in text and re.fullmatch("<0x..>", name):
+            return bytes.fromhex(name[3:5])
+        if INCOMPLETE in text and BYTES.keys() >= set(name):
+            return bytes(BYTES[character] for character in name)
+        return text.encode()
 
     def special_ids(self, texts: Sequence[str]) -> set[int]:
         """The ids of those `texts` that are special tokens, and so never appear in decoded text."""
@@ -84,7 +95,7 @@ class Tokenizer:
         if self._backend is None:
             raise ArgumentError("The model came without a tokenizer, so prompts must be token ids.")
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_context:
-            raise ArgumentError(
+            raise PromptTooLong(
                 f"The prompt has {len(text)} characters, far more than fit in the engine's "
                 f"max_context of {self._max_context} tokens."
             )

@@ -40,7 +40,7 @@ def gpu_mib(pid: int | None = None) -> int | None:
 
 
 class HostPeak:
-    """Watches a process and its children together. A page that they share counts once."""
+    """Watches a process and its children together. The children's libraries count once."""
 
     def __init__(self, pid: int) -> None:
         self._process, self._mib, self._stopped = psutil.Process(pid), 0.0, threading.Event()
@@ -51,10 +51,12 @@ class HostPeak:
         return self._mib
 
     def _watch(self) -> None:
-        while not self._stopped.wait(0.5):
-            total = 0
+        while not self._stopped.wait(0.25):
             with suppress(psutil.Error):
-                for process in (self._process, *self._process.children(recursive=True)):
+                parent, children = self._process.memory_info(), []
+                for child in self._process.children(recursive=True):
                     with suppress(psutil.Error):
-                        total += process.memory_full_info().pss
-            self._mib = max(self._mib, total / MIB)
+                        children.append(child.memory_info())
+                libraries = max((child.shared for child in children), default=0)
+                total = parent.rss + libraries + sum(each.rss - each.shared for each in children)
+                self._mib = max(self._mib, total / MIB)

@@ -51,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--models", nargs="+", default=["gpt2", "llama-1b"], help="the first also gets the soak")
-    add("--rates", nargs="+", type=float, default=[10, 40, 100], help="requests a second")
+    add("--rates", nargs="+", type=float, default=[20, 100, 300], help="requests a second")
     add("--seconds", type=float, default=3, help="of arrivals, for each row")
     add("--max-batch", type=int, default=32, help="half as many streams meet the long prompts")
     add("--soak", type=int, default=20_000, help="requests")

@@ -15,6 +15,7 @@ STEP_COLUMNS |= {"trtgen / best peer": ("ratio", ".2f")}
 EXTRA_COLUMNS = {
     "top_p over greedy (us)": ("top_p_us", ".0f"),
     "first token (ms)": ("first_token_ms", ".2f"),
+    "after a pause (ms)": ("first_token_idle_ms", ".2f"),
     "GPU (MiB)": ("gpu_mib", "d"),
     "weights and cache (MiB)": ("weights_and_cache_mib", ".0f"),
     "host while building (MiB)": ("host_mib", ".0f"),

@@ -83,6 +83,15 @@ def test_rows_that_come_and_go(generator, original):
         assert_greedy(original, prompt, result.token_ids)
 
 
+def test_a_long_cache_in_an_idle_row_survives_steps_in_a_short_window(generator, original):
+    first = generator.generate(prompt := random_tokens(280, seed=1), max_new_tokens=2)
+    generator.generate([[5], [6]], max_new_tokens=3)
+    result = generator.generate(prompt := prompt + first.token_ids, max_new_tokens=1, logprobs=0)
+    logits = logits_of(original, prompt)[-1]
+    assert result.cached_tokens == 281
+    assert result.logprobs[0] == pytest.approx(logits.max() - np.logaddexp.reduce(logits), abs=1e-4)
+
+
 def test_limits_come_from_the_config_beside_the_file(path):
     with Generator(path, "cpu") as generator:
         assert (generator.max_context, generator.max_batch) == (600, 4)

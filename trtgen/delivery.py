@@ -14,6 +14,7 @@ from trtgen.runtime.scheduler import Scheduler
 from trtgen.runtime.turns import Turns
 
 BURST = 8  # the most chunks that a task which has fallen behind gets before others have a turn
+LOOP_TURN = 40e-6  # seconds: the end of a hold is not worth a turn of the event loop
 
 
 class Delivery:
@@ -48,7 +49,8 @@ class Delivery:
                     await asyncio.sleep(0)
                 chunk, release = self._read(reader, pacer)
                 while perf_counter() < release:
-                    await asyncio.sleep(0)
+                    if perf_counter() < release - LOOP_TURN:
+                        await asyncio.sleep(0)
                 yield chunk
         finally:
             self._scheduler.cancel(reader.request)

@@ -7,7 +7,7 @@ until a fixed time after it was drawn. The GPU runs on meanwhile, and no through
 
 import math
 
-MARGIN = 300e-6  # seconds: the longest that a token is held
+MARGIN = 250e-6  # seconds: the longest that a token is held
 DRIFT = 0.2e-6  # seconds a token that the two clocks may drift apart
 
 

@@ -1,11 +1,12 @@
 """transformers' `generate`."""
 
 import time
+from functools import cached_property
 from types import SimpleNamespace
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from racers import FED, STEPS, Case, Outcome, Race
 
@@ -14,14 +15,18 @@ class Eager:
     cache = None
 
     def __init__(self, race: Race) -> None:
-        self.race, model = race, race.model
+        self.race = race
         if not self.cache:  # cuDNN's attention plans for tens of milliseconds at each new length
             torch.backends.cuda.enable_cudnn_sdp(False)
-        self.model = AutoModelForCausalLM.from_pretrained(model.source, dtype=model.dtype)
-        self.model.generation_config.eos_token_id = None
+
+    @cached_property
+    def model(self) -> PreTrainedModel:
+        _, source, dtype = self.race.model
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        model.generation_config.eos_token_id = None
+        return model.to(self.race.device)
 
     def run(self, case: Case) -> Outcome:
-        self.model.to(self.race.device)
         return Outcome(self.race.median(lambda: self.gaps(case)), self.logprobs)
 
     def gaps(self, case: Case) -> list[float]:
@@ -53,6 +58,5 @@ class Static(Eager):
 
     def __init__(self, race: Race) -> None:
         super().__init__(race)
-        self.model.to(race.device)
         for case in race.cases:
             self.gaps(case)

@@ -45,15 +45,15 @@ class Trtgen:
         times = [time.perf_counter() for _ in self.generator.stream(case.prompt, **options)]
         return np.diff(times).tolist()
 
-    def first_token(self) -> list[float]:
-        """Of a stream that would go on. Each prompt is new, so no cache can be reused."""
-        prompt = random_prompt(min(LONG_PROMPT, self.race.max_context - 1), seed=None)
-        started, stream = time.perf_counter(), self.generator.stream(prompt, **PLAIN)
-        next(stream)
-        seconds = time.perf_counter() - started
-        stream.close()
-        time.sleep(0.02)  # for the steps that were queued
-        return [seconds]
+    def first_token(self, idle: float = 0) -> list[float]:
+        """Of a stream that goes on. Each prompt is new, so no cache can be reused."""
+        prompt = random_prompt(min(LONG_PROMPT, self.race.max_context - STEPS), seed=None)
+        if idle:  # the host's caches go cold
+            time.sleep(idle)
+        started = time.perf_counter()
+        stream = self.generator.stream(prompt, max_new_tokens=STEPS, **PLAIN)
+        first, *_ = (time.perf_counter() for _ in stream)
+        return [first - started]
 
     def extras(self) -> Row:
         race, case = self.race, self.race.cases[0]
@@ -62,6 +62,7 @@ class Trtgen:
         return {
             "top_p_us": (sampled - greedy) * 1e6,
             "first_token_ms": race.median(self.first_token) * 1e3,
+            "first_token_idle_ms": race.median(lambda: self.first_token(idle=0.02)) * 1e3,
             "gpu_mib": self.context_mib and gpu_mib() - self.context_mib,
             "weights_and_cache_mib": (self.engine.weights.bytes.size + cache_bytes(self.engine))
             / MIB,

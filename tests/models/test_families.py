@@ -120,6 +120,14 @@ def test_every_family(family, dtype, device, tmp_path):
     assert_matches(tiny_model(family), tmp_path, device, dtype, max_context=60, max_batch=2)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", ["opt", "llama"])
+def test_rows_that_are_long_enough_to_be_cut(family, dtype, device, tmp_path):
+    wide = {"ffn_dim" if family == "opt" else "intermediate_size": 8192}
+    model = tiny_model(family, std=0.04, hidden_size=256, **wide)
+    assert_matches(model, tmp_path, device, dtype, max_context=60, max_batch=2)
+
+
 @pytest.mark.parametrize("family", ["phi3", "llama"])
 def test_longrope_switches_at_its_threshold(family, device, tmp_path):
     trained = {"original_max_position_embeddings": 40}

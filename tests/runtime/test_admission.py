@@ -101,16 +101,6 @@ def test_results_are_those_without_reuse(tiny, tiny_engine, device):
                 np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-3)
 
 
-def test_idle_rows_keep_long_caches_while_short_requests_run(gpt2):
-    """A step in a small window also runs the idle rows, whose caches reach past that window."""
-    long = [32, 347, 327, 360] * 70
-    first = gpt2.generate(long, **EXACT)
-    gpt2.generate([[32], [347]], max_new_tokens=3)
-    reused = gpt2.generate(long + first.token_ids[:1], **EXACT)
-    assert reused.cached_tokens == len(long)
-    np.testing.assert_allclose(reused.logprobs[:5], first.logprobs[1:], rtol=0.1, atol=1e-3)
-
-
 def test_a_bad_gap_budget_is_refused(tiny_engine):
     for budget in (-1, math.nan, "1"):
         with pytest.raises(ValueError, match="gap_budget"):

@@ -15,8 +15,6 @@ from trtgen.models.spec import Rope, Spec
 MASKED = -1e30
 MANY_KEYS, MAX_FUSED = 2048, 8
 FEW_TERMS = 2**20
-BYPASS_ROWS = 1
-HALF = 0
 
 
 class Attention:
@@ -123,8 +121,6 @@ class Attention:
 
     def sum_for_each_query(self, x: Value, cache: Value) -> Value:
         """TensorRT fuses these sums into one kernel, which reads the cache once for a group."""
-        if HALF:
-            x = x.cast(self.dtype).cast(FLOAT32)
         first, *rest = (
             (one * cache).sum(3).expand(2) for one in x.split(2, self.group, self.group)
         )
@@ -142,10 +138,12 @@ class Attention:
         )
         updated = old.op("TensorScatter", written, self.starts, name=name + UPDATED, axis=2)
         self.graph.output(updated, size)
+        if tokens == window:  # such a chunk starts its prompt
+            return new
 
         # Without a rotation to repeat for each key, one token is quicker read from where it is.
         # Nothing then waits for the scatters, and those of all layers share a kernel.
-        bypass = tokens == 1 and rows <= BYPASS_ROWS and not self.spec.rope
+        bypass = rows == tokens == self.group == 1 and not self.spec.rope
         cache = old if bypass else updated
         cache = (cache if axis == 2 else cache.reshape(rows, heads, dim, -1)).slice(axis, 0, window)
         if not bypass:

@@ -10,6 +10,8 @@ from trtgen.graph.products import Products, Reductions, Size, computed_once
 from trtgen.graph.tables import norm_terms, norms_late
 from trtgen.models.spec import Spec
 
+SHORT_ROW = 1024
+
 
 @dataclass(frozen=True)
 class Modules:
@@ -35,7 +37,9 @@ class Modules:
     def linear(self, x: Value, module: str, norm: str | None = None, headroom: int = 1) -> Value:
         """`norm` comes first. The product is computed `headroom` times smaller than it is."""
         if norm and self.one_token and norms_late(self.spec):
-            return self._norm_afterwards(Reductions(), x, norm, module)[0]
+            # Halves of a short row need only one warp, whose several sums are much quicker.
+            products = Reductions(0) if self.spec.hidden <= SHORT_ROW else Reductions()
+            return self._norm_afterwards(products, x, norm, module)[0]
         x = self.norm(x, norm) if norm else x
         weight, size = self.weights[f"{module}.weight"], self.sizes[f"{module}.weight"]
         y = self.products.linear(x if headroom == 1 else x * (1 / headroom), weight, size)

@@ -15,6 +15,7 @@ class Shape(NamedTuple):
 
     `decode` takes one token for each row. `prefill` takes a chunk of one prompt and gives the
     logits of one token. `score` gives the logits and hidden states of all tokens in its chunk.
+    A chunk that fills its window starts at position 0, and does not read the cache.
     """
 
     kind: Literal["decode", "prefill", "score"]
@@ -76,8 +77,9 @@ class Buckets:
         """The shapes for a prompt's next chunk, longest first. Only that one may take the rest."""
         choices: dict[int, Shape] = {}
         for shape in self.prefills:
-            is_chunk = shape.tokens > PROMPT_CHUNKS[0]  # else it is only for a whole prompt
-            if shape.window >= (min(length, start + shape.tokens) if is_chunk else length):
+            end = length if shape.tokens == PROMPT_CHUNKS[0] else min(length, start + shape.tokens)
+            goes_on = shape.window > shape.tokens or shape.tokens == self.capacity
+            if shape.window >= end and (goes_on or start == 0):
                 choices.setdefault(shape.tokens, shape)
                 if shape.tokens >= length - start:
                     break

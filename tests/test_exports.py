@@ -42,7 +42,7 @@ def path(source):
 
 @pytest.fixture(scope="module")
 def generator(path, device):
-    with Generator(path, device, max_context=300, max_batch=3) as generator:
+    with Generator(path, device, max_context=300, max_batch=4) as generator:
         yield generator
 
 

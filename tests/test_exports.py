@@ -86,10 +86,11 @@ def test_rows_that_come_and_go(generator, original):
 def test_a_long_cache_in_an_idle_row_survives_steps_in_a_short_window(generator, original):
     first = generator.generate(prompt := random_tokens(280, seed=1), max_new_tokens=2)
     generator.generate([[5], [6]], max_new_tokens=3)
-    result = generator.generate(prompt := prompt + first.token_ids, max_new_tokens=1, logprobs=0)
-    logits = logits_of(original, prompt)[-1]
+    result = generator.generate(prompt := prompt + first.token_ids, max_new_tokens=1, logprobs=20)
+    logits, (best,) = logits_of(original, prompt)[-1], result.top_logprobs
     assert result.cached_tokens == 281
-    assert result.logprobs[0] == pytest.approx(logits.max() - np.logaddexp.reduce(logits), abs=1e-4)
+    expected = logits[list(best)] - np.logaddexp.reduce(logits)
+    np.testing.assert_allclose(list(best.values()), expected, atol=1e-4)
 
 
 def test_limits_come_from_the_config_beside_the_file(path):

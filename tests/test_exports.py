@@ -42,7 +42,7 @@ def path(source):
 
 @pytest.fixture(scope="module")
 def generator(path, device):
-    with Generator(path, device, max_context=300, max_batch=4) as generator:
+    with Generator(path, device, max_context=300, max_batch=3) as generator:
         yield generator
 
 
@@ -83,10 +83,12 @@ def test_rows_that_come_and_go(generator, original):
         assert_greedy(original, prompt, result.token_ids)
 
 
-def test_a_long_cache_in_an_idle_row_survives_steps_in_a_short_window(generator, original):
-    first = generator.generate(prompt := random_tokens(280, seed=1), max_new_tokens=2)
-    generator.generate([[5], [6]], max_new_tokens=3)
-    result = generator.generate(prompt := prompt + first.token_ids, max_new_tokens=1, logprobs=20)
+def test_a_long_cache_in_an_idle_row_survives_steps_in_a_short_window(path, device, original):
+    prompt = random_tokens(280)
+    with Generator(path, device, max_context=420, max_batch=4) as generator:
+        prompt += generator.generate(prompt, max_new_tokens=2).token_ids
+        generator.generate([[5], [6]], max_new_tokens=3)
+        result = generator.generate(prompt, max_new_tokens=1, logprobs=20)
     logits, (best,) = logits_of(original, prompt)[-1], result.top_logprobs
     assert result.cached_tokens == 281
     expected = logits[list(best)] - np.logaddexp.reduce(logits)

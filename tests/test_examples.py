@@ -9,6 +9,7 @@ from tests.checkpoints import ABC_NEXT, HI_NEXT, NUM_NEXT
 EXPECTED = {
     "chat.py": HI_NEXT,
     "generate.py": f"{ABC_NEXT}\n{NUM_NEXT} (length)",
+    "many_streams.py": f"{ABC_NEXT}\n 5, 6, 7,",
     "measure_gaps.py": "on the device: p50",
     "nvtx_ranges.py": ABC_NEXT,
 }

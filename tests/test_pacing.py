@@ -1,6 +1,6 @@
 import numpy as np
 
-from trtgen.pacing import DRIFT, MARGIN, Pacer
+from trtgen.pacing import DRIFT, MARGIN, MOVE, Pacer
 
 
 def released(drawn, ready):
@@ -15,7 +15,13 @@ def test_uneven_host_work_is_hidden_although_the_clocks_drift():
     ready = 77 + drawn * (1 + 50e-6) + np.random.default_rng(0).uniform(0, 0.8 * MARGIN, 5000)
     times = released(drawn, ready)
     assert np.diff(times).max() <= 400e-6 + DRIFT + 1e-9
-    assert (times - ready).max() <= MARGIN + 1e-9
+    assert (times - ready)[1:].max() <= MARGIN + 1e-9
+    assert times[0] - ready[0] <= MARGIN + MOVE + 1e-9
+
+
+def test_the_move_after_a_prompt_does_not_show_in_the_first_gap():
+    drawn = np.arange(9) * 400e-6 + np.where(np.arange(9), MOVE, 0)
+    np.testing.assert_allclose(np.diff(released(drawn, drawn + 77)), 400e-6, atol=DRIFT + 1e-9)
 
 
 def test_late_tokens_are_not_held():

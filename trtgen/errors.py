@@ -12,7 +12,7 @@ class ArgumentError(TrtgenError, ValueError):
 
 
 class PromptTooLong(ArgumentError):
-    pass
+    """It does not fit in the engine's context."""
 
 
 class DeviceError(TrtgenError):

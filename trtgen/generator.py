@@ -179,12 +179,13 @@ class Generator:
         self._turns.check_open()
         options = Options.resolve(given, self._defaults, self._vocabulary)
         stop_ids = options.stop_token_ids | self._tokenizer.special_ids(options.stop)
-        readers = []
+        readers, seeded = [], given.get("seed") is not None
         for tokens in map(self._tokenizer.encode, plain(prompt) if batch else [prompt]):
-            seed = secrets.randbits(64) if given.get("seed") is None else options.seed
+            seed = options.seed if seeded else secrets.randbits(64)
             limit = min(options.max_new_tokens, self.max_context - len(tokens))
             own = replace(options, seed=seed, stop_token_ids=stop_ids)
-            readers.append(Reader(Request(tokens, own, limit, streamed), self._tokenizer, started))
+            request = Request(tokens, own, limit, streamed, seeded)
+            readers.append(Reader(request, self._tokenizer, started))
         return readers
 
 

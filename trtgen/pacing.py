@@ -7,7 +7,8 @@ until a fixed time after it was drawn. The GPU runs on meanwhile, and no through
 
 import math
 
-MARGIN = 250e-6  # seconds: the longest that a token is held
+MARGIN = 200e-6  # seconds that a token is held
+MOVE = 25e-6  # the first is held longer, as the step after it waits for its row to move
 DRIFT = 0.2e-6  # seconds a token that the two clocks may drift apart
 
 
@@ -16,5 +17,6 @@ class Pacer:
         self._quickest = math.inf  # from the device's clock to ours, by the quickest token so far
 
     def release_time(self, drawn: float, ready: float) -> float:
+        margin = MARGIN + MOVE if self._quickest == math.inf else MARGIN
         self._quickest = min(self._quickest + DRIFT, ready - drawn)
-        return drawn + self._quickest + MARGIN
+        return drawn + self._quickest + margin

@@ -73,8 +73,15 @@ def test_the_next_turn_processes_only_its_new_tokens(tiny, model, monkeypatch):
 def test_a_prompt_that_comes_again_repeats_to_the_bit(tiny):
     opening = random_tokens(200, 4000)
     tiny.generate(opening, **EXACT)
-    first, second = (tiny.generate([*opening, 1, 2], temperature=1, seed=0, **EXACT) for _ in "12")
+    first, second = (tiny.generate([*opening, 1, 2], **EXACT) for _ in "12")
     assert first == second and first.cached_tokens == second.cached_tokens == 200
+
+
+def test_with_a_seed_only_an_answer_is_continued(tiny):
+    opening, seeded = random_tokens(100, 4500), EXACT | {"temperature": 1, "seed": 0}
+    answer = tiny.generate(opening, **seeded).token_ids
+    assert tiny.generate([*opening[:80], 1], **seeded).cached_tokens == 0
+    assert tiny.generate([*opening, *answer, 1], **seeded).cached_tokens == 105
 
 
 def test_results_are_those_without_reuse(tiny, tiny_engine, device):
@@ -86,7 +93,7 @@ def test_results_are_those_without_reuse(tiny, tiny_engine, device):
             for s in starts
         ]
         prompts = [prompt[:590] for prompt in prompts]
-        options = EXACT | {"temperature": 1, "seed": seed, "stop_token_ids": range(30)}
+        options = EXACT | {"frequency_penalty": 1, "stop_token_ids": range(30)}
         results = tiny.generate(prompts, **options)
         history += [p + r.token_ids for p, r in zip(prompts, results, strict=True)]
         batches.append((prompts, options, results))

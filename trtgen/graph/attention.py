@@ -1,4 +1,4 @@
-"""Attention over a window of the cache, which is written in place."""
+"""Attention over a window of the cache."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from trtgen.graph.builder import FLOAT32, DType, Value
-from trtgen.graph.inputs import UPDATED, cache_names
+from trtgen.graph.cache import Cache
+from trtgen.graph.inputs import cache_names
 from trtgen.graph.products import matrix_product
 from trtgen.graph.shapes import Shape
 from trtgen.models.spec import Rope, Spec
@@ -29,12 +30,14 @@ class Attention:
         starts: Value,
         last: Value | None,
     ) -> None:
-        self.spec, self.dtype, self.capacity, self.shape = spec, dtype, capacity, shape
+        self.spec, self.capacity, self.shape = spec, capacity, shape
         self.graph, self.starts, self.last = starts.graph, starts, last
         self.group = spec.heads // spec.kv_heads
+        self.sums_by_query = shape.rows * shape.window >= MANY_KEYS and 1 < self.group <= MAX_FUSED
 
         queries = self.positions(repeats=self.group).reshape(shape.rows, 1, -1, 1)
-        self.columns = columns = self.graph.constant(np.arange(shape.window))
+        columns = self.graph.constant(np.arange(shape.window))
+        self.cache = Cache(spec, dtype, capacity, shape, starts, columns)
         self.visible = columns.op("LessOrEqual", queries, dtype=bool)
         self.nearby = self.visible  # what the sliding layers see
         if spec.sliding_window and spec.sliding_window < shape.window:
@@ -79,25 +82,24 @@ class Attention:
 
         # Values lie position last, so that both products run along contiguous memory.
         keys_name, values_name = cache_names(layer)
-        keys = self.cached(keys_name, k, axis=2)
-        values = self.cached(values_name, v.transpose(0, 1, 3, 2), axis=3)
+        keys = self.cache.window(keys_name, k, axis=2)
+        values = self.cache.window(values_name, v.transpose(0, 1, 3, 2), axis=3)
 
         # The heads that share a key become more queries for it, so the cache is never repeated.
-        scores = self.scores(q.reshape(rows, kv_heads, -1, dim), keys).capped(
-            self.spec.attention_cap
-        )
+        scores = self.scores(q.reshape(rows, kv_heads, -1, dim), keys)
+        scores = scores.capped(self.spec.attention_cap)
         visible = self.nearby if sliding else self.visible
         scores = visible.op("Where", scores, self.graph.constant(MASKED, FLOAT32), dtype=FLOAT32)
         mixed = self.mix(scores, values).reshape(rows, heads, tokens, dim)
         return mixed.transpose(0, 2, 1, 3).reshape(-1, heads * dim)
 
     def scores(self, queries: Value, keys: Value) -> Value:
-        _, rows, tokens, window = self.shape
+        tokens = self.shape.tokens
         if tokens > 1 and self.spec.large_scores:
             return queries.op("MatMul", keys.cast(FLOAT32).transpose(0, 1, 3, 2))
         if tokens > 1:
             return matrix_product("MatMul", queries, keys.transpose(0, 1, 3, 2))
-        if rows * window >= MANY_KEYS and 1 < self.group <= MAX_FUSED:
+        if self.sums_by_query:
             return self.sum_for_each_query(queries, keys)
         return (queries.expand(3) * keys.expand(2)).sum(4)
 
@@ -107,13 +109,11 @@ class Attention:
         if tokens > 1:
             weights = scores.op("Softmax", axis=-1)
             return matrix_product("MatMul", weights, values.transpose(0, 1, 3, 2))
-        if rows > 1 and rows * window >= MANY_KEYS and 1 < self.group <= MAX_FUSED:
+        if rows > 1 and self.sums_by_query:
             weights = (scores - scores.max(3).expand(3)).op("Exp")
             return self.sum_for_each_query(weights, values) / weights.sum(3).expand(3)
-        scores, size = (
-            scores.expand(3),
-            (rows, self.spec.kv_heads, self.group, self.spec.head_dim, window),
-        )
+        size = rows, self.spec.kv_heads, self.group, self.spec.head_dim, window
+        scores = scores.expand(3)
         if math.prod(size) <= FEW_TERMS:  # a softmax for each output is quicker than a launch
             scores = scores.broadcast(*size)
         weights = (scores - scores.max(4).expand(4)).op("Exp")
@@ -121,36 +121,9 @@ class Attention:
 
     def sum_for_each_query(self, x: Value, cache: Value) -> Value:
         """TensorRT fuses these sums into one kernel, which reads the cache once for a group."""
-        first, *rest = (
-            (one * cache).sum(3).expand(2) for one in x.split(2, self.group, self.group)
-        )
+        queries = x.split(2, self.group, self.group)
+        first, *rest = ((query * cache).sum(3).expand(2) for query in queries)
         return first.concat(2, *rest)
-
-    def cached(self, name: str, new: Value, axis: int) -> Value:
-        """Write `new` into a cache that has its positions along `axis`, and give the window."""
-        (_, rows, tokens, window), heads, dim = self.shape, self.spec.kv_heads, self.spec.head_dim
-        # The scatter only writes along axis 2, so it may see each dimension as a head of width 1.
-        lines, width = (heads, dim) if axis == 2 else (heads * dim, 1)
-        size, new = [rows, lines, self.capacity, width], new.cast(self.dtype)
-        old, written = (
-            self.graph.input(name, self.dtype, size),
-            new.reshape(rows, lines, tokens, width),
-        )
-        updated = old.op("TensorScatter", written, self.starts, name=name + UPDATED, axis=2)
-        self.graph.output(updated, size)
-        if tokens == window:  # such a chunk starts its prompt
-            return new
-
-        # Without a rotation to repeat for each key, one token is quicker read from where it is.
-        # Nothing then waits for the scatters, and those of all layers share a kernel.
-        bypass = rows == tokens == self.group == 1 and not self.spec.rope
-        cache = old if bypass else updated
-        cache = (cache if axis == 2 else cache.reshape(rows, heads, dim, -1)).slice(axis, 0, window)
-        if not bypass:
-            return cache
-        is_new = self.columns.op("Equal", self.starts.reshape(rows, 1, 1, 1), dtype=bool)
-        is_new = is_new.transpose(0, 1, 3, 2) if axis == 2 else is_new
-        return is_new.op("Where", new.cast(FLOAT32), cache.cast(FLOAT32), dtype=FLOAT32)
 
     def rotate(self, x: Value, sliding: bool) -> Value:
         name = "sliding_rope" if sliding and self.spec.sliding_rope else "rope"

@@ -10,7 +10,7 @@ from trtgen.graph.products import Products, Reductions, Size, computed_once
 from trtgen.graph.tables import norm_terms, norms_late
 from trtgen.models.spec import Spec
 
-SHORT_ROW = 1024
+SHORT_ROW = 1024  # in halves it needs only one warp, whose several sums are much quicker
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,6 @@ class Modules:
     def linear(self, x: Value, module: str, norm: str | None = None, headroom: int = 1) -> Value:
         """`norm` comes first. The product is computed `headroom` times smaller than it is."""
         if norm and self.one_token and norms_late(self.spec):
-            # Halves of a short row need only one warp, whose several sums are much quicker.
             products = Reductions(0) if self.spec.hidden <= SHORT_ROW else Reductions()
             return self._norm_afterwards(products, x, norm, module)[0]
         x = self.norm(x, norm) if norm else x

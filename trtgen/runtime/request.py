@@ -18,6 +18,7 @@ class Request:
     options: Options
     limit: int  # of new tokens
     streamed: bool = False  # someone sees its gaps
+    seeded: bool = False  # the caller chose the seed
     scoring: bool = False  # it wants the prompt's logits, and no tokens
     logits: NDArray[np.float32] | None = None
     draws: list[tuple[Draw, float]] = field(default_factory=list)  # each with its time of arrival

@@ -36,6 +36,9 @@ class Rows:
             if end == len(slot.tokens) and other.tokens[:end] == slot.tokens:
                 return row, start  # the same chunk gives the same rounding, and so the same text
             least, most = max(longest + 1, SHORTEST_PREFIX), min(proven, len(slot.tokens) - 1)
+            # With a seed it only continues an answer, or other prompts would change its rounding.
+            if slot.request.seeded:
+                least = max(least, len(other.request.prompt) + 1)
             if shared := _shared(slot.tokens, other.tokens, least, most):
                 source, longest = row, shared
         return source, longest

@@ -71,10 +71,8 @@ class Answer(Response):
         if with_usage := bool(ask.stream_options and ask.stream_options.include_usage):
             reply.head["usage"] = None
 
-        options, choice = (
-            ask.options(generator.max_context),
-            self._stream if ask.stream else self._generate,
-        )
+        options = ask.options(generator.max_context)
+        choice = self._stream if ask.stream else self._generate
         async with asyncio.TaskGroup() as group:
             for index in range(ask.choices):
                 own = options | {"seed": None if ask.seed is None else ask.seed + index % n}

@@ -10,7 +10,7 @@ from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
 from trtgen.graph.attention import Attention
 from trtgen.graph.builder import FLOAT32
-from trtgen.graph.decoder import Decoder
+from trtgen.graph.modules import Modules
 from trtgen.runtime.devices import choose_gpu
 
 
@@ -57,10 +57,10 @@ def test_a_norm_in_float16_is_caught(real_engine, monkeypatch):
         x -= x.mean()
         squares = (x * x).cast(np.float16).cast(FLOAT32)
         x /= (squares.mean() + self.spec.norm_epsilon).op("Sqrt")
-        return self.biased(x * self.weights[f"{module}.weight"], module)
+        return x * self.weights[f"{module}.weight"] + self.weights[f"{module}.bias"]
 
     engine = Engine(real_engine("distilbert/distilgpt2"))
-    monkeypatch.setattr(Decoder, "norm", norm)
+    monkeypatch.setattr(Modules, "norm", norm)
     report = verify(engine, None, 8)
     assert not report.passed
     assert "first diverges in layer" in report.verdict

@@ -54,7 +54,10 @@ def test_nothing_is_allocated_compiled_or_reshaped_after_warm_up(tiny_engine):
         try:
             for length in range(1, 600, 13):
                 for rows, options in enumerate(mixes, 1):
-                    generator.generate([random_tokens(length)] * rows, max_new_tokens=20, **options)
+                    prompt = random_tokens(length, seed=length + rows)
+                    generator.generate([prompt] * rows, max_new_tokens=20, **options)
+            for length in (200, 300, 500):  # each goes on from the cache of the one before
+                generator.generate(random_tokens(length), max_new_tokens=2)
         finally:
             sys.setprofile(None)
         assert memory_in_use() == used

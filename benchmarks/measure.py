@@ -14,7 +14,7 @@ from trtgen import host
 from conditions import garbage_maker, throttled_periods
 from contestants import CONTESTANTS, Workload
 from machine import gpu_mib
-from models import PROMPT_IDS
+from models import PROMPT_IDS, random_prompt
 
 WARM_UP_SECONDS = 0.2  # before each measurement, to wake the GPU's clocks
 
@@ -32,9 +32,7 @@ class Measured:
     def __init__(self, name: str, work: Workload) -> None:
         started, self.work, self.tokens = time.perf_counter(), work, []
         self.contestant = CONTESTANTS[name](work)
-        self.prompt = (
-            np.random.default_rng(0).integers(PROMPT_IDS, size=work.prompt_tokens).tolist()
-        )
+        self.prompt = random_prompt(work.prompt_tokens)
         self.contestant.generate(self.prompt, work.new_tokens, lambda t, _: self.tokens.append(t))
         self.seconds = time.perf_counter() - started
 

@@ -52,6 +52,10 @@ class Model(NamedTuple):
     dtype: str
 
 
+def random_prompt(length: int, seed: int | None = 0) -> list[int]:
+    return np.random.default_rng(seed).integers(PROMPT_IDS, size=length).tolist()
+
+
 def find_model(name: str, dtype: str) -> Model:
     """`name` is one of the names above, a hub id or a checkpoint folder."""
     if name not in SHAPES:

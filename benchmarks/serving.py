@@ -118,7 +118,7 @@ async def server(engine: Path, device: str) -> AsyncIterator[tuple[aiohttp.Clien
 async def soak(
     session: aiohttp.ClientSession, pid: int, arguments: argparse.Namespace
 ) -> AsyncIterator[Row]:
-    """Of each twenty requests one is invalid and one leaves. A quarter sample."""
+    """Of each twenty requests one is invalid and one leaves. A fifth sample."""
 
     def varied(index: int, ask: Ask) -> Ask:
         leaves_after, top_p = {0: (2, 1), 1: (None, 2)}.get(

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from trtgen.graph.shapes import Buckets
 
-from models import PROMPT_IDS, Model
+from models import Model, random_prompt
 
 STEPS = 40  # of each request that is timed
 FED = 7  # the token whose step gives the logits that are compared
@@ -50,7 +50,3 @@ class Race(NamedTuple):
         while not pooled or time.perf_counter() - started < self.seconds:
             pooled += timings()
         return float(np.median(pooled))
-
-
-def random_prompt(length: int, seed: int | None = 0) -> list[int]:
-    return np.random.default_rng(seed).integers(PROMPT_IDS, size=length).tolist()

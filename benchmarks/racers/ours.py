@@ -11,7 +11,8 @@ from trtgen.runtime.devices import choose_gpu
 from trtgen.runtime.memory import cache_bytes
 
 from machine import MIB, gpu_mib
-from racers import FED, STEPS, Case, Outcome, Race, random_prompt
+from models import random_prompt
+from racers import FED, STEPS, Case, Outcome, Race
 from tables import Row
 
 PLAIN = {"temperature": 0, "ignore_eos": True}

@@ -35,10 +35,6 @@ class Request:
         return "length" if count >= self.limit else None
 
     @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.draws)
-
-    @property
     def done(self) -> bool:
         if self.scoring:
             return self.cancelled or self.logits is not None

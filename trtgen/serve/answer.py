@@ -65,7 +65,7 @@ class Answer(Response):
     async def _run(self, ask: Ask) -> bytes | Response:
         """Returns the end of the stream, or the whole response."""
         generator, n = self._service.generator, ask.n or 1
-        prompts = await asyncio.to_thread(list, map(generator.encode, ask.prompts()))
+        prompts = await asyncio.to_thread(list, map(generator.encode, ask.prompts))
         self._metrics.tokens.labels("prompt").inc(prompt_tokens := sum(map(len, prompts)))
         reply = self._reply_type(ask.model, bool(ask.stream), self._service.token_bytes)
         if with_usage := bool(ask.stream_options and ask.stream_options.include_usage):

@@ -69,10 +69,11 @@ class Ask(Strict):
             raise ValueError(f"The prompts times n may be at most {MAX_CHOICES}")
         return self
 
-    @cached_property
+    @property
     def choices(self) -> int:
-        return len(self.prompts()) * (self.n or 1)
+        return len(self.prompts) * (self.n or 1)
 
+    @cached_property
     @abstractmethod
     def prompts(self) -> list[Prompt]: ...
 
@@ -90,6 +91,7 @@ class CompletionAsk(Ask):
     echo: Literal[False] | None = None
     suffix: Literal[""] | None = None
 
+    @cached_property
     def prompts(self) -> list[Prompt]:
         several = (
             isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
@@ -146,6 +148,7 @@ class ChatAsk(Ask):
             raise ValueError("top_logprobs needs logprobs to be true")
         return self
 
+    @cached_property
     def prompts(self) -> list[Prompt]:
         return [[message.for_template() for message in self.messages]]
 

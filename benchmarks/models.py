@@ -40,7 +40,11 @@ SHAPES: dict[str, dict[str, Any]] = {
     "llama-8b": LLAMA_3
     | {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336},
 }
-HUB_IDS = {"gpt2": "openai-community/gpt2"}
+HUB_IDS = {
+    "gpt2": "openai-community/gpt2",
+    "distilgpt2": "distilbert/distilgpt2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
 POOL = 16_777_259  # of random numbers: a prime, so that no two rows of a matrix are the same
 SHARDS = 32
 PROMPT_IDS = 200  # prompts are drawn from the first ids, which every vocabulary has

@@ -21,12 +21,14 @@ from machine import MIB, HostPeak, describe_machine
 from models import SHAPES, WORK, Model, find_model
 from racers import STEPS, Case, Race
 from racers.floor import Copier, bytes_read
+from speculation import Speculation
 from tables import Row
 from worker import Failed, Worker
 
-# In the order of timing. The first two fill the GPU while they prepare, and the others only then.
+# In the order of timing. The first three fill the GPU while they prepare, and the others only then.
 RACERS = {
     "trtgen": "racers.ours:Trtgen",
+    "trtgen-int8": "racers.ours:Int8",
     "transformers-static": "racers.hugging_face:Static",
     "transformers": "racers.hugging_face:Eager",
     "torch-compiled": "racers.torch_decoder:CompiledTorch",
@@ -42,6 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--models", nargs="+", default=["gpt2", *SHAPES], help="also hub ids or folders")
     add("--without", nargs="+", choices=RACERS, default=[], help="contestants to leave out")
+    add("--speculate", nargs="*", default=["smollm2", "gpt2=distilgpt2"], help="MODEL[=DRAFT]")
     add("--batches", nargs="+", type=int, default=[1, 8, 32], help=" ")
     add("--positions", nargs="+", type=int, default=[200, 2000], help="halved until they fit")
     add("--all-static", action="store_true", help="else transformers compiles only the first case")
@@ -93,6 +96,10 @@ def run(races: list[Race], arguments: argparse.Namespace) -> Iterator[Row]:
             for race in races:
                 if name == "transformers-static" and not arguments.all_static:
                     race = race._replace(cases=race.cases[:1])
+                if name == "trtgen-int8":
+                    race = race._replace(
+                        cases=race.cases[:2], max_context=min(race.max_context, 1024)
+                    )
                 worker = stack.enter_context(closing(Worker(make, name, race)))
                 peak = HostPeak(worker.process.pid) if name == "trtgen" else None
                 entries.append(({"model": race.model.name, "contestant": name}, race, worker, peak))
@@ -108,11 +115,16 @@ def run(races: list[Race], arguments: argparse.Namespace) -> Iterator[Row]:
             try:
                 if "error" not in row:
                     row["outcomes"] = {case: worker.call("run", case) for case in race.cases}
-                    row |= worker.call("extras") if row["contestant"] == "trtgen" else {}
+                    row |= worker.call("extras") if row["contestant"].startswith("trtgen") else {}
             except Failed as error:
                 row["error"] = str(error)
             worker.close()
             yield row
+
+
+def speculate(pair: str, arguments: argparse.Namespace, folder: Path) -> list[Row]:
+    with closing(Worker(Speculation, pair, arguments.device, arguments.dtype, folder)) as worker:
+        return worker.call("run")
 
 
 def main() -> None:
@@ -139,6 +151,12 @@ def main() -> None:
             rows.append(row | {"checkpoint_mib": sizes[row["model"]]})
             results |= speed_report.summarize(rows, floors)
             arguments.json.write_text(json.dumps(results))  # an interrupted run keeps its rows
+        results["speculation"] = []
+        for pair in arguments.speculate:
+            results["speculation"] += speculate(
+                pair, arguments, Path(tempfile.mkdtemp(dir=scratch))
+            )
+            arguments.json.write_text(json.dumps(results))
     print(speed_report.tables(results))
 
 

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from racers import Case
 from tables import Row, heading, table
 
-REFERENCE = "transformers"
+REFERENCE, INT8 = "transformers", "trtgen-int8"
 PEERS = ("torch-compiled", "onnxruntime", "transformers-static", "transformers")
 TOLERANCE, COMPARED = 0.1, 20  # a wrong model is off by 1 or more
 
@@ -17,9 +17,19 @@ EXTRA_COLUMNS = {
     "first token (ms)": ("first_token_ms", ".2f"),
     "after a pause (ms)": ("first_token_idle_ms", ".2f"),
     "GPU (MiB)": ("gpu_mib", "d"),
+    "weights (MiB)": ("weights_mib", ".0f"),
     "weights and cache (MiB)": ("weights_and_cache_mib", ".0f"),
     "host while building (MiB)": ("host_mib", ".0f"),
     "checkpoint (MiB)": ("checkpoint_mib", ".0f"),
+}
+INT8_COLUMNS = {"16 bits": ("trtgen", ".3f"), "8 bits": (INT8, ".3f"), "gain": ("gain", ".2f")}
+SPECULATION_COLUMNS = {
+    "answers that do not loop": ("counted", "s"),
+    "with the same tokens": ("same", "d"),
+    "plain (tokens/s)": ("plain", ",.0f"),
+    "speculative": ("speculative", ",.0f"),
+    "gain": ("gain", ".2f"),
+    "accepted": ("accepted", ".0%"),
 }
 START_COLUMNS = {
     "first start (s)": ("first_s", ".1f"),
@@ -41,7 +51,7 @@ def summarize(rows: list[Row], floors: dict[tuple[str, Case], float]) -> Row:
     for (model, case), floor in floors.items():
         step = {"model": model, **case._asdict(), "floor": floor * 1e3, "disagreement": {}}
         reference = outcomes.get((model, REFERENCE), {}).get(case)
-        for name in ("trtgen", *PEERS):
+        for name in ("trtgen", INT8, *PEERS):
             if reference and (outcome := outcomes.get((model, name), {}).get(case)):
                 error = step["disagreement"][name] = disagreement(
                     outcome.logprobs, reference.logprobs
@@ -52,8 +62,9 @@ def summarize(rows: list[Row], floors: dict[tuple[str, Case], float]) -> Row:
                     problems.append(f"{model}, {name}, {case}: its logits are off by {error:.2g}.")
         if "trtgen" in step:
             step["ratio"] = step["trtgen"] / min(step[name] for name in PEERS if name in step)
+            step["gain"] = step["trtgen"] / step[INT8] if INT8 in step else None
         steps.append(step)
-    extras = [row | {"outcomes": None} for row in rows if row["contestant"] == "trtgen"]
+    extras = [row | {"outcomes": None} for row in rows if row["contestant"] not in PEERS]
     return {"steps": steps, "extras": extras, "problems": problems}
 
 
@@ -66,6 +77,10 @@ def tables(results: Row) -> str:
         "",
     ]
     lines += [*table(("model", "position", "batch"), STEP_COLUMNS, results["steps"]), ""]
-    lines += [*table(("model",), EXTRA_COLUMNS, results["extras"]), ""]
+    quantized = [step for step in results["steps"] if INT8 in step]
+    lines += [*table(("model", "position", "batch"), INT8_COLUMNS, quantized), ""]
+    keys = "model", "proposals", "work"
+    lines += [*table(keys, SPECULATION_COLUMNS, results["speculation"]), ""]
+    lines += [*table(("model", "contestant"), EXTRA_COLUMNS, results["extras"]), ""]
     lines += [*table(("model",), START_COLUMNS, [results["start"]]), ""]
     return "\n".join(lines + [f"- {problem}" for problem in results["problems"]])

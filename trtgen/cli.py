@@ -40,6 +40,9 @@ Tokenizer = Annotated[str | None, Option(help="For your own export: a hub id or 
 Limit = Annotated[int | None, Option(help="For your own export, as in `build`.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Waiting = Annotated[Wait, Option(help="How the host waits for the GPU.")]
+Speculate = Annotated[
+    str | None, Option(help="Propose tokens with: ngram, or a smaller model of the same tokenizer.")
+]
 MaxNewTokens = Annotated[int | None, Option("--max-new-tokens", "-n", help="The most to generate.")]
 Temperature = Annotated[float | None, Option(help="0 is greedy, and above 0 samples.")]
 TopK = Annotated[int | None, Option(help="Sample from this many of the best tokens.")]
@@ -67,6 +70,7 @@ def generate(
     max_batch: Limit = None,
     device: Device = "auto",
     wait: Waiting = "spin",
+    speculate: Speculate = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -105,6 +109,7 @@ def chat(
     max_context: Limit = None,
     device: Device = "auto",
     wait: Waiting = "spin",
+    speculate: Speculate = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -151,7 +156,7 @@ def serve(
         int, Option(min=0, help="How many choices may wait for a place in the batch.")
     ] = settings.MAX_QUEUE,
     gap_budget: Annotated[
-        float | None, Option(help="Seconds that new prompts may add to a gap. Default: 1.25 steps.")
+        float | None, Option(help="Seconds that new prompts may add to a gap. Default: one step.")
     ] = None,
     reuse_cache: Annotated[bool, Option(help="Skip what earlier prompts share.")] = True,
     tokenizer: Tokenizer = None,
@@ -159,6 +164,7 @@ def serve(
     max_batch: Limit = None,
     device: Device = "auto",
     wait: Waiting = "spin",
+    speculate: Speculate = None,
 ) -> None:
     """Serve OpenAI's API for completions and chat."""
     try:
@@ -179,6 +185,9 @@ def build(
     dtype: Annotated[
         str | None, Option(help="float16, bfloat16 or float32. Default: one that is safe.")
     ] = None,
+    quantize: Annotated[
+        str | None, Option(help="int8 halves the weights. It is slower in batches.")
+    ] = None,
     max_context: Annotated[
         int | None, Option(help="Prompt plus new tokens. Default: the model's limit, up to 4096.")
     ] = None,
@@ -187,7 +196,9 @@ def build(
 ) -> None:
     """Write an engine folder."""
     gpu = choose_gpu(device)
-    folder = trtgen.build(model, folder, dtype=dtype, max_context=max_context, max_batch=max_batch)
+    folder = trtgen.build(
+        model, folder, dtype=dtype, quantize=quantize, max_context=max_context, max_batch=max_batch
+    )
     log.info(f"The engine is in {folder}")
     if gpu is not None:
         Generator(folder, device).close()
@@ -242,7 +253,7 @@ def profile(
 
 def _open(context: typer.Context) -> Generator:
     names: tuple[str, ...] = "engine", "device", "wait", "tokenizer", "max_context", "max_batch"
-    names += "gap_budget", "reuse_cache"
+    names += "gap_budget", "reuse_cache", "speculate"
     return Generator(**{name: value for name, value in context.params.items() if name in names})
 
 

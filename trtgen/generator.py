@@ -16,7 +16,9 @@ from numpy.typing import NDArray
 
 from trtgen.delivery import Delivery
 from trtgen.engine.build import Location, open_engine
+from trtgen.engine.draft import prepare_speculation
 from trtgen.engine.export import Export, is_export
+from trtgen.engine.folder import Engine
 from trtgen.errors import ArgumentError, whole_number
 from trtgen.reader import Reader, not_finite
 from trtgen.reporting import traced
@@ -38,7 +40,10 @@ class Generator:
     the GPU works, which frees most of a core and makes the gaps between tokens less even.
 
     `gap_budget` is the most seconds that new prompts add to a gap of a running stream, by default
-    1.25 steps. With `reuse_cache`, a prompt takes over what it shares with an earlier request.
+    one step. With `reuse_cache`, a prompt takes over what it shares with an earlier request.
+
+    `speculate` is "ngram", or a smaller model with the same tokenizer. Steps then check several
+    proposed tokens at once, where that pays. The tokens stay the same, and come in bursts.
 
     `engine` may also be your own export: an ONNX file, a plan file or an ICudaEngine. Only then
     `tokenizer` (a hub id, a folder or a transformers tokenizer) and the two limits may be given.
@@ -53,6 +58,7 @@ class Generator:
         wait: Wait = "spin",
         gap_budget: float | None = None,
         reuse_cache: bool = True,
+        speculate: Location | None = None,
         tokenizer: Location | Any | None = None,
         max_context: int | None = None,
         max_batch: int | None = None,
@@ -67,8 +73,11 @@ class Generator:
                 "tokenizer, max_context and max_batch are for ONNX files and TensorRT engines. "
                 "An engine folder has its own, which `build` sets."
             )
+        if is_export(engine) and speculate is not None:
+            raise ArgumentError("speculate needs an engine folder or a checkpoint, not an export.")
         model = Export(engine, *settings) if is_export(engine) else open_engine(engine)
-        executor = open_executor(model, gpu, wait)
+        draft = prepare_speculation(model, speculate) if isinstance(model, Engine) else None
+        executor = open_executor(model, gpu, wait, draft=draft)
         self._scheduler = Scheduler(executor, gap_budget, reuse_cache)
         self._turns = Turns(self._scheduler)
         self._finalizer = weakref.finalize(self, self._turns.close)

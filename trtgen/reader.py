@@ -43,10 +43,12 @@ class Reader:
         assert self.finish_reason
         draws = [draw for draw, _ in self.request.draws[: len(self._texts)]]
         arrivals = [arrival for _, arrival in self.request.draws[: len(draws)]]
+        proposed = self.request.proposed
         timings = Timings(
             time_to_first_token=arrivals[0] - self._started if arrivals else None,
             gaps=[b - a for a, b in pairwise(arrivals)],
             device_gaps=[b.device_time - a.device_time for a, b in pairwise(draws)],
+            acceptance_rate=self.request.accepted / proposed if proposed else None,
         )
         wanted = self.request.options.logprobs is not None
         return Result(

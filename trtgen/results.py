@@ -23,11 +23,12 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Timings:
-    """In seconds."""
+    """Times are in seconds."""
 
     time_to_first_token: float | None  # from the call; None if there was no token
     gaps: list[float] = field(repr=False)  # between tokens, as they reached the host
     device_gaps: list[float] = field(repr=False)  # between tokens, on the device's own clock
+    acceptance_rate: float | None = None  # of speculation's proposals, if there were any
 
 
 @dataclass(frozen=True)

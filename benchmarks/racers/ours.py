@@ -1,6 +1,7 @@
 """trtgen, through its public API."""
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,18 @@ from racers import FED, STEPS, Case, Outcome, Race
 from tables import Row
 
 PLAIN = {"temperature": 0, "ignore_eos": True}
+TOP_P, TURNS = {"temperature": 1, "top_p": 0.9}, 5
 LONG_PROMPT = 512
 
 
 class Trtgen:
+    quantize: str | None = None
+
     def __init__(self, race: Race) -> None:
         self.race, model = race, race.model
         limits = {"max_context": race.max_context, "max_batch": max(c.batch for c in race.cases)}
-        folder = build(model.source, race.folder / model.name, dtype=model.dtype, **limits)
+        folder = race.folder / (self.quantize or model.name)
+        build(model.source, folder, dtype=model.dtype, quantize=self.quantize, **limits)
         self.engine = Engine(folder)
         if (ordinal := choose_gpu(race.device)) is not None:
             from trtgen.runtime.cuda.driver import Gpu
@@ -56,15 +61,23 @@ class Trtgen:
         first, *_ = (time.perf_counter() for _ in stream)
         return [first - started]
 
+    def top_p_costs(self) -> Iterator[float]:
+        """In turns, as a large model's step drifts by more than this."""
+        for _ in range(TURNS):
+            greedy, sampled = (np.median(self.gaps(self.race.cases[0], **o)) for o in ({}, TOP_P))
+            yield sampled - greedy
+
     def extras(self) -> Row:
-        race, case = self.race, self.race.cases[0]
-        greedy = race.median(lambda: self.gaps(case))
-        sampled = race.median(lambda: self.gaps(case, temperature=1, top_p=0.9))
+        race, weights = self.race, self.engine.weights.bytes.size
         return {
-            "top_p_us": (sampled - greedy) * 1e6,
+            "top_p_us": race.median(self.top_p_costs) * 1e6,
             "first_token_ms": race.median(self.first_token) * 1e3,
             "first_token_idle_ms": race.median(lambda: self.first_token(idle=0.02)) * 1e3,
             "gpu_mib": self.context_mib and gpu_mib() - self.context_mib,
-            "weights_and_cache_mib": (self.engine.weights.bytes.size + cache_bytes(self.engine))
-            / MIB,
+            "weights_mib": weights / MIB,
+            "weights_and_cache_mib": (weights + cache_bytes(self.engine)) / MIB,
         }
+
+
+class Int8(Trtgen):
+    quantize = "int8"

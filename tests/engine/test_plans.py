@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -14,12 +15,13 @@ from trtgen.engine.folder import Engine
 from trtgen.engine.plans import PlanCache
 from trtgen.engine.tensorrt import Plan
 from trtgen.graph.attention import Attention
+from trtgen.graph.shapes import draft_shapes
 
 pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
 
 
 def cache_of(engine, gpu):
-    return PlanCache(engine.folder, gpu, engine.graphs())
+    return PlanCache(engine.plans, gpu, engine.graphs())
 
 
 @pytest.fixture
@@ -35,6 +37,13 @@ def test_every_kind_of_plan_builds(family, dtype, tmp_path):
     engine = Engine(build(save(tiny_model(family), tmp_path / "model"), dtype=dtype))
     buckets = engine.buckets
     for shape in (buckets.decodes[0], buckets.decodes[-1], buckets.prefills[0], buckets.score):
+        assert tensorrt.build_plan(engine.graph(shape).SerializeToString())
+
+
+def test_the_plans_of_8_bits_and_of_speculation_build(checkpoint):
+    engine = Engine(build(checkpoint, quantize="int8"))
+    verify = replace(engine.buckets, proposals=4).verifies[-1]
+    for shape in (engine.buckets.decodes[0], verify, *draft_shapes(verify)):
         assert tensorrt.build_plan(engine.graph(shape).SerializeToString())
 
 

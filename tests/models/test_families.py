@@ -1,6 +1,7 @@
 """Every graph of every family gives the logits that transformers gives."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -95,8 +96,9 @@ VARIANTS = {
 }
 
 
-def assert_matches(model, folder, device, dtype, **limits):
+def assert_matches(model, folder, device, dtype, proposals=0, **limits):
     engine = Engine(build(save(model, folder / "model"), folder / "engine", dtype=dtype, **limits))
+    engine.buckets = replace(engine.buckets, proposals=proposals)
     tokens = random_tokens(engine.buckets.max_context)
     expected, dtype = logits_of(model, tokens), engine.manifest.dtype
     with closing(open_executor(engine, choose_gpu(device))) as executor:
@@ -117,7 +119,12 @@ def test_every_shape(family, dtype, device, tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", None], ids=["float32", "default"])
 @pytest.mark.parametrize("family", CONFIGS)
 def test_every_family(family, dtype, device, tmp_path):
-    assert_matches(tiny_model(family), tmp_path, device, dtype, max_context=60, max_batch=2)
+    assert_matches(tiny_model(family), tmp_path, device, dtype, 4, max_context=60, max_batch=2)
+
+
+def test_many_queries_for_one_key_in_a_large_batch(device, tmp_path):
+    model = tiny_model("gpt_bigcode", n_head=16, n_embd=128)
+    assert_matches(model, tmp_path, device, "float16", max_context=256, max_batch=32)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -3,6 +3,7 @@
 import gc
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -27,6 +28,9 @@ STEADY_CALLS = {
 def test_nvrtc_compiles_the_kernels(tiny_engine, capability):
     engine = Engine(tiny_engine)
     assert b"sample" in sampler_source(engine.buckets, 50257).compile(capability)
+    assert b"look_up" in sampler_source(replace(engine.buckets, proposals=4), 99).compile(
+        capability
+    )
     assert b"move_row" in kernel_source(engine).compile(capability)
 
 

@@ -8,6 +8,7 @@ import transformers
 from tests.checkpoints import save, tiny_model
 from trtgen import build
 from trtgen.engine.folder import Engine
+from trtgen.graph.shapes import Buckets
 from trtgen.runtime import sampling
 from trtgen.runtime.devices import open_executor
 from trtgen.runtime.options import Options
@@ -29,7 +30,7 @@ MIXES = [
 
 
 def sampler(vocabulary, prompt=(), new=(), **options):
-    record = np.zeros(1, sampling.sampler_dtype(vocabulary))[0]
+    record = np.zeros(1, sampling.sampler_dtype(vocabulary, Buckets(1, 2)))[0]
     sampling.start(record, Options(**{"seed": 0} | options), prompt, new)
     return record
 
@@ -92,7 +93,7 @@ def test_the_kernel_draws_what_numpy_draws(vocabulary, rows, tmp_path):
 
     def check(samplers, position):
         drawn, logits = executor.collect(), executor.read("logits", (len(samplers), vocabulary))
-        for record, draw, row in zip(samplers, drawn, logits, strict=True):
+        for record, (draw,), row in zip(samplers, drawn, logits, strict=True):
             expected = sampling.sample(record, row, position, 0)
             assert draw.token == expected.token
             assert draw.logprob == pytest.approx(expected.logprob, abs=1e-4)

@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from importlib.resources import files
 from itertools import cycle, islice
 from typing import Any
 
@@ -18,6 +19,7 @@ from trtgen.errors import TrtgenError, whole_number
 from trtgen.graph.shapes import Shape
 from trtgen.models.source import fingerprint, locate_checkpoint
 from trtgen.reporting import log, progress
+from trtgen.runtime import prompts
 from trtgen.runtime.devices import open_executor
 from trtgen.runtime.executor import Executor
 from trtgen.runtime.replay import relative_error, replay, without_outliers
@@ -27,12 +29,8 @@ Floats = NDArray[np.float32]
 
 # The most that passes: a relative error, and a mean KL divergence in nats.
 TOLERANCES = {"float32": (0.01, 5e-5), "float16": (0.03, 1e-3), "bfloat16": (0.2, 0.03)}
-TEXT = (
-    "The ferry left at 6:45, later than the timetable said. Gulls followed it past the breakwater, "
-    'and a child asked, "How deep is it here?" Nobody knew. In the cabin, an engineer wrote '
-    "`total = sum(x * x for x in readings)` on a napkin, crossed it out, and ordered more tea. "
-    "By noon the island had a shape: three hills, one church, and a road that went nowhere twice."
-)
+TOLERANCES["int8"] = (0.2, 0.02)  # such a divergence adds about 2% to the perplexity
+TEXT = "persuasion.txt"  # chapter 2 of Jane Austen's Persuasion (1817), in the public domain
 
 
 @dataclass(frozen=True)
@@ -51,6 +49,7 @@ class Report:
     title: str
     comparisons: list[Comparison]
     divergence: str | None  # the first place where the hidden states are wrong
+    perplexities: tuple[float, float]  # of the text, by the engine and by transformers
 
     @property
     def passed(self) -> bool:
@@ -75,7 +74,9 @@ class Report:
                 f"{c.kl:.1e}",
             )
             table.add_row(str(c.shape), str(c.positions), *figures, "ok" if c.passed else "FAIL")
-        yield from (Text(self.title), table, Text(self.verdict))
+        ours, theirs = self.perplexities
+        change = f"{ours:.2f}, against {theirs:.2f} in transformers ({ours / theirs - 1:+.2%})"
+        yield from (Text(self.title), table, Text(f"Perplexity: {change}"), Text(self.verdict))
 
 
 def verify(engine: Engine, gpu: int | None, length: int, checkpoint: str | None = None) -> Report:
@@ -83,17 +84,19 @@ def verify(engine: Engine, gpu: int | None, length: int, checkpoint: str | None 
     longest = min(engine.buckets.max_context, engine.spec.stable_length)
     tokens = _tokens(engine, min(whole_number("tokens", length, 2), longest))
     logits, hidden = _run_transformers(engine, tokens, checkpoint)
-    shapes, tolerance = engine.buckets.shapes, TOLERANCES[engine.manifest.dtype]
+    formats = [name for name in (engine.manifest.dtype, engine.manifest.quantize) if name]
+    shapes, tolerance = engine.buckets.shapes, max(TOLERANCES[name] for name in formats)
     with closing(open_executor(engine, gpu, check_plans=False)) as executor:
-        comparisons = [
-            _compare(shape, replay(executor, shape, tokens), logits, *tolerance)
-            for shape in progress(shapes, "Comparing", len(shapes))
-        ]
+        scored, comparisons = prompts.score(executor, tokens), []
+        for shape in progress(shapes, "Comparing", len(shapes)):
+            ours = enumerate(scored) if shape.kind == "score" else replay(executor, shape, tokens)
+            comparisons.append(_compare(shape, ours, logits, *tolerance))
         divergence = _first_divergence(executor, tokens, hidden, tolerance[0])
     if divergence is None and not comparisons[shapes.index(engine.buckets.score)].passed:
         divergence = "the final norm or the head, or only at later positions"
-    title = f"{engine.folder} in {engine.manifest.dtype} on {executor.device}, {len(tokens)} tokens"
-    return Report(title, comparisons, divergence)
+    title = f"{engine.folder} in {' and '.join(formats)} on {executor.device}, {len(tokens)} tokens"
+    perplexities = _perplexity(scored, tokens), _perplexity(logits, tokens)
+    return Report(title, comparisons, divergence, perplexities)
 
 
 def _tokens(engine: Engine, length: int) -> list[int]:
@@ -101,8 +104,16 @@ def _tokens(engine: Engine, length: int) -> list[int]:
         return [
             int(t) for t in np.random.default_rng(0).integers(engine.spec.vocabulary, size=length)
         ]
-    tokenizer = Tokenizer(engine.conventions, engine.spec.vocabulary, engine.buckets.max_context)
-    return list(islice(cycle(tokenizer.split(TEXT)), length))
+    text = files(__package__).joinpath(TEXT).read_text("utf-8")
+    tokenizer = Tokenizer(engine.conventions, engine.spec.vocabulary, max_context=len(text))
+    return list(islice(cycle(tokenizer.split(text)), length))
+
+
+@np.errstate(all="ignore")
+def _perplexity(logits: Floats, tokens: list[int]) -> float:
+    pairs = zip(logits, tokens[1:], strict=False)
+    surprises = [np.logaddexp.reduce(row.astype(np.float64)) - row[token] for row, token in pairs]
+    return float(np.exp(np.mean(surprises)))
 
 
 def _run_transformers(

@@ -4,17 +4,19 @@ import hashlib
 import os
 from pathlib import Path
 
+from trtgen.child import with_transformers
 from trtgen.engine import folder as folders
 from trtgen.engine.manifest import Manifest
 from trtgen.engine.reference import Reference
 from trtgen.engine.weights import Weights, write_weights
 from trtgen.errors import ArgumentError, TrtgenError, whole_number
 from trtgen.graph.builder import DTYPES
+from trtgen.graph.inputs import Precision
 from trtgen.models.checkpoint import Checkpoint
-from trtgen.models.conventions import conventions_of, load_tokenizer, read_configs
+from trtgen.models.conventions import read_conventions
 from trtgen.models.source import fingerprint, locate_checkpoint
 
-DEFAULT_CONTEXT = 4096
+DEFAULT_CONTEXT, DEFAULT_BATCH = 4096, 8
 MAX_BATCH = 1024
 
 Location = str | os.PathLike[str]
@@ -25,37 +27,50 @@ def build(
     folder: Location | None = None,
     *,
     dtype: str | None = None,
+    quantize: str | None = None,
     max_context: int | None = None,
-    max_batch: int = 8,
+    max_batch: int = DEFAULT_BATCH,
 ) -> Path:
     """Write an engine folder for `model`, a hub id or a checkpoint folder, and return its path.
 
     `dtype` is "float16", "bfloat16" or "float32", and defaults to one that is safe for the model's
-    family. `max_context` bounds a prompt and its new tokens together, and defaults to the model's
-    own limit or 4096, whichever is less. `max_batch` bounds the requests that run at once. An
-    earlier engine in `folder` stays until the new one is whole.
+    family. `quantize="int8"` stores the matrices in 8 bits. `max_context` bounds a prompt and its
+    new tokens together, and defaults to the model's own limit or 4096, whichever is less.
+    `max_batch` bounds the requests that run at once. An earlier engine in `folder` stays until the
+    new one is whole.
     """
     if dtype is not None and dtype not in DTYPES:
         raise ArgumentError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
+    if quantize not in (None, "int8"):
+        raise ArgumentError(f'quantize must be "int8", the only format, not {quantize!r:.80}.')
     max_batch = whole_number("max_batch", max_batch, 1, MAX_BATCH)
     source = _canonical(model)
     destination = default_folder(source) if folder is None else Path(folder).expanduser()
     folders.check_destination(destination)
+    return _build(source, Checkpoint(source), destination, dtype, quantize, max_context, max_batch)
 
-    checkpoint = Checkpoint(source)
+
+def _build(
+    source: str,
+    checkpoint: Checkpoint,
+    destination: Path,
+    dtype: str | None = None,
+    quantize: str | None = None,
+    max_context: int | None = None,
+    max_batch: int = DEFAULT_BATCH,
+) -> Path:
     spec, dtype = checkpoint.spec, dtype or checkpoint.family.dtype
     if max_context is None:
         max_context = min(spec.max_positions, DEFAULT_CONTEXT)
     context = whole_number("For this model, max_context", max_context, 2, spec.max_positions)
-    conventions = conventions_of(
-        source, load_tokenizer(checkpoint.folder), read_configs(checkpoint.folder)
-    )
+    precision = Precision(DTYPES[dtype], bool(quantize))
+    conventions = with_transformers(read_conventions, source, checkpoint.folder)
 
     def write(data: Path) -> Manifest:
         stamp = fingerprint(checkpoint.folder)
-        offsets = write_weights(data / folders.WEIGHTS, checkpoint.read, spec, DTYPES[dtype])
-        weights = Weights(data / folders.WEIGHTS, offsets, spec, DTYPES[dtype])
-        reference = Reference.compute(spec, DTYPES[dtype], weights, context)
+        offsets = write_weights(data / folders.WEIGHTS, checkpoint.read, spec, precision)
+        weights = Weights(data / folders.WEIGHTS, offsets, spec, precision)
+        reference = Reference.compute(spec, precision, weights, context)
         (data / folders.REFERENCE).write_bytes(reference.to_bytes())
         if conventions.tokenizer is not None:
             (data / folders.TOKENIZER).write_bytes(conventions.tokenizer)
@@ -63,6 +78,7 @@ def build(
             source=source,
             fingerprint=stamp,
             dtype=dtype,
+            quantize=quantize,
             max_context=context,
             max_batch=max_batch,
             spec=spec,
@@ -91,13 +107,13 @@ def open_engine(location: Location) -> folders.Engine:
         )
     folder = default_folder(source)
     if not _is_current(folder, source):
-        Checkpoint(source)  # a wrong name is refused before a folder is made for it
+        checkpoint = Checkpoint(source)  # a wrong name is refused before a folder is made for it
         folders.check_destination(folder)
         with folders.writing(folder):  # another process may be building the same
             if not _is_current(folder, source):
                 old = Manifest.read(folder) if folders.is_engine(folder) else None
-                settings = ("dtype", "max_context", "max_batch") if old else ()
-                build(source, folder, **{name: getattr(old, name) for name in settings})
+                settings = ("dtype", "quantize", "max_context", "max_batch") if old else ()
+                _build(source, checkpoint, folder, *(getattr(old, name) for name in settings))
     return folders.Engine(folder)
 
 

@@ -5,6 +5,7 @@ TensorRT's builder runs one build at a time in a process, cannot be interrupted,
 
 import json
 import math
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -16,19 +17,24 @@ from trtgen.child import failure, run_in_child
 from trtgen.engine import tensorrt
 from trtgen.engine.signature import Size
 from trtgen.engine.tensorrt import Loaded, Plan
-from trtgen.errors import TrtgenError
+from trtgen.errors import TrtgenError, whole_number
 
 MAX_WORKERS = 16
 GPU_BYTES_PER_WORKER = 2**31
-HOST_BYTES_PER_WORKER, SPARE_HOST_BYTES = 540 * 2**20, 1280 * 2**20
+HOST_BYTES_PER_WORKER, HOST_BYTES_PER_GRAPH_BYTE = 280 * 2**20, 2400
+SPARE_HOST_BYTES = 1400 * 2**20
+WORKERS_VARIABLE = "TRTGEN_BUILDERS"
 
 
-def workers(free_gpu_bytes: int, weight_bytes: int) -> int:
+def workers(free_gpu_bytes: int, weight_bytes: int, graph_bytes: int) -> int:
     """How many plans to build at once. A small model must not need a host with much memory."""
     if not tensorrt.is_rtx():  # TensorRT proper times its kernels, so it needs a quiet GPU
         return 1
+    if named := os.environ.get(WORKERS_VARIABLE):
+        return whole_number(WORKERS_VARIABLE, int(named) if named.isdecimal() else named, 1)
     cores = min(host.visible_cores(), math.ceil(host.cpu_quota() or MAX_WORKERS))
-    by_host = (SPARE_HOST_BYTES + weight_bytes * 3 // 2) // HOST_BYTES_PER_WORKER
+    each = HOST_BYTES_PER_WORKER + HOST_BYTES_PER_GRAPH_BYTE * graph_bytes
+    by_host = (SPARE_HOST_BYTES + weight_bytes * 3 // 2) // each
     return max(1, min(cores, MAX_WORKERS, by_host, free_gpu_bytes // GPU_BYTES_PER_WORKER))
 
 

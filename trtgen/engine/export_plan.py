@@ -7,6 +7,7 @@ from pathlib import Path
 from trtgen.engine import compiler
 from trtgen.engine.build import default_folder
 from trtgen.engine.export import Export
+from trtgen.engine.folder import PLANS
 from trtgen.engine.plans import PlanCache
 from trtgen.engine.signature import Signature, Size
 from trtgen.engine.tensorrt import Loaded, Plan, Rejected
@@ -24,7 +25,7 @@ def load_export(export: Export, gpu_name: str, gpu_uuid: str) -> tuple[Loaded, C
         profiles = profiles_for(export.onnx, export.buckets(export.onnx, [export.onnx.anything]))
     states = [(file.stat().st_size, file.stat().st_mtime_ns) for file in export.files]
     recipe = repr((states, profiles)).encode()
-    cache = PlanCache(default_folder(str(export.path)), gpu_name, {"export": recipe})
+    cache = PlanCache(default_folder(str(export.path)) / PLANS, gpu_name, {"export": recipe})
 
     if cached := cache.read("export"):
         with suppress(TrtgenError):  # such as after a change of driver

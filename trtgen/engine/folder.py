@@ -19,12 +19,13 @@ from trtgen.engine.weights import Weights
 from trtgen.errors import TrtgenError
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.decoder import decoder_graph
+from trtgen.graph.inputs import Precision
 from trtgen.graph.shapes import Buckets, Shape
 from trtgen.graph.tables import norm_tables, rotary_tables
 from trtgen.models.conventions import Conventions
 
 WEIGHTS, TOKENIZER, REFERENCE = "weights.bin", "tokenizer.json", "reference.safetensors"
-LOCK = "trtgen.lock"
+LOCK, PLANS = "trtgen.lock", "plans"
 DATA = re.compile(r"data-[0-9a-f]{32}")
 
 
@@ -32,7 +33,7 @@ class Engine:
     """An engine folder, opened. It stays usable when the folder is built again meanwhile."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.plans = folder, folder / PLANS
         while True:
             manifest = Manifest.read(folder)
             try:
@@ -45,8 +46,9 @@ class Engine:
     def _open(self, manifest: Manifest) -> None:
         data = self.folder / manifest.data
         self.manifest = manifest
-        self.spec = manifest.spec
+        self.spec, self.vocabulary = manifest.spec, manifest.spec.vocabulary
         self.dtype = DTYPES[manifest.dtype]
+        self.precision = Precision(self.dtype, bool(manifest.quantize))
         self.buckets = Buckets(manifest.max_batch, manifest.max_context, self.spec.stable_length)
         self.conventions = Conventions(
             str(self.folder),
@@ -55,16 +57,17 @@ class Engine:
             manifest.chat_template,
             manifest.special_tokens,
         )
-        self.weights = Weights(data / WEIGHTS, manifest.offsets, self.spec, self.dtype)
+        self.weights = Weights(data / WEIGHTS, manifest.offsets, self.spec, self.precision)
         self.reference = Reference.from_bytes((data / REFERENCE).read_bytes())
 
     def graph(self, shape: Shape) -> onnx.ModelProto:
-        return decoder_graph(self.spec, self.dtype, self.buckets.capacity, shape)
+        capacity = self.buckets.capacity
+        return decoder_graph(self.spec, self.precision, capacity, shape, self.vocabulary)
 
     def tables(self) -> dict[str, NDArray[np.float32]]:
         """The graphs' inputs that follow from the spec and the weights."""
         rotations = rotary_tables(self.spec, self.buckets.capacity)
-        return rotations | norm_tables(self.spec, self.weights.arrays)
+        return rotations | norm_tables(self.spec, self.precision.quantized, self.weights.arrays)
 
     def graphs(self) -> dict[Shape, bytes]:
         return {shape: self.graph(shape).SerializeToString() for shape in self.buckets.shapes}

@@ -18,6 +18,7 @@ class Manifest:
     source: str  # the checkpoint: a hub id or an absolute path
     fingerprint: str  # of the checkpoint's files
     dtype: str
+    quantize: str | None = None
     max_context: int
     max_batch: int
     spec: Spec

@@ -21,7 +21,7 @@ class PlanCache(Generic[K]):
     """Plans for one model of GPU. `graphs` has what each is built from, or what identifies that."""
 
     def __init__(self, folder: Path, gpu_name: str, graphs: Mapping[K, bytes]) -> None:
-        self.folder = folder / "plans" / re.sub(r"\W+", "-", gpu_name)
+        self.folder = folder / re.sub(r"\W+", "-", gpu_name)
         self._graphs = graphs
         self._target = f"{tensorrt.version()} on {gpu_name}, {os.getenv(tensorrt.TF32)}".encode()
 

@@ -1,5 +1,6 @@
 """Logits that the build computes on the CPU, for checking plans against."""
 
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,9 +11,8 @@ from safetensors.numpy import load, save
 from trtgen.engine.ort import Session
 from trtgen.engine.weights import Weights
 from trtgen.errors import TrtgenError
-from trtgen.graph.builder import DType
 from trtgen.graph.decoder import decoder_graph
-from trtgen.graph.inputs import cache_planes
+from trtgen.graph.inputs import Precision, cache_planes
 from trtgen.graph.shapes import Shape
 from trtgen.graph.tables import rotary_tables
 from trtgen.models.spec import Spec
@@ -28,8 +28,9 @@ class Reference(NamedTuple):
     logits: NDArray[np.float32]  # [tokens, columns]
 
     @classmethod
-    def compute(cls, spec: Spec, dtype: DType, weights: Weights, max_context: int) -> Self:
-        affordable = int(MULTIPLICATIONS * dtype.itemsize / weights.bytes.size)
+    def compute(cls, spec: Spec, precision: Precision, weights: Weights, max_context: int) -> Self:
+        dtype, size = precision.dtype, sum(map(math.prod, spec.weight_shapes().values()))
+        affordable = int(MULTIPLICATIONS / size)
         count = min(max(affordable, MIN_TOKENS), MAX_TOKENS, max_context, spec.stable_length)
         random = np.random.default_rng(0)
         tokens = random.integers(spec.vocabulary, size=count)
@@ -37,7 +38,7 @@ class Reference(NamedTuple):
         logits = np.empty((count, spec.vocabulary), np.float32)
         plane = spec.kv_heads, count, spec.head_dim
 
-        graph = decoder_graph(spec, dtype, count, Shape("score", 1, count, count))
+        graph = decoder_graph(spec, precision, count, Shape("score", 1, count, count))
         session = Session(graph, once=True)
         arrays = weights.arrays | rotary_tables(spec, count)
         arrays |= {name: np.zeros(plane, dtype) for name in cache_planes(spec)}

@@ -16,6 +16,7 @@ from trtgen.models.spec import Rope, Spec
 MASKED = -1e30
 MANY_KEYS, MAX_FUSED = 2048, 8
 FEW_TERMS = 2**20
+FEW_TOKENS = 16
 
 
 class Attention:
@@ -35,6 +36,9 @@ class Attention:
         self.group = spec.heads // spec.kv_heads
         self.sums_by_query = shape.rows * shape.window >= MANY_KEYS and 1 < self.group <= MAX_FUSED
 
+        large_group = self.group > MAX_FUSED and shape.rows * shape.window >= 4 * MANY_KEYS
+        self.as_matrices = shape.tokens > 1 or large_group
+
         queries = self.positions(repeats=self.group).reshape(shape.rows, 1, -1, 1)
         columns = self.graph.constant(np.arange(shape.window))
         self.cache = Cache(spec, dtype, capacity, shape, starts, columns)
@@ -47,10 +51,12 @@ class Attention:
 
     def positions(self, repeats: int = 1) -> Value:
         """A chunk's padding repeats its last token in the same position, so it cannot overflow."""
-        if self.last is None:
+        if self.shape.kind == "decode":
             return self.starts
         indices = self.graph.constant(np.tile(np.arange(self.shape.tokens), repeats))
-        return self.starts + indices.op("Min", self.last)
+        if self.last:
+            indices = indices.op("Min", self.last.expand(1))
+        return (self.starts.expand(1) + indices).reshape(-1)
 
     def rotation(self, name: str, rope: Rope) -> list[Value]:
         """The cosines and sines for each token."""
@@ -65,8 +71,10 @@ class Attention:
 
     @cached_property
     def length(self) -> Value:
-        """Of each row's sequence. For a chunk, that is its whole prompt."""
-        return self.starts + 1 if self.last is None else self.graph.input("length", np.int64, [1])
+        """Of each token's sequence. In a prompt, that is the whole prompt."""
+        if self.shape.in_entry:
+            return self.graph.input("length", np.int64, [1])
+        return self.positions() + 1
 
     def __call__(self, qkv: Value, layer: int, norm: Callable[[Value, str], Value]) -> Value:
         heads, kv_heads, dim = self.spec.heads, self.spec.kv_heads, self.spec.head_dim
@@ -94,10 +102,9 @@ class Attention:
         return mixed.transpose(0, 2, 1, 3).reshape(-1, heads * dim)
 
     def scores(self, queries: Value, keys: Value) -> Value:
-        tokens = self.shape.tokens
-        if tokens > 1 and self.spec.large_scores:
+        if self.as_matrices and self.spec.large_scores:
             return queries.op("MatMul", keys.cast(FLOAT32).transpose(0, 1, 3, 2))
-        if tokens > 1:
+        if self.as_matrices:
             return matrix_product("MatMul", queries, keys.transpose(0, 1, 3, 2))
         if self.sums_by_query:
             return self.sum_for_each_query(queries, keys)
@@ -106,8 +113,12 @@ class Attention:
     def mix(self, scores: Value, values: Value) -> Value:
         """The values, weighted by the softmax of the scores."""
         _, rows, tokens, window = self.shape
-        if tokens > 1:
-            weights = scores.op("Softmax", axis=-1)
+        if self.as_matrices:
+            if tokens > FEW_TOKENS:
+                weights = scores.op("Softmax", axis=-1)
+            else:  # spelled out, or TensorRT's fused attention would take it on a few blocks
+                weights = (scores - scores.max(3).expand(3)).op("Exp")
+                weights *= weights.sum(3).expand(3).op("Reciprocal")
             return matrix_product("MatMul", weights, values.transpose(0, 1, 3, 2))
         if rows > 1 and self.sums_by_query:
             weights = (scores - scores.max(3).expand(3)).op("Exp")

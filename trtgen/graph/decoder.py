@@ -10,44 +10,59 @@ from operator import add
 import numpy as np
 import onnx
 
-from trtgen.graph.attention import Attention
-from trtgen.graph.builder import FLOAT32, DType, Graph, Value
-from trtgen.graph.inputs import stored_shapes
+from trtgen.graph import int8
+from trtgen.graph.attention import MASKED, Attention
+from trtgen.graph.builder import FLOAT32, Graph, Value
+from trtgen.graph.inputs import Precision, Stored, scales_of, stored_tensors
+from trtgen.graph.matrix import Matrix
 from trtgen.graph.modules import Modules
 from trtgen.graph.products import Matrices, Reductions, computed_once, products_for
 from trtgen.graph.shapes import Shape
-from trtgen.graph.tables import norms_late
 from trtgen.models.spec import Spec
 
 # A model's largest values pass through the MLP's last product, so we scale them down by this.
 HEADROOM = 16
 
 
-def decoder_graph(spec: Spec, dtype: DType, capacity: int, shape: Shape) -> onnx.ModelProto:
-    return Decoder(spec, dtype, capacity, shape).write()
+def decoder_graph(
+    spec: Spec, precision: Precision, capacity: int, shape: Shape, vocabulary: int | None = None
+) -> onnx.ModelProto:
+    """A draft takes the tokens and gives the logits of another model's `vocabulary`."""
+    return Decoder(spec, precision, capacity, shape).write(vocabulary or spec.vocabulary)
 
 
 class Decoder:
-    def __init__(self, spec: Spec, dtype: DType, capacity: int, shape: Shape) -> None:
+    def __init__(self, spec: Spec, precision: Precision, capacity: int, shape: Shape) -> None:
         self.spec, self.shape = spec, shape
         self.graph = graph = Graph(str(shape))
         count = shape.rows * shape.tokens
 
-        sizes = stored_shapes(spec)
-        head_rows = spec.vocabulary if shape.outputs == 1 else sizes["embedding.weight"][0]
-        sizes["head.weight"] = head_rows, *sizes["head.mean"]
-        self.weights = {name: graph.input(name, dtype, size) for name, size in sizes.items()}
+        tensors = stored_tensors(spec, precision)
+        for part in ("weight", "scales") if precision.quantized else ("weight",):
+            dtype, (padded, width) = tensors[f"embedding.{part}"]
+            rows = spec.vocabulary if shape.outputs == 1 else padded
+            tensors[f"head.{part}"] = Stored(dtype, (rows, width))
+        self.weights = {name: graph.input(name, *tensor) for name, tensor in tensors.items()}
+        self.matrices = {}
+        for name, (_, size) in tensors.items():
+            if name.endswith(".weight") and len(size) == 2:
+                scales = self.weights.get(scales_of(name))
+                size = size[0], size[1] * (int8.PER_WORD if scales else 1)
+                matrix = Matrix(self.weights[name], size, precision.dtype, scales)
+                self.matrices[name.removesuffix(".weight")] = matrix
         # Scoring runs in every build, on the CPU, where cutting a product only costs time.
         products = Matrices() if shape.kind == "score" else products_for(count)
-        self.modules = Modules(spec, self.weights, sizes, products)
+        self.modules = Modules(spec, self.weights, self.matrices, precision.quantized, products)
         self.tokens = graph.input("tokens", np.int64, [count])
         starts = graph.input("positions", np.int64, [shape.rows])
-        # The index of the last token in a chunk that is not padding.
-        self.last = None if shape.kind == "decode" else graph.input("last", np.int64, [1])
-        self.attention = Attention(spec, dtype, capacity, shape, starts, self.last)
+        # The index of the last token in a row's chunk that is not padding.
+        self.last = graph.input("last", np.int64, [shape.rows]) if shape.padded else None
+        self.attention = Attention(spec, precision.dtype, capacity, shape, starts, self.last)
 
-    def write(self) -> onnx.ModelProto:
+    def write(self, vocabulary: int) -> onnx.ModelProto:
         spec, shape = self.spec, self.shape
+        if (lacking := vocabulary - spec.vocabulary) > 0:
+            self.tokens = self.tokens.op("Min", self.graph.constant(spec.vocabulary - 1))
         states = [x := self.embed()]  # [tokens, hidden]
         for index in range(spec.layers):
             states.append(x := self.layer(x, index))
@@ -55,22 +70,28 @@ class Decoder:
         if shape.kind == "score":
             hidden = states[0].op("Concat", *states[1:], name="hidden", axis=0)
             self.graph.output(hidden, [len(states) * shape.tokens, spec.hidden])
-        logits = self.head(x).capped(spec.logit_cap).op("Identity", name="logits")
-        self.graph.output(logits, [shape.outputs, spec.vocabulary])
+        logits = self.head(x).capped(spec.logit_cap)
+        if lacking:
+            never = self.graph.constant(np.full((shape.outputs, max(lacking, 1)), MASKED), FLOAT32)
+            logits = logits.concat(1, never).slice(1, 0, vocabulary)
+        self.graph.output(logits.op("Identity", name="logits"), [shape.outputs, vocabulary])
         return self.graph.model
 
     def embed(self) -> Value:
-        x = self.weights["embedding.weight"].take(self.tokens).cast(FLOAT32)
+        x = self.matrices["embedding"].take(self.tokens)
         if self.spec.tied:
-            x += self.weights["head.mean"]
+            x = self.column_scaled(x) + self.weights["head.mean"]
         if self.spec.embedding_scale != 1:
             x *= self.spec.embedding_scale
         if self.spec.embedding_width:
             x = self.modules.linear(x, "project_in")
         if self.spec.rope is None:
-            x += self.weights["position_embedding.weight"].take(self.attention.positions())
+            positions = self.attention.positions()
+            if self.shape.kind == "verify":  # an idle row may run past the model's last
+                positions = positions.op("Min", self.graph.constant(self.spec.max_positions - 1))
+            x += self.weights["position_embedding.weight"].take(positions)
         # A product that read these lookups would store them again for each of its outputs.
-        meets_product = norms_late(self.spec) or self.spec.block == "post_norm"
+        meets_product = self.modules.late or self.spec.block == "post_norm"
         return computed_once(x) if self.modules.one_token and meets_product else x
 
     def layer(self, x: Value, index: int) -> Value:
@@ -87,10 +108,12 @@ class Decoder:
 
         qkv = self.modules.linear(x, f"{layer}.qkv", before("attention"))
         mixed = self.attention(qkv, index, self.modules.norm)
-        if self.shape.kind == "prefill" and index == self.spec.layers - 1:  # one token matters now
-            assert self.last
-            x, mixed = x.take(self.last), mixed.take(self.last)
-            self.modules = replace(self.modules, products=products_for(1))
+        _, rows, tokens, _ = self.shape
+        if self.shape.outputs < rows * tokens and index == self.spec.layers - 1:
+            assert self.last  # only that token matters now
+            ends = self.last + self.graph.constant(np.arange(rows) * tokens)
+            x, mixed = x.take(ends), mixed.take(ends)
+            self.modules = replace(self.modules, products=products_for(rows))
         attended = join(x, self.modules.linear(mixed, f"{layer}.out"), "attention")
         output = self.mlp(x if block == "parallel" else attended, layer, before("mlp"))
         return join(attended, output, "mlp")
@@ -110,11 +133,16 @@ class Decoder:
             x = self.modules.norm(x, "final_norm")
         if self.spec.embedding_width:
             x = self.modules.linear(x, "project_out")
-        weight, size = self.weights["head.weight"], self.modules.sizes["head.weight"]
         common = (x * self.weights["head.mean"]).sum(1).expand(1)
+        x, head = self.column_scaled(x), self.matrices["head"]
         if self.modules.one_token:  # the head has so many rows that even short ones are cut
-            return Reductions(longest_whole=0).linear(x, weight, size) + common
-        return Matrices().linear(x, weight, size).slice(1, 0, self.spec.vocabulary) + common
+            x = computed_once(x) if head.scales else x
+            return Reductions(longest_whole=0).linear(x, head) + common
+        return Matrices().linear(x, head).slice(1, 0, self.spec.vocabulary) + common
+
+    def column_scaled(self, x: Value) -> Value:
+        scales = self.weights.get("head.column_scales")
+        return x * scales if scales else x
 
     def activate(self, x: Value) -> Value:
         match self.spec.activation:

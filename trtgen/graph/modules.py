@@ -6,7 +6,8 @@ from operator import add
 
 from trtgen.graph.builder import FLOAT32, Value
 from trtgen.graph.inputs import ALIGNMENT
-from trtgen.graph.products import Products, Reductions, Size, computed_once
+from trtgen.graph.matrix import Matrix
+from trtgen.graph.products import Products, Reductions, column_of_sums, computed_once
 from trtgen.graph.tables import norm_terms, norms_late
 from trtgen.models.spec import Spec
 
@@ -17,12 +18,17 @@ SHORT_ROW = 1024  # in halves it needs only one warp, whose several sums are muc
 class Modules:
     spec: Spec
     weights: dict[str, Value]
-    sizes: dict[str, Size]
+    matrices: dict[str, Matrix]
+    quantized: bool
     products: Products
 
     @property
     def one_token(self) -> bool:
         return isinstance(self.products, Reductions)
+
+    @property
+    def late(self) -> bool:
+        return self.one_token and norms_late(self.spec, self.quantized)
 
     def norm(self, x: Value, module: str) -> Value:
         if self.spec.norm == "layer":
@@ -36,32 +42,38 @@ class Modules:
 
     def linear(self, x: Value, module: str, norm: str | None = None, headroom: int = 1) -> Value:
         """`norm` comes first. The product is computed `headroom` times smaller than it is."""
-        if norm and self.one_token and norms_late(self.spec):
+        if norm and self.late:
             products = Reductions(0) if self.spec.hidden <= SHORT_ROW else Reductions()
             return self._norm_afterwards(products, x, norm, module)[0]
-        x = self.norm(x, norm) if norm else x
-        weight, size = self.weights[f"{module}.weight"], self.sizes[f"{module}.weight"]
-        y = self.products.linear(x if headroom == 1 else x * (1 / headroom), weight, size)
+        x = self._normed(x, norm)
+        y = self.products.linear(x if headroom == 1 else x * (1 / headroom), self.matrices[module])
         return self._biased(y if headroom == 1 else y * headroom, module)
 
     def gate_and_up(self, x: Value, layer: str, norm: str | None) -> list[Value]:
-        modules, (n, k) = (f"{layer}.gate", f"{layer}.up"), self.sizes[f"{layer}.up.weight"]
-        gate, up = (self.weights[f"{module}.weight"] for module in modules)
+        modules = f"{layer}.gate", f"{layer}.up"
+        gate, up = (self.matrices[module] for module in modules)
         whole = Reductions(longest_whole=math.inf)  # two sums in one kernel have enough to load
-        if norm and self.one_token and norms_late(self.spec):
+        if norm and self.late:
             return self._norm_afterwards(whole, x, norm, *modules)
-        x = self.norm(x, norm) if norm else x
+        x = self._normed(x, norm)
         if self.one_token:
-            halves = [whole.linear(x, weight, (n, k)) for weight in (gate, up)]
+            halves = [whole.linear(x, matrix) for matrix in (gate, up)]
         else:
             # One matrix product. Given two, TensorRT-RTX 1.6 fuses the gating into the second,
             # and on Hopper that kernel has a race which corrupts a few values.
-            if n * k * gate.dtype.itemsize % ALIGNMENT:  # padding lies between them
-                both = gate.concat(0, up)
+            (n, k), dtype = gate.size, gate.stored.dtype
+            if gate.scales or n * k * dtype.itemsize % ALIGNMENT:  # or padding lies between them
+                both = gate.widened().concat(0, up.widened())
             else:
-                both = x.graph.input(f"{layer}.gate_up.weight", gate.dtype, [2 * n, k])
-            halves = self.products.linear(x, both, (2 * n, k)).split(1, 2 * n, 2)
+                both = x.graph.input(f"{layer}.gate_up.weight", dtype, [2 * n, k])
+            halves = self.products.linear(x, Matrix(both, (2 * n, k), gate.dtype)).split(
+                1, 2 * n, 2
+            )
         return list(map(self._biased, halves, modules))
+
+    def _normed(self, x: Value, norm: str | None) -> Value:
+        x = self.norm(x, norm) if norm else x
+        return computed_once(x) if norm and self.one_token and self.quantized else x
 
     def _norm_afterwards(
         self, products: Reductions, x: Value, norm: str, *modules: str
@@ -70,15 +82,15 @@ class Modules:
 
         Each output's threads sum x and its squares beside their product, which saves a kernel.
         """
-        n, k = size = self.sizes[f"{modules[0]}.weight"]
-        wide, gained, centred = x.broadcast(n, k), self._gained(x, norm), self.spec.norm == "layer"
-        variance = products.sums(lambda x: x * x, size, wide).reshape(n, 1) * (1 / k)
-        if centred:
-            mean = products.sums(lambda x: x, size, wide).reshape(n, 1) * (1 / k)
+        n, k = (first := self.matrices[modules[0]]).size
+        pieces, gained = products.pieces(x.broadcast(n, k), first), self._gained(x, norm)
+        variance = column_of_sums(piece * piece for piece in pieces) * (1 / k)
+        if centred := self.spec.norm == "layer":
+            mean = column_of_sums(pieces) * (1 / k)
             variance = (variance - mean * mean).op("Relu")
         results, deviation = [], self._root(variance)
         for module in modules:
-            y = products.linear(gained, self.weights[f"{module}.weight"], size).reshape(n, 1)
+            y = products.column(gained, self.matrices[module])
             if centred:
                 gains, biases = (
                     x.graph.input(name, FLOAT32, [n, 1]) for name in norm_terms(module)

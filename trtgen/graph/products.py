@@ -14,9 +14,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from trtgen.graph import int8
 from trtgen.graph.builder import FLOAT32, Value
-
-Size = tuple[int, ...]
+from trtgen.graph.matrix import Matrix
 
 LONGEST_PIECE = 4096
 FEW_TOKENS, MANY_OUTPUTS, LONG_ROW = 64, 16384, 8192
@@ -24,8 +24,8 @@ GRAIN = 64  # a row is cut only at multiples of this
 
 
 class Products(Protocol):
-    def linear(self, x: Value, weight: Value, size: Size) -> Value:
-        """[m, k] and a weight of `size` [n, k] give [m, n]."""
+    def linear(self, x: Value, matrix: Matrix) -> Value:
+        """[m, k] and [n, k] give [m, n]."""
 
     def then(self, function: Callable[..., Value], *products: Value) -> Value:
         """An elementwise function of a product, and of other values as wide as it."""
@@ -35,16 +35,20 @@ class Products(Protocol):
 class Reductions:
     longest_whole: float = 2048  # a longer row is cut
 
-    def linear(self, x: Value, weight: Value, size: Size) -> Value:
-        return self.sums(mul, size, x, weight)
+    def linear(self, x: Value, matrix: Matrix) -> Value:
+        return self.column(x, matrix).reshape(1, -1)
 
-    def sums(self, term: Callable[..., Value], size: Size, *operands: Value) -> Value:
-        """The pieces of a row are added first, so that each thread has more loads in flight."""
-        k = size[1]
+    def column(self, x: Value, matrix: Matrix) -> Value:
+        """The product as [n, 1]. Scales after the sum would keep what follows out of its kernel."""
+        pieces = self.pieces(x, matrix)
+        return column_of_sums([matrix.scaled(_total(map(mul, pieces, matrix.pieces(len(pieces)))))])
+
+    def pieces(self, x: Value, matrix: Matrix) -> list[Value]:
+        """`x`, cut as the rows of `matrix` are, so that each thread has more loads in flight."""
+        k = matrix.size[1]
         counts = (n for n in range(2, 17) if k <= n * LONGEST_PIECE and k % (n * GRAIN) == 0)
         count = next(counts, 1) if k > self.longest_whole else 1
-        terms = map(term, *(operand.split(1, k, count) for operand in operands))
-        return _total(terms).sum(1).reshape(1, -1)
+        return x.split(1, k, int8.PER_WORD if matrix.scales else count)
 
     def then(self, function: Callable[..., Value], *products: Value) -> Value:
         """On columns it runs in the product's kernel. On rows, in the next one, for each output."""
@@ -55,9 +59,9 @@ class Reductions:
 class Matrices:
     most_parts: int = 1
 
-    def linear(self, x: Value, weight: Value, size: Size) -> Value:
+    def linear(self, x: Value, matrix: Matrix) -> Value:
         """The sum is cut into a batch of products, or much of the GPU would have no tile to do."""
-        n, k = size
+        (n, k), weight = matrix.size, matrix.widened()
         wanted = 2 if n >= MANY_OUTPUTS else 4 if k < LONG_ROW else 8
         count = 1 if k % GRAIN else math.gcd(min(wanted, self.most_parts), k // GRAIN)
         if count == 1:
@@ -92,6 +96,10 @@ def computed_once(x: Value) -> Value:
     TensorRT does not fuse across reductions, so `x` passes through one that changes nothing.
     """
     return (x.expand(2) + x.graph.constant(-np.arange(16), FLOAT32)).max(2)
+
+
+def column_of_sums(pieces: Iterable[Value]) -> Value:
+    return _total(pieces).sum(1).reshape(-1, 1)
 
 
 def _total(terms: Iterable[Value]) -> Value:

@@ -7,7 +7,10 @@ from typing import Literal, NamedTuple
 
 PROMPT_CHUNKS = (32, 128, 512)
 SCORE_CHUNK = 64
+DRAFT_CHUNK = 64
 FIRST_WINDOW = 256
+BATCHES = (1, 4, 8, 16, 24, 32, 48, 64, 128, 256, 512)
+SPECULATING_ROWS = 4
 
 
 class Shape(NamedTuple):
@@ -15,10 +18,11 @@ class Shape(NamedTuple):
 
     `decode` takes one token for each row. `prefill` takes a chunk of one prompt and gives the
     logits of one token. `score` gives the logits and hidden states of all tokens in its chunk.
+    `verify` gives the logits of a few tokens in each row, and `draft` those of each row's last.
     A chunk that fills its window starts at position 0, and does not read the cache.
     """
 
-    kind: Literal["decode", "prefill", "score"]
+    kind: Literal["decode", "prefill", "score", "verify", "draft"]
     rows: int
     tokens: int
     window: int  # attention reads this many positions of the cache
@@ -29,7 +33,17 @@ class Shape(NamedTuple):
     @property
     def outputs(self) -> int:
         """How many rows of logits it gives."""
-        return self.tokens if self.kind == "score" else self.rows
+        return self.rows * (self.tokens if self.kind in ("score", "verify") else 1)
+
+    @property
+    def padded(self) -> bool:
+        """Whether a row may have fewer tokens than fit."""
+        return self.kind not in ("decode", "verify")
+
+    @property
+    def in_entry(self) -> bool:
+        """Prompts run in the last row of the cache, and all else in the first rows."""
+        return self.kind in ("prefill", "score")
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,7 @@ class Buckets:
     max_batch: int
     max_context: int
     stable_length: float = math.inf  # see the spec
+    proposals: int = 0  # the tokens that speculation proposes for a step
 
     @property
     def capacity(self) -> int:
@@ -47,8 +62,13 @@ class Buckets:
 
     @cached_property
     def decodes(self) -> list[Shape]:
-        batches = _ladder(1, 4, self.max_batch)
+        batches = [*(rows for rows in BATCHES if rows < self.max_batch), self.max_batch]
         return [Shape("decode", rows, 1, window) for rows in batches for window in self.windows]
+
+    @cached_property
+    def verifies(self) -> list[Shape]:
+        small = (s for s in self.decodes if self.proposals and s.rows <= SPECULATING_ROWS)
+        return [Shape("verify", shape.rows, 1 + self.proposals, shape.window) for shape in small]
 
     @cached_property
     def prefills(self) -> list[Shape]:
@@ -67,11 +87,15 @@ class Buckets:
 
     @property
     def shapes(self) -> list[Shape]:
-        return [*self.decodes, *self.prefills, self.score]
+        return [*self.decodes, *self.prefills, *self.verifies, self.score]
 
     def decode(self, rows: int, length: int) -> Shape:
         """The smallest shape for `rows` sequences of at most `length` tokens."""
         return next(s for s in self.decodes if s.rows >= rows and s.window >= length)
+
+    def verify(self, rows: int, length: int) -> Shape | None:
+        """The same for a speculative step, if there is one."""
+        return next((s for s in self.verifies if s.rows >= rows and s.window >= length), None)
 
     def prefill_choices(self, start: int, length: int) -> list[Shape]:
         """The shapes for a prompt's next chunk, longest first. Only that one may take the rest."""
@@ -86,13 +110,26 @@ class Buckets:
         return list(reversed(choices.values()))
 
     def first_row(self, shape: Shape) -> int:
-        """Decoding runs in the first rows of the cache, and chunks in the last."""
-        return 0 if shape.kind == "decode" else self.max_batch - 1
+        return self.max_batch - 1 if shape.in_entry else 0
 
     @property
     def windows(self) -> list[int]:
-        return _ladder(FIRST_WINDOW, 2, self.capacity)
+        return _doublings(FIRST_WINDOW, self.capacity)
 
 
-def _ladder(first: int, factor: int, last: int) -> list[int]:
-    return [first, *_ladder(first * factor, factor, last)] if first < last else [last]
+class DraftBuckets(Buckets):
+    """The shapes of a draft model, for a target with the same fields."""
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [*self.prefills, *(shape for v in self.verifies for shape in draft_shapes(v))]
+
+
+def draft_shapes(verify: Shape) -> tuple[Shape, Shape]:
+    """A draft reads each row's latest tokens, which it may have missed, and then goes on."""
+    _, rows, _, window = verify
+    return Shape("draft", rows, DRAFT_CHUNK, window), Shape("decode", rows, 1, window)
+
+
+def _doublings(first: int, last: int) -> list[int]:
+    return [first, *_doublings(2 * first, last)] if first < last else [last]

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.graph import int8
+from trtgen.graph.inputs import scales_of
 from trtgen.models.spec import Spec
 
 Tables = dict[str, NDArray[np.float32]]
 
-WIDEST_LATE_LAYER_NORM = 2048
+WIDEST_LATE_NORM = 2048
 
 
 def rotary_tables(spec: Spec, capacity: int) -> Tables:
@@ -29,13 +31,14 @@ def rotary_tables(spec: Spec, capacity: int) -> Tables:
     return tables
 
 
-def norms_late(spec: Spec) -> bool:
+def norms_late(spec: Spec, quantized: bool) -> bool:
     """Whether one token's products apply the norm before them to their results instead.
 
     In other blocks the product would also store its input, for each of its outputs. A wide
-    LayerNorm gains too little for the time that its tables take at load.
+    LayerNorm gains too little for the time that its tables take at load, and wide rows of 8 bits
+    have no time for the extra work.
     """
-    pays = spec.norm == "rms" or spec.hidden <= WIDEST_LATE_LAYER_NORM
+    pays = (spec.norm == "rms" and not quantized) or spec.hidden <= WIDEST_LATE_NORM
     return spec.block == "pre_norm" and pays
 
 
@@ -44,8 +47,8 @@ def norm_terms(module: str) -> tuple[str, str]:
     return f"{module}.times_gain", f"{module}.times_bias"
 
 
-def norm_tables(spec: Spec, weights: Mapping[str, NDArray[Any]]) -> Tables:
-    if spec.norm != "layer" or not norms_late(spec):
+def norm_tables(spec: Spec, quantized: bool, weights: Mapping[str, NDArray[Any]]) -> Tables:
+    if spec.norm != "layer" or not norms_late(spec, quantized):
         return {}
     tables, modules = {}, ["qkv", "up", "gate"] if spec.gated else ["qkv", "up"]
     for index, module in product(range(spec.layers), modules):
@@ -53,7 +56,9 @@ def norm_tables(spec: Spec, weights: Mapping[str, NDArray[Any]]) -> Tables:
         gain = weights.get(f"{norm}.weight", np.ones(spec.hidden)).astype(np.float32)
         gain += spec.norm_gain == "one_plus_weight"
         bias = weights.get(f"{norm}.bias", np.zeros(spec.hidden)).astype(np.float32)
-        matrix = weights[f"layers.{index}.{module}.weight"].astype(np.float32)
+        matrix = weights[stored := f"layers.{index}.{module}.weight"]
+        matrix = int8.unpack(matrix, weights[scales_of(stored)]) if quantized else matrix
+        matrix = matrix.astype(np.float32, copy=False)
         for name, vector in zip(norm_terms(f"layers.{index}.{module}"), (gain, bias), strict=True):
             tables[name] = np.einsum("nk,k->n", matrix, vector)  # `@` would start a thread pool
     return tables

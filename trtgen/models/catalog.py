@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any
 
+from trtgen.child import with_transformers
 from trtgen.errors import TrtgenError
 from trtgen.models.family import Family, unsupported
 from trtgen.models.spec import Spec
@@ -38,11 +39,14 @@ def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
             "The checkpoint's config.json names its own model code in auto_map, which trtgen never "
             "runs. If that code computes what transformers' class does, remove auto_map."
         )
+    return family, with_transformers(_spec_of, config)
 
+
+def _spec_of(config: dict[str, Any]) -> Spec:
     from transformers import CONFIG_MAPPING
 
     try:
-        parsed = CONFIG_MAPPING[str(model_type)].from_dict(dict(config))
+        parsed = CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
     except Exception as error:  # its validators share no narrower class
         raise TrtgenError(f"The checkpoint's config.json is not valid: {error}") from error
-    return family, family.describe(parsed)
+    return FAMILIES[config["model_type"]].describe(parsed)

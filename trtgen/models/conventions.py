@@ -47,6 +47,10 @@ def load_tokenizer(folder: Path) -> Any:
         raise TrtgenError(f"Cannot load the tokenizer in {folder}: {error}") from error
 
 
+def read_conventions(source: str, folder: Path) -> Conventions:
+    return conventions_of(source, load_tokenizer(folder), read_configs(folder))
+
+
 def conventions_of(source: str, tokenizer: Any, configs: list[dict[str, Any]]) -> Conventions:
     """From a transformers tokenizer or None, and the model and generation configs that exist."""
     own = {name: getattr(tokenizer, name, None) for name in TOKEN_FIELDS}

@@ -44,10 +44,14 @@ def choose_gpu(device: str) -> int | None:
 
 
 def open_executor(
-    model: Engine | Export, gpu: int | None, wait: Wait = "spin", check_plans: bool = True
+    model: Engine | Export,
+    gpu: int | None,
+    wait: Wait = "spin",
+    check_plans: bool = True,
+    draft: Engine | None = None,
 ) -> Executor:
     if gpu is None:
-        return _on_cpu(model)
+        return _on_cpu(model, draft)
     from trtgen.runtime.cuda import engine, export
     from trtgen.runtime.cuda.executor import CudaExecutor
 
@@ -55,12 +59,14 @@ def open_executor(
         with tensorrt.loading(bool(model.onnx and model.onnx.pasts[0].dtype == FLOAT32)):
             return CudaExecutor(lambda gpu: export.ExportNetwork(gpu, model), gpu, wait)
     with tensorrt.loading(model.dtype == FLOAT32):
-        return CudaExecutor(lambda gpu: engine.EngineNetwork(gpu, model, check_plans), gpu, wait)
+        return CudaExecutor(
+            lambda gpu: engine.EngineNetwork(gpu, model, check_plans), gpu, wait, draft
+        )
 
 
-def _on_cpu(model: Engine | Export) -> Executor:
+def _on_cpu(model: Engine | Export, draft: Engine | None) -> Executor:
     if isinstance(model, Engine):
-        return CpuExecutor(EngineNetwork(model))
+        return CpuExecutor(EngineNetwork(model), EngineNetwork(draft) if draft else None)
     if model.onnx is None:
         raise TrtgenError("A TensorRT engine runs only on a GPU. On the CPU, use its ONNX file.")
     executor = CpuExecutor(ExportNetwork(model))

@@ -19,14 +19,16 @@ class Executor(Protocol):
     The device holds `max_batch` rows, each with a cache, a sampler, a position and the token to
     feed next. A graph cannot pick its rows, so a decode step always runs the first few. Prompts are
     processed in the last row, the entry, and then moved down. A decode step may write rubbish into
-    the cache of an idle row, but only at the position after that row's last step.
+    the cache of an idle row, but only after that row's last step. A speculative one may also write
+    into its last few positions, which any chunk that gets so far computes again.
     """
 
     buckets: Buckets
     vocabulary: int
     device: str
+    drafts: bool  # whether a draft model makes the proposals
     depth: int  # how many steps may be launched and not yet collected
-    seconds: dict[Shape, float]  # what a step takes, at least for the shapes that have run
+    seconds: dict[Shape, float]  # what a step takes, at least for the shapes that have run twice
 
     def begin(self, length: int, source: int = 0, cached: int = 0) -> None:
         """Start the entry for a prompt of `length` tokens, with `cached` positions of a row.
@@ -47,7 +49,13 @@ class Executor(Protocol):
         """Replace the tokens that the first rows drew."""
 
     def decode(self, shape: Shape, rows: int) -> None:
-        """Launch a step that advances the first `rows` rows by a token."""
+        """Launch a step that advances the first `rows` rows by a token.
+
+        In a `verify` shape it proposes more, and keeps those that the rows would have drawn.
+        """
+
+    def verify(self, shape: Shape, tokens: Sequence[int]) -> None:
+        """Run a `verify` shape on given tokens, row by row. It draws nothing."""
 
     def score(self, tokens: Sequence[int], start: int) -> None:
         """Run the scoring graph in the entry. It draws nothing, so there is nothing to collect."""
@@ -55,7 +63,7 @@ class Executor(Protocol):
     def finished(self) -> bool:
         """Whether `collect` would return at once."""
 
-    def collect(self) -> list[Draw]:
+    def collect(self) -> list[list[Draw]]:
         """Wait for the oldest launched step, and return what each of its rows drew."""
 
     def read(self, output: str, shape: tuple[int, ...]) -> NDArray[np.float32]:

@@ -15,7 +15,7 @@ def output_sizes(engine: Engine) -> dict[str, int]:
     """The most floats that any of the engine's graphs writes to each output."""
     spec, buckets = engine.spec, engine.buckets
     return {
-        "logits": max(shape.outputs for shape in buckets.shapes) * spec.vocabulary,
+        "logits": max(shape.outputs for shape in buckets.shapes) * engine.vocabulary,
         "hidden": (spec.layers + 1) * buckets.score.tokens * spec.hidden,
     }
 

@@ -45,6 +45,8 @@ def replay(
             executor.prefill(shape, tokens[start:end], start)
             executor.collect()
             yield end - 1, executor.read("logits", (executor.vocabulary,))
+    elif shape.kind == "verify":
+        yield from _replay_verify(executor, shape, tokens)
     else:
         yield from _replay_decode(executor, shape, tokens)
 
@@ -53,12 +55,7 @@ def _replay_decode(
     executor: Executor, shape: Shape, tokens: Sequence[int]
 ) -> Iterator[tuple[int, NDArray[np.float32]]]:
     steps = min(STEPS, len(tokens) - 1)
-    longest, entry = len(tokens) - steps, executor.buckets.max_batch - 1
-    lengths = [longest - row * longest // shape.rows for row in range(shape.rows)]
-    for row, length in enumerate(lengths):
-        _enter(executor, tokens[:length])
-        if row != entry:
-            executor.move(entry, row, length)
+    lengths = _fill_rows(executor, shape.rows, tokens[:-steps])
     for step in range(steps):
         positions = [length + step for length in lengths]
         executor.feed([tokens[position] for position in positions])
@@ -66,6 +63,26 @@ def _replay_decode(
         executor.collect()
         logits = executor.read("logits", (shape.rows, executor.vocabulary))
         yield from zip(positions, logits, strict=True)
+
+
+def _replay_verify(
+    executor: Executor, shape: Shape, tokens: Sequence[int]
+) -> Iterator[tuple[int, NDArray[np.float32]]]:
+    lengths = _fill_rows(executor, shape.rows, tokens[: -shape.tokens])
+    positions = [length + index for length in lengths for index in range(shape.tokens)]
+    executor.verify(shape, [tokens[position] for position in positions])
+    logits = executor.read("logits", (shape.outputs, executor.vocabulary))
+    yield from zip(positions, logits, strict=True)
+
+
+def _fill_rows(executor: Executor, rows: int, tokens: Sequence[int]) -> list[int]:
+    """Put starts of `tokens` into the first rows, ever shorter, and return their lengths."""
+    lengths = [len(tokens) - row * len(tokens) // rows for row in range(rows)]
+    for row, length in enumerate(lengths):
+        _enter(executor, tokens[:length])
+        if row != (entry := executor.buckets.max_batch - 1):
+            executor.move(entry, row, length)
+    return lengths
 
 
 def _enter(executor: Executor, tokens: Sequence[int]) -> None:

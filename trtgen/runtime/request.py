@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.runtime.options import Options
+from trtgen.runtime.prospects import Prospects
 from trtgen.runtime.sampling import NOT_FINITE, Draw
 
 Ending = Literal["stop", "length", "not finite"]
@@ -23,6 +24,8 @@ class Request:
     logits: NDArray[np.float32] | None = None
     draws: list[tuple[Draw, float]] = field(default_factory=list)  # each with its time of arrival
     reused: int = 0  # the tokens of its prompt that were in a cache already
+    proposed: int = 0  # by speculation
+    accepted: int = 0
     cancelled: bool = False
 
     def ending(self, count: int) -> Ending | None:
@@ -49,13 +52,23 @@ class Slot:
     tokens: list[int]  # those that are known
     valid_up_to: float  # past this length, its cache must be computed again
     cached: int = 0  # the positions that launched steps fill
+    unsure: int = 0  # more positions that they fill, if their proposals are accepted
     last_chunk: tuple[int, int] = (0, 0)  # of its prompt: the start and the end
+    prospects: Prospects = field(default_factory=Prospects)
+
+    @property
+    def reach(self) -> int:
+        return self.cached + self.unsure
+
+    @property
+    def remaining(self) -> float:
+        """The most steps that it needs after those that are launched."""
+        last = min(len(self.request.prompt) + self.request.limit - 1, self.valid_up_to)
+        return last - self.cached
 
     @property
     def spent(self) -> bool:
-        """Whether the steps that are launched are all that it needs."""
-        last = min(len(self.request.prompt) + self.request.limit - 1, self.valid_up_to)
-        return self.request.done or self.cached >= last
+        return self.request.done or self.remaining <= 0
 
     @property
     def proven(self) -> int:

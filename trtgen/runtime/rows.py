@@ -70,7 +70,7 @@ class Rows:
                     self._kept[slot] = row
                 if row < (last := len(self.running) - 1):
                     self.vacate(row)
-                    self._executor.move(last, row, self.running[last].cached)
+                    self._executor.move(last, row, self.running[last].reach)
                     self.running[row] = self.running[last]
                 self.running.pop()
 
@@ -84,7 +84,7 @@ class Rows:
             oldest = next(other for other, at in self._kept.items() if at in free or at == row)
             empty = self._kept.pop(oldest)
         if empty != row:
-            self._executor.move(row, empty, slot.cached)
+            self._executor.move(row, empty, slot.reach)
             self._kept[slot] = empty
 
     def _kept_in(self, row: int) -> Slot | None:

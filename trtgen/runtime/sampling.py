@@ -1,4 +1,4 @@
-"""Choosing a token, in NumPy. The CPU executor uses this, and cuda/sample.cu must agree with it.
+"""Choosing a token, in NumPy. The CPU executor uses this, and cuda/choose.cuh must agree with it.
 
 Each token gets Gumbel noise that depends only on the seed, the position and the token's id, and
 the best noisy score wins. That is an exact draw from the softmax, and it is the same draw whatever
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.graph.shapes import Buckets
 from trtgen.runtime.options import RANGES, Options
 
 NOT_FINITE = -1  # in place of a token
@@ -27,15 +28,16 @@ class Draw(NamedTuple):
     top_logprobs: dict[int, float] | None = None
 
 
-def sampler_dtype(vocabulary: int) -> np.dtype[np.void]:
-    """The layout of `struct Sampler` in cuda/sample.cu."""
+def sampler_dtype(vocabulary: int, buckets: Buckets) -> np.dtype[np.void]:
+    """The layout of `struct Sampler` in cuda/choose.cuh."""
     return np.dtype(
         [
             ("seed", "u8"),
             *((name, "f4") for name in RANGES),
             ("top_k", "i4"),
             ("logprobs", "i4"),  # -1 for none
-            ("adjusts", "i4"),  # whether the two arrays are in use
+            ("adjusts", "i4"),  # whether `bias` and `seen` are in use
+            ("history", "i4", (buckets.max_context if buckets.proposals else 1,)),  # its tokens
             ("bias", "f4", (vocabulary,)),
             ("seen", "u4", (vocabulary,)),  # twice the times generated, plus 1 if in the prompt
         ],
@@ -48,6 +50,8 @@ def start(sampler: Sampler, options: Options, prompt: Sequence[int], new: Sequen
     for name in ("seed", "top_k", *RANGES):
         sampler[name] = getattr(options, name)
     sampler["logprobs"] = -1 if options.logprobs is None else options.logprobs
+    history = [*prompt, *new][: len(sampler["history"])]
+    sampler["history"][: len(history)] = history
     penalties = options.repetition_penalty - 1, options.presence_penalty, options.frequency_penalty
     sampler["adjusts"] = any(penalties) or bool(options.logit_bias)
     if sampler["adjusts"]:
@@ -71,6 +75,7 @@ def sample(sampler: Sampler, logits: NDArray[np.float32], position: int, now: fl
         scores = np.where(scores >= _floor(sampler, scores), noisy, -np.inf)
     token = int(scores.argmax())
     sampler["seen"][token] += 2
+    sampler["history"][position : position + 1] = token
 
     if sampler["logprobs"] < 0:
         return Draw(token, now)

@@ -3,15 +3,14 @@
 import math
 import time
 from collections import deque
+from itertools import chain
 
 from trtgen.graph.shapes import Shape
-from trtgen.runtime import prompts
+from trtgen.runtime import prompts, speculation
 from trtgen.runtime.executor import Executor
 from trtgen.runtime.prompts import Chunk
 from trtgen.runtime.request import Request, Slot
 from trtgen.runtime.rows import Rows
-
-DEFAULT_BUDGET = 1.25  # decode steps
 
 
 class Scheduler:
@@ -27,7 +26,9 @@ class Scheduler:
         self._requests: dict[Request, None] = {}  # all that is needed to start again, in order
         self._waiting: deque[Request] = deque()
         self._rows = Rows(executor, reuse)
-        self._in_flight: deque[list[Slot]] = deque()  # for each launched step, whom it draws for
+        self._in_flight: deque[tuple[Shape, list[Slot]]] = (
+            deque()
+        )  # each step, and whom it draws for
         self._prompt_seconds = 0.0  # launched since the last decode step
         self._interrupted = False
 
@@ -62,9 +63,14 @@ class Scheduler:
         self._interrupted = False
 
     def _collect(self) -> None:
-        draws, now = self.executor.collect(), time.perf_counter()
-        for slot, draw in zip(self._in_flight.popleft(), draws, strict=False):
-            if not slot.request.done:  # else this step ran ahead of a stop
+        drawn, now = self.executor.collect(), time.perf_counter()
+        shape, slots = self._in_flight.popleft()
+        for slot, draws in zip(slots, drawn, strict=False):
+            if shape.kind == "verify":
+                speculation.settle(slot, shape, len(draws) - 1)
+            for draw in draws:
+                if slot.request.done:  # this step ran ahead of a stop
+                    break
                 slot.request.draws.append((draw, now))
                 slot.tokens.append(draw.token)
                 if len(slot.tokens) > slot.valid_up_to:
@@ -115,7 +121,7 @@ class Scheduler:
             return choices[0]
         seconds, budget = self.executor.seconds, self._gap_budget
         if budget is None:
-            budget = DEFAULT_BUDGET * seconds.get(self._decode_shape(), 0)
+            budget = seconds.get(self._decode_shape(), 0)
         for chunk in choices:
             if self._prompt_seconds + seconds.get(chunk.shape, math.inf) <= budget:
                 return chunk
@@ -128,27 +134,29 @@ class Scheduler:
             new = slot.tokens[len(request.prompt) :]
             self.executor.configure(request.options, request.prompt, new)
         self.executor.prefill(shape, slot.tokens[start:end], start)
-        self._in_flight.append([slot] if last else [])
-        self._prompt_seconds += self.executor.seconds[shape]
+        self._in_flight.append((shape, [slot] if last else []))
+        self._prompt_seconds += self.executor.seconds.get(shape, math.inf)
         slot.last_chunk, slot.cached = (slot.cached, end), end
         if last:
             self._rows.run(slot)
 
     def _decode(self) -> None:
-        running = self._rows.running
-        self.executor.decode(self._decode_shape(), len(running))
-        self._in_flight.append(running.copy())
+        running, shape = self._rows.running, self._decode_shape()
+        if self.executor.buckets.proposals and not self._rows.entering:
+            shape = speculation.choose(self.executor, running, shape)
+        self.executor.decode(shape, len(running))
+        self._in_flight.append((shape, running.copy()))
         self._prompt_seconds = 0
         for slot in running:
             slot.cached += 1
 
     def _decode_shape(self) -> Shape:
         running = self._rows.running
-        return self.executor.buckets.decode(len(running), max(s.cached for s in running) + 1)
+        return self.executor.buckets.decode(len(running), max(s.reach for s in running) + 1)
 
     def _holds(self, request: Request) -> bool:
         """Whether it has a row already: one that is submitted during a restart is queued twice."""
-        slots = (slot for step in (self._rows.running, *self._in_flight) for slot in step)
+        slots = chain(self._rows.running, *(slots for _, slots in self._in_flight))
         return any(slot.request is request for slot in slots)
 
     def _start_again(self) -> None:

@@ -6,14 +6,14 @@ from trtgen.engine.folder import Engine
 from trtgen.engine.ort import Session
 from trtgen.graph.inputs import cache_planes, cache_shape
 from trtgen.graph.shapes import Shape
-from trtgen.runtime.cpu.executor import Inputs
+from trtgen.runtime.cpu.network import Inputs
 from trtgen.runtime.memory import does_not_fit, output_sizes
 
 
 class EngineNetwork:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.buckets, self.vocabulary = engine.buckets, engine.spec.vocabulary
+        self.buckets, self.vocabulary = engine.buckets, engine.vocabulary
         try:
             self.cache = np.zeros(cache_shape(engine.spec, self.buckets), engine.dtype)
         except MemoryError:

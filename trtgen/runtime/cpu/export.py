@@ -6,7 +6,7 @@ from trtgen.engine.export import Export
 from trtgen.engine.ort import open_file
 from trtgen.engine.signature import IDS, LOGITS, MASK, POSITIONS
 from trtgen.graph.shapes import Buckets, Shape
-from trtgen.runtime.cpu.executor import Inputs
+from trtgen.runtime.cpu.network import Inputs
 
 
 class ExportNetwork:

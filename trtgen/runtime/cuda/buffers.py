@@ -1,12 +1,14 @@
 """What the rows and their sampler keep in memory. It is allocated once and never moves."""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trtgen.graph.shapes import PROMPT_CHUNKS, Buckets, Shape
+from trtgen.graph.shapes import DRAFT_CHUNK, PROMPT_CHUNKS, SPECULATING_ROWS, Buckets
 from trtgen.runtime.cuda.driver import Gpu
 from trtgen.runtime.cuda.kernels import Source
 from trtgen.runtime.options import MAX_LOGPROBS
-from trtgen.runtime.sampling import sampler_dtype
+from trtgen.runtime.prospects import LONGEST_MATCH
+from trtgen.runtime.sampling import Draw, sampler_dtype
 
 RING = 16  # steps whose results the host can hold
 THREADS, PARTS, BINS = 1024, 16, 256
@@ -30,14 +32,24 @@ DRAW = np.dtype(
         ("top_logprobs", "f4", (MAX_LOGPROBS,)),
     ]
 )
+REJECTED = -2  # in place of the token after a row's last draw
+# The inputs of a speculative step's graphs: `struct Trial` in speculate.cu.
+TRIAL_FIELDS = ("tokens", "positions", "drawn", "draft_tokens", "draft_positions", "draft_last")
+TRIAL = np.dtype([(name, "i8", (SPECULATING_ROWS * DRAFT_CHUNK,)) for name in TRIAL_FIELDS])
+
+
+def most_draws(buckets: Buckets) -> int:
+    return max(shape.outputs for shape in (*buckets.decodes, *buckets.verifies))
 
 
 def sampler_source(buckets: Buckets, vocabulary: int) -> Source:
+    sampler = sampler_dtype(vocabulary, buckets)
     constants = {
         "VOCABULARY": vocabulary,
-        "MAX_BATCH": buckets.max_batch,
+        "MOST_DRAWS": most_draws(buckets),
         "MAX_CONTEXT": buckets.max_context,
-        "SAMPLER_BYTES": sampler_dtype(vocabulary).itemsize,
+        "SAMPLER_BYTES": sampler.itemsize,
+        "HISTORY": sampler["history"].shape[0],
         "DRAW_BYTES": DRAW.itemsize,
         "EXCHANGE_BYTES": EXCHANGE_BYTES,
         "MAX_LOGPROBS": MAX_LOGPROBS,
@@ -46,48 +58,59 @@ def sampler_source(buckets: Buckets, vocabulary: int) -> Source:
         "PARTS": PARTS,
         "BINS": BINS,
     }
-    return Source(("team.cuh", "sample.cu"), constants)
+    files = "team.cuh", "choose.cuh", "sample.cu"
+    if not buckets.proposals:
+        return Source(files, constants)
+    constants |= {
+        "CAPACITY": buckets.capacity,
+        "PROPOSALS": buckets.proposals,
+        "LONGEST_MATCH": LONGEST_MATCH,
+        "DRAFT_CHUNK": DRAFT_CHUNK,
+        "TRIAL_ITEMS": TRIAL["tokens"].shape[0],
+        "REJECTED": REJECTED,
+    }
+    return Source((*files, "speculate.cu"), constants)
 
 
 class Buffers:
     def __init__(self, gpu: Gpu, buckets: Buckets, vocabulary: int) -> None:
-        self._buckets, rows = buckets, buckets.max_batch
-        self.sampler = sampler_dtype(vocabulary)
+        rows, draws = buckets.max_batch, most_draws(buckets)
+        self.sampler = sampler_dtype(vocabulary, buckets)
 
         self.tokens = gpu.zeros(rows * INDEX)
         self.positions = gpu.zeros(rows * INDEX)
         self.samplers = gpu.zeros(rows * self.sampler.itemsize)
         self.chunk = gpu.zeros(CHUNK.itemsize)
         self.control = gpu.zeros(3 * 4)
-        self._scores = gpu.zeros(rows * vocabulary * 4)
-        self._exchanges = gpu.zeros(rows * EXCHANGE_BYTES)
+        self.trial = gpu.zeros(TRIAL.itemsize)
+        self.scores = gpu.zeros(draws * vocabulary * 4)
+        self.exchanges = gpu.zeros(draws * EXCHANGE_BYTES)
 
         # On the host, each step in flight has its own place for what it takes and gives.
         self.chunk_ring = gpu.pinned(RING, CHUNK)
         self.sampler_ring = gpu.pinned(RING, self.sampler)
-        self.draw_ring = gpu.pinned(RING * rows, DRAW).reshape(RING, rows)
+        self.draw_ring = gpu.pinned(RING * draws, DRAW).reshape(RING, draws)
 
-    def network_inputs(self, shape: Shape) -> dict[str, int]:
-        if shape.kind == "decode":
-            return {"tokens": self.tokens, "positions": self.positions}
-        return {name: self._in_chunk(name) for name in ("tokens", "positions", "last", "length")}
 
-    def sampler_arguments(self, shape: Shape, logits: int) -> tuple[int, ...]:
-        first = self._buckets.first_row(shape)
-        return (
-            logits,
-            self._scores,
-            self.samplers + first * self.sampler.itemsize,
-            self._exchanges,
-            self.positions if shape.kind == "decode" else self._in_chunk("fed"),
-            self.tokens + first * INDEX,
-            self.positions + first * INDEX,
-            self.control,
-            self.draw_ring.ctypes.data,
-        )
+def read_draws(records: NDArray[np.void], width: int, logprobs: list[int]) -> list[list[Draw]]:
+    """Each row has `width` records, and its own option `logprobs`."""
+    count = len(logprobs) * width
+    tokens, times = records["token"][:count].tolist(), records["nanoseconds"][:count].tolist()
+    rows = []
+    for first, best in zip(range(0, count, width), logprobs, strict=True):
+        draws, seconds = [], times[first] % 2**52 * 1e-9
+        for at in range(first, first + width):
+            if tokens[at] == REJECTED:
+                break
+            draw = Draw(tokens[at], seconds)
+            draws.append(draw if best < 0 else _with_logprobs(draw, records[at], best))
+        rows.append(draws)
+    return rows
 
-    def _in_chunk(self, name: str) -> int:
-        return self.chunk + offset(CHUNK, name)
+
+def _with_logprobs(draw: Draw, record: np.void, count: int) -> Draw:
+    best = zip(record["top_tokens"][:count].tolist(), record["top_logprobs"].tolist(), strict=False)
+    return draw._replace(logprob=float(record["logprob"]), top_logprobs=dict(best))
 
 
 def offset(record: np.dtype[np.void], field: str) -> int:

@@ -33,16 +33,16 @@ class EngineNetwork:
 
     def __init__(self, gpu: Gpu, engine: Engine, check_plans: bool) -> None:
         self._gpu, self._engine = gpu, engine
-        self.buckets, self.vocabulary = engine.buckets, engine.spec.vocabulary
+        self.buckets, self.vocabulary = engine.buckets, engine.vocabulary
         free = gpu.free_bytes()
         too_big = does_not_fit(engine, f"the {gpu.name}, which has {gib(free)} free")
         if engine.weights.bytes.size + cache_bytes(engine) > free:
             raise too_big
 
-        self._plans = PlanCache(engine.folder, gpu.name, engine.graphs())
+        self._plans = PlanCache(engine.plans, gpu.name, graphs := engine.graphs())
         self._loaded: dict[Shape, Loaded] = {}
         self._contexts: dict[Shape, Context] = {}
-        new = self._load_plans()
+        new = self._load_plans(max(map(len, graphs.values())))
         self._unchecked = new if check_plans else {}
         try:
             self._allocate()
@@ -65,11 +65,19 @@ class EngineNetwork:
 
     def check(self, executor: Executor) -> None:
         new, self._unchecked = self._unchecked, {}
-        for shape in sorted(new, key=lambda shape: shape.kind == "decode"):  # prefills first
+        for shape in sorted(new, key=lambda shape: not shape.in_entry):  # prefills first
             check_plan(executor, self._engine, shape)
+        self._keep(new)
+
+    def keep_unchecked(self) -> None:
+        """For a draft, which cannot change a result."""
+        self._keep(self._unchecked)
+        self._unchecked = {}
+
+    def _keep(self, new: dict[Shape, Plan]) -> None:
         self._plans.write({s: Plan(new[s].engine, self._loaded[s].kernels()) for s in new})
 
-    def _load_plans(self) -> dict[Shape, Plan]:
+    def _load_plans(self, graph_bytes: int) -> dict[Shape, Plan]:
         """Load a plan for each shape, and return those that had to be built."""
         gpu = self._gpu
 
@@ -83,7 +91,7 @@ class EngineNetwork:
                 with suppress(TrtgenError):  # such as after a change of driver
                     load(shape, plan)
         missing = [shape for shape in self.buckets.shapes if shape not in self._contexts]
-        workers = compiler.workers(gpu.free_bytes(), self._engine.weights.bytes.size)
+        workers = compiler.workers(gpu.free_bytes(), self._engine.weights.bytes.size, graph_bytes)
         new = self._plans.build(missing, gpu.uuid, workers)
         for shape, plan in new.items():
             load(shape, plan)

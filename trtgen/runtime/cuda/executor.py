@@ -2,20 +2,23 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from trtgen.graph.shapes import Buckets, Shape
+from trtgen.engine.folder import Engine
+from trtgen.graph.shapes import Shape
 from trtgen.reporting import traced
 from trtgen.runtime import sampling
-from trtgen.runtime.cuda.buffers import INDEX, PARTS, RING, THREADS, Buffers, offset, sampler_source
+from trtgen.runtime.cuda.buffers import INDEX, RING, Buffers, offset, read_draws
 from trtgen.runtime.cuda.driver import Gpu, call, has_happened
-from trtgen.runtime.cuda.kernels import Module
-from trtgen.runtime.executor import Executor, Wait
+from trtgen.runtime.cuda.engine import EngineNetwork
+from trtgen.runtime.cuda.network import Network
+from trtgen.runtime.cuda.steps import Steps
+from trtgen.runtime.executor import Wait
 from trtgen.runtime.options import Options
 from trtgen.runtime.sampling import Draw
 
@@ -23,28 +26,13 @@ from trtgen.runtime.sampling import Draw
 QUEUE_SECONDS = 0.003
 
 
-class Network(Protocol):
-    """A model with its cache. Its methods are called with the GPU's context current."""
-
-    buckets: Buckets
-    vocabulary: int
-    outputs: dict[str, int]  # addresses of FP32 values
-
-    def step(self, shape: Shape, inputs: Mapping[str, int]) -> Callable[[], None]:
-        """A function that queues the work which fills the cache and the outputs."""
-
-    def move(self, source: int, target: int, length: int) -> None:
-        """Copy `length` positions of a row's cache, and zero the rest of the target's."""
-
-    def check(self, executor: Executor) -> None:
-        """Refuse to go on if the logits are wrong."""
-
-
 class CudaExecutor:
-    def __init__(self, load: Callable[[Gpu], Network], ordinal: int, wait: Wait) -> None:
-        self.device, self.depth = f"cuda:{ordinal}", 2
+    def __init__(
+        self, load: Callable[[Gpu], Network], ordinal: int, wait: Wait, draft: Engine | None = None
+    ) -> None:
+        self.device, self.depth, self.drafts = f"cuda:{ordinal}", 2, draft is not None
         self._launched = self._live_rows = self._prompt_length = 0
-        self._in_flight: deque[list[int]] = deque()  # for each step, the `_logprobs` of its rows
+        self._in_flight: deque[tuple[Shape, list[int]]] = deque()  # with the rows' `_logprobs`
         self._gpu = gpu = Gpu(ordinal)
         try:
             with gpu:
@@ -53,11 +41,14 @@ class CudaExecutor:
                 self._entry = self.buckets.max_batch - 1
                 self._logprobs = [-1] * self.buckets.max_batch  # each row's option
                 self._buffers = Buffers(gpu, self.buckets, self.vocabulary)
-                self._sampler = Module(gpu, sampler_source(self.buckets, self.vocabulary))
+                self._draft = EngineNetwork(gpu, draft, check_plans=True) if draft else None
+                self._steps = Steps(gpu, self._buffers, network, self._draft)
                 self._events = [gpu.event(blocking=wait == "sleep") for _ in range(RING)]
                 with traced("warm-up"):
                     self._graphs = {shape: self._capture(shape) for shape in self.buckets.shapes}
                     network.check(self)
+                    if self._draft:
+                        self._draft.keep_unchecked()
                     self._run_a_request()
                     self.seconds = {shape: self._time(shape) for shape in self._graphs}
             step = self.seconds[self.buckets.decodes[0]]
@@ -75,11 +66,11 @@ class CudaExecutor:
         return has_happened(self._events[self._oldest])
 
     @traced("wait")
-    def collect(self) -> list[Draw]:
+    def collect(self) -> list[list[Draw]]:
         place = self._oldest
         call(cu.cuEventSynchronize, self._events[place])
-        ring = self._buffers.draw_ring
-        return [_read(ring[place, row], n) for row, n in enumerate(self._in_flight.popleft())]
+        shape, logprobs = self._in_flight.popleft()
+        return read_draws(self._buffers.draw_ring[place], shape.outputs // shape.rows, logprobs)
 
     @traced("prefill")
     def prefill(self, shape: Shape, tokens: Sequence[int], start: int) -> None:
@@ -90,7 +81,7 @@ class CudaExecutor:
     def begin(self, length: int, source: int = 0, cached: int = 0) -> None:
         self._prompt_length = length
         with self._gpu:
-            self._network.move(source, self._entry, cached)
+            self._move_caches(source, self._entry, cached)
 
     def configure(self, options: Options, prompt: Sequence[int], new: Sequence[int]) -> None:
         buffers, place = self._buffers, self._launched % RING
@@ -106,7 +97,7 @@ class CudaExecutor:
         buffers = self._buffers
         self._logprobs[target] = self._logprobs[source]
         with self._gpu:
-            self._network.move(source, target, length)
+            self._move_caches(source, target, length)
             for array, size in (
                 (buffers.tokens, INDEX),
                 (buffers.positions, INDEX),
@@ -123,6 +114,10 @@ class CudaExecutor:
             self._upload_chunk(tokens, start)
             call(cu.cuGraphLaunch, self._graphs[self.buckets.score], self._gpu.stream)
             self._gpu.synchronize()  # the next chunk is staged in the same place
+
+    def verify(self, shape: Shape, tokens: Sequence[int]) -> None:
+        with self._gpu:
+            self._steps.verify(shape, tokens)
 
     def read(self, output: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         array = np.empty(shape, np.float32)
@@ -153,7 +148,11 @@ class CudaExecutor:
         call(cu.cuGraphLaunch, self._graphs[shape], gpu.stream)
         call(cu.cuEventRecord, self._events[self._launched % RING], gpu.stream)
         self._launched += 1
-        self._in_flight.append(logprobs)
+        self._in_flight.append((shape, logprobs))
+
+    def _move_caches(self, source: int, target: int, length: int) -> None:
+        for network in filter(None, (self._network, self._draft)):
+            network.move(source, target, length)
 
     def _upload_chunk(self, tokens: Sequence[int], start: int) -> None:
         place, last = self._launched % RING, len(tokens) - 1
@@ -163,18 +162,7 @@ class CudaExecutor:
         self._gpu.upload(self._buffers.chunk, staged)
 
     def _capture(self, shape: Shape) -> Any:
-        gpu, network = self._gpu, self._network
-        run_network = network.step(shape, self._buffers.network_inputs(shape))
-        arguments = self._buffers.sampler_arguments(shape, network.outputs["logits"])
-        parts = max(1, min(PARTS, gpu.multiprocessors // shape.rows))
-
-        def step() -> None:
-            run_network()
-            if shape.kind != "score":
-                self._sampler.launch(
-                    "sample", (parts, shape.rows, 1), THREADS, arguments, parts > 1
-                )
-
+        gpu, step = self._gpu, self._steps.enqueuer(shape)
         step()  # TensorRT finishes its set-up in the first run, which cannot be captured
         graph = gpu.capture(step)
         call(cu.cuGraphLaunch, graph, gpu.stream)  # and the driver in the first launch
@@ -197,13 +185,3 @@ class CudaExecutor:
             self._gpu.synchronize()
             times.append(time.perf_counter())
         return float(np.diff(times).min())
-
-
-def _read(record: np.void, logprobs: int) -> Draw:
-    token, seconds = int(record["token"]), int(record["nanoseconds"]) % 2**52 * 1e-9
-    if logprobs < 0:
-        return Draw(token, seconds)
-    best = zip(
-        record["top_tokens"][:logprobs].tolist(), record["top_logprobs"].tolist(), strict=False
-    )
-    return Draw(token, seconds, float(record["logprob"]), dict(best))

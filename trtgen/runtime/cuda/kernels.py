@@ -1,10 +1,10 @@
 """Compiling and launching our own kernels, which run around the engine."""
 
-import ctypes
 from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+import numpy as np
 from cuda.bindings import driver as cu
 from cuda.bindings import nvrtc
 
@@ -12,6 +12,7 @@ from trtgen.errors import TrtgenError
 from trtgen.runtime.cuda.driver import Gpu, call
 
 Grid = tuple[int, int, int]
+Argument = int | tuple[int, ...]  # an address or a 64-bit integer, or a struct of them
 
 
 class Source(NamedTuple):
@@ -42,7 +43,7 @@ class Source(NamedTuple):
 
 
 class Module:
-    """Kernels on a GPU. Each of their arguments is an address or a 64-bit integer."""
+    """Kernels on a GPU."""
 
     def __init__(self, gpu: Gpu, source: Source) -> None:
         self._stream = gpu.stream
@@ -55,14 +56,16 @@ class Module:
         name: str,
         grid: Grid,
         threads: int,
-        arguments: tuple[int, ...],
+        arguments: tuple[Argument, ...],
         together: bool = False,
     ) -> None:
         """With `together`, all blocks are resident at once, so they can wait for each other."""
         if name not in self._kernels:
             self._kernels[name] = call(cu.cuModuleGetFunction, self._module, name.encode())
         launch = self._kernels[name], *grid, threads, 1, 1, 0, self._stream
-        packed = arguments, (ctypes.c_uint64,) * len(arguments)
+        values = [np.array(argument, np.uint64) for argument in arguments]
+        addresses = np.array([value.ctypes.data for value in values], np.uint64)
+        packed = addresses.ctypes.data
         if together:
             call(cu.cuLaunchCooperativeKernel, *launch, packed)
         else:

@@ -1,202 +1,59 @@
-// Draws each row's next token and writes it where the engine reads it. sampling.py is the reference.
-// The constants in capitals that are not defined here come from buffers.py.
-
-struct Sampler {
-  u64 seed;
-  float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
-  int top_k, logprobs, adjusts;
-  float bias[VOCABULARY];
-  u32 seen[VOCABULARY];  // twice the times generated, plus 1 if in the prompt
-};
-
-struct Draw {
-  u64 nanoseconds;
-  int token;
-  float logprob;
-  int top_tokens[MAX_LOGPROBS];
-  float top_logprobs[MAX_LOGPROBS];
-};
+// Draws each row's next token and writes it where the engine reads it.
 
 struct Control {
   u32 live_rows, ring_index, finished_rows;
 };
 
-static_assert(sizeof(Sampler) == SAMPLER_BYTES && sizeof(Draw) == DRAW_BYTES &&
-              sizeof(Exchange) == EXCHANGE_BYTES, "These layouts must match Python's.");
+// The rows that a step runs on. `ring` is on the host.
+struct Rows {
+  Sampler* samplers;
+  i64 *tokens, *positions;
+  Control* control;
+  Draw (*ring)[MOST_DRAWS];
 
-constexpr u64 NOT_FINITE = ~0ull;
-constexpr float MASS_UNIT = 1ull << 40;   // probabilities are summed in fixed point
-constexpr float DEPTH_UNIT = 1ull << 26;  // 32 bits reach 64 nats below the best; noise spans 48
+  __device__ int live(int at_most) const { return min(at_most, control->live_rows); }
 
-#define FOR_EACH_TOKEN(t) \
-  _Pragma("unroll 4")     \
-  for (int t = blockIdx.x * THREADS + threadIdx.x; t < VOCABULARY; t += gridDim.x * THREADS)
+  __device__ Draw* draws() const { return ring[control->ring_index]; }
 
-// A score and its token as one integer, which is largest for the best score and lowest token.
-__device__ u64 ranked(float score, int token) {
-  u32 bits = __float_as_uint(score + 0.0f);
-  return u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~u32(token);
-}
-
-__device__ int token_of(u64 rank) { return ~u32(rank); }
-
-__device__ float score_of(u64 rank) {
-  u32 bits = rank >> 32;
-  return __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits);
-}
-
-constexpr u64 GOLDEN = 0x9E3779B97F4A7C15;
-
-__device__ u64 mix(u64 x) {
-  x += GOLDEN;
-  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
-  x = (x ^ x >> 27) * 0x94D049BB133111EB;
-  return x ^ x >> 31;
-}
-
-__device__ float gumbel(u64 key, int token) {
-  float uniform = fminf((mix(key + GOLDEN * token) | 1) * 0x1p-64f, 1 - 0x1p-24f);
-  return -logf(-log1pf(-uniform));
-}
-
-__device__ float adjusted(const Sampler& sampler, float logit, int token) {
-  float score = logit + sampler.bias[token];
-  u32 seen = sampler.seen[token];
-  if (seen) score = score > 0 ? score / sampler.repetition_penalty : score * sampler.repetition_penalty;
-  if (seen >> 1) score -= (seen >> 1) * sampler.frequency_penalty + sampler.presence_penalty;
-  return score;
-}
-
-// How far a score lies below the best, in fixed point. The conversion saturates.
-__device__ u32 depth_of(float score) { return __float2uint_rz(-score * DEPTH_UNIT); }
-
-// The least depth at which the tokens down to it weigh `goal(total weight)`, among those no deeper
-// than `deepest`. It is found a byte at a time, from a histogram each, so nothing is sorted.
-template <class Weigh, class Goal>
-__device__ u32 cutoff(Team& team, const float* scores, u32 deepest, Weigh weigh, Goal goal) {
-  __shared__ u64 bins[BINS], remaining;
-  __shared__ u32 found;
-  u32 prefix = 0;
-  u64 wanted = 0;
-  for (int shift = 24; shift >= 0; shift -= 8) {
-    if (threadIdx.x < BINS) bins[threadIdx.x] = 0;
-    __syncthreads();
-    FOR_EACH_TOKEN(token) {
-      u32 depth = depth_of(scores[token]);
-      if (depth > deepest || (depth ^ prefix) >> shift >= BINS) continue;
-      // Two native 32-bit atomics, as a 64-bit one on shared memory is a loop.
-      u64 weight = weigh(scores[token]);
-      u32 *bin = (u32*)&bins[depth >> shift & BINS - 1], low = weight, high = weight >> 32;
-      if (low) high += atomicAdd(bin, low) > ~low;
-      if (high) atomicAdd(bin + 1, high);
-    }
-    __syncthreads();
-    u64 own = team.across_blocks(bins[threadIdx.x % BINS], BINS, Sum());
-    u64 upto = own;  // the sum of this warp's bins up to this one
-    for (int step = 1; step < 32; step *= 2) {
-      u64 before = __shfl_up_sync(~0u, upto, step);
-      if (threadIdx.x % 32 >= step) upto += before;
-    }
-    if (threadIdx.x % 32 == 31) bins[threadIdx.x / 32] = upto;
-    __syncthreads();
-    if (threadIdx.x < BINS) {
-      u64 above = upto - own, total = 0;
-      for (int warp = 0; warp < BINS / 32; warp++) {
-        if (warp == threadIdx.x / 32) above += total;
-        total += bins[warp];
-      }
-      if (shift == 24) wanted = min(max(goal(total), 1ull), total);
-      if (above < wanted && wanted <= above + own) found = threadIdx.x, remaining = wanted - above;
-    }
-    __syncthreads();
-    prefix |= found << shift;
-    wanted = remaining;
+  // In place of -1 it keeps 0, which is safe to feed to the steps that are already queued.
+  __device__ void keep(int row, int token, i64 position) const {
+    Sampler& sampler = samplers[row];
+    tokens[row] = token = max(token, 0);
+    positions[row] = min(position, MAX_CONTEXT - 1ll);
+    if (position < HISTORY) sampler.history[position] = token;
+    if (sampler.adjusts) sampler.seen[token] += 2;
   }
-  return prefix;
-}
 
-__device__ int draw_token(Team& team, const Sampler& sampler, float* scores, float best, u64 position) {
-  const float temperature = sampler.temperature;
-  FOR_EACH_TOKEN(token) scores[token] = (scores[token] - best) / temperature;
-  u32 deepest = ~0u;
-  if (sampler.top_k > 0)
-    deepest = cutoff(team, scores, deepest, [](float) { return 1ull; },
-                     [&](u64) { return u64(sampler.top_k); });
-  if (sampler.top_p < 1)
-    deepest = cutoff(team, scores, deepest, [](float score) { return u64(expf(score) * MASS_UNIT); },
-                     [&](u64 total) { return u64(ceil(double(sampler.top_p) * total)); });
-  deepest = min(deepest, depth_of(logf(sampler.min_p)));
-
-  u64 key = mix(mix(sampler.seed) + GOLDEN * position), winner = 0;
-  FOR_EACH_TOKEN(token) {
-    if (depth_of(scores[token]) <= deepest)
-      winner = max(winner, ranked(scores[token] + gumbel(key, token), token));
+  // Stamps a row's first draw. The last of `count` rows turns the ring.
+  __device__ void finish(Draw* first, int count) const {
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    first->nanoseconds = now;
+    if (atomicInc(&control->finished_rows, count - 1) == count - 1)
+      control->ring_index = ((first - ring[0]) / MOST_DRAWS + 1) % RING;
   }
-  return token_of(team.reduce(winner, Max()));
-}
+};
 
-// From the model's own logits, before any penalty, temperature or filter.
-__device__ void write_logprobs(Team& team, const float* logits, int count, int drawn, Draw* draw) {
-  u64 previous = ~0ull;
-  float normalizer;
-  for (int place = 0; place < max(count, 1); place++) {
-    u64 next = 0;
-    FOR_EACH_TOKEN(token) {
-      u64 rank = ranked(logits[token], token);
-      if (rank < previous) next = max(next, rank);
-    }
-    previous = team.reduce(next, Max());
-    if (place == 0) {
-      u64 mass = 0;
-      FOR_EACH_TOKEN(token) mass += u64(expf(logits[token] - score_of(previous)) * MASS_UNIT);
-      normalizer = score_of(previous) + logf(team.reduce(mass, Sum()) / MASS_UNIT);
-    }
-    if (draw) {
-      draw->top_tokens[place] = token_of(previous);
-      draw->top_logprobs[place] = score_of(previous) - normalizer;
-    }
+// A row of logits, and the room to work on it, for each team.
+struct Logits {
+  const float* logits;
+  float* scores;
+  Exchange* exchanges;
+
+  __device__ int choose(const Sampler& sampler, Proposed proposed, i64 position, Draw* draw) const {
+    const u64 start = u64(blockIdx.y) * VOCABULARY;
+    return ::choose(logits + start, scores + start, exchanges[blockIdx.y], sampler, proposed, position, draw);
   }
-  if (draw) draw->logprob = logits[drawn] - normalizer;
-}
+};
 
 // The grid is [parts, rows]. `fed` holds the position of the token that each row was just fed.
-extern "C" __global__ void __launch_bounds__(THREADS)
-    sample(const float* __restrict__ logits, float* __restrict__ scores, Sampler* samplers,
-           Exchange* exchanges, const long long* fed, long long* tokens, long long* positions, Control* control,
-           Draw (*ring)[MAX_BATCH]) {
-  const int row = blockIdx.y, rows = min(gridDim.y, control->live_rows);
-  if (row >= rows) return;
-  logits += u64(row) * VOCABULARY;
-  scores += u64(row) * VOCABULARY;
-  Sampler& sampler = samplers[row];
-  Team team{exchanges[row], 0};
-  const long long position = fed[row] + 1;
-  const u32 ring_index = control->ring_index;
-  Draw* draw = blockIdx.x == 0 && threadIdx.x == 0 ? &ring[ring_index][row] : nullptr;
-
-  const bool adjusts = sampler.adjusts, draws = sampler.temperature > 0;
-  u64 best = 0;
-  FOR_EACH_TOKEN(token) {
-    float logit = logits[token], score = adjusts ? adjusted(sampler, logit, token) : logit;
-    if (draws) scores[token] = score;
-    best = max(best, isfinite(logit) && isfinite(score) ? ranked(score, token) : NOT_FINITE);
-  }
-  best = team.reduce(best, Max());
-
-  int token = token_of(best);  // 0 if not finite, which is safe to feed to the steps already queued
-  if (best != NOT_FINITE) {
-    if (draws) token = draw_token(team, sampler, scores, score_of(best), position);
-    if (sampler.logprobs >= 0) write_logprobs(team, logits, sampler.logprobs, token, draw);
-  }
-  if (!draw) return;
-
-  tokens[row] = token;
-  positions[row] = min(position, MAX_CONTEXT - 1ll);
-  if (adjusts) sampler.seen[token] += 2;
-  u64 now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  draw->nanoseconds = now;
-  draw->token = best == NOT_FINITE ? -1 : token;
-  if (atomicInc(&control->finished_rows, rows - 1) == rows - 1)
-    control->ring_index = (ring_index + 1) % RING;
+extern "C" __global__ void __launch_bounds__(THREADS) sample(Rows rows, Logits logits, const i64* fed) {
+  const int row = blockIdx.y, live = rows.live(gridDim.y);
+  if (row >= live) return;
+  const i64 position = fed[row] + 1;
+  Draw* draw = rows.draws() + row;
+  const int token = logits.choose(rows.samplers[row], {}, position, draw);
+  if (!Team::leader()) return;
+  rows.keep(row, token, position);
+  rows.finish(draw, live);
 }

@@ -3,6 +3,7 @@
 
 using u32 = unsigned;
 using u64 = unsigned long long;
+using i64 = long long;
 
 struct Exchange {
   u64 values[2][PARTS][BINS];  // two in turn: a fast block may write while a slow one still reads
@@ -20,6 +21,8 @@ struct Sum {
 struct Team {
   Exchange& exchange;
   int round;
+
+  __device__ static bool leader() { return blockIdx.x == 0 && threadIdx.x == 0; }
 
   // Combines one value from every thread of the team, and gives each the result.
   template <class Op>

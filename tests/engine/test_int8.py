@@ -1,0 +1,72 @@
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from tests.checkpoints import CONFIGS, real, save, tiny_model
+from tests.test_cli import trtgen
+from trtgen import Generator, TrtgenError, build
+from trtgen.diagnostics.verify import verify
+from trtgen.engine.folder import Engine
+from trtgen.graph import int8, tables
+from trtgen.runtime.devices import choose_gpu, open_executor
+from trtgen.runtime.replay import relative_error, replay
+
+
+def test_each_weight_is_within_half_a_step():
+    matrix = np.random.default_rng(0).uniform(-1, 1, (50, 64)).astype(np.float32)
+    matrix[0], matrix[1], matrix[2], matrix[3] = 0, -1, 1, matrix[3] * 1e-9
+    errors = np.abs(int8.unpack(*int8.pack(matrix)) - matrix)
+    assert (errors <= np.abs(matrix).max(axis=1, keepdims=True) / 127 * 0.501).all()
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_every_family_is_close_to_transformers(family, device, tmp_path):
+    model = save(tiny_model(family), tmp_path)
+    engine = Engine(build(model, quantize="int8", max_context=32, max_batch=2))
+    report = verify(engine, choose_gpu(device), 32)
+    assert report.passed and report.divergence is None, report
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_all_shapes_use_the_same_weights(family, wide, device, tmp_path, monkeypatch):
+    """Beside the error of 8 bits, a small fault in one graph would not show."""
+    monkeypatch.setattr(tables, "WIDEST_LATE_NORM", 0 if wide else 64)
+    model = save(tiny_model(family), tmp_path)
+    engine = Engine(build(model, dtype="float32", quantize="int8", max_context=40, max_batch=2))
+    tokens, columns, expected = engine.reference
+    with closing(open_executor(engine, choose_gpu(device))) as executor:
+        for shape in engine.buckets.shapes:
+            for position, logits in replay(executor, shape, tokens.tolist()):
+                assert relative_error(logits[columns], expected[position]) < 1e-4, shape
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_real_weights_keep_their_perplexity(name, device, tmp_path):
+    length = 256 if device == "cpu" else 1024
+    folder = build(real(name), tmp_path, quantize="int8", max_context=length, max_batch=1)
+    engine = Engine(folder)
+    if device == "cpu":  # the other shapes would take minutes
+        engine.buckets.decodes.clear()
+        engine.buckets.prefills.clear()
+    report = verify(engine, choose_gpu(device), length)
+    ours, theirs = report.perplexities
+    assert report.passed and ours / theirs < 1.02, report
+    parameters = sum(np.prod(shape) for shape in engine.spec.weight_shapes().values())
+    assert engine.weights.bytes.size < 0.52 * 2 * parameters
+
+
+def test_the_command_builds_it_and_a_rebuild_keeps_it(tmp_path):
+    model = save(tiny_model("llama"), tmp_path / "model")
+    assert trtgen("build", model, "--quantize", "int8", "--device", "cpu").returncode == 0
+    save(tiny_model("llama", seed=1), model)
+    with Generator(model, "cpu") as generator:
+        assert generator._scheduler.executor._network._engine.precision.quantized
+
+
+def test_what_cannot_be_quantized_is_refused(checkpoint, tmp_path):
+    with pytest.raises(ValueError, match='must be "int8"'):
+        build(checkpoint, quantize="fp8")
+    with pytest.raises(TrtgenError, match=r"down\.weight needs a width that 4 divides"):
+        build(save(tiny_model("llama", intermediate_size=97), tmp_path), quantize="int8")

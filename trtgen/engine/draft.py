@@ -1,0 +1,50 @@
+"""Fitting an engine, and the model that drafts for it, for speculative decoding."""
+
+import json
+from dataclasses import asdict, replace
+from typing import Any
+
+from trtgen.engine.build import Location, open_engine
+from trtgen.engine.folder import Engine
+from trtgen.errors import ArgumentError, TrtgenError
+from trtgen.graph.shapes import DraftBuckets
+
+NGRAM = "ngram"
+NGRAM_PROPOSALS, DRAFT_PROPOSALS = 15, 4  # the first cost nothing to make
+
+
+def prepare_speculation(engine: Engine, speculate: Location | None) -> Engine | None:
+    """Give `engine` the shapes that verify proposals, and return its draft, if it has one."""
+    if speculate is None:
+        return None
+    proposals = NGRAM_PROPOSALS if speculate == NGRAM else DRAFT_PROPOSALS
+    if len(engine.reference.tokens) > 1 + proposals:  # else the context has no room for them
+        engine.buckets = replace(engine.buckets, proposals=proposals)
+    if speculate == NGRAM:
+        return None
+    try:
+        draft = open_engine(speculate)
+    except TrtgenError as error:
+        raise ArgumentError(f'speculate takes "{NGRAM}" or a draft model. {error}') from error
+    if _vocabulary(draft) != _vocabulary(engine):
+        raise ArgumentError(
+            f"{draft.folder} cannot draft for {engine.folder}, as their tokenizers differ. "
+            f'Take a smaller model of the same family, or speculate="{NGRAM}".'
+        )
+    if (positions := draft.spec.max_positions) < engine.buckets.max_context:
+        raise ArgumentError(
+            f"The draft has {positions} positions, and the engine's max_context is "
+            f"{engine.buckets.max_context}. Build the engine with max_context={positions}."
+        )
+    draft.buckets, draft.vocabulary = DraftBuckets(**asdict(engine.buckets)), engine.vocabulary
+    draft.plans = engine.plans / "draft"
+    return draft
+
+
+def _vocabulary(engine: Engine) -> Any:
+    """What each id stands for. Two models of a family may pad theirs to different sizes."""
+    if engine.conventions.tokenizer is None:
+        return engine.vocabulary
+    tokenizer = json.loads(engine.conventions.tokenizer)
+    added = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    return tokenizer["model"]["vocab"], added

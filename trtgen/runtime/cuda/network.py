@@ -1,0 +1,24 @@
+"""What the CUDA executor asks of a model."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from trtgen.graph.shapes import Buckets, Shape
+from trtgen.runtime.executor import Executor
+
+
+class Network(Protocol):
+    """A model with its cache. Its methods are called with the GPU's context current."""
+
+    buckets: Buckets
+    vocabulary: int
+    outputs: dict[str, int]  # addresses of FP32 values
+
+    def step(self, shape: Shape, inputs: Mapping[str, int]) -> Callable[[], None]:
+        """A function that queues the work which fills the cache and the outputs."""
+
+    def move(self, source: int, target: int, length: int) -> None:
+        """Copy `length` positions of a row's cache, and zero the rest of the target's."""
+
+    def check(self, executor: Executor) -> None:
+        """Refuse to go on if the logits are wrong."""

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 211
 GPT2 = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 600}
@@ -62,6 +63,13 @@ def tiny_model(family, seed=0, std=0.15, **overrides):
 
 def save(model, folder, **options):
     model.save_pretrained(folder, **options)
+    return folder
+
+
+def with_tokenizer(folder, first_word="a"):
+    words = {word: n for n, word in enumerate([first_word, *map(str, range(99))])}
+    tokenizer = Tokenizer(models.WordLevel(words, first_word))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return folder
 
 

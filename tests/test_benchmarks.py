@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.checkpoints import LLAMA, VOCABULARY, save, tiny_model
+from tests.checkpoints import LLAMA, VOCABULARY, save, tiny_model, with_tokenizer
 from trtgen import host
 
+import speculation
 import speed_report
 from models import write_random_checkpoint
 from racers import Case, Outcome
@@ -62,14 +63,28 @@ def test_speed_runs_small_and_all_contestants_agree(tmp_path):
     config = {"model_type": "llama", "vocab_size": VOCABULARY, **LLAMA}
     write_random_checkpoint(config, random := tmp_path / "random")
     models = save(tiny_model("gpt_bigcode"), tmp_path / "tiny"), random
-    small = "--device cpu --dtype float32 --batches 1 2 --positions 60 --seconds 0"
+    small = "--device cpu --dtype float32 --batches 1 2 --positions 60 --seconds 0 --speculate"
     table = run("speed", *small.split(), "--json", tmp_path / "out.json", "--models", *models)
     results = json.loads((tmp_path / "out.json").read_text())
     assert not results["problems"] and len(results["steps"]) == 4
     for step in results["steps"]:
+        assert step["disagreement"].pop("trtgen-int8") < 0.1 and step["gain"] > 0
         assert len(step["disagreement"]) == (5 if step["batch"] == 1 else 4)
         assert max(step["disagreement"].values()) < 1e-3
         assert f"{step['trtgen']:.3f}" in table
+
+
+def test_speculation_counts_only_answers_that_do_not_loop(tmp_path, monkeypatch):
+    poem = list(range(30))
+    assert speculation.loops([], poem * 2) and speculation.loops(poem, poem * 2)
+    assert not speculation.loops(poem, poem) and not speculation.loops(poem * 2, poem * 2)
+
+    monkeypatch.setattr(speculation, "NEW_TOKENS", 8)
+    model = with_tokenizer(save(tiny_model("gpt2"), tmp_path / "tiny"))
+    rows = speculation.Speculation(f"{model}={model}", "cpu", "float32", tmp_path).run()
+    assert [(row["counted"], row["same"], row["accepted"]) for row in rows] == [
+        ("8 of 8", 8, 1)
+    ] * 2
 
 
 def test_speed_reports_no_time_for_wrong_logits():

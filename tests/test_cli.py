@@ -36,6 +36,11 @@ def test_errors_are_one_message(tiny_engine):
     assert done.stderr == "Error: top_p must be a number from 0 to 1, not 2.0.\n"
 
 
+def test_speculate_reaches_the_generator(tiny_engine, tmp_path):
+    done = trtgen("generate", tiny_engine, "Hi", "--speculate", tmp_path, "--device", "cpu")
+    assert done.returncode == 1 and 'speculate takes "ngram" or a draft' in done.stderr
+
+
 def test_prompts_from_a_file_as_windows_saves_it(gpt2_engine, device, tmp_path):
     path = tmp_path / "mes données.txt"
     path.write_text(f"{ABC}\n\n  \n{NUM}\n", encoding="utf-8-sig", newline="\r\n")

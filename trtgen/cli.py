@@ -193,6 +193,7 @@ def build(
     ] = None,
     max_batch: Annotated[int, Option(help="Requests that run at once.")] = 8,
     device: Annotated[str, Option(help="Also build the plans for this device.")] = "auto",
+    speculate: Annotated[str | None, Option(help="Also build the plans for this option.")] = None,
 ) -> None:
     """Write an engine folder."""
     gpu = choose_gpu(device)
@@ -201,7 +202,7 @@ def build(
     )
     log.info(f"The engine is in {folder}")
     if gpu is not None:
-        Generator(folder, device).close()
+        Generator(folder, device, speculate=speculate).close()
 
 
 @app.command()

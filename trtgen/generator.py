@@ -43,7 +43,7 @@ class Generator:
     one step. With `reuse_cache`, a prompt takes over what it shares with an earlier request.
 
     `speculate` is "ngram", or a smaller model with the same tokenizer. Steps then check several
-    proposed tokens at once, where that pays. The tokens stay the same, and come in bursts.
+    proposed tokens at once, where that pays. Only rounding differs, and tokens come in bursts.
 
     `engine` may also be your own export: an ONNX file, a plan file or an ICudaEngine. Only then
     `tokenizer` (a hub id, a folder or a transformers tokenizer) and the two limits may be given.

@@ -42,8 +42,8 @@ def test_every_kind_of_plan_builds(family, dtype, tmp_path):
 
 def test_the_plans_of_8_bits_and_of_speculation_build(checkpoint):
     engine = Engine(build(checkpoint, quantize="int8"))
-    verify = replace(engine.buckets, proposals=4).verifies[-1]
-    for shape in (engine.buckets.decodes[0], verify, *draft_shapes(verify)):
+    trial = replace(engine.buckets, proposals=4).trials[-1]
+    for shape in (engine.buckets.decodes[0], trial, *draft_shapes(trial)):
         assert tensorrt.build_plan(engine.graph(shape).SerializeToString())
 
 

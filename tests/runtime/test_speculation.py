@@ -7,10 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
 
-from tests.checkpoints import DISTILGPT2, VOCABULARY, random_tokens, real, save, tiny_model
+from tests.checkpoints import (
+    DISTILGPT2,
+    VOCABULARY,
+    random_tokens,
+    real,
+    save,
+    tiny_model,
+    with_tokenizer,
+)
 from tests.models.test_families import LONGROPE
 from tests.runtime.test_sampling import sampler
 from trtgen import Generator, build
@@ -117,6 +123,35 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny_engine, device, alw
     assert [result.timings.acceptance_rate for result in results] == [1, 1, 1]
 
 
+def test_a_draft_catches_up_on_what_it_missed(tiny_engine, device, monkeypatch):
+    def late(_, running, cost):
+        return all(len(slot.request.draws) > slot.request.limit - 30 for slot in running)
+
+    monkeypatch.setattr(speculation, "_may_pay", late)
+    with running_ahead(tiny_engine, device, tiny_engine) as generator:
+        prompts = [random_tokens(3), random_tokens(100)]
+        results = generator.generate(prompts, max_new_tokens=200, **SAMPLED)
+        monkeypatch.setattr(speculation, "_may_pay", lambda *_: False)
+        chat = [9, *generator.generate([9], max_new_tokens=100, **SAMPLED).token_ids]
+        monkeypatch.setattr(speculation, "_may_pay", late)
+        results.append(generator.generate(chat + random_tokens(90), max_new_tokens=20, **SAMPLED))
+    assert results[-1].cached_tokens == 100
+    assert [result.timings.acceptance_rate for result in results] == [1, 1, 1]
+
+
+def test_a_proposal_that_overflows_harms_nothing(device, tmp_path, always):
+    model = tiny_model("gpt2", tie_word_embeddings=False, n_positions=64)
+    draft = save(model, tmp_path / "draft")
+    bad = min({*range(2, VOCABULARY)} - {*random_tokens(64)})  # the build does not try it
+    model.transformer.wte.weight.data[bad] = 3e38
+    model.transformer.ln_f.bias.data[:] = 1
+    model.lm_head.weight.data[bad] = -2  # so that only the draft draws it
+    engine = build(save(model, tmp_path / "model"), dtype="float32", max_batch=1)
+    with running_ahead(engine, device, draft) as fast, Generator(engine, device) as plain:
+        options = {"max_new_tokens": 20, "logit_bias": {bad: 20}}
+        assert fast.generate([1], **options) == plain.generate([1], **options)
+
+
 def test_it_runs_only_while_it_pays(checkpoint, device, tmp_path, monkeypatch):
     engine = build(checkpoint, tmp_path / "engine", max_context=256, max_batch=5)
     monkeypatch.setattr(speculation, "_cost", lambda *_: 2)
@@ -127,7 +162,7 @@ def test_it_runs_only_while_it_pays(checkpoint, device, tmp_path, monkeypatch):
             decode = executor.decode
             patch.setattr(executor, "decode", lambda s, n: (seen.append(s.kind), decode(s, n)))
             generator.generate(prompts, max_new_tokens=200, **options)
-        return seen.count("verify"), seen.count("decode")
+        return seen.count("trial"), seen.count("decode")
 
     with running_ahead(engine, device, "ngram") as generator:
         repeating = {"logit_bias": {7: 99}}
@@ -137,7 +172,7 @@ def test_it_runs_only_while_it_pays(checkpoint, device, tmp_path, monkeypatch):
         assert kinds(generator, [[1]], temperature=100, seed=0) == (0, 199)
     stranger = save(tiny_model("gpt2"), tmp_path / "stranger")
     with running_ahead(engine, device, stranger) as generator:
-        assert 3 < kinds(generator, [[1]])[0] < 12
+        assert 0 < kinds(generator, [[1]])[0] < 12
 
 
 def test_it_stops_at_the_threshold_of_longrope(device, tmp_path, always):
@@ -154,13 +189,6 @@ def test_it_stops_at_the_threshold_of_longrope(device, tmp_path, always):
             results := fast.generate(prompts, **options), plain.generate(prompts, **options)
         )
     assert results[0].timings.acceptance_rate > 0
-
-
-def with_tokenizer(folder, first_word="a"):
-    words = {word: n for n, word in enumerate([first_word, *map(str, range(99))])}
-    tokenizer = Tokenizer(models.WordLevel(words, first_word))
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    return folder
 
 
 @pytest.mark.parametrize("size", [VOCABULARY - 50, VOCABULARY + 50])

@@ -107,3 +107,13 @@ def test_a_taken_port_or_an_empty_key_is_refused_before_loading():
             command = sys.executable, "-m", "trtgen", "serve", "no-such-engine", *options
             done = subprocess.run(command, capture_output=True, text=True)
             assert done.returncode == 1 and done.stderr.startswith(f"Error: {words}")
+
+
+def test_a_server_that_speculates_streams_the_same_tokens(tiny_engine, tiny, device, tmp_path):
+    options = {"logit_bias": {7: 9, 8: 9}, "temperature": 1, "seed": 1, "logprobs": 0}
+    expected = tiny.generate([5], max_new_tokens=80, **options).logprobs
+    with serving(tiny_engine, device, tmp_path, "--speculate", "ngram") as server:
+        ask = {"model": "model", "prompt": [5], "max_tokens": 80, "stream": True}
+        chunks = server.client().completions.create(**ask, **options)
+        logprobs = [p for chunk in chunks for p in chunk.choices[0].logprobs.token_logprobs]
+    assert logprobs == pytest.approx(expected, abs=1e-3)

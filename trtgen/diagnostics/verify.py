@@ -85,7 +85,7 @@ def verify(engine: Engine, gpu: int | None, length: int, checkpoint: str | None 
     tokens = _tokens(engine, min(whole_number("tokens", length, 2), longest))
     logits, hidden = _run_transformers(engine, tokens, checkpoint)
     formats = [name for name in (engine.manifest.dtype, engine.manifest.quantize) if name]
-    shapes, tolerance = engine.buckets.shapes, max(TOLERANCES[name] for name in formats)
+    shapes, tolerance = engine.buckets.shapes, np.max([TOLERANCES[n] for n in formats], axis=0)
     with closing(open_executor(engine, gpu, check_plans=False)) as executor:
         scored, comparisons = prompts.score(executor, tokens), []
         for shape in progress(shapes, "Comparing", len(shapes)):

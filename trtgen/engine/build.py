@@ -113,7 +113,9 @@ def open_engine(location: Location) -> folders.Engine:
             if not _is_current(folder, source):
                 old = Manifest.read(folder) if folders.is_engine(folder) else None
                 settings = ("dtype", "quantize", "max_context", "max_batch") if old else ()
-                _build(source, checkpoint, folder, *(getattr(old, name) for name in settings))
+                _build(
+                    source, checkpoint, folder, **{name: getattr(old, name) for name in settings}
+                )
     return folders.Engine(folder)
 
 

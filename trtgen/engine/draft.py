@@ -10,7 +10,7 @@ from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.graph.shapes import DraftBuckets
 
 NGRAM = "ngram"
-NGRAM_PROPOSALS, DRAFT_PROPOSALS = 15, 4  # the first cost nothing to make
+NGRAM_PROPOSALS, DRAFT_PROPOSALS = 15, 4  # each of a draft's costs one of its steps
 
 
 def prepare_speculation(engine: Engine, speculate: Location | None) -> Engine | None:
@@ -37,12 +37,12 @@ def prepare_speculation(engine: Engine, speculate: Location | None) -> Engine | 
             f"{engine.buckets.max_context}. Build the engine with max_context={positions}."
         )
     draft.buckets, draft.vocabulary = DraftBuckets(**asdict(engine.buckets)), engine.vocabulary
-    draft.plans = engine.plans / "draft"
+    draft.plans = engine.plans / f"draft-{draft.manifest.fingerprint}"
     return draft
 
 
 def _vocabulary(engine: Engine) -> Any:
-    """What each id stands for. Two models of a family may pad theirs to different sizes."""
+    """What each id stands for. Ids that stand for nothing, and only pad a model, do not count."""
     if engine.conventions.tokenizer is None:
         return engine.vocabulary
     tokenizer = json.loads(engine.conventions.tokenizer)

@@ -87,4 +87,4 @@ def _blocks(tensor: NDArray[Any], mean: NDArray[Any] | None) -> Iterator[tuple[i
 
 def _column_scales(head: NDArray[Any], mean: NDArray[Any]) -> NDArray[Any]:
     squares = sum(np.square(block).sum(axis=0) for _, block in _blocks(head, mean))
-    return np.where(squares, np.sqrt(squares), np.float32(1))
+    return np.where(squares, np.sqrt(squares / len(head)), np.float32(1))

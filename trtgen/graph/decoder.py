@@ -10,11 +10,10 @@ from operator import add
 import numpy as np
 import onnx
 
-from trtgen.graph import int8
 from trtgen.graph.attention import MASKED, Attention
 from trtgen.graph.builder import FLOAT32, Graph, Value
-from trtgen.graph.inputs import Precision, Stored, scales_of, stored_tensors
-from trtgen.graph.matrix import Matrix
+from trtgen.graph.inputs import Precision, Stored, stored_tensors
+from trtgen.graph.matrix import matrices_of
 from trtgen.graph.modules import Modules
 from trtgen.graph.products import Matrices, Reductions, computed_once, products_for
 from trtgen.graph.shapes import Shape
@@ -43,13 +42,7 @@ class Decoder:
             rows = spec.vocabulary if shape.outputs == 1 else padded
             tensors[f"head.{part}"] = Stored(dtype, (rows, width))
         self.weights = {name: graph.input(name, *tensor) for name, tensor in tensors.items()}
-        self.matrices = {}
-        for name, (_, size) in tensors.items():
-            if name.endswith(".weight") and len(size) == 2:
-                scales = self.weights.get(scales_of(name))
-                size = size[0], size[1] * (int8.PER_WORD if scales else 1)
-                matrix = Matrix(self.weights[name], size, precision.dtype, scales)
-                self.matrices[name.removesuffix(".weight")] = matrix
+        self.matrices = matrices_of(self.weights, tensors, precision.dtype)
         # Scoring runs in every build, on the CPU, where cutting a product only costs time.
         products = Matrices() if shape.kind == "score" else products_for(count)
         self.modules = Modules(spec, self.weights, self.matrices, precision.quantized, products)
@@ -71,23 +64,26 @@ class Decoder:
             hidden = states[0].op("Concat", *states[1:], name="hidden", axis=0)
             self.graph.output(hidden, [len(states) * shape.tokens, spec.hidden])
         logits = self.head(x).capped(spec.logit_cap)
-        if lacking:
-            never = self.graph.constant(np.full((shape.outputs, max(lacking, 1)), MASKED), FLOAT32)
-            logits = logits.concat(1, never).slice(1, 0, vocabulary)
+        if lacking > 0:
+            never = self.graph.constant(np.full((shape.outputs, lacking), MASKED), FLOAT32)
+            logits = logits.concat(1, never)
+        elif lacking < 0:
+            logits = logits.slice(1, 0, vocabulary)
         self.graph.output(logits.op("Identity", name="logits"), [shape.outputs, vocabulary])
         return self.graph.model
 
     def embed(self) -> Value:
         x = self.matrices["embedding"].take(self.tokens)
         if self.spec.tied:
-            x = self.column_scaled(x) + self.weights["head.mean"]
+            scales = self.weights.get("head.column_scales")
+            x = (x * scales if scales else x) + self.weights["head.mean"]
         if self.spec.embedding_scale != 1:
             x *= self.spec.embedding_scale
         if self.spec.embedding_width:
             x = self.modules.linear(x, "project_in")
         if self.spec.rope is None:
             positions = self.attention.positions()
-            if self.shape.kind == "verify":  # an idle row may run past the model's last
+            if self.shape.kind == "trial":  # an idle row may run past the model's last
                 positions = positions.op("Min", self.graph.constant(self.spec.max_positions - 1))
             x += self.weights["position_embedding.weight"].take(positions)
         # A product that read these lookups would store them again for each of its outputs.
@@ -133,16 +129,13 @@ class Decoder:
             x = self.modules.norm(x, "final_norm")
         if self.spec.embedding_width:
             x = self.modules.linear(x, "project_out")
-        common = (x * self.weights["head.mean"]).sum(1).expand(1)
-        x, head = self.column_scaled(x), self.matrices["head"]
+        head, mean = self.matrices["head"], self.weights["head.mean"].cast(FLOAT32)
+        if scales := self.weights.get("head.column_scales"):
+            x, mean = x * scales, mean / scales
+        common = (x * mean).sum(1).expand(1)  # its kernel also stores x for the product
         if self.modules.one_token:  # the head has so many rows that even short ones are cut
-            x = computed_once(x) if head.scales else x
             return Reductions(longest_whole=0).linear(x, head) + common
         return Matrices().linear(x, head).slice(1, 0, self.spec.vocabulary) + common
-
-    def column_scaled(self, x: Value) -> Value:
-        scales = self.weights.get("head.column_scales")
-        return x * scales if scales else x
 
     def activate(self, x: Value) -> Value:
         match self.spec.activation:

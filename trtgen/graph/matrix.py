@@ -1,9 +1,10 @@
 """A stored matrix in a graph, whether it is in the engine's precision or in 8 bits."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from trtgen.graph import int8
 from trtgen.graph.builder import FLOAT32, DType, Value
+from trtgen.graph.inputs import Stored, scales_of
 
 
 @dataclass(frozen=True)
@@ -15,9 +16,9 @@ class Matrix:
 
     def pieces(self, count: int) -> list[Value]:
         """Its columns in equal pieces, before any scale. In 8 bits there must be four."""
-        return (
-            int8.quarters(self.stored) if self.scales else self.stored.split(1, self.size[1], count)
-        )
+        if self.scales:
+            return int8.quarters(self.stored)
+        return self.stored.split(1, self.size[1], count)
 
     def scaled(self, rows: Value) -> Value:
         return rows * self.scales if self.scales else rows
@@ -31,7 +32,18 @@ class Matrix:
 
     def take(self, indices: Value) -> Value:
         """Some of its rows, in FP32."""
-        rows = replace(self, stored=self.stored.take(indices), dtype=FLOAT32)
-        return (
-            replace(rows, scales=self.scales and self.scales.take(indices)).widened().cast(FLOAT32)
-        )
+        rows, scales = self.stored.take(indices), self.scales and self.scales.take(indices)
+        return Matrix(rows, self.size, FLOAT32, scales).widened().cast(FLOAT32)
+
+
+def matrices_of(
+    weights: dict[str, Value], tensors: dict[str, Stored], dtype: DType
+) -> dict[str, Matrix]:
+    """By the names of their modules."""
+    matrices = {}
+    for name, (_, (rows, *columns)) in tensors.items():
+        if columns and name.endswith(".weight"):
+            scales = weights.get(scales_of(name))
+            size = rows, columns[0] * (int8.PER_WORD if scales else 1)
+            matrices[name.removesuffix(".weight")] = Matrix(weights[name], size, dtype, scales)
+    return matrices

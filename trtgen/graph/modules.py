@@ -66,9 +66,8 @@ class Modules:
                 both = gate.widened().concat(0, up.widened())
             else:
                 both = x.graph.input(f"{layer}.gate_up.weight", dtype, [2 * n, k])
-            halves = self.products.linear(x, Matrix(both, (2 * n, k), gate.dtype)).split(
-                1, 2 * n, 2
-            )
+            product = self.products.linear(x, Matrix(both, (2 * n, k), gate.dtype))
+            halves = product.split(1, 2 * n, 2)
         return list(map(self._biased, halves, modules))
 
     def _normed(self, x: Value, norm: str | None) -> Value:

@@ -18,11 +18,11 @@ class Shape(NamedTuple):
 
     `decode` takes one token for each row. `prefill` takes a chunk of one prompt and gives the
     logits of one token. `score` gives the logits and hidden states of all tokens in its chunk.
-    `verify` gives the logits of a few tokens in each row, and `draft` those of each row's last.
+    `trial` gives the logits of a few tokens in each row, and `draft` those of each row's last.
     A chunk that fills its window starts at position 0, and does not read the cache.
     """
 
-    kind: Literal["decode", "prefill", "score", "verify", "draft"]
+    kind: Literal["decode", "prefill", "score", "trial", "draft"]
     rows: int
     tokens: int
     window: int  # attention reads this many positions of the cache
@@ -33,12 +33,12 @@ class Shape(NamedTuple):
     @property
     def outputs(self) -> int:
         """How many rows of logits it gives."""
-        return self.rows * (self.tokens if self.kind in ("score", "verify") else 1)
+        return self.rows * (self.tokens if self.kind in ("score", "trial") else 1)
 
     @property
     def padded(self) -> bool:
         """Whether a row may have fewer tokens than fit."""
-        return self.kind not in ("decode", "verify")
+        return self.kind not in ("decode", "trial")
 
     @property
     def in_entry(self) -> bool:
@@ -66,9 +66,9 @@ class Buckets:
         return [Shape("decode", rows, 1, window) for rows in batches for window in self.windows]
 
     @cached_property
-    def verifies(self) -> list[Shape]:
+    def trials(self) -> list[Shape]:
         small = (s for s in self.decodes if self.proposals and s.rows <= SPECULATING_ROWS)
-        return [Shape("verify", shape.rows, 1 + self.proposals, shape.window) for shape in small]
+        return [Shape("trial", shape.rows, 1 + self.proposals, shape.window) for shape in small]
 
     @cached_property
     def prefills(self) -> list[Shape]:
@@ -87,15 +87,15 @@ class Buckets:
 
     @property
     def shapes(self) -> list[Shape]:
-        return [*self.decodes, *self.prefills, *self.verifies, self.score]
+        return [*self.decodes, *self.prefills, *self.trials, self.score]
 
     def decode(self, rows: int, length: int) -> Shape:
         """The smallest shape for `rows` sequences of at most `length` tokens."""
         return next(s for s in self.decodes if s.rows >= rows and s.window >= length)
 
-    def verify(self, rows: int, length: int) -> Shape | None:
+    def trial(self, rows: int, length: int) -> Shape | None:
         """The same for a speculative step, if there is one."""
-        return next((s for s in self.verifies if s.rows >= rows and s.window >= length), None)
+        return next((s for s in self.trials if s.rows >= rows and s.window >= length), None)
 
     def prefill_choices(self, start: int, length: int) -> list[Shape]:
         """The shapes for a prompt's next chunk, longest first. Only that one may take the rest."""
@@ -122,12 +122,12 @@ class DraftBuckets(Buckets):
 
     @property
     def shapes(self) -> list[Shape]:
-        return [*self.prefills, *(shape for v in self.verifies for shape in draft_shapes(v))]
+        return [*self.prefills, *(shape for v in self.trials for shape in draft_shapes(v))]
 
 
-def draft_shapes(verify: Shape) -> tuple[Shape, Shape]:
+def draft_shapes(trial: Shape) -> tuple[Shape, Shape]:
     """A draft reads each row's latest tokens, which it may have missed, and then goes on."""
-    _, rows, _, window = verify
+    _, rows, _, window = trial
     return Shape("draft", rows, DRAFT_CHUNK, window), Shape("decode", rows, 1, window)
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+from functools import partial
 
 from trtgen.engine import tensorrt
 from trtgen.engine.export import Export
@@ -59,9 +60,9 @@ def open_executor(
         with tensorrt.loading(bool(model.onnx and model.onnx.pasts[0].dtype == FLOAT32)):
             return CudaExecutor(lambda gpu: export.ExportNetwork(gpu, model), gpu, wait)
     with tensorrt.loading(model.dtype == FLOAT32):
-        return CudaExecutor(
-            lambda gpu: engine.EngineNetwork(gpu, model, check_plans), gpu, wait, draft
-        )
+        load = partial(engine.EngineNetwork, check_plans=check_plans)
+        load_draft = partial(load, engine=draft) if draft else None
+        return CudaExecutor(partial(load, engine=model), gpu, wait, load_draft)
 
 
 def _on_cpu(model: Engine | Export, draft: Engine | None) -> Executor:

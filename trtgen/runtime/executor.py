@@ -51,11 +51,14 @@ class Executor(Protocol):
     def decode(self, shape: Shape, rows: int) -> None:
         """Launch a step that advances the first `rows` rows by a token.
 
-        In a `verify` shape it proposes more, and keeps those that the rows would have drawn.
+        In a `trial` shape it proposes more, and keeps those that the rows would have drawn.
         """
 
-    def verify(self, shape: Shape, tokens: Sequence[int]) -> None:
-        """Run a `verify` shape on given tokens, row by row. It draws nothing."""
+    def catch_up(self, shape: Shape, behind: int) -> None:
+        """Give the draft a chunk of the first rows, which ends `behind` their last tokens."""
+
+    def try_tokens(self, shape: Shape, tokens: Sequence[int]) -> None:
+        """Run a `trial` shape on given tokens, row by row. It draws nothing."""
 
     def score(self, tokens: Sequence[int], start: int) -> None:
         """Run the scoring graph in the entry. It draws nothing, so there is nothing to collect."""

@@ -21,11 +21,11 @@ def output_sizes(engine: Engine) -> dict[str, int]:
 
 
 def does_not_fit(engine: Engine, place: str) -> TrtgenError:
-    manifest, weights = engine.manifest, engine.weights.bytes.size
+    limits, weights = engine.buckets, engine.weights.bytes.size
     return TrtgenError(
         f"The engine does not fit on {place}. It needs {gib(weights)} for weights, "
         f"{gib(cache_bytes(engine))} for the cache, and some working memory. The cache grows with "
-        f"max_batch (now {manifest.max_batch}) times max_context (now {manifest.max_context}): "
+        f"max_batch (now {limits.max_batch}) times max_context (now {limits.max_context}): "
         "lower them with `trtgen build --max-batch N --max-context N`, or use a smaller model."
     )
 

@@ -26,7 +26,7 @@ def check_plan(executor: Executor, engine: Engine, shape: Shape) -> None:
     if not error <= (tolerance := PLAN_TOLERANCE[engine.manifest.dtype]):
         raise TrtgenError(
             f"The plan {shape} is refused: its logits are off by {error:.3g}, and {tolerance} is "
-            f"allowed. `trtgen verify {engine.folder}` shows where. If it also fails with "
+            f"allowed. `trtgen verify {engine.folder}` may show where. If it fails with "
             "`--device cpu`, build the engine again. If not, try another TensorRT version or dtype."
         )
 
@@ -45,8 +45,8 @@ def replay(
             executor.prefill(shape, tokens[start:end], start)
             executor.collect()
             yield end - 1, executor.read("logits", (executor.vocabulary,))
-    elif shape.kind == "verify":
-        yield from _replay_verify(executor, shape, tokens)
+    elif shape.kind == "trial":
+        yield from _replay_trial(executor, shape, tokens)
     else:
         yield from _replay_decode(executor, shape, tokens)
 
@@ -65,12 +65,12 @@ def _replay_decode(
         yield from zip(positions, logits, strict=True)
 
 
-def _replay_verify(
+def _replay_trial(
     executor: Executor, shape: Shape, tokens: Sequence[int]
 ) -> Iterator[tuple[int, NDArray[np.float32]]]:
     lengths = _fill_rows(executor, shape.rows, tokens[: -shape.tokens])
     positions = [length + index for length in lengths for index in range(shape.tokens)]
-    executor.verify(shape, [tokens[position] for position in positions])
+    executor.try_tokens(shape, [tokens[position] for position in positions])
     logits = executor.read("logits", (shape.outputs, executor.vocabulary))
     yield from zip(positions, logits, strict=True)
 

@@ -24,7 +24,8 @@ class Request:
     logits: NDArray[np.float32] | None = None
     draws: list[tuple[Draw, float]] = field(default_factory=list)  # each with its time of arrival
     reused: int = 0  # the tokens of its prompt that were in a cache already
-    proposed: int = 0  # by speculation
+    speculates: bool = True  # if the engine does
+    proposed: int = 0
     accepted: int = 0
     cancelled: bool = False
 
@@ -53,6 +54,7 @@ class Slot:
     valid_up_to: float  # past this length, its cache must be computed again
     cached: int = 0  # the positions that launched steps fill
     unsure: int = 0  # more positions that they fill, if their proposals are accepted
+    drafted: int = 0  # the positions that are surely in a draft's cache
     last_chunk: tuple[int, int] = (0, 0)  # of its prompt: the start and the end
     prospects: Prospects = field(default_factory=Prospects)
 

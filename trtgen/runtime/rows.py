@@ -49,6 +49,10 @@ class Rows:
             del self._kept[used]
             if slot.cached < used.proven:  # else nothing is lost with it
                 self._kept[used] = source
+        holder = self.running[source] if source < len(self.running) else used
+        slot.drafted = (
+            holder.drafted if holder and holder.drafted < slot.cached else len(slot.tokens)
+        )
         self.entering = slot
         self.vacate(self.entry, spared=source)
         self._executor.begin(len(slot.tokens), source, slot.cached)

@@ -11,6 +11,7 @@ from trtgen.runtime.executor import Executor
 from trtgen.runtime.prompts import Chunk
 from trtgen.runtime.request import Request, Slot
 from trtgen.runtime.rows import Rows
+from trtgen.runtime.sampling import NOT_FINITE
 
 
 class Scheduler:
@@ -26,9 +27,7 @@ class Scheduler:
         self._requests: dict[Request, None] = {}  # all that is needed to start again, in order
         self._waiting: deque[Request] = deque()
         self._rows = Rows(executor, reuse)
-        self._in_flight: deque[tuple[Shape, list[Slot]]] = (
-            deque()
-        )  # each step, and whom it draws for
+        self._in_flight: deque[tuple[Shape, list[Slot]]] = deque()  # with whom each draws for
         self._prompt_seconds = 0.0  # launched since the last decode step
         self._interrupted = False
 
@@ -66,7 +65,11 @@ class Scheduler:
         drawn, now = self.executor.collect(), time.perf_counter()
         shape, slots = self._in_flight.popleft()
         for slot, draws in zip(slots, drawn, strict=False):
-            if shape.kind == "verify":
+            if shape.kind == "trial":
+                if draws[-1].token == NOT_FINITE and not slot.request.done:
+                    slot.request.speculates = False  # the NaN may have spread from a proposal
+                    self._start_again()
+                    return
                 speculation.settle(slot, shape, len(draws) - 1)
             for draw in draws:
                 if slot.request.done:  # this step ran ahead of a stop

@@ -61,13 +61,20 @@ class CpuExecutor:
     def decode(self, shape: Shape, rows: int) -> None:
         with self._timed(shape):
             inputs: Inputs = {"tokens": self._tokens, "positions": self._positions}
-            if shape.kind == "verify":
+            if shape.kind == "trial":
                 inputs = self._proposer.propose(shape, self._samplers, self._positions)
             self._network.run(shape, inputs)
         fed = inputs["tokens"][: shape.outputs].reshape(shape.rows, -1).tolist()
         self._draws.append([self._draw_while_proposed(row, fed[row]) for row in range(rows)])
 
-    def verify(self, shape: Shape, tokens: Sequence[int]) -> None:
+    def catch_up(self, shape: Shape, behind: int) -> None:
+        assert self._draft
+        with self._timed(shape):
+            self._draft.run(
+                shape, self._proposer.recall(shape, self._samplers, self._positions - behind)
+            )
+
+    def try_tokens(self, shape: Shape, tokens: Sequence[int]) -> None:
         self._network.run(shape, self._proposer.given(shape, tokens, self._positions))
 
     def score(self, tokens: Sequence[int], start: int) -> None:
@@ -100,11 +107,12 @@ class CpuExecutor:
 
     @contextmanager
     def _timed(self, shape: Shape) -> Iterator[None]:
-        """A shape's first run does not count, as it also opens a session."""
+        """A shape's quickest run counts, but not its first, which also opens a session."""
         started = time.perf_counter()
         yield
         if shape in self._warm:
-            self.seconds[shape] = time.perf_counter() - started
+            seconds = time.perf_counter() - started
+            self.seconds[shape] = min(seconds, self.seconds.get(shape, seconds))
         self._warm.add(shape)
 
     def _draw_while_proposed(self, row: int, fed: list[int]) -> list[Draw]:

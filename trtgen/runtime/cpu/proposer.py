@@ -14,7 +14,7 @@ Integers = NDArray[np.int64]
 
 
 class Proposer:
-    """It gives the inputs of a `verify` shape: each row's latest token, and then its proposals."""
+    """It gives the inputs of a `trial` shape: each row's latest token, and then its proposals."""
 
     def __init__(self, buckets: Buckets, draft: Network | None) -> None:
         self._buckets, self._draft = buckets, draft
@@ -40,16 +40,22 @@ class Proposer:
         rows = zip(texts, proposals, strict=True)
         return self.given(shape, [t for text, own in rows for t in (text[-1], *own)], positions)
 
+    def recall(self, chunk: Shape, samplers: NDArray[np.void], ends: Integers) -> Inputs:
+        """The inputs of a `draft` shape: each row's tokens up to the position in `ends`."""
+        inputs = self._draft_inputs
+        for row, last in enumerate(ends[: chunk.rows].clip(min=0)):
+            start = max(0, last + 1 - DRAFT_CHUNK)
+            inputs["positions"][row], inputs["last"][row] = start, last - start
+            positions = np.arange(start, start + DRAFT_CHUNK).clip(max=last)
+            inputs["tokens"].reshape(-1, DRAFT_CHUNK)[row] = samplers[row]["history"][positions]
+        return inputs
+
     def _drafted(
         self, draft: Network, shape: Shape, samplers: NDArray[np.void], texts: list[Integers]
     ) -> list[list[int]]:
         """The draft draws with each row's own noise, and so often draws the same."""
-        inputs, (chunk, decode) = self._draft_inputs, draft_shapes(shape)
-        for row, text in enumerate(texts):
-            latest = text[-DRAFT_CHUNK:]
-            inputs["positions"][row], inputs["last"][row] = len(text) - len(latest), len(latest) - 1
-            padded = np.pad(latest, (0, DRAFT_CHUNK - len(latest)), "edge")
-            inputs["tokens"].reshape(-1, DRAFT_CHUNK)[row] = padded
+        chunk, decode = draft_shapes(shape)
+        inputs = self.recall(chunk, samplers, np.array([len(text) - 1 for text in texts]))
         logits = draft.outputs["logits"].reshape(-1, draft.vocabulary)
         proposals: list[list[int]] = [[] for _ in texts]
         for index in range(shape.tokens - 1):

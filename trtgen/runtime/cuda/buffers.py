@@ -39,7 +39,7 @@ TRIAL = np.dtype([(name, "i8", (SPECULATING_ROWS * DRAFT_CHUNK,)) for name in TR
 
 
 def most_draws(buckets: Buckets) -> int:
-    return max(shape.outputs for shape in (*buckets.decodes, *buckets.verifies))
+    return max(shape.outputs for shape in (*buckets.decodes, *buckets.trials))
 
 
 def sampler_source(buckets: Buckets, vocabulary: int) -> Source:

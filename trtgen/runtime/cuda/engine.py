@@ -10,7 +10,7 @@ from trtgen.engine.plans import PlanCache
 from trtgen.engine.tensorrt import Context, Loaded, Plan
 from trtgen.errors import TrtgenError
 from trtgen.graph.inputs import cache_planes
-from trtgen.graph.shapes import Shape
+from trtgen.graph.shapes import DraftBuckets, Shape
 from trtgen.runtime.cuda.driver import Gpu, OutOfMemory
 from trtgen.runtime.cuda.kernels import Module, Source
 from trtgen.runtime.executor import Executor
@@ -66,15 +66,8 @@ class EngineNetwork:
     def check(self, executor: Executor) -> None:
         new, self._unchecked = self._unchecked, {}
         for shape in sorted(new, key=lambda shape: not shape.in_entry):  # prefills first
-            check_plan(executor, self._engine, shape)
-        self._keep(new)
-
-    def keep_unchecked(self) -> None:
-        """For a draft, which cannot change a result."""
-        self._keep(self._unchecked)
-        self._unchecked = {}
-
-    def _keep(self, new: dict[Shape, Plan]) -> None:
+            if not isinstance(self.buckets, DraftBuckets):  # a draft cannot change a result
+                check_plan(executor, self._engine, shape)
         self._plans.write({s: Plan(new[s].engine, self._loaded[s].kernels()) for s in new})
 
     def _load_plans(self, graph_bytes: int) -> dict[Shape, Plan]:

@@ -9,13 +9,11 @@ import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from trtgen.engine.folder import Engine
-from trtgen.graph.shapes import Shape
+from trtgen.graph.shapes import Shape, draft_shapes
 from trtgen.reporting import traced
 from trtgen.runtime import sampling
 from trtgen.runtime.cuda.buffers import INDEX, RING, Buffers, offset, read_draws
 from trtgen.runtime.cuda.driver import Gpu, call, has_happened
-from trtgen.runtime.cuda.engine import EngineNetwork
 from trtgen.runtime.cuda.network import Network
 from trtgen.runtime.cuda.steps import Steps
 from trtgen.runtime.executor import Wait
@@ -28,9 +26,13 @@ QUEUE_SECONDS = 0.003
 
 class CudaExecutor:
     def __init__(
-        self, load: Callable[[Gpu], Network], ordinal: int, wait: Wait, draft: Engine | None = None
+        self,
+        load: Callable[[Gpu], Network],
+        ordinal: int,
+        wait: Wait,
+        load_draft: Callable[[Gpu], Network] | None = None,
     ) -> None:
-        self.device, self.depth, self.drafts = f"cuda:{ordinal}", 2, draft is not None
+        self.device, self.depth, self.drafts = f"cuda:{ordinal}", 2, bool(load_draft)
         self._launched = self._live_rows = self._prompt_length = 0
         self._in_flight: deque[tuple[Shape, list[int]]] = deque()  # with the rows' `_logprobs`
         self._gpu = gpu = Gpu(ordinal)
@@ -41,14 +43,15 @@ class CudaExecutor:
                 self._entry = self.buckets.max_batch - 1
                 self._logprobs = [-1] * self.buckets.max_batch  # each row's option
                 self._buffers = Buffers(gpu, self.buckets, self.vocabulary)
-                self._draft = EngineNetwork(gpu, draft, check_plans=True) if draft else None
+                self._draft = load_draft(gpu) if load_draft else None
                 self._steps = Steps(gpu, self._buffers, network, self._draft)
                 self._events = [gpu.event(blocking=wait == "sleep") for _ in range(RING)]
+                chunks = [draft_shapes(trial)[0] for trial in self.buckets.trials if self._draft]
                 with traced("warm-up"):
-                    self._graphs = {shape: self._capture(shape) for shape in self.buckets.shapes}
+                    self._graphs = {s: self._capture(s) for s in (*self.buckets.shapes, *chunks)}
                     network.check(self)
                     if self._draft:
-                        self._draft.keep_unchecked()
+                        self._draft.check(self)
                     self._run_a_request()
                     self.seconds = {shape: self._time(shape) for shape in self._graphs}
             step = self.seconds[self.buckets.decodes[0]]
@@ -115,9 +118,14 @@ class CudaExecutor:
             call(cu.cuGraphLaunch, self._graphs[self.buckets.score], self._gpu.stream)
             self._gpu.synchronize()  # the next chunk is staged in the same place
 
-    def verify(self, shape: Shape, tokens: Sequence[int]) -> None:
+    def catch_up(self, shape: Shape, behind: int) -> None:
         with self._gpu:
-            self._steps.verify(shape, tokens)
+            self._steps.recall(shape, behind)
+            call(cu.cuGraphLaunch, self._graphs[shape], self._gpu.stream)
+
+    def try_tokens(self, shape: Shape, tokens: Sequence[int]) -> None:
+        with self._gpu:
+            self._steps.try_tokens(shape, tokens)
 
     def read(self, output: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         array = np.empty(shape, np.float32)
@@ -162,7 +170,12 @@ class CudaExecutor:
         self._gpu.upload(self._buffers.chunk, staged)
 
     def _capture(self, shape: Shape) -> Any:
-        gpu, step = self._gpu, self._steps.enqueuer(shape)
+        gpu, parts = self._gpu, self._steps.work(shape)
+
+        def step() -> None:
+            for enqueue in parts:
+                enqueue()
+
         step()  # TensorRT finishes its set-up in the first run, which cannot be captured
         graph = gpu.capture(step)
         call(cu.cuGraphLaunch, graph, gpu.stream)  # and the driver in the first launch

@@ -34,10 +34,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) look_up(Rows rows, Trial* 
     trial->tokens[row * WIDTH + 1 + threadIdx.x] = history[next + threadIdx.x % (last + 1 - next)];
 }
 
-// A block of DRAFT_CHUNK threads for each row. It gives the draft the row's latest tokens.
-extern "C" __global__ void recall(Rows rows, Trial* trial) {
-  const int row = blockIdx.x, last = rows.positions[row], start = max(0, last + 1 - DRAFT_CHUNK);
-  const int position = min(start + int(threadIdx.x), last);
+// A block of DRAFT_CHUNK threads for each row. It gives the draft tokens, up to `behind` the last.
+extern "C" __global__ void recall(Rows rows, Trial* trial, i64 behind) {
+  const int row = blockIdx.x, last = max(rows.positions[row] - behind, 0ll);
+  const int start = max(0, last + 1 - DRAFT_CHUNK), position = min(start + int(threadIdx.x), last);
   trial->draft_tokens[row * DRAFT_CHUNK + threadIdx.x] = rows.samplers[row].history[position];
   if (threadIdx.x) return;
   trial->start(rows, row);
@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 // The grid is [parts, rows * WIDTH]. Each team draws as if the proposals before it were accepted.
-extern "C" __global__ void __launch_bounds__(THREADS) verify(Rows rows, Logits logits, Trial* trial) {
+extern "C" __global__ void __launch_bounds__(THREADS) judge(Rows rows, Logits logits, Trial* trial) {
   const int row = blockIdx.y / WIDTH, index = blockIdx.y % WIDTH;
   if (row >= rows.live(gridDim.y)) return;
   const i64 position = trial->positions[row] + 1 + index;

@@ -29,52 +29,55 @@ class Steps:
         self._kernels = Module(gpu, sampler_source(network.buckets, network.vocabulary))
         self._trial = {name: buffers.trial + offset(TRIAL, name) for name in TRIAL.names or ()}
         self._chunk = {name: buffers.chunk + offset(CHUNK, name) for name in CHUNK.names or ()}
+        self._drafting = {n: self._trial[f"draft_{n}"] for n in ("tokens", "positions", "last")}
 
-    def enqueuer(self, shape: Shape) -> Enqueue:
-        parts = self._speculative(shape) if shape.kind == "verify" else self._plain(shape)
+    def work(self, shape: Shape) -> list[Enqueue]:
+        """The parts of a step, in order."""
+        buffers, network, draft = self._buffers, self._network, self._draft
+        match shape.kind:
+            case "decode":
+                run = network.step(
+                    shape, {"tokens": buffers.tokens, "positions": buffers.positions}
+                )
+                return [run, self._in_teams("sample", network, shape, buffers.positions)]
+            case "prefill":
+                sample = self._in_teams("sample", network, shape, self._chunk["fed"])
+                drafting = [draft.step(shape, self._chunk)] if draft else []
+                return [network.step(shape, self._chunk), sample, *drafting]
+            case "score":
+                return [network.step(shape, self._chunk)]
+            case "draft":
+                assert draft
+                return [draft.step(shape, self._drafting)]
+            case "trial":
+                return [
+                    *self._proposing(shape),
+                    network.step(shape, self._trial),
+                    self._in_teams("judge", network, shape, buffers.trial),
+                    self._for_each_row("accept", shape, 1),
+                ]
 
-        def enqueue() -> None:
-            for part in parts:
-                part()
+    def recall(self, shape: Shape, behind: int) -> None:
+        self._for_each_row("recall", shape, DRAFT_CHUNK, behind)()
 
-        return enqueue
-
-    def verify(self, shape: Shape, tokens: Sequence[int]) -> None:
+    def try_tokens(self, shape: Shape, tokens: Sequence[int]) -> None:
         self._gpu.upload(self._trial["tokens"], np.array(tokens, np.int64))
         self._gpu.copy(self._trial["positions"], self._buffers.positions, shape.rows * INDEX)
         self._network.step(shape, self._trial)()
 
-    def _plain(self, shape: Shape) -> list[Enqueue]:
-        buffers, network = self._buffers, self._network
-        if shape.kind == "decode":
-            run = network.step(shape, {"tokens": buffers.tokens, "positions": buffers.positions})
-            return [run, self._in_teams("sample", network, shape, buffers.positions)]
-        run = network.step(shape, self._chunk)
-        if shape.kind == "score":
-            return [run]
-        drafts = [self._draft.step(shape, self._chunk)] if self._draft else []
-        return [run, self._in_teams("sample", network, shape, self._chunk["fed"]), *drafts]
+    def _proposing(self, trial: Shape) -> list[Enqueue]:
+        if (draft := self._draft) is None:
+            return [self._for_each_row("look_up", trial, THREADS)]
+        chunk, decode = draft_shapes(trial)
+        parts: list[Enqueue] = [partial(self.recall, chunk, 0)]
+        for index in range(trial.tokens - 1):
+            parts.append(draft.step(decode if index else chunk, self._drafting))
+            parts.append(self._in_teams("propose", draft, decode, self._buffers.trial, index))
+        return parts
 
-    def _speculative(self, shape: Shape) -> list[Enqueue]:
-        network, draft, trial = self._network, self._draft, self._buffers.trial
-
-        def for_each_row(name: str, threads: int) -> Enqueue:
-            arguments = self._rows(shape), trial
-            return partial(self._kernels.launch, name, (shape.rows, 1, 1), threads, arguments)
-
-        if draft is None:
-            parts = [for_each_row("look_up", THREADS)]
-        else:
-            inputs = {n: self._trial[f"draft_{n}"] for n in ("tokens", "positions", "last")}
-            parts, (chunk, decode) = [for_each_row("recall", DRAFT_CHUNK)], draft_shapes(shape)
-            for index in range(shape.tokens - 1):
-                parts.append(draft.step(decode if index else chunk, inputs))
-                parts.append(self._in_teams("propose", draft, decode, trial, index))
-        run, draw = (
-            network.step(shape, self._trial),
-            self._in_teams("verify", network, shape, trial),
-        )
-        return [*parts, run, draw, for_each_row("accept", 1)]
+    def _for_each_row(self, name: str, shape: Shape, threads: int, *others: int) -> Enqueue:
+        arguments = self._rows(shape), self._buffers.trial, *others
+        return partial(self._kernels.launch, name, (shape.rows, 1, 1), threads, arguments)
 
     def _in_teams(self, name: str, network: Network, shape: Shape, *others: int) -> Enqueue:
         """A kernel that has a team of blocks for each row of the network's logits."""

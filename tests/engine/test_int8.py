@@ -9,6 +9,7 @@ from trtgen import Generator, TrtgenError, build
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
 from trtgen.graph import int8, tables
+from trtgen.graph.products import HALVED_ROW
 from trtgen.runtime.devices import choose_gpu, open_executor
 from trtgen.runtime.replay import relative_error, replay
 
@@ -33,7 +34,8 @@ def test_every_family_is_close_to_transformers(family, device, tmp_path):
 def test_all_shapes_use_the_same_weights(family, wide, device, tmp_path, monkeypatch):
     """Beside the error of 8 bits, a small fault in one graph would not show."""
     monkeypatch.setattr(tables, "WIDEST_LATE_NORM", 0 if wide else 64)
-    model = save(tiny_model(family), tmp_path)
+    sizes = {"n_inner" if family == "gpt2" else "intermediate_size": HALVED_ROW if wide else 96}
+    model = save(tiny_model(family, **sizes), tmp_path)
     engine = Engine(build(model, dtype="float32", quantize="int8", max_context=40, max_batch=2))
     tokens, columns, expected = engine.reference
     with closing(open_executor(engine, choose_gpu(device))) as executor:

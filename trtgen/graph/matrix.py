@@ -15,9 +15,14 @@ class Matrix:
     scales: Value | None = None  # of the rows, if it is in 8 bits
 
     def pieces(self, count: int) -> list[Value]:
-        """Its columns in equal pieces, before any scale. In 8 bits there must be four."""
+        """Its columns in equal pieces, before any scale. In 8 bits they come in fours."""
         if self.scales:
-            return int8.quarters(self.stored)
+            words = self.stored.split(1, self.size[1] // int8.PER_WORD, count // int8.PER_WORD)
+            return [
+                piece
+                for quarter in zip(*map(int8.quarters, words), strict=True)
+                for piece in quarter
+            ]
         return self.stored.split(1, self.size[1], count)
 
     def scaled(self, rows: Value) -> Value:

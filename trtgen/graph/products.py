@@ -20,6 +20,7 @@ from trtgen.graph.matrix import Matrix
 
 LONGEST_PIECE = 4096
 FEW_TOKENS, MANY_OUTPUTS, LONG_ROW = 64, 16384, 8192
+HALVED_ROW = 2048  # of 8 bits: one warp takes such a row, and is quicker with its halves
 GRAIN = 64  # a row is cut only at multiples of this
 
 
@@ -46,9 +47,11 @@ class Reductions:
     def pieces(self, x: Value, matrix: Matrix) -> list[Value]:
         """`x`, cut as the rows of `matrix` are, so that each thread has more loads in flight."""
         k = matrix.size[1]
+        if matrix.scales:
+            return x.split(1, k, int8.PER_WORD * (2 if k == HALVED_ROW else 1))
         counts = (n for n in range(2, 17) if k <= n * LONGEST_PIECE and k % (n * GRAIN) == 0)
         count = next(counts, 1) if k > self.longest_whole else 1
-        return x.split(1, k, int8.PER_WORD if matrix.scales else count)
+        return x.split(1, k, count)
 
     def then(self, function: Callable[..., Value], *products: Value) -> Value:
         """On columns it runs in the product's kernel. On rows, in the next one, for each output."""

@@ -82,14 +82,17 @@ class Scheduler:
     def _launch(self) -> bool:
         """Launch a step. False means that the caller should look at the results first."""
         self._rows.release()
-        if self._rows.entering is None and (request := self._first_in_line()):
+        chunk = None
+        if self._rows.entering:
+            chunk = self._next_chunk(self._rows.entering)
+        elif request := self._first_in_line():
             if request.scoring:
                 self._rows.vacate(self._rows.entry)
                 request.logits = prompts.score(self.executor, request.prompt)
                 return False
-            self._admit(request)
+            chunk = self._admit(request)
 
-        if (slot := self._rows.entering) and (chunk := self._next_chunk(slot)):
+        if chunk and (slot := self._rows.entering):
             self._prefill(slot, chunk)
         elif self._rows.running:
             self._decode()
@@ -104,17 +107,18 @@ class Scheduler:
             self._waiting.popleft()
         return None
 
-    def _admit(self, request: Request) -> None:
+    def _admit(self, request: Request) -> Chunk | None:
         """Only if its first chunk can follow at once: a decode step writes into idle rows too."""
         tokens = request.prompt + [draw.token for draw, _ in request.draws]
         stable = self.executor.buckets.stable_length
         slot = Slot(request, tokens, stable if len(tokens) <= stable else math.inf)
         source, slot.cached = self._rows.find_prefix(slot)
-        if self._next_chunk(slot):
+        if chunk := self._next_chunk(slot):
             self._waiting.popleft()
             self._rows.enter(slot, source)
             if not request.draws:
                 request.reused = slot.cached
+        return chunk
 
     def _next_chunk(self, slot: Slot) -> Chunk | None:
         """The longest that fits in this gap. Each gap has room for at least the shortest."""

@@ -1,10 +1,10 @@
 """Compiling and launching our own kernels, which run around the engine."""
 
+from array import array
 from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-import numpy as np
 from cuda.bindings import driver as cu
 from cuda.bindings import nvrtc
 
@@ -63,9 +63,9 @@ class Module:
         if name not in self._kernels:
             self._kernels[name] = call(cu.cuModuleGetFunction, self._module, name.encode())
         launch = self._kernels[name], *grid, threads, 1, 1, 0, self._stream
-        values = [np.array(argument, np.uint64) for argument in arguments]
-        addresses = np.array([value.ctypes.data for value in values], np.uint64)
-        packed = addresses.ctypes.data
+        values = [array("Q", each if isinstance(each, tuple) else [each]) for each in arguments]
+        addresses = array("Q", [value.buffer_info()[0] for value in values])
+        packed, _ = addresses.buffer_info()
         if together:
             call(cu.cuLaunchCooperativeKernel, *launch, packed)
         else:

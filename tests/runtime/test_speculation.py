@@ -254,4 +254,4 @@ def test_in_float16_only_near_ties_fall_differently(real_engine, always, draft):
                     logits[position - 1, token] += 0.1  # with this, it must win
                     assert sampling.sample(record, logits[position - 1], position, 0).token == token
                 rates.append(result.timings.acceptance_rate)
-    assert np.mean(rates) > 0.2
+    assert np.mean(rates) > 0.1

@@ -98,8 +98,16 @@ class Attention:
         scores = scores.capped(self.spec.attention_cap)
         visible = self.nearby if sliding else self.visible
         scores = visible.op("Where", scores, self.graph.constant(MASKED, FLOAT32), dtype=FLOAT32)
-        mixed = self.mix(scores, values).reshape(rows, heads, tokens, dim)
-        return mixed.transpose(0, 2, 1, 3).reshape(-1, heads * dim)
+        return self.by_token(self.mix(scores, values)).reshape(-1, heads * dim)
+
+    def by_token(self, mixed: Value) -> Value:
+        """From [rows, heads, tokens, dim] to [rows, tokens, heads, dim]."""
+        (_, rows, tokens, _), heads, dim = self.shape, self.spec.heads, self.spec.head_dim
+        if rows == 1 or tokens == 1:
+            return mixed.reshape(rows, heads, tokens, dim).transpose(0, 2, 1, 3)
+        # Here TensorRT-RTX 1.6 can get a transpose wrong, and put the tokens before the rows.
+        order = np.arange(rows * heads * tokens).reshape(rows, heads, tokens).transpose(0, 2, 1)
+        return mixed.reshape(-1, dim).take(self.graph.constant(order.ravel()))
 
     def scores(self, queries: Value, keys: Value) -> Value:
         if self.as_matrices and self.spec.large_scores:

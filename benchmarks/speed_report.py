@@ -9,6 +9,7 @@ from tables import Row, heading, table
 REFERENCE, INT8 = "transformers", "trtgen-int8"
 PEERS = ("torch-compiled", "onnxruntime", "transformers-static", "transformers")
 TOLERANCE, COMPARED = 0.1, 20  # a wrong model is off by 1 or more
+INT8_TOLERANCE = 0.3  # many layers of random weights magnify its rounding
 
 STEP_COLUMNS = {name: (name, ".3f") for name in ("trtgen", *PEERS, "floor")}
 STEP_COLUMNS |= {"trtgen / best peer": ("ratio", ".2f")}
@@ -56,7 +57,7 @@ def summarize(rows: list[Row], floors: dict[tuple[str, Case], float]) -> Row:
                 error = step["disagreement"][name] = disagreement(
                     outcome.logprobs, reference.logprobs
                 )
-                if error <= TOLERANCE:
+                if error <= (INT8_TOLERANCE if name == INT8 else TOLERANCE):
                     step[name] = outcome.step * 1e3
                 else:
                     problems.append(f"{model}, {name}, {case}: its logits are off by {error:.2g}.")

@@ -30,6 +30,8 @@ class Rows:
         source, longest = self.entry, 0
         held = chain(((other, row) for row, other in enumerate(self.running)), self._kept.items())
         for other, row in held if self._reuse else ():
+            if other.tokens[0] != slot.tokens[0]:  # the quick way out, for most
+                continue
             if other.valid_up_to != slot.valid_up_to or not (proven := other.proven):
                 continue
             start, end = other.last_chunk

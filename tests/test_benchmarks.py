@@ -80,11 +80,12 @@ def test_speculation_counts_only_answers_that_do_not_loop(tmp_path, monkeypatch)
     assert not speculation.loops(poem, poem) and not speculation.loops(poem * 2, poem * 2)
 
     monkeypatch.setattr(speculation, "NEW_TOKENS", 8)
+    monkeypatch.setattr("trtgen.runtime.speculation._may_pay", lambda *_: True)
     model = with_tokenizer(save(tiny_model("gpt2"), tmp_path / "tiny"))
     rows = speculation.Speculation(f"{model}={model}", "cpu", "float32", tmp_path).run()
-    assert [(row["counted"], row["same"], row["accepted"]) for row in rows] == [
-        ("8 of 8", 8, 1)
-    ] * 2
+    assert [row["work"] for row in rows] == ["quoting", "open-ended"]
+    for row in rows:
+        assert (row["counted"], row["same"], row["accepted"]) == ("8 of 8", 8, 1)
 
 
 def test_speed_reports_no_time_for_wrong_logits():

@@ -125,17 +125,17 @@ class Attention:
             if tokens > FEW_TOKENS:
                 weights = scores.op("Softmax", axis=-1)
             else:  # spelled out, or TensorRT's fused attention would take it on a few blocks
-                weights = (scores - scores.max(3).expand(3)).op("Exp")
+                weights = _exponentials(scores, axis=3)
                 weights *= weights.sum(3).expand(3).op("Reciprocal")
             return matrix_product("MatMul", weights, values.transpose(0, 1, 3, 2))
         if rows > 1 and self.sums_by_query:
-            weights = (scores - scores.max(3).expand(3)).op("Exp")
+            weights = _exponentials(scores, axis=3)
             return self.sum_for_each_query(weights, values) / weights.sum(3).expand(3)
         size = rows, self.spec.kv_heads, self.group, self.spec.head_dim, window
         scores = scores.expand(3)
         if math.prod(size) <= FEW_TERMS:  # a softmax for each output is quicker than a launch
             scores = scores.broadcast(*size)
-        weights = (scores - scores.max(4).expand(4)).op("Exp")
+        weights = _exponentials(scores, axis=4)
         return (weights * values.expand(2)).sum(4).expand(4) / weights.sum(4).expand(4)
 
     def sum_for_each_query(self, x: Value, cache: Value) -> Value:
@@ -154,3 +154,8 @@ class Attention:
             return x * cos + swapped * sin
         turned = x.slice(2, 0, 2 * half) * cos + swapped * sin
         return turned.concat(2, x.slice(2, 2 * half, self.spec.head_dim))
+
+
+def _exponentials(scores: Value, axis: int) -> Value:
+    """A softmax before its division."""
+    return (scores - scores.max(axis).expand(axis)).op("Exp")

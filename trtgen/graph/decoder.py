@@ -37,7 +37,7 @@ class Decoder:
         count = shape.rows * shape.tokens
 
         tensors = stored_tensors(spec, precision)
-        for part in ("weight", "scales") if precision.quantized else ("weight",):
+        for part in precision.parts:
             dtype, (padded, width) = tensors[f"embedding.{part}"]
             rows = spec.vocabulary if shape.outputs == 1 else padded
             tensors[f"head.{part}"] = Stored(dtype, (rows, width))

@@ -19,6 +19,11 @@ class Precision(NamedTuple):
     dtype: DType
     quantized: bool = False  # the matrices are in 8 bits
 
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The tensors that make up a matrix."""
+        return ("weight", "scales") if self.quantized else ("weight",)
+
 
 class Stored(NamedTuple):
     dtype: DType
@@ -57,8 +62,7 @@ def scales_of(matrix: str) -> str:
 def aliases(spec: Spec, precision: Precision) -> dict[str, str]:
     """Further inputs, each with the stored weight at whose address it starts."""
     # Given one input for both, TensorRT would copy a tied embedding on every step.
-    parts = ("weight", "scales") if precision.quantized else ("weight",)
-    names = {f"head.{part}": f"embedding.{part}" for part in parts if spec.tied}
+    names = {f"head.{part}": f"embedding.{part}" for part in precision.parts if spec.tied}
     for layer in range(spec.layers if spec.gated else 0):
         names[f"layers.{layer}.gate_up.weight"] = f"layers.{layer}.gate.weight"
     return names

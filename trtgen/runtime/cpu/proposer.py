@@ -31,10 +31,10 @@ class Proposer:
         return self._inputs
 
     def propose(self, shape: Shape, samplers: NDArray[np.void], positions: Integers) -> Inputs:
-        samplers = samplers[: shape.rows].copy()
-        texts = [s["history"][: last + 1] for s, last in zip(samplers, positions, strict=False)]
+        samplers, positions = samplers[: shape.rows], positions[: shape.rows]
+        texts = [s["history"][: last + 1] for s, last in zip(samplers, positions, strict=True)]
         if self._draft:
-            proposals = self._drafted(self._draft, shape, samplers, texts)
+            proposals = self._drafted(self._draft, shape, samplers.copy(), positions)
         else:
             proposals = [look_up(text, shape.tokens - 1) for text in texts]
         rows = zip(texts, proposals, strict=True)
@@ -51,17 +51,17 @@ class Proposer:
         return inputs
 
     def _drafted(
-        self, draft: Network, shape: Shape, samplers: NDArray[np.void], texts: list[Integers]
+        self, draft: Network, shape: Shape, samplers: NDArray[np.void], ends: Integers
     ) -> list[list[int]]:
         """The draft draws with each row's own noise, and so often draws the same."""
         chunk, decode = draft_shapes(shape)
-        inputs = self.recall(chunk, samplers, np.array([len(text) - 1 for text in texts]))
+        inputs = self.recall(chunk, samplers, ends)
         logits = draft.outputs["logits"].reshape(-1, draft.vocabulary)
-        proposals: list[list[int]] = [[] for _ in texts]
+        proposals: list[list[int]] = [[] for _ in ends]
         for index in range(shape.tokens - 1):
             draft.run(decode if index else chunk, inputs)
-            for row, text in enumerate(texts):
-                position = min(len(text) + index, self._buckets.max_context - 1)
+            for row, end in enumerate(ends.tolist()):
+                position = min(end + 1 + index, self._buckets.max_context - 1)
                 token = max(sampling.sample(samplers[row], logits[row], position, 0).token, 0)
                 inputs["tokens"][row], inputs["positions"][row] = token, position
                 proposals[row].append(token)

@@ -7,6 +7,8 @@ import pytest
 
 from tests.checkpoints import assert_greedy, edit_json, save, tiny_model
 from trtgen import Generator, TrtgenError, build
+from trtgen.engine import folder as folders
+from trtgen.engine.build import open_engine
 from trtgen.engine.reference import Reference
 
 BUILD = "import sys, trtgen; trtgen.build(*sys.argv[1:], dtype='float32')"
@@ -138,3 +140,16 @@ def test_a_later_format_is_refused(engine):
 def test_bad_settings(checkpoint, settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         build(checkpoint, **settings)
+
+
+def test_a_checkpoint_that_is_saved_during_its_build_is_built_again(tmp_path, monkeypatch):
+    model, writing = save(tiny_model("llama"), tmp_path / "model"), folders.writing
+
+    def after_a_save(folder):
+        monkeypatch.setattr(folders, "writing", writing)
+        edit_json(model / "config.json", rms_norm_eps=0.5)
+        return writing(folder)
+
+    monkeypatch.setattr(folders, "writing", after_a_save)
+    open_engine(model)
+    assert open_engine(model).spec.norm_epsilon == 0.5

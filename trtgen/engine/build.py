@@ -67,7 +67,6 @@ def _build(
     conventions = with_transformers(read_conventions, source, checkpoint.folder)
 
     def write(data: Path) -> Manifest:
-        stamp = fingerprint(checkpoint.folder)
         offsets = write_weights(data / folders.WEIGHTS, checkpoint.read, spec, precision)
         weights = Weights(data / folders.WEIGHTS, offsets, spec, precision)
         reference = Reference.compute(spec, precision, weights, context)
@@ -76,7 +75,7 @@ def _build(
             (data / folders.TOKENIZER).write_bytes(conventions.tokenizer)
         return Manifest(
             source=source,
-            fingerprint=stamp,
+            fingerprint=checkpoint.fingerprint,
             dtype=dtype,
             quantize=quantize,
             max_context=context,

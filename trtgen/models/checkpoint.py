@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from trtgen.errors import TrtgenError
 from trtgen.models.catalog import describe
-from trtgen.models.source import locate, locate_checkpoint, read_json
+from trtgen.models.source import fingerprint, locate, locate_checkpoint, read_json
 from trtgen.models.tensors import stored_tensors
 
 
@@ -17,6 +17,7 @@ class Checkpoint:
         # The config comes first, so that a model we cannot run is refused before its download.
         self.family, self.spec = describe(read_json(locate(model, ["config.json"]) / "config.json"))
         self.folder = locate_checkpoint(model)
+        self.fingerprint = fingerprint(self.folder)  # of the files that the spec describes
         self._stored = stored_tensors(self.folder)
         self._shapes = replace(self.spec, tied=False).weight_shapes()
 

@@ -71,6 +71,13 @@ def race_for(model: Model, folder: Path, arguments: argparse.Namespace) -> Race:
     return Race(model, arguments.device, cases, context, arguments.seconds, folder)
 
 
+def shortened(race: Race) -> Race:
+    """Two batches at the first position, which need far fewer plans."""
+    cases = [case for case in race.cases[:2] if case.position == race.cases[0].position]
+    context = min(race.max_context, max(1024, race.window(cases[0])))
+    return race._replace(cases=cases, max_context=context)
+
+
 def make(name: str, race: Race) -> Any:
     return pkgutil.resolve_name(RACERS[name])(race)
 
@@ -97,9 +104,7 @@ def run(races: list[Race], arguments: argparse.Namespace) -> Iterator[Row]:
                 if name == "transformers-static" and not arguments.all_static:
                     race = race._replace(cases=race.cases[:1])
                 if name == "trtgen-int8":
-                    race = race._replace(
-                        cases=race.cases[:2], max_context=min(race.max_context, 1024)
-                    )
+                    race = shortened(race)
                 worker = stack.enter_context(closing(Worker(make, name, race)))
                 peak = HostPeak(worker.process.pid) if name == "trtgen" else None
                 entries.append(({"model": race.model.name, "contestant": name}, race, worker, peak))

@@ -76,6 +76,7 @@ class Gpu:
         with self:
             self.stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
             self.on_close(cu.cuStreamDestroy, self.stream)
+            self._laps = [self.event(timed=True) for _ in range(3)]
 
     def __enter__(self) -> None:
         call(cu.cuCtxPushCurrent, self._context)
@@ -110,10 +111,10 @@ class Gpu:
         ctypes.memset(int(address), 0, size)
         return np.frombuffer(memoryview((ctypes.c_char * size).from_address(int(address))), dtype)
 
-    def event(self, blocking: bool) -> Any:
-        flags = cu.CUevent_flags
-        sleeping = flags.CU_EVENT_BLOCKING_SYNC if blocking else 0
-        event = call(cu.cuEventCreate, flags.CU_EVENT_DISABLE_TIMING | sleeping)
+    def event(self, *, blocking: bool = False, timed: bool = False) -> Any:
+        sleeping = cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC if blocking else 0
+        untimed = 0 if timed else cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        event = call(cu.cuEventCreate, sleeping | untimed)
         self.on_close(cu.cuEventDestroy, event)
         return event
 
@@ -136,13 +137,11 @@ class Gpu:
 
     def seconds(self, enqueue: Callable[[], None]) -> float:
         """The quicker of two runs, on the GPU's clock, which leaves out most waits for a turn."""
-        events = [call(cu.cuEventCreate, 0) for _ in range(3)]
-        for event in events:
-            self.on_close(cu.cuEventDestroy, event)
+        for lap in self._laps:
             enqueue()
-            call(cu.cuEventRecord, event, self.stream)
+            call(cu.cuEventRecord, lap, self.stream)
         self.synchronize()
-        return min(float(call(cu.cuEventElapsedTime, *pair)) for pair in pairwise(events)) / 1e3
+        return min(float(call(cu.cuEventElapsedTime, *two)) for two in pairwise(self._laps)) / 1e3
 
     def restore_fast_launches(self) -> None:
         """After loading plans or using many streams, each kernel can take 0.35 us longer.

@@ -1,5 +1,7 @@
 """Users' own exports, on a tiny one with a stacked past. test_real_models.py runs Optimum's."""
 
+import subprocess
+import sys
 from contextlib import closing
 from copy import deepcopy
 
@@ -9,7 +11,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.checkpoints import assert_greedy, logits_of, random_tokens, real, save, tiny_model
-from trtgen import Generator, TrtgenError
+from trtgen import Generator, TrtgenError, build
 from trtgen.engine import compiler, tensorrt
 from trtgen.engine.export import Export
 from trtgen.engine.export_plan import profiles_for
@@ -75,6 +77,17 @@ def test_cached_steps_equal_a_fresh_pass(generator, original, length):
     result = generator.generate(prompt, max_new_tokens=12)
     assert len(result.token_ids) == min(12, 300 - length)
     assert_greedy(original, prompt, result.token_ids)
+
+
+def test_float32_stays_exact_after_a_16_bit_engine(source, path, device, original, tmp_path):
+    """In a new process, as the first plan that TensorRT loads decides whether it uses TF32."""
+    engine, prompt = build(source.folder, dtype="float16", **SMALL), random_tokens(30)
+    script = f"""import sys, numpy, trtgen
+trtgen.Generator(sys.argv[1], "{device}")
+numpy.save(sys.argv[3], trtgen.Generator(sys.argv[2], "{device}", **{SMALL}).logits({prompt}))"""
+    saved = tmp_path / "logits.npy"
+    subprocess.run([sys.executable, "-c", script, engine, path, saved], check=True)
+    assert relative_error(np.load(saved), logits_of(original, prompt)) < 1e-4
 
 
 def test_rows_that_come_and_go(generator, original):
@@ -242,7 +255,7 @@ def test_a_plan_builds_for_optimums_export(optimum_export):
     export = Export(optimum_export, None, None, None)
     signature = export.onnx
     buckets = export.buckets(signature, [signature.anything])
-    assert compiler.compile_file(optimum_export, profiles_for(signature, buckets), "")
+    assert compiler.compile_file(optimum_export, profiles_for(signature, buckets), "").engine
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Building a plan in a child process.
 
 TensorRT's builder runs one build at a time in a process, cannot be interrupted, and can crash.
+The child compiles the kernels too: in a process that has loaded a 16-bit plan, they would use TF32.
 """
 
 import json
@@ -42,8 +43,8 @@ def compile_plan(graph: bytes, gpu_uuid: str) -> Plan:
     return _in_child(_compile, graph, gpu_uuid)
 
 
-def compile_file(path: Path, profiles: list[dict[str, Size]], gpu_uuid: str) -> bytes:
-    return _in_child(_compile_file, json.dumps([str(path), profiles]).encode(), gpu_uuid).engine
+def compile_file(path: Path, profiles: list[dict[str, Size]], gpu_uuid: str) -> Plan:
+    return _in_child(_compile_file, json.dumps([str(path), profiles]).encode(), gpu_uuid)
 
 
 def _in_child(function: Callable[[str], None], job: bytes, gpu_uuid: str) -> Plan:
@@ -59,19 +60,20 @@ def _in_child(function: Callable[[str], None], job: bytes, gpu_uuid: str) -> Pla
 
 
 def _compile(folder: str) -> None:
-    plan = Plan(tensorrt.build_plan(sys.stdin.buffer.read()))
-    # Loading compiles the kernels. If the GPU admits no second process, the parent does that.
-    with suppress(TrtgenError), closing(Loaded(plan)) as loaded:
-        loaded.context()
-        plan = plan._replace(kernels=loaded.kernels())
-    _hand_over(plan, folder)
+    _hand_over(Plan(tensorrt.build_plan(sys.stdin.buffer.read())), [], folder)
 
 
 def _compile_file(folder: str) -> None:
     path, profiles = json.load(sys.stdin)
-    _hand_over(Plan(tensorrt.build_plan(Path(path), profiles)), folder)
+    _hand_over(Plan(tensorrt.build_plan(Path(path), profiles)), profiles, folder)
 
 
-def _hand_over(plan: Plan, folder: str) -> None:
+def _hand_over(plan: Plan, profiles: list[dict[str, Size]], folder: str) -> None:
+    # Loading compiles the kernels. If the GPU admits no second process, the parent does that.
+    with suppress(TrtgenError), closing(Loaded(plan)) as loaded:
+        context = loaded.context()
+        for index, sizes in enumerate(profiles):
+            context.fix_shapes(index, sizes, stream=0)
+        plan = plan._replace(kernels=loaded.kernels())
     for name, content in plan._asdict().items():
         Path(folder, name).write_bytes(content)

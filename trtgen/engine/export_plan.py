@@ -18,30 +18,34 @@ from trtgen.reporting import log
 
 def load_export(export: Export, gpu_name: str, gpu_uuid: str) -> tuple[Loaded, Callable[[], None]]:
     """The engine, and a function that saves what was compiled, for when it has proved right."""
-    if export.path is None:
+    if (path := export.path) is None:
         return Loaded(Plan(export.engine)), lambda: None
     profiles = []
     if export.onnx:
         profiles = profiles_for(export.onnx, export.buckets(export.onnx, [export.onnx.anything]))
     states = [(file.stat().st_size, file.stat().st_mtime_ns) for file in export.files]
-    recipe = repr((states, profiles)).encode()
-    cache = PlanCache(default_folder(str(export.path)) / PLANS, gpu_name, {"export": recipe})
+    recipe = repr((profiles, states)).encode()
+    cache = PlanCache(default_folder(str(path)) / PLANS, gpu_name, {"export": recipe})
+
+    def load(plan: Plan) -> Loaded:
+        """A user's own plan file is not copied into the cache. Only its kernels are."""
+        return Loaded(Plan(plan.engine or _read(path), plan.kernels))
 
     if cached := cache.read("export"):
         with suppress(TrtgenError):  # such as after a change of driver
-            return Loaded(Plan(cached.engine or _read(export.path), cached.kernels)), lambda: None
+            return load(cached), lambda: None
     if export.onnx:
-        log.warning(f"Building a TensorRT engine for {export.path}, which is then kept.")
-    built = compiler.compile_file(export.path, profiles, gpu_uuid) if export.onnx else b""
+        log.warning(f"Building a TensorRT engine for {path}, which is then kept.")
+    built = compiler.compile_file(path, profiles, gpu_uuid) if export.onnx else Plan(b"")
     try:
-        loaded = Loaded(Plan(built or _read(export.path)))
+        loaded = load(built)
     except Rejected as error:
         raise TrtgenError(
-            f"{export.path}: {error.args[0]}\nA plan runs only on the TensorRT flavour and version "
+            f"{path}: {error.args[0]}\nA plan runs only on the TensorRT flavour and version "
             "that built it. Install that one, build it again with this one, or give trtgen its "
             "ONNX file."
         ) from error
-    return loaded, lambda: cache.write({"export": Plan(built, loaded.kernels())})
+    return loaded, lambda: cache.write({"export": Plan(built.engine, loaded.kernels())})
 
 
 def profiles_for(signature: Signature, buckets: Buckets) -> list[dict[str, Size]]:

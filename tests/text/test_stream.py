@@ -39,6 +39,21 @@ def test_any_byte_level_tokens_give_the_text_of_decoding_them_at_once(byte_level
         assert "".join(streamed(byte_level, [32], new)) == byte_level.decode(new)
 
 
+def test_long_runs_of_broken_bytes_and_special_tokens_take_bounded_work(byte_level):
+    def decode(tokens):
+        assert len(tokens) <= 16
+        return byte_level.decode(tokens)
+
+    chance, emoji = random.Random(0), byte_level.encode("\U0001f600").ids
+    broken = [[172, 99, 123], [172], [123], [50256], emoji[:1]]  # the first lacks its fourth byte
+    for _ in range(300):
+        units = chance.sample([*broken, emoji, [32], byte_level.encode("\ufffd").ids], 3)
+        new = [token for unit in chance.choices(units, k=60) for token in unit]
+        detokenizer = Detokenizer(decode, [32])
+        texts = [*map(detokenizer.push, new), detokenizer.flush()]
+        assert "".join(texts) == byte_level.decode(new) and len(texts[-1]) < 32
+
+
 def test_sentencepiece_keeps_its_spaces_and_characters(sentencepiece):
     units = [[n] for n in range(256, 262)] + [list(c.encode()) for c in "é語\U0001f600"]
     chance = random.Random(0)
@@ -51,6 +66,12 @@ def test_sentencepiece_keeps_its_spaces_and_characters(sentencepiece):
 def test_broken_bytes_lose_no_words(sentencepiece):
     text = "".join(streamed(sentencepiece, [256], [0xC3, 0xA9, 0xFF, 258, 257]))
     assert text.startswith("é") and text.endswith("\ufffd b ,")
+    for count in range(1, 40):
+        assert (
+            "".join(streamed(sentencepiece, [256], [0xFF] * count + [258]))
+            == "\ufffd" * count + " b"
+        )
+        assert "".join(streamed(sentencepiece, [256], [261] * count + [258])) == " b"
 
 
 def test_a_prompt_that_ends_inside_a_character(byte_level):

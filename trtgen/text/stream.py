@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 INCOMPLETE = "\ufffd"  # what a character decodes to while some of its bytes are still to come
 CONTEXT = 4  # tokens that are enough to complete a character
+MOST_TOKENS = 4 * CONTEXT  # in one decoding, or a run of broken bytes would slow down every step
 
 
 class Detokenizer:
@@ -15,7 +16,7 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._tokens = list(prompt[-2 * CONTEXT :])
+        self._tokens = list(prompt)
         self._trim()
         self._given = decode(self._tokens)
 
@@ -23,10 +24,13 @@ class Detokenizer:
         self._tokens.append(token)
         new = self.flush()
         if not new or new.endswith(INCOMPLETE):
-            return ""
+            if not self._decode([token, token]):  # it is special: a lone space can give "" too
+                self._tokens.pop()
+            if len(self._tokens) < MOST_TOKENS:
+                return ""
         self._trim()
-        self._given = self._decode(self._tokens)
-        return new
+        self._given = self._decode(self._tokens).removesuffix(INCOMPLETE)
+        return new.removesuffix(INCOMPLETE)
 
     def flush(self) -> str:
         """All the text that has not been given yet, whole or not."""
@@ -36,8 +40,9 @@ class Detokenizer:
         return text[len(given) :]
 
     def _trim(self) -> None:
-        """Keep the fewest tokens that start with a whole character."""
-        for count in range(1, min(len(self._tokens), 2 * CONTEXT) + 1):
+        """Keep the fewest tokens that start with a whole character, or else the last few."""
+        del self._tokens[: -2 * CONTEXT]
+        for count in range(1, len(self._tokens) + 1):
             text = self._decode(self._tokens[-count:])
             if text and not text.startswith(INCOMPLETE):
                 del self._tokens[:-count]

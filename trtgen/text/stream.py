@@ -16,7 +16,7 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._tokens = list(prompt)
+        self._tokens = list(prompt[-MOST_TOKENS:])
         self._trim()
         self._given = decode(self._tokens)
 

@@ -57,8 +57,7 @@ class CudaExecutor:
                     gpu.restore_fast_launches()
                     # With no live rows, a step draws nothing.
                     self.seconds = {s: gpu.seconds(partial(self._run, s)) for s in self._graphs}
-                    move = partial(self.move, self._entry, 0, 0)
-                    self.move_seconds = gpu.seconds(move) if self._entry else 0
+                    self.move_seconds = self._time_a_move() if self._entry else 0
             step = self.seconds[self.buckets.decodes[0]]
             self.depth = max(2, min(round(QUEUE_SECONDS / step), RING // 2))
         except BaseException:
@@ -188,6 +187,11 @@ class CudaExecutor:
         graph = capture(gpu, step, self._steps.read_once(shape))
         call(cu.cuGraphLaunch, graph, gpu.stream)  # and the driver in the first launch
         return graph
+
+    def _time_a_move(self) -> float:
+        """Behind a step, as after a prompt. On an idle GPU it would take as long as our calls."""
+        self._run(self.buckets.prefills[-1])
+        return self._gpu.seconds(partial(self.move, self._entry, 0, self.buckets.max_context))
 
     def _run_a_request(self) -> None:
         """A tiny one, which loads every kernel that a request needs."""

@@ -22,7 +22,7 @@ from trtgen.errors import TrtgenError, whole_number
 
 MAX_WORKERS = 16
 GPU_BYTES_PER_WORKER = 2**31
-HOST_BYTES_PER_WORKER, HOST_BYTES_PER_GRAPH_BYTE = 280 * 2**20, 2400
+HOST_BYTES_PER_WORKER, HOST_BYTES_PER_GRAPH_BYTE = 200 * 2**20, 2000
 SPARE_HOST_BYTES = 1400 * 2**20
 WORKERS_VARIABLE = "TRTGEN_BUILDERS"
 
@@ -48,10 +48,10 @@ def compile_file(path: Path, profiles: list[dict[str, Size]], gpu_uuid: str) -> 
 
 
 def _in_child(function: Callable[[str], None], job: bytes, gpu_uuid: str) -> Plan:
+    # With one heap, the threads that compile the kernels reuse the memory that the builder freed.
+    variables = {"CUDA_VISIBLE_DEVICES": gpu_uuid, "MALLOC_ARENA_MAX": "1"}
     with tempfile.TemporaryDirectory() as folder:
-        child = run_in_child(
-            function, folder, stdin=job, variables={"CUDA_VISIBLE_DEVICES": gpu_uuid}
-        )
+        child = run_in_child(function, folder, stdin=job, variables=variables)
         if child.returncode == 1:
             raise TrtgenError(failure(child))
         if child.returncode:

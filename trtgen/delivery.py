@@ -72,7 +72,7 @@ class Delivery:
         paced = self._spins and self._scheduler.load == 1 and not reader.ready()
         if chunk.finish_reason:  # the caller may never ask again
             self._scheduler.cancel(reader.request)
-        return chunk, pacer.release_time(chunk.device_time, perf_counter()) if paced else 0
+        return chunk, pacer.release_time(chunk.device_time, reader.arrival) if paced else 0
 
     def _reading(self, readers: list[Reader]) -> Generator[Callable[[], bool], None, None]:
         """Read to the end, and yield what to wait for.

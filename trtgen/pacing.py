@@ -7,7 +7,7 @@ until a fixed time after it was drawn. The GPU runs on meanwhile, and no through
 
 import math
 
-MARGIN = 200e-6  # seconds that a token is held
+MARGIN = 120e-6  # seconds from a token's arrival to its release
 DRIFT = 0.2e-6  # seconds a token that the two clocks may drift apart
 
 
@@ -16,7 +16,7 @@ class Pacer:
         self._first_margin = MARGIN + 2 * move_seconds  # two rows move before the second token
         self._quickest = math.inf  # from the device's clock to ours, by the quickest token so far
 
-    def release_time(self, drawn: float, ready: float) -> float:
+    def release_time(self, drawn: float, arrived: float) -> float:
         margin = self._first_margin if self._quickest == math.inf else MARGIN
-        self._quickest = min(self._quickest + DRIFT, ready - drawn)
+        self._quickest = min(self._quickest + DRIFT, arrived - drawn)
         return drawn + self._quickest + margin

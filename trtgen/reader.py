@@ -22,6 +22,11 @@ class Reader:
     def ready(self) -> bool:
         return not self.finish_reason and len(self._texts) < len(self.request.draws)
 
+    @property
+    def arrival(self) -> float:
+        """When the token that was read last reached the host."""
+        return self.request.draws[len(self._texts) - 1][1]
+
     @traced("detokenize")
     def read(self) -> Chunk:
         index = len(self._texts)

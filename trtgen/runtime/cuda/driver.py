@@ -120,10 +120,10 @@ class Gpu:
 
     def upload(self, target: int, array: NDArray[Any], size: int | None = None) -> None:
         """Queue a copy. Unless `array` is pinned, the driver first copies it aside."""
-        call(cu.cuMemcpyHtoDAsync, target, array.ctypes.data, size or array.nbytes, self.stream)
+        call(cu.cuMemcpyHtoDAsync, target, array, size or array.nbytes, self.stream)
 
     def download(self, array: NDArray[Any], source: int) -> None:
-        call(cu.cuMemcpyDtoHAsync, array.ctypes.data, source, array.nbytes, self.stream)
+        call(cu.cuMemcpyDtoHAsync, array, source, array.nbytes, self.stream)
         self.synchronize()
 
     def copy(self, target: int, source: int, size: int) -> None:

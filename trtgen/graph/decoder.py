@@ -139,9 +139,10 @@ class Decoder:
         if not self.modules.one_token:
             return Matrices().linear(x, head).slice(1, 0, self.spec.vocabulary) + common
         products = Reductions(longest_whole=0)  # with so many rows, even short ones are cut
-        if head.scales:
+        if head.scales or head.dtype == FLOAT32:
             return products.linear(x, head) + common
         # Multiply first and cut afterwards, or TensorRT splits the norm into two kernels.
+        # In FP32 that would pull the norm into the product, to be repeated for each logit.
         return column_of_sums(products.pieces(x * head.stored, head)).reshape(1, -1) + common
 
     def activate(self, x: Value) -> Value:

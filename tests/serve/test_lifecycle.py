@@ -4,7 +4,10 @@ import json
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import openai
@@ -77,6 +80,21 @@ def test_sigterm_lets_running_requests_finish(small):
     small.process.terminate()
     assert [chunk.choices[0].finish_reason for chunk in stream] == [None] * 588 + ["length"]
     assert small.process.wait(60) == 0
+
+
+def test_an_idle_connection_stays_open_and_does_not_delay_shutdown(tiny_engine, tmp_path):
+    with (
+        serving(tiny_engine, "cpu", tmp_path) as server,
+        closing(HTTPConnection(urlsplit(server.url).netloc)) as connection,
+    ):
+        for pause in (0, 6):  # uvicorn by itself closes it after 5 seconds
+            time.sleep(pause)
+            connection.request("GET", "/health")
+            with connection.getresponse() as response:
+                assert response.status == 200
+                response.read()
+        server.process.terminate()
+        assert server.process.wait(60) == 0
 
 
 def test_after_a_fatal_error_every_request_ends_and_health_fails(small, tmp_path):

@@ -16,6 +16,8 @@ from trtgen.serve.service import Service
 from trtgen.serve.settings import NO_KEY
 
 SHUTDOWN_SECONDS = 120
+# Longer than clients keep an idle connection, or their next request is lost as we close it.
+IDLE_SECONDS = 120
 
 
 def reserve(host: str, port: int) -> socket.socket:
@@ -47,6 +49,7 @@ def run(
         log_level="warning",
         ws="none",
         lifespan="off",
+        timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     server = uvicorn.Server(config)

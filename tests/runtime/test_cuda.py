@@ -1,6 +1,7 @@
 """What is particular to the CUDA executor."""
 
 import gc
+import subprocess
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -8,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from tests.checkpoints import random_tokens, save, tiny_model
+from tests.checkpoints import assert_greedy, random_tokens, save, tiny_model
 from trtgen import Generator, build
 from trtgen.engine import tensorrt
 from trtgen.engine.folder import Engine
@@ -119,15 +120,32 @@ def test_ctrl_c_while_restoring_fast_launches_leaves_no_context_behind(monkeypat
 @pytest.mark.gpu
 def test_closing_or_dropping_a_generator_frees_the_gpu(tiny_engine):
     with closing(driver.Gpu(0)) as gpu, gpu:
-        Generator(tiny_engine, "cuda").close()  # TensorRT keeps what it sets up once
+        for _ in range(2):  # TensorRT keeps the kernels of new plans, and of saved ones
+            Generator(tiny_engine, "cuda").close()
         before = memory_in_use()
         generator = Generator(tiny_engine, "cuda")
         assert memory_in_use() > before
         generator.close()
         assert memory_in_use() == before
-        Generator(tiny_engine, "cuda").generate([5], max_new_tokens=3)
+        for _ in range(20):  # the driver counts in steps of 2 MiB, which hide a small leak
+            Generator(tiny_engine, "cuda").generate([5], max_new_tokens=3)
         gc.collect()
         assert memory_in_use() == before
+
+
+@pytest.mark.gpu
+def test_kept_kernels_outlive_their_cuda_context(tiny_engine, model):
+    """In a process of its own, where nothing else holds the context between the generators."""
+    program = f"""
+import trtgen
+for _ in range(3):
+    with trtgen.Generator({str(tiny_engine)!r}, "cuda") as generator:
+        print(*generator.generate([7], max_new_tokens=9).token_ids)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    answers = [list(map(int, line.split())) for line in done.stdout.splitlines()]
+    assert answers == [answers[0]] * 3
+    assert_greedy(model, [7], answers[0])
 
 
 def memory_in_use():

@@ -70,7 +70,7 @@ def _compile_file(folder: str) -> None:
 
 def _hand_over(plan: Plan, profiles: list[dict[str, Size]], folder: str) -> None:
     # Loading compiles the kernels. If the GPU admits no second process, the parent does that.
-    with suppress(TrtgenError), closing(Loaded(plan)) as loaded:
+    with suppress(TrtgenError), closing(Loaded(plan, gpu_uuid="")) as loaded:
         context = loaded.context()
         for index, sizes in enumerate(profiles):
             context.fix_shapes(index, sizes, stream=0)

@@ -19,7 +19,7 @@ from trtgen.reporting import log
 def load_export(export: Export, gpu_name: str, gpu_uuid: str) -> tuple[Loaded, Callable[[], None]]:
     """The engine, and a function that saves what was compiled, for when it has proved right."""
     if (path := export.path) is None:
-        return Loaded(Plan(export.engine)), lambda: None
+        return Loaded(Plan(export.engine), gpu_uuid), lambda: None
     profiles = []
     if export.onnx:
         profiles = profiles_for(export.onnx, export.buckets(export.onnx, [export.onnx.anything]))
@@ -29,7 +29,7 @@ def load_export(export: Export, gpu_name: str, gpu_uuid: str) -> tuple[Loaded, C
 
     def load(plan: Plan) -> Loaded:
         """A user's own plan file is not copied into the cache. Only its kernels are."""
-        return Loaded(Plan(plan.engine or _read(path), plan.kernels))
+        return Loaded(Plan(plan.engine or _read(path), plan.kernels), gpu_uuid)
 
     if cached := cache.read("export"):
         with suppress(TrtgenError):  # such as after a change of driver

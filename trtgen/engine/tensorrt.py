@@ -1,5 +1,6 @@
 """The one module that imports TensorRT. It hides how TensorRT and TensorRT-RTX differ."""
 
+import hashlib
 import importlib
 import importlib.util
 import os
@@ -29,6 +30,7 @@ TF32 = "NVIDIA_TF32_OVERRIDE"
 
 _loading = threading.RLock()
 _errors = threading.local()  # TensorRT reports a failure as None or False and a line in its log
+_kept_kernels: dict[tuple[str, bytes], Any] = {}  # by GPU and digest
 
 
 class Rejected(TrtgenError):
@@ -109,7 +111,7 @@ def build_plan(graph: bytes | Path, profiles: Sequence[Mapping[str, Size]] = ())
 class Loaded:
     """A plan on the current GPU. In place of its bytes it may hold a caller's ICudaEngine."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, gpu_uuid: str) -> None:
         trt = library()
         self._runtime = self._kernels = None
         self._engine: Any = plan.engine
@@ -125,9 +127,7 @@ class Loaded:
             config.cuda_graph_strategy = trt.CudaGraphStrategy.DISABLED  # we capture our own
             eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
             config.dynamic_shapes_kernel_specialization_strategy = eager
-            self._config, self._kernels = config, config.create_runtime_cache()
-            if plan.kernels:
-                _checked(self._kernels.deserialize(plan.kernels), "reuse its compiled kernels")
+            self._config, self._kernels = config, _runtime_cache(config, plan.kernels, gpu_uuid)
             config.set_runtime_cache(self._kernels)
         self._contexts: list[Context] = []
 
@@ -200,6 +200,17 @@ class Context:
 
     def close(self) -> None:
         self._context = None
+
+
+def _runtime_cache(config: Any, kernels: bytes, gpu_uuid: str) -> Any:
+    """TensorRT-RTX never frees the kernels that it loads, so a process loads each set only once."""
+    if not kernels:
+        return config.create_runtime_cache()
+    if (key := (gpu_uuid, hashlib.sha256(kernels).digest())) not in _kept_kernels:
+        made = config.create_runtime_cache()
+        _checked(made.deserialize(kernels), "reuse its compiled kernels")
+        _kept_kernels[key] = made
+    return _kept_kernels[key]
 
 
 def _checked(result: Any, action: str) -> Any:

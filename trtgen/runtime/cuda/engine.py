@@ -83,7 +83,7 @@ class EngineNetwork:
         gpu = self._gpu
 
         def load(shape: Shape, plan: Plan) -> None:
-            self._loaded[shape] = loaded = Loaded(plan)
+            self._loaded[shape] = loaded = Loaded(plan, gpu.uuid)
             gpu.on_close(loaded.close)
             self._contexts[shape] = loaded.context()
 

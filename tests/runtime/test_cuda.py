@@ -13,6 +13,10 @@ from tests.checkpoints import assert_greedy, random_tokens, save, tiny_model
 from trtgen import Generator, build
 from trtgen.engine import tensorrt
 from trtgen.engine.folder import Engine
+from trtgen.graph.builder import DTYPES
+from trtgen.models.checkpoint import Checkpoint
+
+import usual_export
 
 pytest.importorskip("cuda.bindings", reason="cuda-python has no build for this platform")
 
@@ -131,6 +135,32 @@ def test_closing_or_dropping_a_generator_frees_the_gpu(tiny_engine):
             Generator(tiny_engine, "cuda").generate([5], max_new_tokens=3)
         gc.collect()
         assert memory_in_use() == before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("given", ["file", "object"])
+def test_closing_an_export_frees_the_weights_in_its_plan(given, tiny_engine, tmp_path):
+    original = tiny_model("gpt2", vocab_size=200_000)  # 49 MiB
+    source = Checkpoint(str(save(original, tmp_path)))
+    onnx, plan = tmp_path / "model.onnx", tmp_path / "model.engine"
+    usual_export.export(source, DTYPES["float32"], onnx)
+    plan.write_bytes(usual_export.build_plan(onnx, source.spec, 16, 50))
+
+    def memory_after(loads):
+        for _ in range(loads):
+            engine = plan if given == "file" else runtime.deserialize_cuda_engine(plan.read_bytes())
+            with Generator(engine, "cuda") as generator:
+                assert_greedy(original, [7], generator.generate([7], max_new_tokens=3).token_ids)
+        del engine, generator
+        gc.collect()
+        return memory_in_use()
+
+    with closing(driver.Gpu(0)) as gpu, gpu:
+        runtime = tensorrt.library().Runtime(tensorrt.library().Logger())
+        Generator(tiny_engine, "cuda").close()
+        before, kept = memory_in_use(), memory_after(2)
+        assert kept - before < 16 * 2**20
+        assert memory_after(10) == kept
 
 
 @pytest.mark.gpu

@@ -127,7 +127,7 @@ class Loaded:
             config.cuda_graph_strategy = trt.CudaGraphStrategy.DISABLED  # we capture our own
             eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
             config.dynamic_shapes_kernel_specialization_strategy = eager
-            self._config, self._kernels = config, _runtime_cache(config, plan.kernels, gpu_uuid)
+            self._config, self._kernels = config, _runtime_cache(config, plan, gpu_uuid)
             config.set_runtime_cache(self._kernels)
         self._contexts: list[Context] = []
 
@@ -202,13 +202,17 @@ class Context:
         self._context = None
 
 
-def _runtime_cache(config: Any, kernels: bytes, gpu_uuid: str) -> Any:
-    """TensorRT-RTX never frees the kernels that it loads, so a process loads each set only once."""
-    if not kernels:
+def _runtime_cache(config: Any, plan: Plan, gpu_uuid: str) -> Any:
+    """TensorRT-RTX never frees the kernels that it loads, so a process loads each set only once.
+
+    Callers' engine objects bring no kernels, and share those that they compile.
+    """
+    if isinstance(plan.engine, bytes) and not plan.kernels:  # they will be saved with the plan
         return config.create_runtime_cache()
-    if (key := (gpu_uuid, hashlib.sha256(kernels).digest())) not in _kept_kernels:
+    if (key := (gpu_uuid, hashlib.sha256(plan.kernels).digest())) not in _kept_kernels:
         made = config.create_runtime_cache()
-        _checked(made.deserialize(kernels), "reuse its compiled kernels")
+        if plan.kernels:
+            _checked(made.deserialize(plan.kernels), "reuse its compiled kernels")
         _kept_kernels[key] = made
     return _kept_kernels[key]
 

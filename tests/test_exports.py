@@ -265,7 +265,7 @@ def plan(path, source):
 
 
 @pytest.mark.gpu
-def test_a_plan_file_and_an_engine_object(plan, original):
+def test_a_plan_file_and_an_engine_object(plan, original, capfd):
     from trtgen.runtime.cuda.driver import Gpu
 
     trt, prompt = tensorrt.library(), random_tokens(37)
@@ -277,6 +277,7 @@ def test_a_plan_file_and_an_engine_object(plan, original):
                 assert (generator.max_context, generator.max_batch) == (50, 1)
                 assert_greedy(original, prompt, generator.generate(prompt).token_ids)
         del given, engine
+    assert "2 profiles" not in "".join(capfd.readouterr())  # TensorRT warns if asked about just one
 
 
 @pytest.mark.gpu

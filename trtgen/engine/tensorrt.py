@@ -142,7 +142,8 @@ class Loaded:
         for name in engine:
             dtype = DTYPES.get(engine.get_tensor_dtype(name).name)
             on_gpu = engine.get_tensor_location(name) == trt.TensorLocation.DEVICE
-            if not (dtype and on_gpu and engine.get_tensor_format(name) == trt.TensorFormat.LINEAR):
+            formats = {engine.get_tensor_format(name, n) for n in range(len(profiles))}
+            if not (dtype and on_gpu and formats == {trt.TensorFormat.LINEAR}):
                 raise cannot_drive(f"{name} is not a plain array of a usual type in GPU memory")
             if name in profiles[0]:
                 axes = zip(*(size for profile in profiles for size in profile[name]), strict=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from trtgen.engine import tensorrt
+from trtgen.backends import tensorrt
 from trtgen.models.spec import Spec
 
 from usual_export import past_shape

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from trtgen import host
-from trtgen.engine import tensorrt
+from trtgen.backends import tensorrt
 from trtgen.runtime.devices import choose_gpu
 
 MIB = 2**20

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from trtgen.engine import tensorrt
+from trtgen.backends import tensorrt
 from trtgen.graph.builder import FLOAT32, Graph, Value
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.spec import Spec

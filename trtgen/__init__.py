@@ -3,6 +3,6 @@
 from trtgen.engine.build import build
 from trtgen.errors import DeviceError, TrtgenError
 from trtgen.generator import Generator
-from trtgen.results import Chunk, Result, Timings
+from trtgen.outputs import Chunk, Result, Timings
 
 __all__ = ["Chunk", "DeviceError", "Generator", "Result", "Timings", "TrtgenError", "build"]

@@ -1,3 +1,3 @@
-from trtgen.cli import main
+from trtgen.cli.commands import main
 
 main()

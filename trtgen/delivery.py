@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import closing
 from time import perf_counter
 
+from trtgen.outputs import Chunk
 from trtgen.pacing import Pacer
 from trtgen.reader import Reader
-from trtgen.results import Chunk
 from trtgen.runtime.pump import Pump
 from trtgen.runtime.scheduler import Scheduler
 from trtgen.runtime.turns import Turns

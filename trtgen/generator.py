@@ -17,18 +17,18 @@ from numpy.typing import NDArray
 from trtgen.delivery import Delivery
 from trtgen.engine.build import Location, open_engine
 from trtgen.engine.draft import prepare_speculation
-from trtgen.engine.export import Export, is_export
 from trtgen.engine.folder import Engine
 from trtgen.errors import ArgumentError, whole_number
+from trtgen.exports.export import Export, is_export
+from trtgen.outputs import Chunk, Result
 from trtgen.reader import Reader, not_finite
 from trtgen.reporting import traced
-from trtgen.results import Chunk, Result
 from trtgen.runtime.devices import choose_gpu, open_executor
 from trtgen.runtime.executor import Wait
-from trtgen.runtime.options import GivenOptions, Options
 from trtgen.runtime.request import Request
 from trtgen.runtime.scheduler import Scheduler
 from trtgen.runtime.turns import Turns
+from trtgen.sampling_params import GivenParams, SamplingParams
 from trtgen.text.tokenizer import Messages, Prompt, Tokenizer, is_batch, plain
 
 
@@ -89,37 +89,37 @@ class Generator:
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a str is a sequence of str
-        self, prompt: str | Sequence[int] | Messages, **options: Unpack[GivenOptions]
+        self, prompt: str | Sequence[int] | Messages, **options: Unpack[GivenParams]
     ) -> Result: ...
     @overload
     def generate(
-        self, prompt: Sequence[str | Sequence[int] | Messages], **options: Unpack[GivenOptions]
+        self, prompt: Sequence[str | Sequence[int] | Messages], **options: Unpack[GivenParams]
     ) -> list[Result]: ...
     @overload
-    def generate(self, prompt: Any, **options: Unpack[GivenOptions]) -> Any: ...
-    def generate(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Result | list[Result]:
+    def generate(self, prompt: Any, **options: Unpack[GivenParams]) -> Any: ...
+    def generate(self, prompt: Prompt, **options: Unpack[GivenParams]) -> Result | list[Result]:
         """Continue a text or token ids. A list of prompts runs as a batch and gives a list."""
         self._delivery.read_all(readers := self._readers(prompt, options))
         return _results(prompt, readers)
 
     @overload
     async def agenerate(  # type: ignore[overload-overlap]
-        self, prompt: str | Sequence[int] | Messages, **options: Unpack[GivenOptions]
+        self, prompt: str | Sequence[int] | Messages, **options: Unpack[GivenParams]
     ) -> Result: ...
     @overload
     async def agenerate(
-        self, prompt: Sequence[str | Sequence[int] | Messages], **options: Unpack[GivenOptions]
+        self, prompt: Sequence[str | Sequence[int] | Messages], **options: Unpack[GivenParams]
     ) -> list[Result]: ...
     @overload
-    async def agenerate(self, prompt: Any, **options: Unpack[GivenOptions]) -> Any: ...
+    async def agenerate(self, prompt: Any, **options: Unpack[GivenParams]) -> Any: ...
     async def agenerate(
-        self, prompt: Prompt, **options: Unpack[GivenOptions]
+        self, prompt: Prompt, **options: Unpack[GivenParams]
     ) -> Result | list[Result]:
         """`generate` for asyncio. Cancelling the task cancels the request."""
         await self._delivery.aread_all(readers := await self._areaders(prompt, options))
         return _results(prompt, readers)
 
-    def chat(self, messages: Messages, **options: Unpack[GivenOptions]) -> Result:
+    def chat(self, messages: Messages, **options: Unpack[GivenParams]) -> Result:
         """Answer a conversation, through the checkpoint's chat template."""
         if not (
             isinstance(messages, list | tuple) and messages and isinstance(messages[0], Mapping)
@@ -127,12 +127,12 @@ class Generator:
             raise ArgumentError('chat takes messages such as [{"role": "user", "content": "Hi"}].')
         return self.generate(messages, **options)
 
-    def stream(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Stream[Chunk, None, None]:
+    def stream(self, prompt: Prompt, **options: Unpack[GivenParams]) -> Stream[Chunk, None, None]:
         """Yield a chunk for each new token. Leaving the loop early cancels the request."""
         return self._delivery.stream(*self._readers(prompt, options, streamed=True))
 
     async def astream(
-        self, prompt: Prompt, **options: Unpack[GivenOptions]
+        self, prompt: Prompt, **options: Unpack[GivenParams]
     ) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio."""
         readers = await self._areaders(prompt, options, streamed=True)
@@ -152,7 +152,7 @@ class Generator:
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The logits after each token of one prompt, as float32 [tokens, vocabulary]."""
         self._turns.check_open()
-        request = Request(self._tokenizer.encode(prompt), Options(), limit=0, scoring=True)
+        request = Request(self._tokenizer.encode(prompt), SamplingParams(), limit=0, scoring=True)
         try:
             self._scheduler.submit(request)
             self._turns.wait_until(lambda: request.done)
@@ -174,19 +174,19 @@ class Generator:
         self.close()
 
     async def _areaders(
-        self, prompt: Prompt, given: GivenOptions, streamed: bool = False
+        self, prompt: Prompt, given: GivenParams, streamed: bool = False
     ) -> list[Reader]:
         """Tokenizing takes longer than a step, so it is kept out of the event loop."""
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
             return self._readers(prompt, given, streamed)
         return await asyncio.to_thread(self._readers, prompt, given, streamed)
 
-    def _readers(self, prompt: Prompt, given: GivenOptions, streamed: bool = False) -> list[Reader]:
+    def _readers(self, prompt: Prompt, given: GivenParams, streamed: bool = False) -> list[Reader]:
         started, batch = time.perf_counter(), is_batch(prompt)
         if batch and streamed:
             raise ArgumentError("A stream takes one prompt. Pass a list of prompts to generate.")
         self._turns.check_open()
-        options = Options.resolve(given, self._defaults, self._vocabulary)
+        options = SamplingParams.resolve(given, self._defaults, self._vocabulary)
         stop_ids = options.stop_token_ids | self._tokenizer.special_ids(options.stop)
         readers, seeded = [], given.get("seed") is not None
         for tokens in map(self._tokenizer.encode, plain(prompt) if batch else [prompt]):

@@ -3,8 +3,8 @@
 from itertools import pairwise
 
 from trtgen.errors import TrtgenError
+from trtgen.outputs import Chunk, FinishReason, Result, Timings
 from trtgen.reporting import traced
-from trtgen.results import Chunk, FinishReason, Result, Timings
 from trtgen.runtime.request import Request
 from trtgen.text.stream import Detokenizer, StopStrings
 from trtgen.text.tokenizer import Tokenizer

@@ -10,10 +10,11 @@ from onnx import helper
 
 from tests.checkpoints import CONFIGS, assert_greedy, save, tiny_model
 from trtgen import Generator, TrtgenError, build
-from trtgen.engine import compiler, tensorrt
+from trtgen.backends import tensorrt
+from trtgen.backends.tensorrt import Plan
+from trtgen.engine import compiler
 from trtgen.engine.folder import Engine
 from trtgen.engine.plans import PlanCache
-from trtgen.engine.tensorrt import Plan
 from trtgen.graph.attention import Attention
 from trtgen.graph.shapes import draft_shapes
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.checkpoints import assert_greedy, random_tokens, save, tiny_model
 from trtgen import Generator, build
-from trtgen.engine import tensorrt
+from trtgen.backends import tensorrt
 from trtgen.engine.folder import Engine
 from trtgen.graph.builder import DTYPES
 from trtgen.models.checkpoint import Checkpoint

@@ -11,7 +11,7 @@ from trtgen.engine.folder import Engine
 from trtgen.graph.shapes import Buckets
 from trtgen.runtime import sampling
 from trtgen.runtime.devices import open_executor
-from trtgen.runtime.options import Options
+from trtgen.sampling_params import SamplingParams
 
 MIXES = [
     {},
@@ -31,7 +31,7 @@ MIXES = [
 
 def sampler(vocabulary, prompt=(), new=(), **options):
     record = np.zeros(1, sampling.sampler_dtype(vocabulary, Buckets(1, 2)))[0]
-    sampling.start(record, Options(**{"seed": 0} | options), prompt, new)
+    sampling.start(record, SamplingParams(**{"seed": 0} | options), prompt, new)
     return record
 
 
@@ -105,7 +105,7 @@ def test_the_kernel_draws_what_numpy_draws(vocabulary, rows, tmp_path):
             options = MIXES[(first + row) % len(MIXES)] | {"seed": 2**63 + row}
             samplers.append(sampler(vocabulary, [row, 7], **options))
             executor.begin(2)
-            executor.configure(Options(**options), [row, 7], [])
+            executor.configure(SamplingParams(**options), [row, 7], [])
             executor.prefill(engine.buckets.prefills[0], [row, 7], 0)
             check(samplers[-1:], 2)
             if row < rows - 1:

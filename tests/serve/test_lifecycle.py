@@ -20,7 +20,7 @@ ASK = {"model": "model", "prompt": [5], "max_tokens": 590, "extra_body": {"ignor
 # The real command, but its steps wait while the file `hold` exists, and fail once `fail` does.
 STEERED = """
 import pathlib, sys, time
-import trtgen.cli
+import trtgen.cli.commands
 from trtgen import DeviceError
 from trtgen.runtime.scheduler import Scheduler
 
@@ -38,7 +38,7 @@ def steered(self, wait=True):
     advance(self, wait)
 
 Scheduler.advance = steered
-trtgen.cli.main()
+trtgen.cli.commands.main()
 """
 
 

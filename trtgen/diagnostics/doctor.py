@@ -17,9 +17,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from trtgen import Generator, TrtgenError, build, host
+from trtgen.backends import tensorrt
 from trtgen.child import failure, run_in_child
 from trtgen.diagnostics.profile import GET_NSYS
-from trtgen.engine import tensorrt
 from trtgen.models.catalog import describe
 from trtgen.runtime.devices import gpu_count
 

@@ -14,10 +14,10 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from trtgen import host
+from trtgen.backends import tensorrt
+from trtgen.backends.tensorrt import Loaded, Plan
 from trtgen.child import failure, run_in_child
-from trtgen.engine import tensorrt
 from trtgen.engine.signature import Size
-from trtgen.engine.tensorrt import Loaded, Plan
 from trtgen.errors import TrtgenError, whole_number
 
 MAX_WORKERS = 16

@@ -10,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from trtgen.engine import compiler, tensorrt
-from trtgen.engine.tensorrt import Plan
+from trtgen.backends import tensorrt
+from trtgen.backends.tensorrt import Plan
+from trtgen.engine import compiler
 from trtgen.reporting import in_parallel, log
 
 K = TypeVar("K")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from trtgen.engine.ort import Session
+from trtgen.backends.ort import Session
 from trtgen.engine.weights import Weights
 from trtgen.errors import TrtgenError
 from trtgen.graph.decoder import decoder_graph

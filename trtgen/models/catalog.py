@@ -12,7 +12,9 @@ MODULES = (
     *("gemma2", "gemma3", "gpt2", "gpt_bigcode", "gpt_neox", "llama"),
     *("mistral", "opt", "phi3", "qwen2", "qwen3", "starcoder2"),
 )
-FAMILIES: dict[str, Family] = {n: import_module(f"{__package__}.{n}").FAMILY for n in MODULES}
+FAMILIES: dict[str, Family] = {
+    n: import_module(f"{__package__}.families.{n}").FAMILY for n in MODULES
+}
 FAMILIES["gemma3_text"] = FAMILIES["gemma3"]
 
 

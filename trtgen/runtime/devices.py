@@ -4,10 +4,10 @@ import importlib.util
 import re
 from functools import partial
 
-from trtgen.engine import tensorrt
-from trtgen.engine.export import Export
+from trtgen.backends import tensorrt
 from trtgen.engine.folder import Engine
 from trtgen.errors import ArgumentError, TrtgenError
+from trtgen.exports.export import Export
 from trtgen.graph.builder import FLOAT32
 from trtgen.reporting import log
 from trtgen.runtime.cpu.engine import EngineNetwork

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.graph.shapes import Buckets, Shape
-from trtgen.runtime.options import Options
 from trtgen.runtime.sampling import Draw
+from trtgen.sampling_params import SamplingParams
 
 Wait = Literal["spin", "sleep"]
 
@@ -37,7 +37,7 @@ class Executor(Protocol):
         The rest of its cache is zeroed, as a mask does not hide a NaN.
         """
 
-    def configure(self, options: Options, prompt: Sequence[int], new: Sequence[int]) -> None:
+    def configure(self, options: SamplingParams, prompt: Sequence[int], new: Sequence[int]) -> None:
         """Set the entry's sampler, for the step that is launched next."""
 
     def prefill(self, shape: Shape, tokens: Sequence[int], start: int) -> None:

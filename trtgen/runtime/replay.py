@@ -11,7 +11,7 @@ from trtgen.errors import TrtgenError
 from trtgen.graph.shapes import Shape
 from trtgen.runtime import prompts
 from trtgen.runtime.executor import Executor
-from trtgen.runtime.options import Options
+from trtgen.sampling_params import SamplingParams
 
 STEPS = 4
 # On `relative_error`. These are far above rounding, and far below a plan that computes wrongly.
@@ -87,7 +87,7 @@ def _fill_rows(executor: Executor, rows: int, tokens: Sequence[int]) -> list[int
 
 def _enter(executor: Executor, tokens: Sequence[int]) -> None:
     executor.begin(len(tokens))
-    executor.configure(Options(), tokens, [])
+    executor.configure(SamplingParams(), tokens, [])
     end = 0
     while end < len(tokens):
         shape, start, end = prompts.next_chunks(executor.buckets, end, len(tokens))[0]

@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.runtime.options import Options
 from trtgen.runtime.prospects import Prospects
 from trtgen.runtime.sampling import NOT_FINITE, Draw
+from trtgen.sampling_params import SamplingParams
 
 Ending = Literal["stop", "length", "not finite"]
 
@@ -16,7 +16,7 @@ Ending = Literal["stop", "length", "not finite"]
 @dataclass(eq=False)
 class Request:
     prompt: list[int]
-    options: Options
+    options: SamplingParams
     limit: int  # of new tokens
     streamed: bool = False  # someone sees its gaps
     seeded: bool = False  # the caller chose the seed

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.graph.shapes import Buckets
-from trtgen.runtime.options import RANGES, Options
+from trtgen.sampling_params import RANGES, SamplingParams
 
 NOT_FINITE = -1  # in place of a token
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -45,7 +45,9 @@ def sampler_dtype(vocabulary: int, buckets: Buckets) -> np.dtype[np.void]:
     )
 
 
-def start(sampler: Sampler, options: Options, prompt: Sequence[int], new: Sequence[int]) -> None:
+def start(
+    sampler: Sampler, options: SamplingParams, prompt: Sequence[int], new: Sequence[int]
+) -> None:
     """Fill `sampler` for a request that has generated the tokens `new` so far."""
     for name in ("seed", "top_k", *RANGES):
         sampler[name] = getattr(options, name)

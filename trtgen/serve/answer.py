@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from trtgen.errors import DeviceError, TrtgenError
 from trtgen.reporting import log
-from trtgen.runtime.options import GivenOptions
+from trtgen.sampling_params import GivenParams
 from trtgen.serve.asks import Ask
 from trtgen.serve.errors import ApiError
 from trtgen.serve.replies import Json, Part, Reply, usage
@@ -88,7 +88,7 @@ class Answer(Response):
         )
 
     async def _generate(
-        self, reply: Reply, index: int, prompt: list[int], options: GivenOptions
+        self, reply: Reply, index: int, prompt: list[int], options: GivenParams
     ) -> None:
         waited = time.perf_counter() - self._arrived
         result = await self._service.generator.agenerate(prompt, **options)
@@ -100,7 +100,7 @@ class Answer(Response):
         self._choices[index] = reply.choice(index, Part.of_result(result))
 
     async def _stream(
-        self, reply: Reply, index: int, prompt: list[int], options: GivenOptions
+        self, reply: Reply, index: int, prompt: list[int], options: GivenParams
     ) -> None:
         before, first = self._arrived, True
         async with aclosing(self._service.generator.astream(prompt, **options)) as chunks:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from trtgen.runtime.options import MAX_LOGPROBS, GivenOptions
+from trtgen.sampling_params import MAX_LOGPROBS, GivenParams
 from trtgen.serve.errors import invalid_body
 from trtgen.text.tokenizer import Prompt
 
@@ -77,10 +77,10 @@ class Ask(Strict):
     @abstractmethod
     def prompts(self) -> list[Prompt]: ...
 
-    def options(self, max_context: int) -> GivenOptions:
-        given = {name: getattr(self, name, None) for name in GivenOptions.__annotations__}
+    def options(self, max_context: int) -> GivenParams:
+        given = {name: getattr(self, name, None) for name in GivenParams.__annotations__}
         given["temperature"] = 1 if self.temperature is None else self.temperature
-        return cast(GivenOptions, given)
+        return cast(GivenParams, given)
 
 
 class CompletionAsk(Ask):
@@ -98,7 +98,7 @@ class CompletionAsk(Ask):
         )
         return list(self.prompt) if several else [self.prompt]
 
-    def options(self, max_context: int) -> GivenOptions:
+    def options(self, max_context: int) -> GivenParams:
         limit = 16 if self.max_tokens is None else self.max_tokens
         return super().options(max_context) | {"max_new_tokens": limit}
 
@@ -152,7 +152,7 @@ class ChatAsk(Ask):
     def prompts(self) -> list[Prompt]:
         return [[message.for_template() for message in self.messages]]
 
-    def options(self, max_context: int) -> GivenOptions:
+    def options(self, max_context: int) -> GivenParams:
         limits = self.max_completion_tokens, self.max_tokens, max_context
         return super().options(max_context) | {
             "max_new_tokens": next(limit for limit in limits if limit is not None),

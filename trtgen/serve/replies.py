@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-from trtgen.results import Chunk, FinishReason, Result
+from trtgen.outputs import Chunk, FinishReason, Result
 
 Json = dict[str, Any]
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from trtgen.backends.ort import Session
 from trtgen.engine.folder import Engine
-from trtgen.engine.ort import Session
 from trtgen.graph.inputs import cache_planes, cache_shape
 from trtgen.graph.shapes import Shape
 from trtgen.runtime.cpu.network import Inputs

@@ -13,8 +13,8 @@ from trtgen.graph.shapes import PROMPT_CHUNKS, Shape
 from trtgen.runtime import sampling
 from trtgen.runtime.cpu.network import Inputs, Network
 from trtgen.runtime.cpu.proposer import Proposer
-from trtgen.runtime.options import Options
 from trtgen.runtime.sampling import Draw
+from trtgen.sampling_params import SamplingParams
 
 
 class CpuExecutor:
@@ -40,7 +40,7 @@ class CpuExecutor:
         self._move_caches(source, self._entry, cached)
         self._chunk["length"][0] = length
 
-    def configure(self, options: Options, prompt: Sequence[int], new: Sequence[int]) -> None:
+    def configure(self, options: SamplingParams, prompt: Sequence[int], new: Sequence[int]) -> None:
         sampling.start(self._samplers[self._entry], options, prompt, new)
 
     def prefill(self, shape: Shape, tokens: Sequence[int], start: int) -> None:

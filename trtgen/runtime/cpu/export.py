@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from trtgen.engine.export import Export
-from trtgen.engine.ort import open_file
+from trtgen.backends.ort import open_file
 from trtgen.engine.signature import IDS, LOGITS, MASK, POSITIONS
+from trtgen.exports.export import Export
 from trtgen.graph.shapes import Buckets, Shape
 from trtgen.runtime.cpu.network import Inputs
 

@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 from trtgen.graph.shapes import DRAFT_CHUNK, PROMPT_CHUNKS, SPECULATING_ROWS, Buckets
 from trtgen.runtime.cuda.driver import Gpu
 from trtgen.runtime.cuda.kernels import Source
-from trtgen.runtime.options import MAX_LOGPROBS
 from trtgen.runtime.prospects import LONGEST_MATCH
 from trtgen.runtime.sampling import Draw, sampler_dtype
+from trtgen.sampling_params import MAX_LOGPROBS
 
 RING = 16  # steps whose results the host can hold
 THREADS, PARTS, BINS = 1024, 16, 256

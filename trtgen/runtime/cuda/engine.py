@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
+from trtgen.backends.tensorrt import Context, Loaded, Plan
 from trtgen.engine import compiler
 from trtgen.engine.folder import Engine
 from trtgen.engine.plans import PlanCache
-from trtgen.engine.tensorrt import Context, Loaded, Plan
 from trtgen.errors import TrtgenError
 from trtgen.graph.inputs import cache_planes
 from trtgen.graph.shapes import DraftBuckets, Shape

@@ -18,8 +18,8 @@ from trtgen.runtime.cuda.driver import Gpu, call, has_happened
 from trtgen.runtime.cuda.network import Network
 from trtgen.runtime.cuda.steps import Steps
 from trtgen.runtime.executor import Wait
-from trtgen.runtime.options import Options
 from trtgen.runtime.sampling import Draw
+from trtgen.sampling_params import SamplingParams
 
 # The queue holds about this much work: enough to ride out a late host, and little to wait behind.
 QUEUE_SECONDS = 0.003
@@ -90,7 +90,7 @@ class CudaExecutor:
         with self._gpu:
             self._move_caches(source, self._entry, cached)
 
-    def configure(self, options: Options, prompt: Sequence[int], new: Sequence[int]) -> None:
+    def configure(self, options: SamplingParams, prompt: Sequence[int], new: Sequence[int]) -> None:
         buffers, place = self._buffers, self._launched % RING
         staged = buffers.sampler_ring[place : place + 1]
         sampling.start(staged[0], options, prompt, new)
@@ -196,7 +196,7 @@ class CudaExecutor:
     def _run_a_request(self) -> None:
         """A tiny one, which loads every kernel that a request needs."""
         self.begin(1)
-        self.configure(Options(), [0], [])
+        self.configure(SamplingParams(), [0], [])
         self.prefill(self.buckets.prefills[0], [0], 0)
         self.move(self._entry, 0, 1)
         self.decode(self.buckets.decodes[0], 1)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from trtgen.engine.export import Export
-from trtgen.engine.export_plan import load_export
 from trtgen.engine.signature import IDS, LOGITS, MASK, POSITIONS, Signature
 from trtgen.errors import TrtgenError
+from trtgen.exports.export import Export
+from trtgen.exports.plan import load_export
 from trtgen.graph.shapes import Buckets, Shape
 from trtgen.runtime.cuda.driver import Gpu, OutOfMemory
 from trtgen.runtime.cuda.kernels import Module, Source

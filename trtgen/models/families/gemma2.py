@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from trtgen.models import llama
+from trtgen.models.families import llama
 from trtgen.models.family import Config, refuse, sliding_fields
 from trtgen.models.rope import read_rope
 from trtgen.models.spec import Rope, Spec

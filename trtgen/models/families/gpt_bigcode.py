@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trtgen.models import gpt2
+from trtgen.models.families import gpt2
 from trtgen.models.family import Config, refuse, split_heads
 from trtgen.models.spec import Spec
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.generator import Generator
+from trtgen.outputs import Result
 from trtgen.reporting import log, progress
-from trtgen.results import Result
-from trtgen.runtime.options import GivenOptions
+from trtgen.sampling_params import GivenParams
 from trtgen.text.tokenizer import is_batch
 
 BATCHES_AT_ONCE = 8  # more keep the rows fuller, and fewer give results sooner
@@ -54,7 +54,7 @@ def _parse(number: int, line: str) -> Line:
         return Line(number, given, given)
     if len(keys := given.keys() & {"prompt", "messages"}) != 1:
         raise TrtgenError(f'Line {number} needs either "prompt" or "messages".')
-    if options := given.keys() & GivenOptions.__annotations__:
+    if options := given.keys() & GivenParams.__annotations__:
         raise TrtgenError(f"Line {number} sets {min(options)}. Give options on the command line.")
     if "messages" in keys and not isinstance(given["messages"], list):
         raise TrtgenError(f'Line {number} needs a list as its "messages".')
@@ -62,11 +62,11 @@ def _parse(number: int, line: str) -> Line:
 
 
 def complete(
-    generator: Generator, lines: list[Line], options: GivenOptions
+    generator: Generator, lines: list[Line], options: GivenParams
 ) -> Iterator[tuple[Line, Result]]:
     """Results in the order of the lines. A bad line is refused before any is run."""
     generator.stream([0], **options)  # a stream that is not read only checks its arguments
-    quiet: GivenOptions = {**options, "temperature": 0}  # else each line repeats a warning
+    quiet: GivenParams = {**options, "temperature": 0}  # else each line repeats a warning
     for line in lines:
         try:
             if is_batch(line.prompt):

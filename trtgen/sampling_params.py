@@ -21,7 +21,7 @@ RANGES = {
 }
 
 
-class GivenOptions(TypedDict, total=False):
+class GivenParams(TypedDict, total=False):
     """What callers may pass. None stands for the default. docs/api.md describes each."""
 
     max_new_tokens: int | None
@@ -41,7 +41,7 @@ class GivenOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class SamplingParams:
     max_new_tokens: int = 256
     temperature: float = 0.0
     top_k: int = 0
@@ -62,8 +62,8 @@ class Options:
     ) -> Self:
         """Explicit values win over `generation`, the checkpoint's generation config."""
         explicit = {name: value for name, value in given.items() if value is not None}
-        for name in given.keys() - GivenOptions.__annotations__:
-            near = get_close_matches(name, GivenOptions.__annotations__, 1)
+        for name in given.keys() - GivenParams.__annotations__:
+            near = get_close_matches(name, GivenParams.__annotations__, 1)
             hint = f"Did you mean {near[0]}?" if near else "docs/api.md lists the options."
             raise ArgumentError(f"There is no option {name}. {hint}")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from trtgen import Generator, TrtgenError
-from trtgen.prompt_file import complete, read_lines
+from trtgen.cli.prompt_file import complete, read_lines
 
 
 def lines_of(content, tmp_path, as_json=True):

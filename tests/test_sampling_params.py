@@ -1,10 +1,10 @@
 import pytest
 
-from trtgen.runtime.options import Options
+from trtgen.sampling_params import SamplingParams
 
 
 def resolve(generation=None, **given):
-    return Options.resolve(given, generation or {}, vocabulary=100)
+    return SamplingParams.resolve(given, generation or {}, vocabulary=100)
 
 
 def test_the_checkpoint_gives_defaults_and_explicit_values_win():

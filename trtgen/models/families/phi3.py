@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from trtgen.models import llama
+from trtgen.models.families import llama
 from trtgen.models.family import Config, refuse, sliding_fields
 from trtgen.models.rope import read_rope
 from trtgen.models.spec import Spec

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trtgen.models import llama
+from trtgen.models.families import llama
 from trtgen.models.family import Config, activation, sliding_fields, usual_fields
 from trtgen.models.rope import read_rope
 from trtgen.models.spec import Spec

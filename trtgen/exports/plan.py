@@ -4,14 +4,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from trtgen.backends.tensorrt import Loaded, Plan, Rejected
 from trtgen.engine import compiler
 from trtgen.engine.build import default_folder
-from trtgen.engine.export import Export
 from trtgen.engine.folder import PLANS
 from trtgen.engine.plans import PlanCache
 from trtgen.engine.signature import Signature, Size
-from trtgen.engine.tensorrt import Loaded, Plan, Rejected
 from trtgen.errors import TrtgenError
+from trtgen.exports.export import Export
 from trtgen.graph.shapes import Buckets
 from trtgen.reporting import log
 

@@ -12,10 +12,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tests.checkpoints import assert_greedy, logits_of, random_tokens, real, save, tiny_model
 from trtgen import Generator, TrtgenError, build
-from trtgen.engine import compiler, tensorrt
-from trtgen.engine.export import Export
-from trtgen.engine.export_plan import profiles_for
+from trtgen.backends import tensorrt
+from trtgen.engine import compiler
 from trtgen.engine.signature import Signature, Tensor
+from trtgen.exports.export import Export
+from trtgen.exports.plan import profiles_for
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.shapes import Buckets, Shape
 from trtgen.models.checkpoint import Checkpoint

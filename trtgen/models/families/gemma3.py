@@ -5,7 +5,7 @@ Of a checkpoint that also takes images, this is the text model.
 
 from dataclasses import replace
 
-from trtgen.models import gemma2, qwen3
+from trtgen.models.families import gemma2, qwen3
 from trtgen.models.family import Config, refuse
 from trtgen.models.rope import read_rope
 from trtgen.models.spec import Spec

@@ -17,15 +17,15 @@ from typer import Argument, Option
 
 import trtgen
 from trtgen import Chunk, Generator, TrtgenError
+from trtgen.cli.prompt_file import complete, read_lines, to_json
 from trtgen.diagnostics.doctor import examine
 from trtgen.diagnostics.profile import profile as record
 from trtgen.diagnostics.verify import verify as compare
 from trtgen.engine.build import open_engine
-from trtgen.prompt_file import complete, read_lines, to_json
 from trtgen.reporting import log
 from trtgen.runtime.devices import choose_gpu
 from trtgen.runtime.executor import Wait
-from trtgen.runtime.options import GivenOptions
+from trtgen.sampling_params import GivenParams
 from trtgen.serve import settings
 
 app = typer.Typer(
@@ -258,11 +258,11 @@ def _open(context: typer.Context) -> Generator:
     return Generator(**{name: value for name, value in context.params.items() if name in names})
 
 
-def _options(context: typer.Context) -> GivenOptions:
+def _options(context: typer.Context) -> GivenParams:
     """The generation options that were given on the command line."""
-    names = GivenOptions.__annotations__
+    names = GivenParams.__annotations__
     given = {name: value for name, value in context.params.items() if name in names and value != ()}
-    return GivenOptions(**given)  # type: ignore[typeddict-item, no-any-return]
+    return GivenParams(**given)  # type: ignore[typeddict-item, no-any-return]
 
 
 def _print(chunks: Iterable[Chunk]) -> str:

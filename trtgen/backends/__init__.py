@@ -1,0 +1,1 @@
+"""The only modules that import TensorRT and ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""Users' own ONNX files and TensorRT engines."""

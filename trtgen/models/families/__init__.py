@@ -1,0 +1,1 @@
+"""One file for each model family, named after its `model_type`."""

@@ -1,3 +1,6 @@
+import asyncio
+import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -6,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import VOCABULARY, edit_json, logits_of, save, tiny_model
-from trtgen import Generator, TrtgenError, build
+from trtgen import BatchError, Generator, TrtgenError, build
 from trtgen.engine.manifest import Manifest
 from trtgen.runtime.devices import gpu_count
 
@@ -122,3 +125,47 @@ assert not {"cuda.bindings", "tensorrt", "tensorrt_rtx", "transformers"} & set(s
 assert len(trtgen.Generator(sys.argv[1], "cpu").generate([5], max_new_tokens=3).token_ids) == 3
 """
     assert subprocess.run([sys.executable, "-c", script, checkpoint]).returncode == 0
+
+
+def test_a_prompt_that_fails_keeps_its_neighbours_results(device, tmp_path):
+    model = tiny_model("gpt2", tie_word_embeddings=False)
+    model.transformer.wte.weight.data[9] = 3e38  # finite, but its norm overflows
+    engine = build(save(model, tmp_path / "model"), dtype="float32", max_context=64, max_batch=2)
+    prompts = [[5, 6], [5, 9], *([n] for n in range(10, 16))]
+    with Generator(engine, device) as generator:
+        alone = [generator.generate(p, max_new_tokens=4) for p in prompts if p != prompts[1]]
+        for call in generator.generate, lambda *a, **k: asyncio.run(generator.agenerate(*a, **k)):
+            with pytest.raises(BatchError, match=r"index 1 failed.*not finite") as raised:
+                call(prompts, max_new_tokens=4)
+            results = pickle.loads(pickle.dumps(raised.value)).results
+            assert isinstance(results.pop(1), TrtgenError) and results == alone
+
+
+def test_a_stream_outlives_its_generator(tiny, tiny_engine, device):
+    async def read(chunks):
+        return [chunk async for chunk in chunks]
+
+    expected = list(tiny.stream([5], max_new_tokens=3))
+    chunks = Generator(tiny_engine, device).stream([5], max_new_tokens=3)
+    achunks = Generator(tiny_engine, device).astream([5], max_new_tokens=3)
+    assert list(chunks) == asyncio.run(read(achunks)) == expected
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_gets_an_error_and_leaves_the_device_alone(tiny_engine, device):
+    script = """
+import asyncio, os, signal, sys, pytest, trtgen
+generator = trtgen.Generator(*sys.argv[1:])
+before, stream = generator.generate([5], max_new_tokens=3), generator.stream([5])
+next(stream)
+if not os.fork():
+    signal.alarm(30)
+    for call in generator.generate, generator.logits, lambda _: list(stream):
+        pytest.raises(trtgen.TrtgenError, call, [5]).match("after fork")
+    pytest.raises(trtgen.TrtgenError, asyncio.run, generator.agenerate([5])).match("after fork")
+    sys.exit()
+assert os.wait()[1] == 0
+assert generator.generate([5], max_new_tokens=3) == before and list(stream)
+"""
+    variables = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}  # its thread hangs any child at exit
+    subprocess.run([sys.executable, "-c", script, tiny_engine, device], env=variables, check=True)

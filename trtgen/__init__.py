@@ -1,8 +1,17 @@
 """Steady, fast text generation from Hugging Face checkpoints on TensorRT engines."""
 
 from trtgen.engine.build import build
-from trtgen.errors import DeviceError, TrtgenError
+from trtgen.errors import BatchError, DeviceError, TrtgenError
 from trtgen.generator import Generator
 from trtgen.outputs import Chunk, Result, Timings
 
-__all__ = ["Chunk", "DeviceError", "Generator", "Result", "Timings", "TrtgenError", "build"]
+__all__ = [
+    "BatchError",
+    "Chunk",
+    "DeviceError",
+    "Generator",
+    "Result",
+    "Timings",
+    "TrtgenError",
+    "build",
+]

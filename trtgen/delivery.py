@@ -44,6 +44,7 @@ class Delivery:
             while not reader.finish_reason:
                 burst = burst + 1 if reader.ready() else 0
                 if not burst:
+                    self._turns.check_open()
                     await self._pump.wait_until(reader.ready)
                 elif burst % BURST == 0:
                     await asyncio.sleep(0)
@@ -88,11 +89,10 @@ class Delivery:
                     self._scheduler.submit(active[-1].request)
                 yield lambda: any(map(Reader.ready, active))
                 for reader in active:
-                    while reader.ready():
-                        reader.read()
-                    if reader.finish_reason:
+                    reader.catch_up()
+                    if reader.finished:
                         self._scheduler.cancel(reader.request)
-                active[:] = [reader for reader in active if not reader.finish_reason]
+                active[:] = [reader for reader in active if not reader.finished]
         finally:
             for reader in active:
                 self._scheduler.cancel(reader.request)

@@ -1,6 +1,9 @@
 """The errors that trtgen raises on purpose."""
 
+from collections.abc import Sequence
 from numbers import Integral
+
+from trtgen.outputs import Result
 
 
 class TrtgenError(Exception):
@@ -17,6 +20,22 @@ class PromptTooLong(ArgumentError):
 
 class DeviceError(TrtgenError):
     """The GPU or its driver failed. After most such failures, only a new process can use it."""
+
+
+class BatchError(TrtgenError):
+    """Some prompts of a list failed. `results` has a result or an error for each prompt."""
+
+    def __init__(self, results: Sequence[Result | TrtgenError]) -> None:
+        super().__init__(results)
+        self.results = list(results)
+
+    def __str__(self) -> str:
+        first, *others = (n for n, item in enumerate(self.results) if isinstance(item, TrtgenError))
+        also = f" So did those at {', '.join(map(str, others))}." if others else ""
+        return (
+            f"The prompt at index {first} failed.{also} {self.results[first]} "
+            "This error's `results` has the outcome of each prompt."
+        )
 
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:

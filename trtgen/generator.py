@@ -18,7 +18,7 @@ from trtgen.delivery import Delivery
 from trtgen.engine.build import Location, open_engine
 from trtgen.engine.draft import prepare_speculation
 from trtgen.engine.folder import Engine
-from trtgen.errors import ArgumentError, whole_number
+from trtgen.errors import ArgumentError, BatchError, whole_number
 from trtgen.exports.export import Export, is_export
 from trtgen.outputs import Chunk, Result
 from trtgen.reader import Reader, not_finite
@@ -29,7 +29,7 @@ from trtgen.runtime.request import Request
 from trtgen.runtime.scheduler import Scheduler
 from trtgen.runtime.turns import Turns
 from trtgen.sampling_params import GivenParams, SamplingParams
-from trtgen.text.tokenizer import Messages, Prompt, Tokenizer, is_batch, plain
+from trtgen.text.tokenizer import Messages, Prompt, Tokenizer, is_batch
 
 
 class Generator:
@@ -80,12 +80,13 @@ class Generator:
         executor = open_executor(model, gpu, wait, draft=draft)
         self._scheduler = Scheduler(executor, gap_budget, reuse_cache)
         self._turns = Turns(self._scheduler)
-        self._finalizer = weakref.finalize(self, self._turns.close)
         self._delivery = Delivery(self._scheduler, self._turns, gpu is not None and wait == "spin")
+        # Streams hold the delivery, so they can outlive this object.
+        self._finalizer = weakref.finalize(self._delivery, self._turns.close)
         self.device, self._vocabulary = executor.device, executor.vocabulary
         self.max_context, self.max_batch = executor.buckets.max_context, executor.buckets.max_batch
-        self._defaults = model.conventions.generation
         self._tokenizer = Tokenizer(model.conventions, self._vocabulary, self.max_context)
+        self._defaults = self._tokenizer.generation
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a str is a sequence of str
@@ -182,14 +183,12 @@ class Generator:
         return await asyncio.to_thread(self._readers, prompt, given, streamed)
 
     def _readers(self, prompt: Prompt, given: GivenParams, streamed: bool = False) -> list[Reader]:
-        started, batch = time.perf_counter(), is_batch(prompt)
-        if batch and streamed:
-            raise ArgumentError("A stream takes one prompt. Pass a list of prompts to generate.")
+        started = time.perf_counter()
         self._turns.check_open()
         options = SamplingParams.resolve(given, self._defaults, self._vocabulary)
         stop_ids = options.stop_token_ids | self._tokenizer.special_ids(options.stop)
         readers, seeded = [], given.get("seed") is not None
-        for tokens in map(self._tokenizer.encode, plain(prompt) if batch else [prompt]):
+        for tokens in [self.encode(prompt)] if streamed else self._tokenizer.encode_all(prompt):
             seed = options.seed if seeded else secrets.randbits(64)
             limit = min(options.max_new_tokens, self.max_context - len(tokens))
             own = replace(options, seed=seed, stop_token_ids=stop_ids)
@@ -199,4 +198,8 @@ class Generator:
 
 
 def _results(prompt: Prompt, readers: list[Reader]) -> Result | list[Result]:
-    return [reader.result() for reader in readers] if is_batch(prompt) else readers[0].result()
+    if not is_batch(prompt):
+        return readers[0].result()
+    if any(reader.error for reader in readers):
+        raise BatchError([reader.error or reader.result() for reader in readers])
+    return [reader.result() for reader in readers]

@@ -6,7 +6,7 @@ from trtgen.errors import TrtgenError
 from trtgen.outputs import Chunk, FinishReason, Result, Timings
 from trtgen.reporting import traced
 from trtgen.runtime.request import Request
-from trtgen.text.stream import Detokenizer, StopStrings
+from trtgen.text.stream import StopStrings
 from trtgen.text.tokenizer import Tokenizer
 
 
@@ -14,13 +14,18 @@ class Reader:
     def __init__(self, request: Request, tokenizer: Tokenizer, started: float) -> None:
         self.request = request
         self.finish_reason: FinishReason | None = None if request.limit else "length"
+        self.error: TrtgenError | None = None  # which ended it instead
         self._started = started
-        self._detokenizer = Detokenizer(tokenizer.decode, request.prompt)
+        self._detokenizer = tokenizer.detokenizer(request.prompt)
         self._stops = StopStrings(request.options.stop)
         self._texts: list[str] = []
 
+    @property
+    def finished(self) -> bool:
+        return bool(self.finish_reason or self.error)
+
     def ready(self) -> bool:
-        return not self.finish_reason and len(self._texts) < len(self.request.draws)
+        return not self.finished and len(self._texts) < len(self.request.draws)
 
     @property
     def arrival(self) -> float:
@@ -44,7 +49,17 @@ class Reader:
             text, draw.token, draw.device_time, self.finish_reason, draw.logprob, draw.top_logprobs
         )
 
+    def catch_up(self) -> None:
+        """Read all that has arrived. An error is kept, so that it stops no other request."""
+        try:
+            while self.ready():
+                self.read()
+        except TrtgenError as error:
+            self.error = error
+
     def result(self) -> Result:
+        if self.error:
+            raise self.error
         assert self.finish_reason
         draws = [draw for draw, _ in self.request.draws[: len(self._texts)]]
         arrivals = [arrival for _, arrival in self.request.draws[: len(draws)]]

@@ -12,8 +12,9 @@ from trtgen.engine.build import DEFAULT_CONTEXT, MAX_BATCH
 from trtgen.engine.signature import DYNAMIC, Profile, Signature, Tensor, cannot_drive
 from trtgen.errors import ArgumentError, TrtgenError, whole_number
 from trtgen.graph.shapes import Buckets, Shape
-from trtgen.models.conventions import conventions_of, load_tokenizer, read_configs
+from trtgen.models.conventions import conventions_of, read_configs
 from trtgen.models.source import SMALL_FILES, locate
+from trtgen.models.tokenizer import load_tokenizer
 
 SUFFIXES = (".onnx", ".engine", ".plan", ".trt")
 DEFAULT_BATCH, LONGEST_CHUNK = 4, 128

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from trtgen.errors import TrtgenError
 from trtgen.models.source import read_json
+from trtgen.models.tokenizer import load_tokenizer
 from trtgen.reporting import log
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKEN_FIELDS = ("bos_token_id", "eos_token_id")
 GENERATION_FIELDS = (
     *TOKEN_FIELDS,
@@ -33,18 +33,6 @@ class Conventions(NamedTuple):
 def read_configs(folder: Path) -> list[dict[str, Any]]:
     paths = folder / "config.json", folder / "generation_config.json"
     return [read_json(path) for path in paths if path.exists()]
-
-
-def load_tokenizer(folder: Path) -> Any:
-    """A transformers tokenizer, or None if the folder has none."""
-    if not any((folder / name).exists() for name in TOKENIZER_FILES):
-        return None
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises nothing narrower
-        raise TrtgenError(f"Cannot load the tokenizer in {folder}: {error}") from error
 
 
 def read_conventions(source: str, folder: Path) -> Conventions:

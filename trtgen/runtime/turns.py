@@ -4,6 +4,8 @@ Whoever waits for a token drives the scheduler for everyone. A single stream the
 tokens with no hand-over between threads, and a reader that is slow or gone holds nobody up.
 """
 
+import ctypes
+import os
 import threading
 from collections.abc import Callable
 
@@ -19,8 +21,10 @@ class Turns:
         self._driver: int | None = None
         self._turns = 0  # that have ended
         self.closed = self._freed = False
+        self._process = os.getpid()
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
+        self._check_process()
         try:
             while not ready():
                 if self._take_turn(ready):
@@ -48,15 +52,26 @@ class Turns:
             self._end_turn()
 
     def check_open(self) -> None:
+        self._check_process()
         if self.closed:
             raise TrtgenError("This Generator is closed.")
 
     def close(self) -> None:
         """In the middle of a step, as from a signal handler, the device is freed when that ends."""
+        if os.getpid() != self._process:  # the device is the parent's, so no destructor may run
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+            return
         with self._lock:
             self.closed = True
             self._changed.wait_for(lambda: self._driver in (None, threading.get_ident()))
             self._free_if_closed()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise TrtgenError(
+                "A Generator cannot be used after fork. Start processes with the spawn method, "
+                "and make a Generator in each."
+            )
 
     def _take_turn(self, ready: Callable[[], bool]) -> bool:
         with self._lock:

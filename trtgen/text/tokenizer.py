@@ -10,10 +10,11 @@ import tokenizers
 from trtgen.errors import ArgumentError, PromptTooLong, TrtgenError, whole_number
 from trtgen.models.conventions import Conventions
 from trtgen.reporting import traced
-from trtgen.text.stream import INCOMPLETE
+from trtgen.text.padding import is_encoding, refuse_padding, unpadded
+from trtgen.text.stream import INCOMPLETE, Detokenizer
 
 Messages = Sequence[Mapping[str, Any]]
-Prompt = str | Sequence[int] | Messages | Any  # the last stands for NumPy and torch arrays
+Prompt = str | Sequence[int] | Messages | Any  # the last stands for arrays and BatchEncoding
 
 MAX_CHARACTERS_PER_TOKEN = 256  # a text that exceeds the context even so is not tokenized
 
@@ -21,6 +22,10 @@ MAX_CHARACTERS_PER_TOKEN = 256  # a text that exceeds the context even so is not
 VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTES = {chr(byte): byte for byte in VISIBLE}
 BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted({*range(256)} - {*VISIBLE}))}
+
+
+class ChatIds(list[int]):
+    """The ids of a conversation. What follows them is a text of its own, not a continuation."""
 
 
 class Tokenizer:
@@ -41,9 +46,31 @@ class Tokenizer:
             self._backend.no_truncation()
             self._backend.no_padding()
 
+        stored = conventions.generation.get("eos_token_id", [])
+        ends = {*([stored] if isinstance(stored, int) else stored), *self._named("eos_token")}
+        # The defaults for generating, with the end tokens of both the configs and the tokenizer.
+        self.generation: dict[str, Any] = conventions.generation | {"eos_token_id": sorted(ends)}
+
+    def encode_all(self, prompt: Prompt) -> list[list[int]]:
+        """The ids of each prompt of a batch, or of a single one."""
+        if not is_batch(prompt):
+            return [self.encode(prompt)]
+        rows = list(map(plain, plain(prompt)))
+        masked = is_encoding(prompt) and prompt.get("attention_mask") is not None
+        if not masked and (self._backend or not isinstance(prompt, list | tuple)):
+            # People pad with the end token when a tokenizer has no pad token.
+            pads = self._named("pad_token") or self.generation["eos_token_id"]
+            refuse_padding(rows, [*pads, self.generation.get("pad_token_id", -1)])
+        return list(map(self.encode, rows))
+
     @traced("tokenize")
     def encode(self, prompt: Prompt) -> list[int]:
         """The ids of a text, of chat messages or of ids, checked against the engine's limits."""
+        if is_batch(prompt):
+            if is_encoding(prompt) and len(rows := plain(prompt)) == 1:
+                return self.encode(rows[0])
+            if plain(prompt):
+                raise ArgumentError("This takes one prompt. Pass a list of prompts to generate.")
         prompt = plain(prompt)
         if isinstance(prompt, str):
             tokens = self.split(prompt)
@@ -52,7 +79,7 @@ class Tokenizer:
                 f"A prompt is text, token ids or chat messages, not {prompt!r:.80}."
             )
         elif prompt and isinstance(prompt[0], Mapping):
-            tokens = self.split(self._render(prompt), add_special_tokens=False)
+            tokens = ChatIds(self.split(self._render(prompt), add_special_tokens=False))
         else:
             tokens = prompt
 
@@ -68,6 +95,10 @@ class Tokenizer:
         if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) <= last:
             return tokens
         return [whole_number("A token id", token, 0, last) for token in tokens]
+
+    def detokenizer(self, prompt: list[int]) -> Detokenizer:
+        """What gives the text of the tokens that follow `prompt`."""
+        return Detokenizer(self.decode, [] if isinstance(prompt, ChatIds) else prompt)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text without special tokens. It is empty if the engine has no tokenizer."""
@@ -107,6 +138,12 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
+    def _named(self, role: str) -> list[int]:
+        """The id of the token that has a role such as eos_token, if the model has that token."""
+        name = self._conventions.special_tokens.get(role)
+        token = self._backend.token_to_id(name) if self._backend and name else None
+        return [token] if token is not None and token < self._vocabulary else []
+
     def _render(self, messages: Messages) -> str:
         if self._conventions.chat_template is None:
             raise ArgumentError(
@@ -141,7 +178,12 @@ class Tokenizer:
 
 
 def plain(prompt: Prompt) -> Any:
-    """Arrays and tuples as new lists, and anything else as it is."""
+    """Arrays, tuples and encodings as new lists, and anything else as it is."""
+    if is_encoding(prompt):
+        ids, mask = plain(prompt["input_ids"]), plain(prompt.get("attention_mask"))
+        return ids if mask is None else unpadded(ids, mask)
+    if isinstance(prompt, ChatIds):
+        return ChatIds(prompt)
     if hasattr(prompt, "tolist"):
         return prompt.tolist()
     return list(prompt) if isinstance(prompt, list | tuple | range) else prompt

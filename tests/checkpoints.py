@@ -73,6 +73,16 @@ def with_tokenizer(folder, first_word="a"):
     return folder
 
 
+def rename_shards(folder, template):
+    index = folder / "model.safetensors.index.json"
+    files = json.loads(index.read_text())["weight_map"]
+    names = {old: template.format(n) for n, old in enumerate(sorted(set(files.values())))}
+    for old, new in names.items():
+        os.renames(folder / old, folder / new)
+    edit_json(index, weight_map={tensor: names[file] for tensor, file in files.items()})
+    return folder
+
+
 def edit_json(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, Gemma3Config, PreTrainedTokenizerFast
 
-from tests.checkpoints import edit_json, logits_of, random_tokens, save, tiny_model
+from tests.checkpoints import edit_json, logits_of, random_tokens, rename_shards, save, tiny_model
 from trtgen import Generator, TrtgenError, build
 
 
@@ -127,6 +127,33 @@ def test_a_missing_shard(tmp_path):
     next(folder.glob("model-00002-*")).unlink()
     with pytest.raises(TrtgenError, match=r"incomplete: .*model-00002.* is missing"):
         build(folder)
+
+
+def test_the_index_decides_whatever_the_shards_are_called_or_also_hold(tmp_path):
+    model = tiny_model("gpt2")
+    folder = rename_shards(save(model, tmp_path / "model", max_shard_size="200KB"), "w/{}.st")
+    stale = {name: tensor.clone() for name, tensor in tiny_model("gpt2", 1).state_dict().items()}
+    for shard in folder.glob("w/*"):
+        save_file(stale | {n: t.clone() for n, t in load_file(shard).items()}, shard)
+    assert_runs_as(folder, model)
+
+
+@pytest.mark.parametrize(
+    ("index", "message"),
+    [({"wte": "all.safetensors"}, "places wte in all.safetensors"), ([], "has no weight_map")],
+)
+def test_an_index_that_is_wrong(folder, index, message):
+    (folder / "model.safetensors").rename(folder / "all.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    with pytest.raises(TrtgenError, match=message):
+        build(folder)
+
+
+def test_weights_that_the_config_names(folder):
+    save_file(load_file(folder / "model.safetensors"), folder / "tuned.safetensors")
+    edit_tensors(folder, lambda tensors: {name: -tensors[name] for name in tensors})
+    edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
+    assert_runs_as(folder, tiny_model("gpt2"))
 
 
 @pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])

@@ -5,7 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from tests.checkpoints import save, tiny_model
-from tests.test_cli import trtgen
+from tests.cli.test_commands import trtgen
 from trtgen.engine.manifest import Manifest
 
 

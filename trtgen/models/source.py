@@ -1,61 +1,160 @@
-"""Finding a checkpoint's files, on disk or on the Hugging Face hub."""
+"""Which files make up a checkpoint, on disk or on the Hugging Face hub."""
 
-import hashlib
+import glob
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trtgen.errors import TrtgenError
+from xxhash import xxh3_128
 
-# Patterns for the hub. Code is never fetched.
-SMALL_FILES = [
-    *("config.json", "generation_config.json", "chat_template.*", "tokenizer*"),
-    *("vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+from trtgen.errors import TrtgenError
+from trtgen.models.digests import digest
+from trtgen.models.hub import fetch
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
+
+# Patterns for the files that are not weights. Code is never fetched.
+VOCABULARY_FILES = [
+    "tokenizer.*",
+    "*.model",
+    "*.tiktoken",
+    "*tekken*.json",
+    "vocab.*",
+    "merges.txt",
 ]
-SAFETENSORS = ["model*.safetensors", "model.safetensors.index.json"]
-PICKLES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
+TOKENIZER_SETTINGS = [
+    *(TOKENIZER_CONFIG, "chat_template.*", "special_tokens_map.json", "added_tokens.json")
+]
+SMALL_FILES = [CONFIG, GENERATION_CONFIG, *VOCABULARY_FILES, *TOKENIZER_SETTINGS]
+
+# In transformers' and PEFT's order: the first that exists is read.
 WEIGHT_NAMES = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
+ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether the folder holds a model, an adapter or both."""
+    return (folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists()
+
+
+def locate(model: str, patterns: Sequence[str]) -> Path:
+    """`model` is a folder, ID or ID@REVISION. From the hub, files that match are fetched."""
+    folder = Path(model).expanduser()
+    return folder.resolve() if folder.is_dir() else fetch(model, patterns)
 
 
 def locate_checkpoint(model: str) -> Path:
-    """The folder with all of a checkpoint. Its .bin files are fetched only if it has no others."""
-    folder = locate(model, SMALL_FILES + SAFETENSORS)
-    return folder if any(folder.glob(SAFETENSORS[0])) else locate(model, PICKLES)
+    """The folder with a checkpoint's own files. Only the weights that will be read are fetched."""
+    folder = locate(model, [*SMALL_FILES, ADAPTER_CONFIG])
+    if Path(model).expanduser().is_dir():
+        return folder
+
+    def fetch_files(*names: str) -> None:
+        # The commit cannot move meanwhile. With the configs, the client never finds no match.
+        commit = f"{model.partition('@')[0]}@{folder.name}"
+        fetch(commit, [CONFIG, ADAPTER_CONFIG, *map(glob.escape, names)])
+
+    for names in weight_names(folder), ADAPTER_NAMES if has_adapter(folder) else ():
+        for name in names:
+            fetch_files(name)
+            if (folder / name).exists():
+                fetch_files(*set(shard_index(folder / name).values()))
+                break
+    return folder
 
 
-def locate(model: str, patterns: list[str]) -> Path:
-    """`model` is a folder, ID or ID@REVISION. From the hub, files that match are fetched."""
-    if (folder := Path(model).expanduser()).is_dir():
-        return folder.resolve()
-    from huggingface_hub import errors, snapshot_download
+def has_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).exists()
 
-    hub_id, _, revision = model.partition("@")
-    try:
-        return Path(
-            snapshot_download(
-                hub_id, revision=revision or None, allow_patterns=patterns, ignore_patterns="*/*"
-            )
+
+def base_name(folder: Path) -> str | None:
+    """The model that an adapter is for, unless the folder holds that itself."""
+    if not has_adapter(folder) or first_of(folder, weight_names(folder)):
+        return None
+    config = read_json(folder / ADAPTER_CONFIG)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not name or not isinstance(name, str):
+        raise TrtgenError(
+            f"{folder} holds only an adapter. Name its base model in base_model_name_or_path, "
+            f"in {ADAPTER_CONFIG}."
         )
-    except errors.GatedRepoError as error:
+    if revision and not Path(name).expanduser().is_dir():
+        name = f"{name}@{revision}"
+    try:
+        if has_adapter(locate(name, [CONFIG, ADAPTER_CONFIG])):
+            raise TrtgenError(f"{name} has an adapter too. Merge that one with PEFT first.")
+    except TrtgenError as error:
         raise TrtgenError(
-            f"{hub_id} is gated. Accept its terms on its page of the Hugging Face hub, and then "
-            "run `hf auth login` or set HF_TOKEN."
+            f"Cannot use the base_model_name_or_path in {folder / ADAPTER_CONFIG}. {error}"
         ) from error
-    except (OSError, errors.HFValidationError) as error:
-        raise TrtgenError(
-            f"{model!r} is not a folder, and could not be fetched from the hub: {error}"
-        ) from error
+    return name
+
+
+def locate_base(folder: Path) -> Path:
+    """The folder with the config and the weights of the checkpoint in `folder`."""
+    name = base_name(folder)
+    return locate_checkpoint(name) if name else folder
+
+
+def weight_names(folder: Path) -> Sequence[str]:
+    config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    named = config.get("transformers_weights")
+    return [str(named)] if named else WEIGHT_NAMES
+
+
+def first_of(folder: Path, names: Sequence[str]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).exists()), None)
+
+
+def shard_index(path: Path) -> dict[str, str]:
+    """The file of each tensor if `path` is an index, and nothing if it holds tensors itself."""
+    if path.suffix != ".json":
+        return {}
+    index = read_json(path).get("weight_map")
+    if not isinstance(index, dict) or set(map(type, index.values())) != {str}:
+        raise TrtgenError(f"{path} has no weight_map from the tensors' names to their files.")
+    return index
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The one file with the weights, or the index and its shards."""
+    found = first_of(folder, weight_names(folder))
+    shards = sorted(set(shard_index(found).values())) if found else []
+    return [found, *(folder / name for name in shards)] if found else []
+
+
+def small_files(folder: Path, base: Path) -> dict[str, Path]:
+    """The configs and the tokenizer's files by name. An adapter inherits what it lacks."""
+
+    def matching(place: Path, *patterns: str) -> dict[str, Path]:
+        return {p.name: p for pattern in patterns for p in place.glob(pattern) if p.is_file()}
+
+    inherited = [GENERATION_CONFIG]
+    if not matching(folder, *VOCABULARY_FILES):
+        inherited += VOCABULARY_FILES
+        if not (folder / TOKENIZER_CONFIG).exists():
+            inherited += TOKENIZER_SETTINGS
+    return matching(base, *inherited) | matching(folder, *SMALL_FILES) | matching(base, CONFIG)
 
 
 def fingerprint(folder: Path) -> str:
-    """A value that changes when the checkpoint in `folder` is saved again."""
-    weights = SAFETENSORS if any(folder.glob(SAFETENSORS[0])) else PICKLES
-    files = sorted(path for pattern in SMALL_FILES + weights for path in folder.glob(pattern))
-    state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    return hashlib.sha256(repr(state).encode()).hexdigest()[:16]
+    """A hash of the content of all files that a build reads, also those of an adapter's base."""
+    base = locate_base(folder)
+    files = [path for _, path in sorted(small_files(folder, base).items())] + weight_files(base)
+    if has_adapter(folder):
+        files += filter(None, [folder / ADAPTER_CONFIG, first_of(folder, ADAPTER_NAMES)])
+    try:
+        contents = [(path.name, digest(path)) for path in files]
+    except FileNotFoundError as error:
+        raise TrtgenError(f"The checkpoint is incomplete: {error.filename} is missing.") from error
+    except OSError as error:
+        raise TrtgenError(f"Cannot read the checkpoint in {folder}: {error}") from error
+    return xxh3_128(repr(contents).encode()).hexdigest()
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -14,29 +14,34 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from trtgen.errors import TrtgenError
-from trtgen.models.source import WEIGHT_NAMES, read_json
+from trtgen.models.source import first_of, shard_index, weight_names
 
 Readers = dict[str, Callable[[], NDArray[Any]]]
+
+PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 
 
 def stored_tensors(folder: Path) -> Readers:
     """For each stored name, a function that reads the tensor."""
-    found = next((folder / name for name in WEIGHT_NAMES if (folder / name).exists()), None)
+    found = first_of(folder, names := weight_names(folder))
     if found is None and (export := next(folder.glob("*.onnx"), None)):
         raise TrtgenError(f"{folder} holds an export and no checkpoint. Name its file, {export}.")
     if found is None:
         raise TrtgenError(
-            f"{folder} holds no weights: none of {', '.join(WEIGHT_NAMES)}. "
+            f"{folder} holds no weights: none of {', '.join(names)}. "
             "Save the model with transformers' save_pretrained to get them."
         )
-    sharded = found.suffix == ".json"
-    names = set(read_json(found).get("weight_map", {}).values()) if sharded else {found.name}
-    readers: Readers = {}
-    for path in (folder / name for name in sorted(names)):
-        if not path.exists():
-            raise TrtgenError(f"The checkpoint is incomplete: {path} is missing.")
-        readers |= _open_bin(path) if path.suffix == ".bin" else _open_safetensors(path)
-    return readers
+    if not (index := shard_index(found)):
+        return open_tensors(found)
+    shards = {file: open_tensors(folder / file) for file in sorted(set(index.values()))}
+    for name, file in index.items():
+        if name not in shards[file]:
+            raise TrtgenError(f"{found} places {name} in {file}, which does not hold it.")
+    return {name: shards[file][name] for name, file in index.items()}
+
+
+def open_tensors(path: Path) -> Readers:
+    return _open_bin(path) if path.suffix in PICKLES else _open_safetensors(path)
 
 
 def _open_safetensors(path: Path) -> Readers:

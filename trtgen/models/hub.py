@@ -1,0 +1,44 @@
+"""Fetching a model's files from the Hugging Face hub."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trtgen.errors import TrtgenError
+
+
+def fetch(model: str, patterns: Sequence[str]) -> Path:
+    """Fetch the files of ID or ID@REVISION that match. Their folder is named after the commit."""
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        """Shows only bytes that are being downloaded, so files from the cache leave no trace."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"leave": False})  # type: ignore[no-untyped-call]
+
+        def display(self, *arguments: Any, **options: Any) -> Any:
+            return self.unit == "B" and self.total and super().display(*arguments, **options)
+
+    hub_id, _, revision = model.partition("@")
+    nested = any("/" in pattern for pattern in patterns)  # else * would reach into subfolders
+    try:
+        folder = snapshot_download(
+            hub_id,
+            revision=revision or None,
+            allow_patterns=list(patterns),
+            ignore_patterns=None if nested else "*/*",
+            tqdm_class=Bar,
+        )
+    except errors.GatedRepoError as error:
+        raise TrtgenError(
+            f"{hub_id} is gated. Accept its terms on its page of the Hugging Face hub, and then "
+            "run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except Exception as error:  # the hub's client, its HTTP library and Xet share no narrower class
+        raise TrtgenError(
+            f"{model!r} is not a folder, and could not be fetched from the hub: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    return Path(folder)

@@ -1,6 +1,14 @@
-import pytest
+import inspect
+import math
+import re
+from pathlib import Path
 
-from trtgen.sampling_params import SamplingParams
+import numpy as np
+import pytest
+from transformers import GenerationConfig, GenerationMixin
+
+from trtgen import TrtgenError
+from trtgen.sampling_params import OPTIONS, OVERRIDES, GivenParams, SamplingParams
 
 
 def resolve(generation=None, **given):
@@ -49,8 +57,76 @@ def test_only_do_sample_or_a_temperature_samples(caplog):
         ("ignore_eos", "no"),
         ("logprobs", 21),
         ("max_tokens", 5),
+        ("min_new_tokens", -1),
+        ("cache_salt", 5),
+        ("do_sample", "no"),
+        ("eos_token_id", "</s>"),
+        ("stop_token_ids", np.array(5)),
+        pytest.param("temperature", 10**400, id="too large for a float"),
+        pytest.param("logit_bias", {1: -(10**400)}, id="a bias too large for a float"),
+        pytest.param("seed", 10**5000, id="too long to print"),
     ],
 )
 def test_bad_options_are_named(name, value):
-    with pytest.raises(ValueError, match=name):
+    with pytest.raises(ValueError, match=name) as raised:
         resolve(**{name: value})
+    assert isinstance(raised.value, TrtgenError)
+
+
+def test_the_types_for_callers_and_the_docs_follow_the_declaration():
+    assert list(GivenParams.__annotations__) == [*OPTIONS, *OVERRIDES, "pad_token_id", "use_cache"]
+    for name, option in (OPTIONS | OVERRIDES).items():
+        if option.type in (int, float, bool, int | None, str | None):
+            assert GivenParams.__annotations__[name] == option.type | None
+    page = (Path(__file__).parents[1] / "docs/api.md").read_text()
+    table = page.partition("## Options")[2].partition("\n#")[0]
+    assert re.findall(r"^\| `(\w+)`", table, re.MULTILINE) == list(OPTIONS)
+
+
+def test_arguments_of_transformers_with_an_exact_meaning():
+    stored = {"temperature": 0.6, "eos_token_id": 7, "suppress_tokens": [3]}
+    assert resolve(stored, do_sample=True).temperature == 0.6
+    assert resolve({"temperature": 0}, do_sample=True).temperature == 1
+    assert resolve(stored | {"do_sample": True}, do_sample=False, temperature=2).temperature == 0
+    assert resolve(stored, eos_token_id=8).stop_token_ids == {8}
+    assert resolve(stored, eos_token_id=[8, 9], stop_token_ids=[1]).stop_token_ids == {1, 8, 9}
+    assert resolve(stored, suppress_tokens=[4]).logit_bias == {4: -math.inf}
+    assert resolve(stored, pad_token_id=7, use_cache=False, num_beams=1) == resolve(stored)
+    with pytest.raises(TrtgenError, match="needs a temperature above 0"):
+        resolve(do_sample=True, temperature=0)
+
+
+def test_no_argument_of_transformers_is_taken_for_a_typo():
+    names = {*vars(GenerationConfig()), *inspect.signature(GenerationMixin.generate).parameters}
+    names = {name for name in names - {"self", "kwargs"} if not name.startswith("_")}
+    assert resolve(**dict.fromkeys(names)) == resolve()
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("max_length", "Use max_new_tokens"),
+        ("min_length", "Use min_new_tokens"),
+        ("num_beams", "decodes greedily"),
+        ("attention_mask", "whole output as the prompt"),
+        ("temprature", "Did you mean temperature"),
+        ("sep_token_id", "The options are max_new_tokens"),
+    ],
+)
+def test_hints(name, hint):
+    with pytest.raises(TrtgenError, match=hint):
+        resolve(**{name: np.full(2, 4)})
+
+
+def test_banning_every_token_is_refused():
+    others = dict.fromkeys(range(1, 100), -math.inf)
+    assert len(resolve(logit_bias=others).logit_bias) == 99
+    for generation, given in [
+        ({}, {"logit_bias": others | {0: -math.inf}}),
+        ({"eos_token_id": 0}, {"min_new_tokens": 1}),
+        ({"eos_token_id": 0, "min_length": 5}, {}),
+        ({"suppress_tokens": [0]}, {}),
+        ({"begin_suppress_tokens": [0]}, {}),
+    ]:
+        with pytest.raises(TrtgenError, match="Every token is banned"):
+            resolve(generation, **{"logit_bias": others} | given)

@@ -26,6 +26,8 @@ MIXES = [
     {"temperature": 1, "min_p": 1},
     {"repetition_penalty": 1.5, "logit_bias": {7: 6, 8: -np.inf}},
     {"temperature": 1, "presence_penalty": -3, "frequency_penalty": 0.5, "logit_bias": {9: 9}},
+    {"logit_bias": {7: 99, 8: 50}, "banned": {7: 5, 8: 1}},
+    {"temperature": 1, "top_k": 9, "logit_bias": {7: np.inf}, "banned": {7: 10}},
 ]
 
 

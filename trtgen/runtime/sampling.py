@@ -12,11 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.graph.shapes import Buckets
-from trtgen.sampling_params import RANGES, SamplingParams
+from trtgen.sampling_params import SamplingParams
 
 NOT_FINITE = -1  # in place of a token
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 MAX_BIAS = 1e30
+BANNED = -1e35  # a score below any that a bias and the penalties can give
+PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
+FLOATS = "temperature", "top_p", "min_p", *PENALTIES
 
 Sampler = np.void  # one row's state: a record of `sampler_dtype`
 
@@ -33,13 +36,14 @@ def sampler_dtype(vocabulary: int, buckets: Buckets) -> np.dtype[np.void]:
     return np.dtype(
         [
             ("seed", "u8"),
-            *((name, "f4") for name in RANGES),
+            *((name, "f4") for name in FLOATS),
             ("top_k", "i4"),
             ("logprobs", "i4"),  # -1 for none
-            ("adjusts", "i4"),  # whether `bias` and `seen` are in use
+            ("adjusts", "i4"),  # whether the last three fields are in use
             ("history", "i4", (buckets.max_context if buckets.proposals else 1,)),  # its tokens
             ("bias", "f4", (vocabulary,)),
             ("seen", "u4", (vocabulary,)),  # twice the times generated, plus 1 if in the prompt
+            ("banned", "i4", (vocabulary,)),  # the first position at which a token may go
         ],
         align=True,
     )
@@ -49,16 +53,18 @@ def start(
     sampler: Sampler, options: SamplingParams, prompt: Sequence[int], new: Sequence[int]
 ) -> None:
     """Fill `sampler` for a request that has generated the tokens `new` so far."""
-    for name in ("seed", "top_k", *RANGES):
+    for name in ("seed", "top_k", *FLOATS):
         sampler[name] = getattr(options, name)
     sampler["logprobs"] = -1 if options.logprobs is None else options.logprobs
     history = [*prompt, *new][: len(sampler["history"])]
     sampler["history"][: len(history)] = history
     penalties = options.repetition_penalty - 1, options.presence_penalty, options.frequency_penalty
-    sampler["adjusts"] = any(penalties) or bool(options.logit_bias)
+    banned = options.banned_after(len(prompt))
+    sampler["adjusts"] = any(penalties) or bool(options.logit_bias or banned)
     if sampler["adjusts"]:
         bias, seen = sampler["bias"], sampler["seen"]
-        bias[:] = seen[:] = 0
+        bias[:] = seen[:] = sampler["banned"][:] = 0
+        sampler["banned"][list(banned)] = [min(len(prompt) + n, 2**31 - 1) for n in banned.values()]
         bias[list(options.logit_bias)] = np.clip(
             [*options.logit_bias.values()], -MAX_BIAS, MAX_BIAS
         )
@@ -70,7 +76,7 @@ def sample(sampler: Sampler, logits: NDArray[np.float32], position: int, now: fl
     """Draw the token that goes at `position`, and count it as seen."""
     if not np.isfinite(logits).all():
         return Draw(NOT_FINITE, now)
-    scores = _adjusted(sampler, logits) if sampler["adjusts"] else logits
+    scores = _adjusted(sampler, logits, position) if sampler["adjusts"] else logits
     if sampler["temperature"] > 0:
         scores = (scores.astype(np.float64) - scores.max()) / sampler["temperature"]
         noisy = scores + _gumbel(sampler["seed"], position, len(scores))
@@ -86,13 +92,14 @@ def sample(sampler: Sampler, logits: NDArray[np.float32], position: int, now: fl
     return Draw(token, now, float(logprobs[token]), {int(t): float(logprobs[t]) for t in best})
 
 
-def _adjusted(sampler: Sampler, logits: NDArray[np.float32]) -> NDArray[Any]:
+def _adjusted(sampler: Sampler, logits: NDArray[np.float32], position: int) -> NDArray[Any]:
     seen, penalty = sampler["seen"], sampler["repetition_penalty"]
     scores = logits + sampler["bias"]
     scores = np.where(seen, np.where(scores > 0, scores / penalty, scores * penalty), scores)
     count = (seen >> 1).astype(np.float32)
     charge = count * sampler["frequency_penalty"] + sampler["presence_penalty"]
-    return np.asarray(np.where(count, scores - charge, scores))
+    scores = np.where(count, scores - charge, scores)
+    return np.asarray(np.where(position < sampler["banned"], BANNED, scores))
 
 
 def _floor(sampler: Sampler, scores: NDArray[Any]) -> float:

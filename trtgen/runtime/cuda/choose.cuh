@@ -8,6 +8,7 @@ struct Sampler {
   int history[HISTORY];
   float bias[VOCABULARY];
   u32 seen[VOCABULARY];  // twice the times generated, plus 1 if in the prompt
+  int banned[VOCABULARY];  // the first position at which a token may go
 };
 
 struct Draw {
@@ -22,6 +23,7 @@ static_assert(sizeof(Sampler) == SAMPLER_BYTES && sizeof(Draw) == DRAW_BYTES &&
               sizeof(Exchange) == EXCHANGE_BYTES, "These layouts must match Python's.");
 
 constexpr u64 NOT_FINITE = ~0ull;
+constexpr float BANNED = -1e35f;          // below any score that a bias and the penalties can give
 constexpr float MASS_UNIT = 1ull << 40;   // probabilities are summed in fixed point
 constexpr float DEPTH_UNIT = 1ull << 26;  // 32 bits reach 64 nats below the best; noise spans 48
 
@@ -62,7 +64,8 @@ struct Proposed {
   int count;
 };
 
-__device__ float adjusted(const Sampler& sampler, Proposed proposed, float logit, int token) {
+__device__ float adjusted(const Sampler& sampler, Proposed proposed, float logit, int token, i64 position) {
+  if (position < sampler.banned[token]) return BANNED;
   float score = logit + sampler.bias[token];
   u32 seen = sampler.seen[token];
   for (int index = 0; index < proposed.count; index++) seen += 2 * (proposed.tokens[index] == token);
@@ -170,7 +173,8 @@ __device__ int choose(const float* __restrict__ logits, float* __restrict__ scor
   const bool adjusts = sampler.adjusts, draws = sampler.temperature > 0;
   u64 best = 0;
   FOR_EACH_TOKEN(token) {
-    float logit = logits[token], score = adjusts ? adjusted(sampler, proposed, logit, token) : logit;
+    const float logit = logits[token];
+    const float score = adjusts ? adjusted(sampler, proposed, logit, token, position) : logit;
     if (draws) scores[token] = score;
     best = max(best, isfinite(logit) && isfinite(score) ? ranked(score, token) : NOT_FINITE);
   }

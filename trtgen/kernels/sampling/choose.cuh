@@ -1,26 +1,25 @@
-// How a team chooses a token from a row of logits. sampling.py is the reference.
-// The constants in capitals that are not defined in these files come from buffers.py.
+// How a team chooses a token from a row of logits. reference.py computes the same.
+// The constants in capitals that are not defined in these files come from layout.py.
 
 struct Sampler {
-  u64 seed;
+  u32 seed[2];
   float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
   int top_k, logprobs, adjusts;
-  int history[HISTORY];
-  float bias[VOCABULARY];
-  u32 seen[VOCABULARY];  // twice the times generated, plus 1 if in the prompt
-  int banned[VOCABULARY];  // the first position at which a token may go
 };
 
-struct Draw {
+// sampler.py describes `seen`.
+struct __align__(8) Adjustment {
+  float bias;
+  int seen;
+};
+
+struct Sample {
   u64 nanoseconds;
   int token;
   float logprob;
   int top_tokens[MAX_LOGPROBS];
   float top_logprobs[MAX_LOGPROBS];
 };
-
-static_assert(sizeof(Sampler) == SAMPLER_BYTES && sizeof(Draw) == DRAW_BYTES &&
-              sizeof(Exchange) == EXCHANGE_BYTES, "These layouts must match Python's.");
 
 constexpr u64 NOT_FINITE = ~0ull;
 constexpr float BANNED = -1e35f;          // below any score that a bias and the penalties can give
@@ -58,21 +57,27 @@ __device__ float gumbel(u64 key, int token) {
   return -logf(-log1pf(-uniform));
 }
 
-// Tokens that count as generated, though the sampler has not kept them yet.
-struct Proposed {
-  const i64* tokens;
-  int count;
-};
+// A token that is generated is banned no longer.
+__device__ int counted(int seen) { return max(seen, seen & 1) + 2; }
 
-__device__ float adjusted(const Sampler& sampler, Proposed proposed, float logit, int token, i64 position) {
-  if (position < sampler.banned[token]) return BANNED;
-  float score = logit + sampler.bias[token];
-  u32 seen = sampler.seen[token];
-  for (int index = 0; index < proposed.count; index++) seen += 2 * (proposed.tokens[index] == token);
-  if (seen) score = score > 0 ? score / sampler.repetition_penalty : score * sampler.repetition_penalty;
-  if (seen >> 1) score -= (seen >> 1) * sampler.frequency_penalty + sampler.presence_penalty;
-  return score;
-}
+// A sequence's biases, bans and penalties. The drafts before `position` count as generated.
+struct Penalties {
+  const Adjustment* adjustments;
+  const int* drafts;
+  int count, position;
+
+  __device__ float apply(const Sampler& sampler, float logit, int token) const {
+    auto [bias, seen] = adjustments[token];
+    for (int index = 0; index < count; index++)
+      if (drafts[index] == token) seen = counted(seen);
+    if (position < -(seen >> 1)) return BANNED;
+    float score = logit + bias;
+    if (seen > 0 || seen & 1)
+      score = score > 0 ? score / sampler.repetition_penalty : score * sampler.repetition_penalty;
+    if (seen > 1) score -= (seen >> 1) * sampler.frequency_penalty + sampler.presence_penalty;
+    return score;
+  }
+};
 
 // How far a score lies below the best, in fixed point. The conversion saturates.
 __device__ u32 depth_of(float score) { return __float2uint_rz(-score * DEPTH_UNIT); }
@@ -122,7 +127,7 @@ __device__ u32 cutoff(Team& team, const float* scores, u32 deepest, Weigh weigh,
   return prefix;
 }
 
-__device__ int draw_token(Team& team, const Sampler& sampler, float* scores, float best, u64 position) {
+__device__ int sample_token(Team& team, const Sampler& sampler, float* scores, float best, u64 position) {
   const float temperature = sampler.temperature;
   FOR_EACH_TOKEN(token) scores[token] = (scores[token] - best) / temperature;
   u32 deepest = ~0u;
@@ -134,7 +139,8 @@ __device__ int draw_token(Team& team, const Sampler& sampler, float* scores, flo
                      [&](u64 total) { return u64(ceil(double(sampler.top_p) * total)); });
   deepest = min(deepest, depth_of(logf(sampler.min_p)));
 
-  u64 key = mix(mix(sampler.seed) + GOLDEN * position), winner = 0;
+  u64 seed = u64(sampler.seed[1]) << 32 | sampler.seed[0];
+  u64 key = mix(mix(seed) + GOLDEN * position), winner = 0;
   FOR_EACH_TOKEN(token) {
     if (depth_of(scores[token]) <= deepest)
       winner = max(winner, ranked(scores[token] + gumbel(key, token), token));
@@ -143,7 +149,7 @@ __device__ int draw_token(Team& team, const Sampler& sampler, float* scores, flo
 }
 
 // From the model's own logits, before any penalty, temperature or filter.
-__device__ void write_logprobs(Team& team, const float* logits, int count, int drawn, Draw* draw) {
+__device__ void write_logprobs(Team& team, const float* logits, int count, int chosen, Sample* sample) {
   u64 previous = ~0ull;
   float normalizer;
   for (int place = 0; place < max(count, 1); place++) {
@@ -158,32 +164,26 @@ __device__ void write_logprobs(Team& team, const float* logits, int count, int d
       FOR_EACH_TOKEN(token) mass += u64(expf(logits[token] - score_of(previous)) * MASS_UNIT);
       normalizer = score_of(previous) + logf(team.reduce(mass, Sum()) / MASS_UNIT);
     }
-    if (draw) {
-      draw->top_tokens[place] = token_of(previous);
-      draw->top_logprobs[place] = score_of(previous) - normalizer;
+    if (sample) {
+      sample->top_tokens[place] = token_of(previous);
+      sample->top_logprobs[place] = score_of(previous) - normalizer;
     }
   }
-  if (draw) draw->logprob = logits[drawn] - normalizer;
+  if (sample) sample->logprob = logits[chosen] - normalizer;
 }
 
-// The token for `position`, or -1 if a logit is not finite. It writes that into `draw` too, if any.
-__device__ int choose(const float* __restrict__ logits, float* __restrict__ scores, Exchange& exchange,
-                      const Sampler& sampler, Proposed proposed, i64 position, Draw* draw) {
-  Team team{exchange, 0};
-  const bool adjusts = sampler.adjusts, draws = sampler.temperature > 0;
+// The token for the penalties' position, or -1 if a logit is not finite.
+__device__ int choose(Team& team, const float* __restrict__ logits, float* __restrict__ scores,
+                      const Sampler& sampler, const Penalties& penalties) {
+  const bool greedy = !(sampler.temperature > 0);
   u64 best = 0;
   FOR_EACH_TOKEN(token) {
     const float logit = logits[token];
-    const float score = adjusts ? adjusted(sampler, proposed, logit, token, position) : logit;
-    if (draws) scores[token] = score;
+    const float score = sampler.adjusts ? penalties.apply(sampler, logit, token) : logit;
+    if (!greedy) scores[token] = score;
     best = max(best, isfinite(logit) && isfinite(score) ? ranked(score, token) : NOT_FINITE);
   }
   best = team.reduce(best, Max());
-
-  int token = best == NOT_FINITE ? -1 : token_of(best);
-  if (token >= 0 && draws) token = draw_token(team, sampler, scores, score_of(best), position);
-  if (token >= 0 && draw && sampler.logprobs >= 0)
-    write_logprobs(team, logits, sampler.logprobs, token, team.leader() ? draw : nullptr);
-  if (draw && team.leader()) draw->token = token;
-  return token;
+  if (best == NOT_FINITE) return -1;
+  return greedy ? token_of(best) : sample_token(team, sampler, scores, score_of(best), penalties.position);
 }

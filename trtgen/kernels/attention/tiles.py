@@ -1,0 +1,130 @@
+"""How attention's work is cut into tiles, and the kernels that a model and a GPU get for them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trtgen.graph.builder import DType
+from trtgen.kernels.compile import Target, TritonKernel
+from trtgen.kernels.span import BLOCK_SIZE, Span
+from trtgen.models.spec import Spec
+
+TILE_WORDS = 8
+MAX_CHUNKS = 32  # spans of several tokens in a step. The grids have a tile to spare for each.
+POINTERS = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32"}
+
+# Position, tokens, first token in the step, start of its block table, row of its angles.
+Tile = tuple[int, int, int, int, int]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """For one kernel. Tiles with many keys are split, so that a few sequences fill the GPU too."""
+
+    rows: int
+    columns: int  # keys in a turn of its loop
+    warps: int
+    stages: int
+    kept: int  # the rows that are no padding, as a power of two
+    parts: int  # all keys of a step are split into about this many
+    least: int  # keys that are worth a part
+
+    def words(self, tiles: list[Tile]) -> list[int]:
+        """Each part is a tile, its number, the number of parts, and where they keep results."""
+        tiles.sort(reverse=True)  # the longest start first
+        each = max(self.least, -(-sum(tile[0] for tile in tiles) // self.parts))
+        words: list[int] = []
+        partial = 0
+        for tile in tiles:
+            if tile[0] <= each:
+                words += (*tile, 0, 1, 0)
+                continue
+            parts = -(-tile[0] // each)
+            for part in range(parts):
+                words += (*tile, part, parts, partial)
+            partial += parts
+        return words
+
+
+class Work(NamedTuple):
+    decode: list[int]
+    prefill: list[int]
+
+
+class PagedAttention:
+    def __init__(self, spec: Spec, dtype: DType, target: Target) -> None:
+        self._spec, self._dtype = spec, dtype
+        self._width = max(16, _power_of_two(spec.head_dim))
+        group = spec.heads // spec.kv_heads
+        kept = _power_of_two(group)
+        # A row of 16 bits takes the tensor cores. In FP32 the products fill the registers.
+        size = self._width * (1 if dtype.itemsize == 2 else 4)
+        columns, rows = max(16, min(BLOCK_SIZE, 8192 // size)), max(16, min(128, 16384 // size))
+        rows, each = max(rows, kept), max(1, target.multiprocessors // spec.kv_heads)
+        self.decode = Tiling(max(16, kept), columns, 4, 3, kept, min(4 * each, 128), 128)
+        self.prefill = Tiling(rows, columns, 8 if rows == 128 else 4, 3, rows, min(each, 32), 512)
+        self._tokens = rows // group  # in a tile of `prefill`
+
+    def work(self, spans: Sequence[Span], long_angles: int) -> Work:
+        """Block tables lie in the order of `spans`. Long sequences have later rows of angles."""
+        decode: list[Tile] = []
+        prefill: list[Tile] = []
+        token = table = 0
+        for span in spans:
+            start, count = span.start, len(span.tokens)
+            angle = start + long_angles * span.long
+            if count == 1:
+                decode.append((start, 1, token, table, angle))
+            else:
+                for n in range(0, count, self._tokens):
+                    prefill.append(
+                        (start + n, min(self._tokens, count - n), token + n, table, angle + n)
+                    )
+            token += count
+            table += len(span.block_table)
+        return Work(self.decode.words(decode), self.prefill.words(prefill) if prefill else [])
+
+    def most_tiles(self, tokens: int, spans: int) -> tuple[int, int]:
+        """For `decode` and for `prefill`, in a step of up to so many tokens and spans."""
+        whole = tokens // self._tokens + min(tokens // 2, MAX_CHUNKS)
+        return min(tokens, spans) + self.decode.parts, whole + self.prefill.parts
+
+    def scratch_bytes(self) -> dict[str, int]:
+        """A tile is split only if it has a part's keys, so rounding at most doubles the parts."""
+        tilings, heads = (self.decode, self.prefill), self._spec.kv_heads
+        return {
+            "partials": max(2 * t.parts * heads * t.kept * (self._width + 4) * 4 for t in tilings),
+            "arrivals": max(2 * t.parts * heads * 4 for t in tilings),
+        }
+
+    def kernels(self) -> dict[str, TritonKernel]:
+        spec = self._spec
+        arrays = "qkv", "queries", "out", "keys", "values"
+        types = dict.fromkeys(arrays, POINTERS[self._dtype.name])
+        types |= {"angles": "*fp32", "partials": "*fp32", "scale": "fp32", "window": "i32"}
+        types |= dict.fromkeys(("tiles", "tables", "arrivals"), "*i32")
+
+        def kernel(name: str, tiling: Tiling) -> TritonKernel:
+            constants = {
+                "HEADS": spec.heads,
+                "KV_HEADS": spec.kv_heads,
+                "DIM": spec.head_dim,
+                "ROTARY": 2 * len(spec.rope.frequencies) if spec.rope else 0,
+                "CAP": spec.attention_cap or 0.0,
+                "BLOCK": BLOCK_SIZE,
+                "ROWS": tiling.rows,
+                "COLUMNS": tiling.columns,
+                "WIDTH": self._width,
+                "TOKENS": _power_of_two(self._tokens),
+                "KEPT": tiling.kept,
+                "MERGED": max(1, min(16, 8192 // (tiling.kept * self._width))),
+            }
+            module = f"{__package__}.paged"
+            return TritonKernel(module, name, types, constants, tiling.warps, tiling.stages)
+
+        tilings = {"decode": self.decode, "store": self.prefill, "prefill": self.prefill}
+        return {name: kernel(name, tiling) for name, tiling in tilings.items()}
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -1,0 +1,99 @@
+"""Compiling our kernels to machine code. That needs no GPU, no torch and no C compiler."""
+
+import importlib
+import importlib.util
+import json
+import tempfile
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from trtgen.errors import TrtgenError
+
+
+class Target(NamedTuple):
+    """A GPU, as far as compiled code depends on it."""
+
+    name: str
+    capability: int
+    multiprocessors: int
+    shared_bytes: int  # the most for one block
+
+
+class Binary(NamedTuple):
+    code: bytes
+    launch: bytes = b""  # JSON: what a launch of a Triton kernel must know
+
+
+class TritonKernel(NamedTuple):
+    """Of `types` and `constants`, it takes those that the function names."""
+
+    module: str
+    function: str
+    types: Mapping[str, str]
+    constants: Mapping[str, float]
+    warps: int
+    stages: int  # at most: fewer, if the shared memory does not hold them
+
+    def key(self) -> bytes:
+        found = importlib.util.find_spec(self.module)
+        assert found and found.origin
+        return f"{_version('triton', 'triton-windows')} {self}".encode() + _read(found.origin)
+
+    def build(self, target: Target) -> Binary:
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        function = getattr(importlib.import_module(self.module), self.function)
+        signature = {name: self.types.get(name, "constexpr") for name in function.arg_names}
+        constants = {name: self.constants[name] for name in signature if name not in self.types}
+        pointers = (n for n, kind in enumerate(signature.values()) if kind.startswith("*"))
+        aligned = {(n,): [["tt.divisibility", 16]] for n in pointers}
+        source = triton.compiler.ASTSource(function, signature, constants, aligned)
+        with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = folder  # the plan cache keeps the result
+            for stages in range(self.stages, 0, -1):
+                options = {"num_warps": self.warps, "num_stages": stages}
+                compiled = triton.compile(source, GPUTarget("cuda", target.capability, 32), options)
+                if (shared := compiled.metadata.shared) <= target.shared_bytes:
+                    arguments = {name: signature[name] for name in signature if name in self.types}
+                    launch = {"arguments": arguments, "threads": 32 * self.warps, "shared": shared}
+                    return Binary(compiled.asm["cubin"], json.dumps(launch).encode())
+        raise TrtgenError(
+            f"For this model, the kernel {self.function} needs {shared} bytes of shared memory, "
+            f"and the {target.name} has {target.shared_bytes}. A 16-bit dtype needs less."
+        )
+
+
+class CudaSource(NamedTuple):
+    """CUDA C++, for what Triton cannot express. The files are joined, after the constants."""
+
+    files: tuple[Path, ...]
+    constants: Mapping[str, object]
+
+    def key(self) -> bytes:
+        return _version("nvidia-cuda-nvrtc").encode() + self._text().encode()
+
+    def build(self, target: Target) -> Binary:
+        from cuda.core import Program, ProgramOptions
+
+        try:
+            options = ProgramOptions(arch=f"sm_{target.capability}", std="c++17")
+            return Binary(bytes(Program(self._text(), "c++", options).compile("cubin").code))
+        except Exception as error:  # it may not load, or not know the GPU
+            raise TrtgenError(
+                f"NVRTC failed: {error}\nRun: pip install -U 'nvidia-cuda-nvrtc>=13,<14'"
+            ) from error
+
+    def _text(self) -> str:
+        macros = [f"#define {name} {value}" for name, value in self.constants.items()]
+        return "\n".join([*macros, *(_read(path).decode() for path in self.files)])
+
+
+def _read(path: str | Path) -> bytes:
+    return Path(path).read_bytes()
+
+
+def _version(*packages: str) -> str:
+    return " ".join(d.version for name in packages for d in metadata.distributions(name=name))

@@ -1,0 +1,30 @@
+"""The records that the sampling kernels read and write, and the source with their sizes."""
+
+import struct
+from pathlib import Path
+
+from trtgen.kernels.compile import CudaSource
+from trtgen.kernels.sampling.sampler import GREEDY
+from trtgen.sampling_params import MAX_LOGPROBS
+
+THREADS, PARTS, BINS = 1024, 16, 256
+EXCHANGE_BYTES = 8 * (2 * PARTS * BINS + 1)
+
+ROW = struct.Struct(f"<5i{len(GREEDY.packed)}s")
+SAMPLE = struct.Struct(f"<Qif{MAX_LOGPROBS}i{MAX_LOGPROBS}f")
+SAMPLE_START = struct.Struct("<Qi")  # the time and the token
+
+
+def sampling_source(vocabulary: int) -> CudaSource:
+    files = (Path(__file__).with_name(name) for name in ("team.cuh", "choose.cuh", "sample.cu"))
+    constants = {
+        "VOCABULARY": vocabulary,
+        "ROW_BYTES": ROW.size,
+        "SAMPLE_BYTES": SAMPLE.size,
+        "EXCHANGE_BYTES": EXCHANGE_BYTES,
+        "MAX_LOGPROBS": MAX_LOGPROBS,
+        "THREADS": THREADS,
+        "PARTS": PARTS,
+        "BINS": BINS,
+    }
+    return CudaSource(tuple(files), constants)

@@ -1,0 +1,100 @@
+"""Choosing a token, in NumPy. The CPU executor uses this, and choose.cuh must agree with it.
+
+Each token gets Gumbel noise that depends only on the seed, the position and the token's id, and
+the best noisy score wins. That is an exact sample of the softmax, and it is the same one whatever
+the batch, the device or the order of summation.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.kernels.sampling.sampler import NOT_FINITE, Adjustments, Sample
+from trtgen.sampling_params import SamplingParams
+
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+BANNED = -1e35  # a score below any that a bias and the penalties can give
+
+
+class Penalties:
+    """One sequence's adjustments, for the whole vocabulary."""
+
+    def __init__(self, vocabulary: int, adjustments: Adjustments) -> None:
+        self._bias, self._seen = np.zeros(vocabulary, np.float32), np.zeros(vocabulary, np.int32)
+        self._bias[adjustments["token"]] = adjustments["bias"]
+        self._seen[adjustments["token"]] = adjustments["seen"]
+
+    def count(self, token: int) -> None:
+        _count(self._seen, token)
+
+    def apply(
+        self, params: SamplingParams, logits: NDArray[Any], position: int, drafts: Sequence[int]
+    ) -> NDArray[Any]:
+        """`drafts` count as generated."""
+        seen, penalty = self._seen.copy(), np.float32(params.repetition_penalty)
+        for token in drafts:
+            _count(seen, token)
+        scores, count = logits + self._bias, (seen >> 1).clip(min=0).astype(np.float32)
+        repeated = np.where(scores > 0, scores / penalty, scores * penalty)
+        scores = np.where((seen > 0) | (seen & 1), repeated, scores)
+        charge = count * params.frequency_penalty + params.presence_penalty
+        scores = np.where(count, scores - charge, scores)
+        return np.asarray(np.where(position < -(seen >> 1), BANNED, scores))
+
+
+def sample(
+    params: SamplingParams,
+    logits: NDArray[np.float32],
+    position: int,
+    penalties: Penalties | None = None,
+    drafts: Sequence[int] = (),
+) -> Sample:
+    """The token that goes at `position`."""
+    if not np.isfinite(logits).all():
+        return Sample(NOT_FINITE, time.perf_counter())
+    scores = penalties.apply(params, logits, position, drafts) if penalties else logits
+    if params.temperature > 0:
+        scores = (scores.astype(np.float64) - scores.max()) / params.temperature
+        noisy = scores + _gumbel(params.seed, position, len(scores))
+        scores = np.where(scores >= _floor(params, scores), noisy, -np.inf)
+    token = int(scores.argmax())
+    if params.logprobs is None:
+        return Sample(token, time.perf_counter())
+    logprobs = logits - np.logaddexp.reduce(logits.astype(np.float64))
+    best = {int(t): float(logprobs[t]) for t in np.argsort(-logits, stable=True)[: params.logprobs]}
+    return Sample(token, time.perf_counter(), float(logprobs[token]), best)
+
+
+def _count(seen: NDArray[np.int32], token: int) -> None:
+    """A token that is generated is banned no longer."""
+    seen[token] = max(seen[token], seen[token] & 1) + 2
+
+
+def _floor(params: SamplingParams, scores: NDArray[Any]) -> float:
+    """The lowest score that top-k, then top-p, then min-p let through. The best score is 0."""
+    kept = np.sort(scores)[::-1]
+    if 0 < params.top_k < len(kept):
+        kept = kept[kept >= kept[params.top_k - 1]]
+    if params.top_p < 1:
+        mass = np.exp(kept).cumsum()
+        kept = kept[: np.searchsorted(mass, params.top_p * mass[-1]) + 1]
+    return float(kept[np.exp(kept) >= params.min_p][-1])
+
+
+def _gumbel(seed: int, position: int, count: int) -> NDArray[np.float64]:
+    key = _mix(_mix(np.array([seed], np.uint64)) + GOLDEN * np.array([position], np.uint64))
+    bits = _mix(key + GOLDEN * np.arange(count, dtype=np.uint64))
+    # The winners come from near 0, where floats are dense, so even the rarest token has its chance.
+    uniform = np.minimum((bits | 1) * 2.0**-64, 1 - 2.0**-24)
+    return np.asarray(-np.log(-np.log1p(-uniform)))
+
+
+def _mix(x: NDArray[Any]) -> NDArray[Any]:
+    """SplitMix64's output function."""
+    x = x + GOLDEN
+    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(x ^ x >> 31)

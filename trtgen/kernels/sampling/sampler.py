@@ -1,0 +1,57 @@
+"""A request's options in the form that the sampler reads, and what it gives back."""
+
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.sampling_params import SamplingParams
+
+NOT_FINITE = -1  # in place of a token
+MAX_BIAS = 1e30
+
+# `struct Adjustment` in choose.cuh, behind its token. `seen` is 1 for a token of the prompt, plus
+# twice the times that it was generated, or minus twice the first position at which it may go.
+ADJUSTMENT = np.dtype([("token", "i4"), ("bias", "f4"), ("seen", "i4")])
+Adjustments = NDArray[np.void]
+
+
+class Sample(NamedTuple):
+    token: int
+    device_time: float  # seconds, on the clock of the device that sampled it
+    logprob: float | None = None
+    top_logprobs: dict[int, float] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Sampler:
+    params: SamplingParams
+    adjusts: bool  # whether it has biases, bans or penalties
+    packed: bytes  # `struct Sampler` in choose.cuh
+
+    @classmethod
+    def of(cls, p: SamplingParams) -> Self:
+        penalties = p.repetition_penalty, p.presence_penalty, p.frequency_penalty
+        adjusts = penalties != (1, 0, 0) or bool(p.logit_bias or p.banned or p.min_length)
+        numbers = p.temperature, p.top_p, p.min_p, *penalties
+        integers = p.top_k, -1 if p.logprobs is None else p.logprobs, adjusts
+        return cls(p, adjusts, struct.pack("<Q6f3i", p.seed, *numbers, *integers))
+
+    def adjustments(self, prompt: Sequence[int], output: Sequence[int]) -> Adjustments:
+        """For each token that has any, once the request has generated `output`."""
+        params, seen = self.params, Counter[int]()
+        if params.repetition_penalty != 1:
+            seen.update(set(prompt))
+        for token, count in params.banned_after(len(prompt)).items():
+            if count > len(output):
+                seen[token] -= 2 * min(len(prompt) + count, 2**30)
+        seen.update({token: 2 * count for token, count in Counter(output).items()})
+        biases = {t: max(-MAX_BIAS, min(bias, MAX_BIAS)) for t, bias in params.logit_bias.items()}
+        return np.array([(t, biases.get(t, 0), seen[t]) for t in {*seen, *biases}], ADJUSTMENT)
+
+
+GREEDY = Sampler.of(SamplingParams())

@@ -1,3 +1,3 @@
-from trtgen.cli.commands import main
+from trtgen.cli import main
 
 main()

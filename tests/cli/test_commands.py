@@ -1,8 +1,15 @@
+import inspect
 import json
 import subprocess
 import sys
 
+import pytest
+import typer
+
 from tests.checkpoints import ABC, HI_NEXT, NUM
+from trtgen import Generator
+from trtgen.cli import app
+from trtgen.cli.flags import LoadSettings
 from trtgen.engine.manifest import Manifest
 
 
@@ -14,6 +21,19 @@ def trtgen(*arguments, stdin=""):
 def test_generate_prints_only_the_text(gpt2_engine, device):
     done = trtgen("generate", gpt2_engine, ABC, "-n", 9, "--stop", " H", "--device", device)
     assert (done.returncode, done.stdout) == (0, " E F G\n")
+
+
+@pytest.mark.parametrize("name", ["generate", "chat", "serve", "profile"])
+def test_each_command_that_loads_takes_the_settings_of_a_generator(name):
+    flags = {flag.name for flag in typer.main.get_command(app).commands[name].params}
+    assert set(LoadSettings.__annotations__) <= flags & set(inspect.signature(Generator).parameters)
+
+
+def test_escapes_in_a_stop_string():
+    command = typer.main.get_command(app).commands["generate"]
+    stops = {r"\n": "\n", r"é\r\t": "é\r\t", r"\\n": r"\n", r"\d": r"\d", "a\\": "a\\"}
+    context = command.make_context("generate", ["engine", *(f"--stop={stop}" for stop in stops)])
+    assert context.params["stop"] == list(stops.values())
 
 
 def test_build(checkpoint, tmp_path):
@@ -45,7 +65,10 @@ def test_prompts_from_a_file_as_windows_saves_it(gpt2_engine, device, tmp_path):
     path = tmp_path / "mes données.txt"
     path.write_text(f"{ABC}\n\n  \n{NUM}\n", encoding="utf-8-sig", newline="\r\n")
     done = trtgen("generate", gpt2_engine, "--file", path, "-n", 2, "--device", device)
-    assert (done.returncode, done.stdout) == (0, " E F\n 5,\n")
+    assert (done.returncode, done.stdout) == (
+        0,
+        f"==> Line 1: '{ABC}' <==\n E F\n==> Line 4: '{NUM}' <==\n 5,\n",
+    )
     assert "Generating" in done.stderr
 
 

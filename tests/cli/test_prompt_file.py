@@ -1,47 +1,71 @@
+import json
+
 import pytest
 
-from trtgen import Generator, TrtgenError
-from trtgen.cli.prompt_file import complete, read_lines
+from trtgen import TrtgenError
+from trtgen.cli.prompt_file import read_prompts
 
 
-def lines_of(content, tmp_path, as_json=True):
-    (tmp_path / "prompts").write_bytes(content)
-    return read_lines(tmp_path / "prompts", as_json)
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, form=None):
+        (tmp_path / name).write_bytes(content)
+        return [(entry.place, entry.prompt) for entry in read_prompts(tmp_path / name, form)]
+
+    return read
 
 
-def test_only_line_ends_separate_prompts(tmp_path):
+def test_only_line_ends_separate_prompts(read):
     content = "a\u2028b \r\n\r\n\tc\x0cd\re".encode("utf-8-sig")
-    lines = lines_of(content, tmp_path, as_json=False)
-    assert [(x.number, x.prompt) for x in lines] == [(1, "a\u2028b "), (3, "\tc\x0cd"), (4, "e")]
+    assert read("a", content) == [("Line 1", "a\u2028b "), ("Line 3", "\tc\x0cd"), ("Line 4", "e")]
+
+
+def test_what_cannot_be_seen_stays_and_is_named(read, caplog):
+    prompts = ["é", "a ", "b\t", "c\xa0d", "e\u0301"]
+    assert [prompt for _, prompt in read("a", "\n".join(prompts).encode())] == prompts
+    assert [message.partition(",")[0] for message in caplog.messages] == [
+        "Line 2 (and 1 more) ends in a space or tab",
+        "Line 4 has a no-break space",
+        "Line 5 has a decomposed character",
+    ]
+
+
+def test_a_json_array(read):
+    content = json.dumps(["a\nb", [1, 2], {"id": 7, "prompt": "c"}], indent=2).replace("\n", "\r\n")
+    expected = [("Item 1", "a\nb"), ("Item 2", [1, 2]), ("Item 3", "c")]
+    assert read("A.JSON", content.encode("utf-8-sig")) == expected
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("name", "content", "message"),
     [
-        (b"\r\n \n", "holds no prompts"),
-        ("é".encode("latin-1"), "not UTF-8"),
-        ('"a"'.encode("utf-16"), "not UTF-8"),
-        ('"a"'.encode("utf-16-le"), "as UTF-16 does"),
-        (b'"a"\n\n{"prompt": }', "Line 3 is not JSON"),
-        (b'{"text": "a"}', 'Line 1 needs either "prompt" or "messages"'),
-        (b'{"messages": "a"}', "Line 1 needs a list"),
-        (b'{"prompt": "a", "seed": 1}', "Line 1 sets seed"),
+        ("a.jsonl", b"\r\n \n", "holds no prompts"),
+        ("a.txt", "é".encode("latin-1"), "not UTF-8"),
+        ("a.jsonl", '"a"'.encode("utf-16"), "not UTF-8"),
+        ("a.jsonl", '"a"'.encode("utf-16-le"), "as UTF-16 does"),
+        ("a.jsonl", b'"a"\n\n{"prompt": }', "Line 3 is not JSON"),
+        ("a.jsonl", b'{"text": "a"}', 'Line 1 needs either "prompt" or "messages"'),
+        ("a.jsonl", b'{"messages": "a"}', "Line 1 needs a list"),
+        ("a.ndjson", b'{"prompt": "a", "seed": 1}', "Line 1 sets seed"),
+        ("a.jsonl", b'[\n"a"\n]', "Pass --input-format json"),
+        ("a.json", b"[]", "holds no prompts"),
+        ("a.json", b'["a", {}]', "Item 2 needs either"),
+        ("a.json", b'{"prompts": ["a"]}', "must hold an array"),
+        ("a.json", b'"a"\n"b"\n', "line 2.*--input-format jsonl"),
+        ("a.txt", b'[\n  "a",\n  "b"\n]', "looks like JSON"),
+        ("a.txt", b'{"prompt": "a"}\n{"prompt": "b"}', "looks like JSON"),
+        ("a.txt", b'id;"Prompt"\n1;a', "header of a table"),
+        ("a.CSV", b"a\nb", r"is a CSV table.*\.txt.*\.json.*\.jsonl"),
+        ("a.tsv", b"a\tb", "is a TSV table"),
+        ("a.xlsx", b"PK\3\4\0", "is a spreadsheet"),
     ],
 )
-def test_a_bad_file_names_the_cause(content, message, tmp_path):
+def test_a_bad_file_names_the_cause(name, content, message, read):
     with pytest.raises(TrtgenError, match=message):
-        lines_of(content, tmp_path)
+        read(name, content)
 
 
-@pytest.mark.parametrize("bad", [b"[999]", b"5", b"null", b"[[1], [2]]"])
-def test_a_bad_prompt_is_refused_before_any_runs(bad, tiny_engine, tmp_path):
-    lines = lines_of(b"[1]\n" * 50 + bad, tmp_path)
-    with Generator(tiny_engine, "cpu") as generator, pytest.raises(TrtgenError, match="Line 51"):
-        next(complete(generator, lines, {}))
-
-
-def test_a_warning_about_the_options_is_not_repeated_for_each_line(tiny_engine, tmp_path, caplog):
-    lines = lines_of(b"[1]\n" * 20, tmp_path)
-    with Generator(tiny_engine, "cpu") as generator:
-        assert len(list(complete(generator, lines, {"top_p": 0.9, "max_new_tokens": 1}))) == 20
-    assert 1 <= caplog.text.count("greedy despite top_p") <= 2
+def test_text_is_taken_as_it_stands_when_asked_for_or_when_it_only_resembles_json(read):
+    assert read("a.csv", b'["a"]', "text") == [("Line 1", '["a"]')]
+    for line in "[INST] Hi", '{"name":', '"Yes"', "Write a prompt, please":
+        assert read("a.txt", line.encode()) == [("Line 1", line)]

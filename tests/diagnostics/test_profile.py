@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from rich.console import Console
 
-from tests.test_cli import trtgen
+from tests.cli.test_commands import trtgen
 from trtgen.diagnostics.profile import profile
 from trtgen.diagnostics.timeline import read_timeline
 
@@ -50,7 +50,9 @@ def test_the_arithmetic_of_a_timeline(tmp_path):
 @pytest.mark.skipif(not shutil.which("nsys"), reason="needs nsys")
 def test_nsys_sees_no_allocation_and_no_synchronous_copy(tiny_engine, tmp_path):
     report = tmp_path / "100% of it.nsys-rep"
-    timeline = profile(str(tiny_engine), "cuda", report, prompt_tokens=240, new_tokens=300, batch=2)
+    timeline = profile(
+        str(tiny_engine), {"device": "cuda"}, report, prompt_tokens=240, new_tokens=300, batch=2
+    )
     assert report.stat().st_size
     assert {"tokenize", "prefill", "launch", "wait", "detokenize"} <= set(timeline.ranges)
     assert len(timeline.steps) == len(timeline.kernels["sample"]) == 298

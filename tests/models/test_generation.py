@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
+from trtgen import Generator
 from trtgen.models.generation import read_generation
 from trtgen.sampling_params import SamplingParams
 
@@ -51,6 +52,15 @@ def test_min_new_tokens_holds_the_end_back(tiny, temperature):
         assert tiny.generate(PROMPT, min_new_tokens=count, **options).token_ids.index(9) == count
     result = tiny.generate(PROMPT, min_new_tokens=10**30, max_new_tokens=3, **options)
     assert result.finish_reason == "length"
+
+
+def test_a_ban_ends_at_the_same_token_with_speculation(tiny_engine, device):
+    options = {"logit_bias": {8: 50, 9: 99}, "eos_token_id": 9}
+    with Generator(tiny_engine, device, speculate="ngram") as generator:
+        for count in range(20, 25):
+            result = generator.generate([8] * 9, min_new_tokens=count, **options)
+            assert result.token_ids == [8] * count + [9]
+            assert result.timings.acceptance_rate
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.checkpoints import ABC, HI, HI_NEXT, NUM
-from trtgen.serve.answer import MAX_BODY
+from trtgen.serve.handler import MAX_BODY
 
 GREEDY = {"model": "model", "temperature": 0}
 
@@ -19,18 +19,18 @@ def client(server):
 
 def test_chat(client):
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
-    answer = client.chat.completions.create(messages=parts, reasoning_effort=None, **GREEDY)
-    (choice,) = answer.choices
+    response = client.chat.completions.create(messages=parts, reasoning_effort=None, **GREEDY)
+    (choice,) = response.choices
     assert (choice.message.role, choice.message.content) == ("assistant", HI_NEXT)
-    assert (choice.finish_reason, answer.object) == ("stop", "chat.completion")
-    assert (answer.usage.prompt_tokens, answer.usage.total_tokens) == (31, 41)
+    assert (choice.finish_reason, response.object) == ("stop", "chat.completion")
+    assert (response.usage.prompt_tokens, response.usage.total_tokens) == (31, 41)
     again = [*HI, choice.message.model_dump(), *HI]
     assert client.chat.completions.create(messages=again, max_completion_tokens=1, **GREEDY).choices
 
 
 def test_a_stream_has_one_ending_then_usage_then_done(server):
-    ask = GREEDY | {"messages": HI, "stream": True, "stream_options": {"include_usage": True}}
-    status, text = server.fetch("/v1/chat/completions", json.dumps(ask).encode())
+    request = GREEDY | {"messages": HI, "stream": True, "stream_options": {"include_usage": True}}
+    status, text = server.fetch("/v1/chat/completions", json.dumps(request).encode())
     *events, done, rest = (event.removeprefix("data: ") for event in text.split("\n\n"))
     *chunks, last = map(json.loads, events)
     choices = [chunk["choices"][0] for chunk in chunks]
@@ -44,21 +44,21 @@ def test_a_stream_has_one_ending_then_usage_then_done(server):
 
 
 def test_prompts_times_n_with_a_seed_streamed_or_not(client):
-    ask = {"model": "model", "prompt": ["The", [504, 2606]], "n": 2, "seed": 1, "max_tokens": 4}
-    answer, texts = client.completions.create(**ask), [""] * 4
-    for chunk in client.completions.create(stream=True, **ask):
+    request = {"model": "model", "prompt": ["The", [504, 2606]], "n": 2, "seed": 1, "max_tokens": 4}
+    response, texts = client.completions.create(**request), [""] * 4
+    for chunk in client.completions.create(stream=True, **request):
         texts[chunk.choices[0].index] += chunk.choices[0].text
-    assert [(choice.index, choice.text) for choice in answer.choices] == list(enumerate(texts))
+    assert [(choice.index, choice.text) for choice in response.choices] == list(enumerate(texts))
     assert len(set(texts)) == 4
-    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (3, 16)
+    assert (response.usage.prompt_tokens, response.usage.completion_tokens) == (3, 16)
 
 
 def test_stop_and_limits(client):
-    def ending(**ask):
-        whole = client.completions.create(prompt=NUM, **GREEDY, **ask).choices[0]
+    def ending(**request):
+        whole = client.completions.create(prompt=NUM, **GREEDY, **request).choices[0]
         parts = [
             c.choices[0]
-            for c in client.completions.create(prompt=NUM, stream=True, **GREEDY, **ask)
+            for c in client.completions.create(prompt=NUM, stream=True, **GREEDY, **request)
         ]
         assert "".join(part.text for part in parts) == whole.text
         assert [part.finish_reason for part in parts if part.finish_reason] == [whole.finish_reason]
@@ -70,9 +70,9 @@ def test_stop_and_limits(client):
 
 
 def test_logprobs(client):
-    ask = GREEDY | {"messages": HI, "logprobs": True, "top_logprobs": 2, "max_tokens": 3}
-    entries = client.chat.completions.create(**ask).choices[0].logprobs.content
-    chunks = client.chat.completions.create(stream=True, **ask)
+    request = GREEDY | {"messages": HI, "logprobs": True, "top_logprobs": 2, "max_tokens": 3}
+    entries = client.chat.completions.create(**request).choices[0].logprobs.content
+    chunks = client.chat.completions.create(stream=True, **request)
     assert [chunk.choices[0].logprobs.content[0] for chunk in chunks] == entries
     assert [bytes(entry.bytes).decode() for entry in entries] == ["Hello", "!", " How"]
     for entry in entries:
@@ -80,16 +80,20 @@ def test_logprobs(client):
         assert (best.token, best.logprob) == (entry.token, entry.logprob)
         assert second.logprob < best.logprob < 0
 
-    answer = client.completions.create(prompt=NUM, logprobs=2, max_tokens=3, **GREEDY)
-    lists = answer.choices[0].logprobs
+    response = client.completions.create(prompt=NUM, logprobs=2, max_tokens=3, **GREEDY)
+    lists = response.choices[0].logprobs
     assert (lists.tokens, lists.text_offset) == ([" ", "5", ","], [0, 1, 2])
     assert lists.token_logprobs == [max(top.values()) for top in lists.top_logprobs]
 
 
 def test_logit_bias_and_our_own_options(client):
-    ask = {"model": "model", "prompt": ABC, "max_tokens": 2}
-    assert client.completions.create(logit_bias={"504": 100}, **ask).choices[0].text == "TheThe"
-    assert client.completions.create(extra_body={"top_k": 1}, **ask).choices[0].text == " E F"
+    request = {"model": "model", "prompt": ABC, "max_tokens": 2}
+    assert client.completions.create(logit_bias={"504": 100}, **request).choices[0].text == "TheThe"
+    own = {"top_k": 1, "cache_salt": "a tenant"}
+    assert client.completions.create(extra_body=own, **request).choices[0].text == " E F"
+    ending = {"logit_bias": {"2": 100}, "extra_body": {"min_new_tokens": 1}}
+    response = client.completions.create(**ending, **request)
+    assert (response.usage.completion_tokens, response.choices[0].finish_reason) == (2, "stop")
 
 
 @pytest.mark.parametrize(
@@ -106,6 +110,9 @@ def test_logit_bias_and_our_own_options(client):
         ("completions", {"prompt": None}, "prompt"),
         ("completions", {"temperature": 2.5}, "temperature"),
         ("completions", {"top_p": 2, "stream": True}, "top_p"),
+        ("completions", {"min_new_tokens": -1}, "min_new_tokens: .* 0"),
+        ("completions", {"cache_salt": 5}, "cache_salt"),
+        ("completions", {"max_new_tokens": 5}, "max_new_tokens is not supported"),
         ("completions", {"max_tokens": "5"}, "max_tokens"),
         ("completions", {"stop": list("abcde")}, "stop: .* at most 4"),
         ("completions", {"stream_options": {"include_usage": True}}, "needs stream"),
@@ -124,9 +131,9 @@ def test_logit_bias_and_our_own_options(client):
     ],
 )
 def test_what_cannot_be_done_is_a_400_that_names_it(client, route, fields, words):
-    ask = GREEDY | ({"messages": HI} if "chat" in route else {"prompt": ABC}) | fields
+    request = GREEDY | ({"messages": HI} if "chat" in route else {"prompt": ABC}) | fields
     with pytest.raises(openai.BadRequestError, match=words) as raised:
-        client.post(f"/{route}", body=ask, cast_to=object)
+        client.post(f"/{route}", body=request, cast_to=object)
     assert raised.value.type == "invalid_request_error"
     assert (raised.value.code == "context_length_exceeded") == ("1025" in words)
 

@@ -15,12 +15,12 @@ import pytest
 
 from tests.serve.conftest import KEY, eventually, serving
 
-ASK = {"model": "model", "prompt": [5], "max_tokens": 590, "extra_body": {"ignore_eos": True}}
+REQUEST = {"model": "model", "prompt": [5], "max_tokens": 590, "extra_body": {"ignore_eos": True}}
 
 # The real command, but its steps wait while the file `hold` exists, and fail once `fail` does.
 STEERED = """
 import pathlib, sys, time
-import trtgen.cli.commands
+import trtgen.cli
 from trtgen import DeviceError
 from trtgen.runtime.scheduler import Scheduler
 
@@ -38,7 +38,7 @@ def steered(self, wait=True):
     advance(self, wait)
 
 Scheduler.advance = steered
-trtgen.cli.commands.main()
+trtgen.cli.main()
 """
 
 
@@ -52,7 +52,7 @@ def small(tiny_engine, device, tmp_path):
 
 def test_a_full_queue_refuses_and_disconnects_free_it(small, tmp_path):
     client, address = small.client(), urlsplit(small.url)
-    next(stream := client.completions.create(stream=True, **ASK))
+    next(stream := client.completions.create(stream=True, **REQUEST))
     (tmp_path / "hold").touch()
     waiting = []
     for streamed in (True, False):
@@ -63,20 +63,22 @@ def test_a_full_queue_refuses_and_disconnects_free_it(small, tmp_path):
         waiting[-1].sendall((request + body).encode())
     eventually(lambda: small.metric("open_choices") == 5)
     with pytest.raises(openai.RateLimitError, match="queue is full"):
-        client.completions.create(**ASK)
+        client.completions.create(**REQUEST)
     with pytest.raises(openai.BadRequestError, match="at most 5"):
-        client.completions.create(n=6, **ASK)
+        client.completions.create(n=6, **REQUEST)
 
     for connection in (stream, *waiting):
         connection.close()
     eventually(lambda: small.metric("requests_total", ending="cancelled") == 3)
     (tmp_path / "hold").unlink()
-    assert client.completions.create(n=5, **ASK | {"max_tokens": 2}).usage.completion_tokens == 10
+    assert (
+        client.completions.create(n=5, **REQUEST | {"max_tokens": 2}).usage.completion_tokens == 10
+    )
     assert small.metric("open_choices") == 0 and "Traceback" not in small.log.read_text()
 
 
 def test_sigterm_lets_running_requests_finish(small):
-    next(stream := small.client().completions.create(stream=True, **ASK))
+    next(stream := small.client().completions.create(stream=True, **REQUEST))
     small.process.terminate()
     assert [chunk.choices[0].finish_reason for chunk in stream] == [None] * 588 + ["length"]
     assert small.process.wait(60) == 0
@@ -99,10 +101,10 @@ def test_an_idle_connection_stays_open_and_does_not_delay_shutdown(tiny_engine, 
 
 def test_after_a_fatal_error_every_request_ends_and_health_fails(small, tmp_path):
     client = small.client()
-    next(stream := client.completions.create(stream=True, **ASK))
+    next(stream := client.completions.create(stream=True, **REQUEST))
     (tmp_path / "hold").touch()
     with ThreadPoolExecutor(4) as pool:
-        others = [pool.submit(client.completions.create, stream=n < 2, **ASK) for n in range(4)]
+        others = [pool.submit(client.completions.create, stream=n < 2, **REQUEST) for n in range(4)]
         eventually(lambda: small.metric("open_choices") == 5)
         assert small.fetch("/health")[0] == 200
         (tmp_path / "fail").touch()
@@ -113,7 +115,7 @@ def test_after_a_fatal_error_every_request_ends_and_health_fails(small, tmp_path
                 list(other.result())
     assert small.fetch("/health")[0] == 503
     with pytest.raises(openai.InternalServerError, match="must be restarted"):
-        client.completions.create(**ASK)
+        client.completions.create(**REQUEST)
 
 
 def test_a_taken_port_or_an_empty_key_is_refused_before_loading():
@@ -131,7 +133,7 @@ def test_a_server_that_speculates_streams_the_same_tokens(tiny_engine, tiny, dev
     options = {"logit_bias": {7: 9, 8: 9}, "temperature": 1, "seed": 1, "logprobs": 0}
     expected = tiny.generate([5], max_new_tokens=80, **options).logprobs
     with serving(tiny_engine, device, tmp_path, "--speculate", "ngram") as server:
-        ask = {"model": "model", "prompt": [5], "max_tokens": 80, "stream": True}
-        chunks = server.client().completions.create(**ask, **options)
+        request = {"model": "model", "prompt": [5], "max_tokens": 80, "stream": True}
+        chunks = server.client().completions.create(**request, **options)
         logprobs = [p for chunk in chunks for p in chunk.choices[0].logprobs.token_logprobs]
     assert logprobs == pytest.approx(expected, abs=1e-3)

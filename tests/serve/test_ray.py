@@ -16,7 +16,7 @@ import yaml
 
 from tests.serve.conftest import KEY, Server, eventually
 
-ASK = {"model": "model", "prompt": [5], "temperature": 0, "extra_body": {"ignore_eos": True}}
+REQUEST = {"model": "model", "prompt": [5], "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 # What `serve run` does, on a Ray that stays on the loopback interface.
 DEPLOY = """
@@ -64,7 +64,7 @@ def test_a_replica_that_dies_under_load_hangs_nothing_and_is_replaced(cluster):
     client = cluster.client()
 
     def count(tokens):
-        return client.completions.create(max_tokens=tokens, **ASK).usage.completion_tokens
+        return client.completions.create(max_tokens=tokens, **REQUEST).usage.completion_tokens
 
     def both_serve():
         """Each replica has metrics of its own, so two different times of birth show two."""
@@ -77,7 +77,7 @@ def test_a_replica_that_dies_under_load_hangs_nothing_and_is_replaced(cluster):
     def keep_streaming():
         while not stop.is_set():
             try:
-                stream = client.completions.create(max_tokens=590, stream=True, **ASK)
+                stream = client.completions.create(max_tokens=590, stream=True, **REQUEST)
                 endings.append([chunk.choices[0].finish_reason for chunk in stream][-1])
             except Exception as error:
                 endings.append("hang" if "Timeout" in type(error).__name__ else "error")

@@ -1,30 +1,70 @@
-"""Many prompts from a file or standard input, one on each line."""
+"""Reading many prompts from a file or standard input."""
 
 import json
+import math
 import re
 import sys
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from trtgen.errors import ArgumentError, TrtgenError
-from trtgen.generator import Generator
-from trtgen.outputs import Result
-from trtgen.reporting import log, progress
+from trtgen.errors import TrtgenError
+from trtgen.reporting import log
 from trtgen.sampling_params import GivenParams
-from trtgen.text.tokenizer import is_batch
 
-BATCHES_AT_ONCE = 8  # more keep the rows fuller, and fewer give results sooner
+Format = Literal["text", "json", "jsonl"]
+
+FORMATS: dict[str, Format] = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+TABLES = {
+    ".csv": "a CSV table",
+    **dict.fromkeys((".tsv", ".tab"), "a TSV table"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers"), "a spreadsheet"),
+    **dict.fromkeys((".parquet", ".arrow", ".feather"), "a table"),
+}
+TABLE_HEADER = re.compile(r'(^|[,;\t])"?prompts?"?([,;\t]|$)', re.IGNORECASE)
+SAVE_AS = (
+    "Save the prompts as text with one on each line (.txt), as a JSON array (.json) "
+    "or as JSON Lines (.jsonl)."
+)
+OR_TEXT = "If each line is a prompt as it stands, pass --input-format text."
+LOOKALIKES: dict[str, Callable[[str], bool]] = {
+    "ends in a space or tab": lambda text: text.endswith((" ", "\t")),
+    "has a no-break space": lambda text: "\xa0" in text,
+    "has a decomposed character": lambda text: not unicodedata.is_normalized("NFC", text),
+}
 
 
-class Line(NamedTuple):
-    number: int
-    given: Any  # the line's text or JSON value
+class Entry(NamedTuple):
+    place: str  # such as "Line 3"
+    given: Any  # its text or JSON value
     prompt: Any
 
 
-def read_lines(path: Path | None, as_json: bool) -> list[Line]:
-    name = path or "Standard input"
+def read_prompts(path: Path | None, form: Format | None = None) -> list[Entry]:
+    """Without `form`, the file's extension decides."""
+    name, extension = str(path or "Standard input"), path.suffix.lower() if path else ""
+    if not form and extension in TABLES:
+        raise TrtgenError(f"{name} is {TABLES[extension]}, which trtgen does not read. {SAVE_AS}")
+    text, form = _read(path, name), form or FORMATS.get(extension)
+    lines = {f"Line {n}": line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if form == "json" and lines:
+        entries = [_entry(f"Item {n}", item) for n, item in enumerate(_array(text, name), 1)]
+    elif form == "jsonl":
+        if len(lines) > 1 and _is_structure(text):
+            raise TrtgenError(f"{name} is one JSON value on many lines. Pass --input-format json.")
+        entries = [_entry(place, _parse(line, place)) for place, line in lines.items()]
+    else:
+        entries = [Entry(place, line, line) for place, line in lines.items()]
+    if not entries:
+        raise TrtgenError(f"{name} holds no prompts.")
+    if not form:
+        _check_plain(text, entries[0].given, name)
+    _note_lookalikes(entries)
+    return entries
+
+
+def _read(path: Path | None, name: str) -> str:
     try:
         text = (path.read_bytes() if path else sys.stdin.buffer.read()).decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -33,53 +73,63 @@ def read_lines(path: Path | None, as_json: bool) -> list[Line]:
         raise TrtgenError(f"Cannot read {name}: {error}") from error
     if "\0" in text:
         raise TrtgenError(f"{name} holds zero bytes, as UTF-16 does. Save it as UTF-8.")
-    lines = [
-        _parse(number, line) if as_json else Line(number, line, line)
-        for number, line in enumerate(re.split(r"\r\n?|\n", text), 1)
-        if line.strip()
-    ]
-    if not lines:
-        raise TrtgenError(f"{name} holds no prompts.")
-    if not as_json and lines[0].given.startswith('{"'):
-        log.warning(f"{name} is read as plain text. For JSON Lines, pass --input-format jsonl.")
-    return lines
+    return re.sub(r"\r\n?", "\n", text)
 
 
-def _parse(number: int, line: str) -> Line:
+def _check_plain(text: str, first_line: str, name: str) -> None:
+    """JSON or a table that came through a pipe or under another name must not run as raw lines."""
+    if _is_structure(text) or _is_structure(first_line):
+        raise TrtgenError(f"{name} looks like JSON. Pass --input-format json or jsonl. {OR_TEXT}")
+    if TABLE_HEADER.search(first_line):
+        raise TrtgenError(f"{name} starts with the header of a table. {SAVE_AS} {OR_TEXT}")
+
+
+def _note_lookalikes(entries: list[Entry]) -> None:
+    """Editors add these unseen, and a model gets other tokens for them. They may also be meant."""
+    for words, found in LOOKALIKES.items():
+        if places := [e.place for e in entries if isinstance(e.prompt, str) and found(e.prompt)]:
+            others = f" (and {len(places) - 1} more)" if places[1:] else ""
+            log.warning(f"{places[0]}{others} {words}, which stays in the prompt.")
+
+
+def _is_structure(text: str) -> bool:
     try:
-        given = json.loads(line)
+        return isinstance(_parse(text, "It"), list | dict)
+    except TrtgenError:
+        return False
+
+
+def _parse(text: str, place: str) -> Any:
+    """The output repeats these values, and JSON has no NaN or Infinity, so they become null."""
+
+    def finite(number: str) -> float | None:
+        return float(number) if math.isfinite(float(number)) else None
+
+    try:
+        return json.loads(text, parse_float=finite, parse_constant=finite)
     except (ValueError, RecursionError) as error:
-        raise TrtgenError(f"Line {number} is not JSON: {getattr(error, 'msg', error)}.") from error
+        reason = error if "\n" in text else getattr(error, "msg", error)
+        raise TrtgenError(f"{place} is not JSON: {reason}.") from error
+
+
+def _array(text: str, name: str) -> list[Any]:
+    hint = "For JSON Lines, pass --input-format jsonl."
+    try:
+        items = _parse(text, name)
+    except TrtgenError as error:
+        raise TrtgenError(f"{error} {hint}") from error
+    if not isinstance(items, list):
+        raise TrtgenError(f'{name} must hold an array of prompts, such as ["A", "B"]. {hint}')
+    return items
+
+
+def _entry(place: str, given: Any) -> Entry:
     if not isinstance(given, dict):
-        return Line(number, given, given)
+        return Entry(place, given, given)
     if len(keys := given.keys() & {"prompt", "messages"}) != 1:
-        raise TrtgenError(f'Line {number} needs either "prompt" or "messages".')
+        raise TrtgenError(f'{place} needs either "prompt" or "messages".')
     if options := given.keys() & GivenParams.__annotations__:
-        raise TrtgenError(f"Line {number} sets {min(options)}. Give options on the command line.")
+        raise TrtgenError(f"{place} sets {min(options)}. Give options on the command line.")
     if "messages" in keys and not isinstance(given["messages"], list):
-        raise TrtgenError(f'Line {number} needs a list as its "messages".')
-    return Line(number, given, given[keys.pop()])
-
-
-def complete(
-    generator: Generator, lines: list[Line], options: GivenParams
-) -> Iterator[tuple[Line, Result]]:
-    """Results in the order of the lines. A bad line is refused before any is run."""
-    generator.stream([0], **options)  # a stream that is not read only checks its arguments
-    quiet: GivenParams = {**options, "temperature": 0}  # else each line repeats a warning
-    for line in lines:
-        try:
-            if is_batch(line.prompt):
-                raise ArgumentError("It must hold one prompt, and not a list of them.")
-            generator.stream(line.prompt, **quiet)
-        except TrtgenError as error:
-            raise ArgumentError(f"Line {line.number}: {error}") from error
-    size = BATCHES_AT_ONCE * generator.max_batch
-    groups = ([line.prompt for line in lines[n : n + size]] for n in range(0, len(lines), size))
-    results = (result for group in groups for result in generator.generate(group, **options))
-    yield from progress(zip(lines, results, strict=True), "Generating", len(lines))
-
-
-def to_json(given: Any, result: Result) -> str:
-    fields = ("text", "finish_reason", "prompt_tokens", "token_ids")
-    return json.dumps({"input": given} | {name: getattr(result, name) for name in fields})
+        raise TrtgenError(f'{place} needs a list as its "messages".')
+    return Entry(place, given, given[keys.pop()])

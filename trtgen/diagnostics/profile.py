@@ -1,9 +1,12 @@
 """Recording a generation with Nsight Systems."""
 
+import json
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from trtgen import Generator
 from trtgen.child import failure, run_in_child
@@ -23,9 +26,15 @@ FLAGS = (
 
 
 def profile(
-    location: str, device: str, report: Path, prompt_tokens: int, new_tokens: int, batch: int
+    location: str,
+    settings: Mapping[str, Any],
+    report: Path,
+    prompt_tokens: int,
+    new_tokens: int,
+    batch: int,
 ) -> Timeline:
-    """Record one warm generation into `report`, and read it back."""
+    """Record one warm generation into `report`, and read it back. `settings` are Generator's."""
+    device = settings.get("device", "auto")
     if not (nsys := shutil.which("nsys")):
         raise TrtgenError(GET_NSYS)
     if choose_gpu("cuda" if device == "auto" else device) is None:
@@ -34,7 +43,7 @@ def profile(
         raise ArgumentError(f"The report's name must end in .nsys-rep, and {report} does not.")
     if report.exists():
         raise TrtgenError(f"{report} exists. Remove it, or name another report with --output.")
-    with Generator(location, device) as generator:  # any plans are built outside the profiler
+    with Generator(location, **settings) as generator:  # any plans are built outside the profiler
         limit = generator.max_context
     sizes = (
         whole_number("--prompt-tokens", prompt_tokens, 1, limit - 3),
@@ -45,7 +54,9 @@ def profile(
     with tempfile.TemporaryDirectory() as folder:
         recorded, database = Path(folder, "report.nsys-rep"), Path(folder, "report.sqlite")
         under = [nsys, "profile", *FLAGS, f"--output={recorded}"]
-        child = run_in_child(_generate, location, device, *map(str, sizes), under=under)
+        child = run_in_child(
+            _generate, location, json.dumps(settings), *map(str, sizes), under=under
+        )
         if child.returncode or not recorded.exists():
             said = child.stdout.decode(errors="replace")[-1000:]
             raise TrtgenError(f"nsys wrote no report. {failure(child)}\n{said}")
@@ -59,15 +70,15 @@ def profile(
         return read_timeline(database)
 
 
-def _generate(location: str, device: str, *sizes: str) -> None:
+def _generate(location: str, settings: str, *sizes: str) -> None:
     from cuda.bindings import driver as cu
 
     from trtgen.runtime.cuda.driver import Gpu, call
 
     prompt_tokens, new_tokens, batch = map(int, sizes)
     prompts = [[0] * prompt_tokens] * batch
-    generator = Generator(location, device, reuse_cache=False)
-    with generator, Gpu(choose_gpu(device) or 0):
+    generator = Generator(location, reuse_cache=False, **json.loads(settings))
+    with generator, Gpu(choose_gpu(generator.device) or 0):
         generator.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)
         call(cu.cuProfilerStart)
         generator.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)

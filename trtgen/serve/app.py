@@ -7,10 +7,10 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from trtgen.serve.answer import Answer
-from trtgen.serve.asks import ChatAsk, CompletionAsk
 from trtgen.serve.errors import ApiError
-from trtgen.serve.replies import ChatCompletion, Completion, Json
+from trtgen.serve.handler import RequestHandler
+from trtgen.serve.requests import ChatRequest, CompletionRequest
+from trtgen.serve.responses import ChatResponse, CompletionResponse, Json
 from trtgen.serve.service import Service
 
 
@@ -34,11 +34,11 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
 
     @guarded.post("/v1/completions")
     async def complete() -> Response:
-        return Answer(service, CompletionAsk, Completion)
+        return RequestHandler(service, CompletionRequest, CompletionResponse)
 
     @guarded.post("/v1/chat/completions")
     async def chat() -> Response:
-        return Answer(service, ChatAsk, ChatCompletion)
+        return RequestHandler(service, ChatRequest, ChatResponse)
 
     @guarded.get("/v1/models")
     async def list_models() -> Json:

@@ -14,9 +14,9 @@ from starlette.types import Receive, Scope, Send
 from trtgen.errors import DeviceError, TrtgenError
 from trtgen.reporting import log
 from trtgen.sampling_params import GivenParams
-from trtgen.serve.asks import Ask
 from trtgen.serve.errors import ApiError
-from trtgen.serve.replies import Json, Part, Reply, usage
+from trtgen.serve.requests import RequestBody
+from trtgen.serve.responses import Json, Part, ResponseBody, usage
 from trtgen.serve.service import Service
 
 T = TypeVar("T")
@@ -29,24 +29,26 @@ EVENT_HEADERS = [
 ]
 
 
-class Answer(Response):
+class RequestHandler(Response):
     """The status is sent with the first token, so that an error before that has its own."""
 
-    def __init__(self, service: Service, ask: type[Ask], reply: type[Reply]) -> None:
+    def __init__(
+        self, service: Service, request: type[RequestBody], response: type[ResponseBody]
+    ) -> None:
         super().__init__()
         self._service, self._metrics = service, service.metrics
-        self._ask_type, self._reply_type = ask, reply
+        self._request_type, self._response_type = request, response
         self._arrived, self._streaming, self._new_tokens = time.perf_counter(), False, 0
         self._starting = asyncio.Lock()
-        self._choices: dict[int, Json] = {}  # of an answer that is not streamed
+        self._choices: dict[int, Json] = {}  # of a response that is not streamed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, ending = send, "cancelled"
         try:
-            ask = self._ask_type.parse(await _body(Request(scope, receive)))
-            self._service.check_model(ask.model)
-            with self._service.admitted(ask.choices):
-                last = await _while_connected(self._run(ask), receive)
+            request = self._request_type.parse(await _body(Request(scope, receive)))
+            self._service.check_model(request.model)
+            with self._service.admitted(request.choices):
+                last = await _while_connected(self._run(request), receive)
             ending = "finished"
         except ClientDisconnect:
             return
@@ -62,33 +64,35 @@ class Answer(Response):
         else:
             await last(scope, receive, send)
 
-    async def _run(self, ask: Ask) -> bytes | Response:
+    async def _run(self, request: RequestBody) -> bytes | Response:
         """Returns the end of the stream, or the whole response."""
-        generator, n = self._service.generator, ask.n or 1
-        prompts = await asyncio.to_thread(list, map(generator.encode, ask.prompts))
+        generator, n = self._service.generator, request.n or 1
+        prompts = await asyncio.to_thread(list, map(generator.encode, request.prompts))
         self._metrics.tokens.labels("prompt").inc(prompt_tokens := sum(map(len, prompts)))
-        reply = self._reply_type(ask.model, bool(ask.stream), self._service.token_bytes)
-        if with_usage := bool(ask.stream_options and ask.stream_options.include_usage):
-            reply.head["usage"] = None
+        response = self._response_type(
+            request.model, bool(request.stream), self._service.token_bytes
+        )
+        if with_usage := bool(request.stream_options and request.stream_options.include_usage):
+            response.head["usage"] = None
 
-        options = ask.options(generator.max_context)
-        choice = self._stream if ask.stream else self._generate
+        options = request.options(generator.max_context)
+        choice = self._stream if request.stream else self._generate
         async with asyncio.TaskGroup() as group:
-            for index in range(ask.choices):
-                own = options | {"seed": None if ask.seed is None else ask.seed + index % n}
-                group.create_task(choice(reply, index, prompts[index // n], own))
+            for index in range(request.choices):
+                own = options | {"seed": None if request.seed is None else request.seed + index % n}
+                group.create_task(choice(response, index, prompts[index // n], own))
                 await asyncio.sleep(0)  # starting many at once would hold up other streams
         counts = usage(prompt_tokens, self._new_tokens)
-        if ask.stream:
-            closing = _event(reply.head | {"choices": []} | counts) if with_usage else b""
+        if request.stream:
+            closing = _event(response.head | {"choices": []} | counts) if with_usage else b""
             return closing + b"data: [DONE]\n\n"
-        choices = [self._choices[index] for index in range(ask.choices)]
+        choices = [self._choices[index] for index in range(request.choices)]
         return Response(
-            to_json(reply.head | {"choices": choices} | counts), media_type="application/json"
+            to_json(response.head | {"choices": choices} | counts), media_type="application/json"
         )
 
     async def _generate(
-        self, reply: Reply, index: int, prompt: list[int], options: GivenParams
+        self, response: ResponseBody, index: int, prompt: list[int], options: GivenParams
     ) -> None:
         waited = time.perf_counter() - self._arrived
         result = await self._service.generator.agenerate(prompt, **options)
@@ -97,10 +101,10 @@ class Answer(Response):
             self._metrics.first_tokens.observe(waited + result.timings.time_to_first_token)
         for gap in result.timings.gaps:
             self._metrics.gaps.observe(gap)
-        self._choices[index] = reply.choice(index, Part.of_result(result))
+        self._choices[index] = response.choice(index, Part.of_result(result))
 
     async def _stream(
-        self, reply: Reply, index: int, prompt: list[int], options: GivenParams
+        self, response: ResponseBody, index: int, prompt: list[int], options: GivenParams
     ) -> None:
         before, first = self._arrived, True
         async with aclosing(self._service.generator.astream(prompt, **options)) as chunks:
@@ -109,11 +113,11 @@ class Answer(Response):
                 (self._metrics.first_tokens if first else self._metrics.gaps).observe(now - before)
                 before, first = now, False
                 self._new_tokens += 1
-                await self._emit(reply, index, Part.of_chunk(chunk))
+                await self._emit(response, index, Part.of_chunk(chunk))
         if first:  # there was no room for a token
-            await self._emit(reply, index, Part("", "length", None))
+            await self._emit(response, index, Part("", "length", None))
 
-    async def _emit(self, reply: Reply, index: int, part: Part) -> None:
+    async def _emit(self, response: ResponseBody, index: int, part: Part) -> None:
         if not self._streaming:
             async with self._starting:
                 if not self._streaming:
@@ -121,7 +125,7 @@ class Answer(Response):
                         {"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS}
                     )
                     self._streaming = True
-        event = _event(reply.head | {"choices": [reply.choice(index, part)]})
+        event = _event(response.head | {"choices": [response.choice(index, part)]})
         await self._send({"type": "http.response.body", "body": event, "more_body": True})
 
     def _noted(self, error: BaseException) -> ApiError:

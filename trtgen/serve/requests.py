@@ -4,9 +4,9 @@ from abc import abstractmethod
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
-from trtgen.sampling_params import MAX_LOGPROBS, GivenParams
+from trtgen.sampling_params import MAX_LOGPROBS, OPTIONS, GivenParams
 from trtgen.serve.errors import invalid_body
 from trtgen.text.tokenizer import Prompt
 
@@ -32,7 +32,16 @@ class StreamOptions(Strict):
     include_obfuscation: Literal[False] | None = None
 
 
-class Ask(Strict):
+# Every option is a field under its own name, but `max_new_tokens` is OpenAI's `max_tokens`.
+OPTION_FIELDS: dict[str, Any] = {
+    name: (GivenParams.__annotations__[name], Field(None, ge=option.low, le=option.high))
+    for name, option in OPTIONS.items()
+    if name != "max_new_tokens"
+}
+Options = create_model("Options", __base__=Strict, **OPTION_FIELDS)
+
+
+class RequestBody(Options):  # type: ignore[misc, valid-type]
     model: str
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     stream: bool | None = None
@@ -40,24 +49,19 @@ class Ask(Strict):
     max_tokens: Count | None = None
     user: str | None = None
 
+    # These options have narrower limits here: OpenAI's, or ones that keep a request small.
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: Annotated[dict[int, Bias], Field(max_length=MAX_LISTED_TOKENS)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
-    # These are not OpenAI's.
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
     stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_LISTED_TOKENS)] | None = None
-    ignore_eos: bool | None = None
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            return cls.model_validate_json(body)
+            return cast(Self, cls.model_validate_json(body))
         except ValidationError as invalid:
             raise invalid_body(invalid) from None
 
@@ -78,12 +82,12 @@ class Ask(Strict):
     def prompts(self) -> list[Prompt]: ...
 
     def options(self, max_context: int) -> GivenParams:
-        given = {name: getattr(self, name, None) for name in GivenParams.__annotations__}
+        given = {name: getattr(self, name) for name in OPTION_FIELDS}
         given["temperature"] = 1 if self.temperature is None else self.temperature
         return cast(GivenParams, given)
 
 
-class CompletionAsk(Ask):
+class CompletionRequest(RequestBody):
     prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
     logprobs: Logprobs | None = None
     # Only the values that change nothing.
@@ -111,7 +115,7 @@ class TextPart(Strict):
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)]
-    # Clients send an answer back as they got it.
+    # Clients send a message back as they got it.
     tool_calls: Nothing = None
     annotations: Nothing = None
 
@@ -125,7 +129,7 @@ class TextFormat(Strict):
     type: Literal["text"]
 
 
-class ChatAsk(Ask):
+class ChatRequest(RequestBody):
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None

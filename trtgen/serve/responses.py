@@ -1,4 +1,4 @@
-"""Answers in the two formats of OpenAI's API."""
+"""Responses in the two formats of OpenAI's API."""
 
 import time
 import uuid
@@ -36,9 +36,9 @@ class Part(NamedTuple):
         return cls(result.text, result.finish_reason, list(scored))
 
 
-class Reply(ABC):
+class ResponseBody(ABC):
     prefix: str
-    objects: tuple[str, str]  # of a whole answer, and of an event
+    objects: tuple[str, str]  # of a whole response, and of an event
 
     def __init__(self, model: str, streamed: bool, token_bytes: Callable[[int], bytes]) -> None:
         self.streamed, self.token_bytes = streamed, token_bytes
@@ -60,7 +60,7 @@ class Reply(ABC):
     def content(self, index: int, part: Part) -> Json: ...
 
 
-class Completion(Reply):
+class CompletionResponse(ResponseBody):
     prefix, objects = "cmpl", ("text_completion", "text_completion")
 
     def content(self, index: int, part: Part) -> Json:
@@ -79,7 +79,7 @@ class Completion(Reply):
         return {"text": part.text, "logprobs": lists}
 
 
-class ChatCompletion(Reply):
+class ChatResponse(ResponseBody):
     prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def content(self, index: int, part: Part) -> Json:

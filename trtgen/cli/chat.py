@@ -1,0 +1,42 @@
+"""`trtgen chat`: a conversation in the terminal."""
+
+import sys
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from trtgen.cli.flags import LoadSettings, Model
+from trtgen.cli.output import print_stream
+from trtgen.generator import Generator
+from trtgen.reporting import log
+from trtgen.sampling_params import GivenParams
+
+
+def chat(
+    engine: Model,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    *,
+    settings: LoadSettings,
+    options: GivenParams,
+) -> None:
+    """Chat with a model. /clear forgets the conversation, Ctrl-C drops an answer, Ctrl-D leaves."""
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    messages = opening
+    with Generator(engine, **settings) as generator:
+        generator.stream([*opening, {"role": "user", "content": ""}], **options)  # only checks them
+        while True:
+            typer.echo("> ", nl=False, err=True)
+            if not (line := sys.stdin.readline()):
+                return
+            if line.strip() == "/clear":
+                messages = opening
+            elif line.strip():
+                asked = [*messages, {"role": "user", "content": line.strip()}]
+                try:
+                    answer = print_stream(generator.stream(asked, **options))
+                    messages = [*asked, {"role": "assistant", "content": answer}]
+                except KeyboardInterrupt:
+                    print()
+                except ValueError as error:
+                    log.error(f"{error} /clear starts a new conversation.")

@@ -1,0 +1,65 @@
+"""`trtgen verify`, `doctor` and `profile`."""
+
+import json
+import time
+from pathlib import Path
+from typing import Annotated
+
+import rich
+import typer
+from rich.markup import escape
+from rich.table import Table
+from typer import Argument, Option
+
+from trtgen.cli.flags import Device, LoadSettings, Model
+from trtgen.diagnostics.doctor import examine
+from trtgen.diagnostics.profile import profile as record
+from trtgen.diagnostics.verify import verify as compare
+from trtgen.engine.build import open_engine
+from trtgen.reporting import log
+from trtgen.runtime.devices import choose_gpu
+
+
+def verify(
+    engine: Annotated[str, Argument(help="An engine folder, a checkpoint folder or a hub id.")],
+    device: Device = "auto",
+    tokens: Annotated[int, Option(help="The length of the text, up to max_context.")] = 1024,
+    checkpoint: Annotated[str | None, Option(help="The checkpoint, if it has moved.")] = None,
+) -> None:
+    """Compare an engine's logits with those of transformers in FP32."""
+    gpu = choose_gpu(device)
+    report = compare(open_engine(engine), gpu, tokens, checkpoint)
+    rich.print(report)
+    raise typer.Exit(0 if report.passed else 1)
+
+
+def doctor(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False) -> None:
+    """Check that the install works."""
+    findings = list(examine())
+    if as_json:
+        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+    else:
+        table = Table(box=None, show_header=False)
+        for check, status, detail, cure in findings:
+            table.add_row(status, check, escape(f"{detail}\nCure: {cure}" if cure else detail))
+        rich.print(table)
+    raise typer.Exit(1 if any(finding.status == "error" for finding in findings) else 0)
+
+
+def profile(
+    engine: Model,
+    output: Annotated[
+        Path | None, Option(help="The report. Default: trtgen-TIME.nsys-rep.")
+    ] = None,
+    prompt_tokens: Annotated[int, Option(help="The length of each prompt.")] = 128,
+    max_new_tokens: Annotated[
+        int, Option("--max-new-tokens", "-n", help="Tokens to record.")
+    ] = 128,
+    batch: Annotated[int, Option(help="The number of prompts.")] = 1,
+    *,
+    settings: LoadSettings,
+) -> None:
+    """Record a warm generation with nsys, and show where a token's time goes."""
+    report = output or Path(time.strftime("trtgen-%Y%m%d-%H%M%S.nsys-rep"))
+    rich.print(record(engine, settings, report, prompt_tokens, max_new_tokens, batch))
+    log.info(f"The report is {report}. Open it with nsys-ui.")

@@ -1,0 +1,43 @@
+"""`trtgen serve`: the HTTP server."""
+
+from typing import Annotated
+
+from typer import Option
+
+from trtgen.cli.flags import LoadSettings, Model
+from trtgen.errors import TrtgenError
+from trtgen.generator import Generator
+from trtgen.serve import settings as serving
+
+
+def serve(
+    engine: Model,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(help=f"Clients must send it. Default: ${serving.KEY_VARIABLE}.")
+    ] = None,
+    name: Annotated[
+        str | None, Option(help="What clients call the model. Default: ENGINE.")
+    ] = None,
+    max_queue: Annotated[
+        int, Option(min=0, help="How many choices may wait for a place in the batch.")
+    ] = serving.MAX_QUEUE,
+    gap_budget: Annotated[
+        float | None, Option(help="Seconds that new prompts may add to a gap. Default: one step.")
+    ] = None,
+    reuse_cache: Annotated[bool, Option(help="Skip what earlier prompts share.")] = True,
+    *,
+    settings: LoadSettings,
+) -> None:
+    """Serve OpenAI's API for completions and chat."""
+    try:
+        from trtgen.serve import server
+    except ImportError as error:
+        raise TrtgenError(f"{error}. Run: pip install 'trtgen[serve]'") from error
+    key = serving.api_key(api_key)
+    with (
+        server.reserve(host, port) as listener,
+        Generator(engine, gap_budget=gap_budget, reuse_cache=reuse_cache, **settings) as generator,
+    ):
+        server.run(generator, name or engine, max_queue, listener, key)

@@ -1,7 +1,7 @@
 """Running a graph on the CPU with ONNX Runtime, on arrays that the caller owns."""
 
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,45 +9,33 @@ import onnx
 from numpy.typing import NDArray
 
 from trtgen.errors import TrtgenError
-from trtgen.graph.inputs import UPDATED
 
 
 class Session:
-    def __init__(self, graph: onnx.ModelProto, once: bool = False) -> None:
-        """A session that runs `once` has working memory of its own, which is freed with it."""
+    def __init__(self, graph: onnx.ModelProto) -> None:
         onnxruntime = _library()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         # Run the nodes as written. Else all weights are widened to FP32 before the first is used.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-        options.add_session_config_entry("session.use_env_allocators", "0" if once else "1")
-        options.enable_cpu_mem_arena = not once
         options.enable_mem_pattern = False
-        # Each shape has a session, and the idle ones must not compete with the one that runs.
+        # Each piece has a session, and the idle ones must not compete with the one that runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(
             graph.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
-        self._graph = graph.graph
-        self._binding = self._session.io_binding()
-        self._arrays: Mapping[str, NDArray[Any]] = {}
+        self._inputs, self._outputs = list(graph.graph.input), list(graph.graph.output)
 
-    def bind(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        """Bind every input and output to the start of the array of its name."""
-        self._arrays = arrays  # they must outlive the binding
-        for tensors, bind in (
-            (self._graph.input, self._binding.bind_input),
-            (self._graph.output, self._binding.bind_output),
-        ):
+    def bind(self, address_of: Callable[[str], int], tokens: int) -> Callable[[], None]:
+        """A function that runs the graph in that memory. A dynamic axis is `tokens` long."""
+        binding = self._session.io_binding()
+        for tensors, bind in (self._inputs, binding.bind_input), (self._outputs, binding.bind_output):
             for tensor in tensors:
                 kind = tensor.type.tensor_type
-                shape = [dim.dim_value for dim in kind.shape.dim]
-                address = arrays[tensor.name.removesuffix(UPDATED)].ctypes.data
-                bind(tensor.name, "cpu", 0, kind.elem_type, shape, address)
-
-    def run(self) -> None:
-        self._session.run_with_iobinding(self._binding)
+                shape = [dim.dim_value or tokens for dim in kind.shape.dim]
+                bind(tensor.name, "cpu", 0, kind.elem_type, shape, address_of(tensor.name))
+        return partial(self._session.run_with_iobinding, binding)
 
 
 def open_file(path: Path) -> Callable[[dict[str, NDArray[Any]]], dict[str, NDArray[Any]]]:

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtgen.engine.signature import DYNAMIC, Profile, Size, Tensor, cannot_drive
+from trtgen.backends.tensors import DYNAMIC, Profile, Size, Tensor
 from trtgen.errors import TrtgenError
-from trtgen.graph.inputs import UPDATED
 from trtgen.reporting import log
 
 FLAVOURS = ("tensorrt", "tensorrt_rtx")  # in order of preference
 CURE = (
-    "Run `trtgen doctor` to check the install against the GPU. If memory ran out, build with a "
-    'lower max_context or max_batch. device="cpu" works without TensorRT.'
+    "Run `trtgen doctor` to check the install against the GPU. If memory ran out, free some, "
+    'or lower max_batch. device="cpu" works without TensorRT.'
 )
 DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 DTYPES |= {name: name.lower() for name in ("INT8", "UINT8", "INT32", "INT64", "BOOL")}
@@ -30,7 +29,7 @@ TF32 = "NVIDIA_TF32_OVERRIDE"
 
 _loading = threading.RLock()
 _errors = threading.local()  # TensorRT reports a failure as None or False and a line in its log
-_kept_kernels: dict[tuple[str, bytes], Any] = {}  # by GPU and digest
+_kept_kernels: dict[tuple[int, bytes], Any] = {}  # by GPU and digest
 
 
 class Rejected(TrtgenError):
@@ -56,7 +55,7 @@ def library() -> Any:
         raise TrtgenError(f"{name} is installed but does not load: {error}. {CURE}") from error
     if name == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < (10, 15):
         raise TrtgenError(
-            f"TensorRT {trt.__version__} cannot update a cache in place. "
+            f"TensorRT {trt.__version__} is too old. "
             "Run: pip install -U 'tensorrt>=10.15', or uninstall it to use TensorRT-RTX."
         )
     return trt
@@ -100,6 +99,8 @@ def build_plan(graph: bytes | Path, profiles: Sequence[Mapping[str, Size]] = ())
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)
     config.max_aux_streams = 0  # a step is one chain of kernels
+    if is_rtx() and not profiles:  # capturing needs it. With dynamic shapes, 1.6 would crash.
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     for sizes in profiles:
         profile = builder.create_optimization_profile()
         for name, size in sizes.items():
@@ -111,7 +112,7 @@ def build_plan(graph: bytes | Path, profiles: Sequence[Mapping[str, Size]] = ())
 class Loaded:
     """A plan on the current GPU. In place of its bytes it may hold a caller's ICudaEngine."""
 
-    def __init__(self, plan: Plan, gpu_uuid: str) -> None:
+    def __init__(self, plan: Plan, ordinal: int) -> None:
         trt = library()
         self._runtime = self._kernels = None
         self._engine: Any = plan.engine
@@ -127,7 +128,7 @@ class Loaded:
             config.cuda_graph_strategy = trt.CudaGraphStrategy.DISABLED  # we capture our own
             eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
             config.dynamic_shapes_kernel_specialization_strategy = eager
-            self._config, self._kernels = config, _runtime_cache(config, plan, gpu_uuid)
+            self._config, self._kernels = config, _runtime_cache(config, plan, ordinal)
             config.set_runtime_cache(self._kernels)
         self._contexts: list[Context] = []
 
@@ -144,7 +145,7 @@ class Loaded:
             on_gpu = engine.get_tensor_location(name) == trt.TensorLocation.DEVICE
             formats = {engine.get_tensor_format(name, n) for n in range(len(profiles))}
             if not (dtype and on_gpu and formats == {trt.TensorFormat.LINEAR}):
-                raise cannot_drive(f"{name} is not a plain array of a usual type in GPU memory")
+                raise TrtgenError(f"The engine's {name} is no plain array of a usual type on the GPU.")
             if name in profiles[0]:
                 axes = zip(*(size for profile in profiles for size in profile[name]), strict=True)
                 size = tuple(axis[0] if len(set(axis)) == 1 else DYNAMIC for axis in axes)
@@ -190,11 +191,10 @@ class Context:
         _checked(known, "work out the shapes of the outputs from those of the inputs")
         return {name: tuple(size) for name, size in sizes.items()}
 
-    def bind(self, addresses: Mapping[str, int], scratch: int) -> None:
+    def bind(self, address_of: Callable[[str], int], scratch: int) -> None:
         self._context.set_device_memory(scratch, self._scratch_bytes)
         for name in self._tensors:
-            address = addresses[name.removesuffix(UPDATED)]
-            _checked(self._context.set_tensor_address(name, address), f"bind {name}")
+            _checked(self._context.set_tensor_address(name, address_of(name)), f"bind {name}")
 
     def enqueue(self, stream: int) -> None:
         _checked(self._context.execute_async_v3(stream), "run a plan")
@@ -203,14 +203,14 @@ class Context:
         self._context = None
 
 
-def _runtime_cache(config: Any, plan: Plan, gpu_uuid: str) -> Any:
+def _runtime_cache(config: Any, plan: Plan, ordinal: int) -> Any:
     """TensorRT-RTX never frees the kernels that it loads, so a process loads each set only once.
 
     Callers' engine objects bring no kernels, and share those that they compile.
     """
     if isinstance(plan.engine, bytes) and not plan.kernels:  # they will be saved with the plan
         return config.create_runtime_cache()
-    if (key := (gpu_uuid, hashlib.sha256(plan.kernels).digest())) not in _kept_kernels:
+    if (key := (ordinal, hashlib.sha256(plan.kernels).digest())) not in _kept_kernels:
         made = config.create_runtime_cache()
         if plan.kernels:
             _checked(made.deserialize(plan.kernels), "reuse its compiled kernels")

@@ -12,7 +12,7 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
-OPSET = 24  # the first with TensorScatter
+OPSET = 24
 IR_VERSION = 11
 
 DType = np.dtype[Any]
@@ -31,13 +31,21 @@ class Graph:
         self.model.graph.name = name
         self._constants: dict[tuple[DType, tuple[int, ...], bytes], Value] = {}
 
-    def input(self, name: str, dtype: DTypeLike, shape: Sequence[int]) -> Value:
+    def input(self, name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> Value:
         self.model.graph.input.append(helper.make_tensor_value_info(name, _code(dtype), shape))
         return Value(self, name, np.dtype(dtype))
 
-    def output(self, value: Value, shape: Sequence[int]) -> None:
+    def output(self, value: Value, shape: Sequence[int | str]) -> None:
         info = helper.make_tensor_value_info(value.name, _code(value.dtype), shape)
         self.model.graph.output.append(info)
+
+    def finish(self) -> onnx.ModelProto:
+        """The model, without the inputs that nothing reads."""
+        graph = self.model.graph
+        read = {name for node in graph.node for name in node.input}
+        for unread in [tensor for tensor in graph.input if tensor.name not in read]:
+            graph.input.remove(unread)
+        return self.model
 
     def constant(self, content: ArrayLike, dtype: DTypeLike = np.int64) -> Value:
         array = np.asarray(content, dtype)

@@ -1,4 +1,4 @@
-"""How the weights and the cache lie in the memory that a graph is bound to."""
+"""How the weights lie in the memory that a graph is bound to."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,11 +8,9 @@ import numpy as np
 from trtgen.errors import TrtgenError
 from trtgen.graph import int8
 from trtgen.graph.builder import FLOAT32, DType
-from trtgen.graph.shapes import Buckets
 from trtgen.models.spec import Spec
 
 ALIGNMENT = 256  # TensorRT wants every input at a multiple of this many bytes
-UPDATED = ".updated"  # ends the name of an output that shares its input's address
 
 
 class Precision(NamedTuple):
@@ -66,17 +64,3 @@ def aliases(spec: Spec, precision: Precision) -> dict[str, str]:
     for layer in range(spec.layers if spec.gated else 0):
         names[f"layers.{layer}.gate_up.weight"] = f"layers.{layer}.gate.weight"
     return names
-
-
-def cache_names(layer: int) -> tuple[str, str]:
-    return f"layers.{layer}.keys", f"layers.{layer}.values"
-
-
-def cache_planes(spec: Spec) -> list[str]:
-    """The graph's cache inputs, in the order of the cache's first axis."""
-    return [name for layer in range(spec.layers) for name in cache_names(layer)]
-
-
-def cache_shape(spec: Spec, buckets: Buckets) -> tuple[int, int, int, int, int]:
-    """[planes, rows, heads, positions, dim], but the planes of values swap the last two axes."""
-    return 2 * spec.layers, buckets.max_batch, spec.kv_heads, buckets.capacity, spec.head_dim

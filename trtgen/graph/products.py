@@ -77,7 +77,10 @@ class Matrices:
         return function(*products)
 
 
-def products_for(tokens: int) -> Products:
+def products_for(tokens: int | None) -> Products:
+    """None is for the CPU, where cutting a product only costs time."""
+    if tokens is None:
+        return Matrices()
     if tokens == 1:
         return Reductions()
     return Matrices(most_parts=8 if tokens <= FEW_TOKENS else 2)

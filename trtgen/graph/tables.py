@@ -1,4 +1,4 @@
-"""The graphs' inputs that are computed at load."""
+"""The pieces' inputs that are computed from the weights at load."""
 
 from collections.abc import Mapping
 from itertools import product
@@ -14,21 +14,6 @@ from trtgen.models.spec import Spec
 Tables = dict[str, NDArray[np.float32]]
 
 WIDEST_LATE_NORM = 2048
-
-
-def rotary_tables(spec: Spec, capacity: int) -> Tables:
-    """Cosines and sines by position, and after those the ones for long sequences, if they differ.
-
-    The sines carry the signs of the rotation.
-    """
-    tables = {}
-    for name, rope in spec.ropes.items():
-        sets = [rope.frequencies, rope.long_frequencies][: 1 + rope.switches_within(capacity)]
-        angles = np.vstack([np.outer(np.arange(capacity), np.array(each)) for each in sets])
-        cos, sin = rope.amplitude * np.cos(angles), rope.amplitude * np.sin(angles)
-        tables[f"{name}.cos"] = np.hstack([cos, cos], dtype=np.float32)
-        tables[f"{name}.sin"] = np.hstack([-sin, sin], dtype=np.float32)
-    return tables
 
 
 def norms_late(spec: Spec, quantized: bool) -> bool:

@@ -6,22 +6,27 @@ from typing import NamedTuple
 
 from trtgen.errors import TrtgenError
 from trtgen.graph.builder import DTYPES, DType
-from trtgen.graph.shapes import Shape
+from trtgen.backends.tensors import DYNAMIC, Profile, Size, Tensor
 
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
-DYNAMIC = -1
 WAY_OUT = (
     "Export it with `optimum-cli export onnx --task text-generation-with-past`, "
     "or give trtgen the checkpoint instead."
 )
 
-Size = tuple[int, ...]
-Profile = dict[str, tuple[Size, Size]]  # the least and the most that each input may be
+class Shape(NamedTuple):
+    """One fixed size that an export runs in. The past and the new tokens fill the window."""
 
+    rows: int
+    tokens: int
+    window: int
 
-class Tensor(NamedTuple):
-    dtype: DType
-    size: Size
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.tokens}-window{self.window}"
+
+    @property
+    def past(self) -> int:
+        return self.window - self.tokens
 
 
 class Past(NamedTuple):
@@ -80,8 +85,7 @@ class Signature:
         }
 
     def input_shapes(self, shape: Shape) -> dict[str, Size]:
-        """The past and the new tokens together fill the shape's window."""
-        _, rows, tokens, window = shape
+        rows, tokens, window = shape
         sizes: dict[str, Size] = {IDS: (rows, tokens), POSITIONS: (rows, tokens)}
         sizes[MASK] = rows, window
         return sizes | {past.name: past.sized(rows, window - tokens) for past in self.pasts}
@@ -97,7 +101,7 @@ class Signature:
         return None
 
     def check_outputs(self, shape: Shape, sizes: Mapping[str, Size]) -> None:
-        _, rows, tokens, window = shape
+        rows, tokens, window = shape
         expected = {past.present: past.sized(rows, window) for past in self.pasts}
         expected[LOGITS] = *(rows, tokens)[: len(sizes[LOGITS]) - 1], self.vocabulary
         for name, size in expected.items():

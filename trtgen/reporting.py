@@ -1,13 +1,22 @@
 """How trtgen shows what it is doing: log lines, progress bars and NVTX ranges."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar, cast
 
-import nvtx
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+if sys.platform == "darwin":  # nvtx has no wheel for macOS, where no profiler would read a range
+
+    @contextmanager
+    def annotate(name: str, domain: str) -> Iterator[None]:
+        yield
+else:
+    from nvtx import annotate
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,7 +35,7 @@ class Range(Protocol):
 
 def traced(name: str) -> Range:
     """An NVTX range in trtgen's domain. It works as a decorator and in a `with` statement."""
-    return cast(Range, nvtx.annotate(name, domain=NVTX_DOMAIN))
+    return cast(Range, annotate(name, domain=NVTX_DOMAIN))
 
 
 def progress(items: Iterable[T], description: str, total: int) -> Iterator[T]:

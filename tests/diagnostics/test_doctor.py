@@ -46,7 +46,9 @@ def test_a_working_gpu():
         ("TensorRT-RTX 1.7.0", 90, "error"),
         ("TensorRT-RTX 1.7.0", 120, "ok"),
         ("TensorRT 10.15.1", 90, "ok"),
-        ("TensorRT 10.15.1", 70, "error"),
+        ("TensorRT 10.15.1", 80, "ok"),
+        ("TensorRT 10.15.1", 75, "error"),
+        ("TensorRT-RTX 1.6.1.120", 75, "error"),
     ],
 )
 def test_tensorrt_against_the_card(version, capability, status):

@@ -1,5 +1,6 @@
 """Running a graph on the CPU with ONNX Runtime, on arrays that the caller owns."""
 
+import os
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 
 from trtgen.errors import TrtgenError
 from trtgen.graph.inputs import UPDATED
+
+# Else importing ONNX Runtime starts an uploader, and writes a device id under the home folder.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 class Session:

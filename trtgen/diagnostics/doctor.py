@@ -82,9 +82,9 @@ def check_tensorrt(version: str, capabilities: list[int]) -> Finding:
     flavour, number = version.split()
     for capability in capabilities:
         card = f"compute capability {capability / 10}"
-        if capability < 75:
-            cure = 'Use a Turing card or a later one, or device="cpu".'
-            return Finding("TensorRT", "error", f"{version} does not run on {card}.", cure)
+        if capability < 80:
+            cure = 'Use a card of compute capability 8.0 (Ampere) or more, or device="cpu".'
+            return Finding("TensorRT", "error", f"trtgen does not run on {card}.", cure)
         if flavour == "TensorRT-RTX" and 90 <= capability < 120:
             if tuple(map(int, number.split(".")[:2])) >= (1, 7):
                 cure = f"{GET_TENSORRT} Or go back: pip install 'tensorrt-rtx<1.7'"

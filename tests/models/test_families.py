@@ -153,6 +153,21 @@ def test_longrope_switches_at_its_threshold(family, device, tmp_path):
             np.testing.assert_allclose(result.logprobs, best, atol=1e-3)
 
 
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("limit", "trained", "longest"), [(16, 16, 64), (16, None, 64), (20, 16, 64), (70, 16, 70)]
+)
+def test_yarn_extends_the_context(family, limit, trained, longest, tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 4.0}
+    scaling |= {"original_max_position_embeddings": trained} if trained else {}
+    model = tiny_model(family, max_position_embeddings=limit, rope_scaling=scaling)
+    folder, tokens = save(model, tmp_path / "model"), random_tokens(longest)
+    with Generator(build(folder, dtype="float32", max_batch=1), "cpu") as generator:
+        assert relative_error(generator.logits(tokens), logits_of(model, tokens)) < 1e-4
+    with pytest.raises(ValueError, match=f"from 2 to {longest}"):
+        build(folder, max_context=longest + 1)
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_config_options(variant, device, tmp_path):
     family, options = VARIANTS[variant]

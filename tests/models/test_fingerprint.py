@@ -1,13 +1,11 @@
 import os
 import shutil
-from fnmatch import fnmatch
 
 import pytest
 
 from tests.checkpoints import edit_json, rename_shards, save, tiny_model, with_tokenizer
 from trtgen.models import digests
-from trtgen.models.conventions import TOKENIZER_FILES
-from trtgen.models.source import SMALL_FILES, fingerprint
+from trtgen.models.source import fingerprint
 
 
 @pytest.fixture
@@ -96,4 +94,3 @@ def test_every_file_that_is_read_counts(folder):
         (folder / name).write_text("new")
         seen.add(fingerprint(folder))
     assert len(seen) == 1 + len(configs) + len(added)
-    assert all(any(fnmatch(name, pattern) for pattern in SMALL_FILES) for name in TOKENIZER_FILES)

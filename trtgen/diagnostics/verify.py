@@ -1,6 +1,5 @@
 """Comparing every graph of an engine with transformers in FP32."""
 
-import importlib.util
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from trtgen.diagnostics.original import load_original
 from trtgen.engine.folder import Engine
 from trtgen.errors import TrtgenError, whole_number
 from trtgen.graph.shapes import Shape
@@ -120,27 +120,15 @@ def _run_transformers(
     engine: Engine, tokens: list[int], source: str | None
 ) -> tuple[Floats, Floats]:
     """The logits, and for the first chunk the input of the first layer and each layer's output."""
-    if importlib.util.find_spec("torch") is None:
-        raise TrtgenError("verify runs transformers, which needs torch. Run: pip install torch")
-    import torch
-    from transformers import AutoModelForCausalLM
-
     try:
         folder = locate_checkpoint(source or engine.manifest.source)
     except TrtgenError as error:
         raise TrtgenError(f"{error}\nName the engine's checkpoint with --checkpoint.") from error
     if source is None and fingerprint(folder) != engine.manifest.fingerprint:
         log.warning(f"The files in {folder} are not the ones that the engine was built from.")
-    try:
-        model = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=torch.float32,
-            attn_implementation="eager",  # the others may leave out a cap on the scores
-            trust_remote_code=False,
-            weights_only=True,
-        )
-    except (OSError, ValueError) as error:
-        raise TrtgenError(f"transformers cannot load {folder}: {error}") from error
+    model = load_original(folder)
+    import torch
+
     config = model.config.get_text_config()
     sizes = config.vocab_size, config.num_hidden_layers, config.hidden_size
     if sizes != (engine.spec.vocabulary, engine.spec.layers, engine.spec.hidden):

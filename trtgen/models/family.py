@@ -33,6 +33,12 @@ class Family:
     modules: Mapping[str, list[str]]
     # Brings a tensor, given with our name for it, into our layout.
     arrange: Callable[[str, NDArray[Any], Spec], NDArray[Any]] = lambda name, tensor, spec: tensor
+    fan_in_fan_out: bool = False  # the layers store their matrices as [in, out]
+    other_modules: tuple[str, ...] = ()  # those that have no part in generating text
+
+    def bare(self, name: str) -> str:
+        """One of their names, without its prefix."""
+        return min((name.removeprefix(prefix) for prefix in self.prefixes), key=len)
 
     def stored_names(self, name: str) -> list[str]:
         """Their names, without the prefix, for the weight that we call `name`."""
@@ -54,7 +60,7 @@ def usual_fields(config: Config) -> dict[str, Any]:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     return {
         "vocabulary": config.vocab_size,
-        "max_positions": config.max_position_embeddings,
+        "max_positions": _max_positions(config),
         "layers": layers,
         "hidden": config.hidden_size,
         "heads": heads,
@@ -63,6 +69,16 @@ def usual_fields(config: Config) -> dict[str, Any]:
         "attention_scales": [head_dim**-0.5] * layers,
         "tied": config.tie_word_embeddings,
     }
+
+
+def _max_positions(config: Config) -> int:
+    """YaRN extends the trained context by its factor, whether or not the config's limit says so."""
+    limit: int = config.max_position_embeddings
+    rope = getattr(config, "rope_parameters", None) or {}
+    rope = rope.get("full_attention", rope)
+    if rope.get("rope_type") != "yarn" or not rope.get("factor"):
+        return limit
+    return max(limit, int(rope.get("original_max_position_embeddings", limit) * rope["factor"]))
 
 
 def sliding_fields(config: Config) -> dict[str, Any]:

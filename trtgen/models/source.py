@@ -11,23 +11,11 @@ from xxhash import xxh3_128
 from trtgen.errors import TrtgenError
 from trtgen.models.digests import digest
 from trtgen.models.hub import fetch
+from trtgen.models.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIGS = CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
-
-# Patterns for the files that are not weights. Code is never fetched.
-VOCABULARY_FILES = [
-    "tokenizer.*",
-    "*.model",
-    "*.tiktoken",
-    "*tekken*.json",
-    "vocab.*",
-    "merges.txt",
-]
-TOKENIZER_SETTINGS = [
-    *(TOKENIZER_CONFIG, "chat_template.*", "special_tokens_map.json", "added_tokens.json")
-]
-SMALL_FILES = [CONFIG, GENERATION_CONFIG, *VOCABULARY_FILES, *TOKENIZER_SETTINGS]
+SMALL_FILES = [CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES]  # patterns for all but the weights
 
 # In transformers' and PEFT's order: the first that exists is read.
 WEIGHT_NAMES = (
@@ -39,7 +27,7 @@ ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 
 def is_checkpoint(folder: Path) -> bool:
     """Whether the folder holds a model, an adapter or both."""
-    return (folder / CONFIG).exists() or (folder / ADAPTER_CONFIG).exists()
+    return first_of(folder, CONFIGS) is not None
 
 
 def locate(model: str, patterns: Sequence[str]) -> Path:
@@ -57,7 +45,7 @@ def locate_checkpoint(model: str) -> Path:
     def fetch_files(*names: str) -> None:
         # The commit cannot move meanwhile. With the configs, the client never finds no match.
         commit = f"{model.partition('@')[0]}@{folder.name}"
-        fetch(commit, [CONFIG, ADAPTER_CONFIG, *map(glob.escape, names)])
+        fetch(commit, [*CONFIGS, *map(glob.escape, names)])
 
     for names in weight_names(folder), ADAPTER_NAMES if has_adapter(folder) else ():
         for name in names:
@@ -86,7 +74,7 @@ def base_name(folder: Path) -> str | None:
     if revision and not Path(name).expanduser().is_dir():
         name = f"{name}@{revision}"
     try:
-        if has_adapter(locate(name, [CONFIG, ADAPTER_CONFIG])):
+        if has_adapter(locate(name, CONFIGS)):
             raise TrtgenError(f"{name} has an adapter too. Merge that one with PEFT first.")
     except TrtgenError as error:
         raise TrtgenError(
@@ -134,12 +122,12 @@ def small_files(folder: Path, base: Path) -> dict[str, Path]:
     def matching(place: Path, *patterns: str) -> dict[str, Path]:
         return {p.name: p for pattern in patterns for p in place.glob(pattern) if p.is_file()}
 
-    inherited = [GENERATION_CONFIG]
+    files = matching(base, GENERATION_CONFIG)
     if not matching(folder, *VOCABULARY_FILES):
-        inherited += VOCABULARY_FILES
-        if not (folder / TOKENIZER_CONFIG).exists():
-            inherited += TOKENIZER_SETTINGS
-    return matching(base, *inherited) | matching(folder, *SMALL_FILES) | matching(base, CONFIG)
+        files |= matching(base, *TOKENIZER_FILES)
+    if (folder / TOKENIZER_CONFIG).exists():  # the base's template would overrule the one in it
+        files.pop("chat_template.jinja", None)
+    return files | matching(folder, *SMALL_FILES) | matching(base, CONFIG)
 
 
 def fingerprint(folder: Path) -> str:

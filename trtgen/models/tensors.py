@@ -16,7 +16,8 @@ from safetensors import SafetensorError, safe_open
 from trtgen.errors import TrtgenError
 from trtgen.models.source import first_of, shard_index, weight_names
 
-Readers = dict[str, Callable[[], NDArray[Any]]]
+Reader = Callable[[], NDArray[Any]]
+Readers = dict[str, Reader]
 
 PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 

@@ -29,4 +29,5 @@ FAMILY = replace(
     describe=describe,
     prefixes=("model.", "language_model.", "language_model.model.", "model.language_model."),
     modules={**gemma2.FAMILY.modules, **qwen3.QK_NORMS},
+    other_modules=("vision_tower", "multi_modal_projector"),
 )

@@ -42,6 +42,7 @@ FAMILY = Family(
     architectures=("GPT2LMHeadModel", "GPT2Model"),
     describe=describe,
     arrange=arrange,
+    fan_in_fan_out=True,
     prefixes=("transformer.",),
     modules={
         "embedding": ["wte"],

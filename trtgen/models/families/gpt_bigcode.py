@@ -17,4 +17,5 @@ FAMILY = replace(
     architectures=("GPTBigCodeForCausalLM", "GPTBigCodeModel"),
     describe=describe,
     arrange=split_heads,
+    fan_in_fan_out=False,
 )

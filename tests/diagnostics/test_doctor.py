@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.test_cli import trtgen
+from tests.cli.test_commands import trtgen
 from trtgen import host
 from trtgen.diagnostics.doctor import check_packages, check_quota, check_tensorrt
 

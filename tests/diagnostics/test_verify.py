@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import CONFIGS, real, save, tiny_model
-from tests.test_cli import trtgen
+from tests.cli.test_commands import trtgen
 from trtgen import build
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from trtgen.errors import TrtgenError
 from trtgen.models.source import read_json
-from trtgen.models.tokenizer import load_tokenizer
+from trtgen.models.tokenizer import load_tokenizer, tokenizer_settings
 from trtgen.reporting import log
 
 TOKEN_FIELDS = ("bos_token_id", "eos_token_id")
@@ -48,6 +48,7 @@ def conventions_of(source: str, tokenizer: Any, configs: list[dict[str, Any]]) -
         return Conventions(source, generation, None, None, {})
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise TrtgenError(f"The tokenizers library cannot run a {type(tokenizer).__name__}.")
+    generation |= tokenizer_settings(tokenizer)
     content, template = tokenizer.backend_tokenizer.to_str().encode(), tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
     return Conventions(source, generation, content, template, tokenizer.special_tokens_map)

@@ -1,24 +1,59 @@
 """Loading a checkpoint's tokenizer, in any of the forms that transformers reads."""
 
+import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from trtgen.errors import TrtgenError
 
-# Patterns of file names. A folder has a tokenizer if it has one of the first list.
-VOCABULARY_FILES = ["tokenizer.json", "*.model", "tokenizer.model.*", "*tekken*.json"]
-VOCABULARY_FILES += ["*.tiktoken", "vocab.json", "vocab.txt"]
-TOKENIZER_FILES = [*VOCABULARY_FILES, "tokenizer*", "merges.txt", "chat_template.*"]
-TOKENIZER_FILES += ["special_tokens_map.json", "added_tokens.json"]
+# Patterns of file names. A folder has a tokenizer if it has one of VOCABULARY_FILES.
+MODEL_FILES = ["tokenizer.model", "tiktoken.model", "sp*.model", "sentencepiece*.model"]
+VOCABULARY_FILES = ["tokenizer.json", *MODEL_FILES, "tekken.json", "vocab.json", "vocab.txt"]
+TOKENIZER_FILES = [
+    *VOCABULARY_FILES,
+    *("tokenizer*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    "chat_template.*",
+]
 
 
 def load_tokenizer(folder: Path) -> Any:
     """A transformers tokenizer, or None if the folder has none."""
-    if not any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES):
+    files = [path for pattern in VOCABULARY_FILES for path in folder.glob(pattern)]
+    if not files:
         return None
+    if files[0].suffix == ".model":
+        _require_reader(files[0])
+        os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")  # its cache knows a file only by its path
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, mistral_format=False
+        )
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise TrtgenError(f"Cannot load the tokenizer in {folder}: {error}") from error
+    # A class that does not find its own kind of file makes up a vocabulary of special tokens.
+    if tokenizer.get_vocab().keys() <= {*tokenizer.get_added_vocab(), "\u2581"}:
+        raise TrtgenError(
+            f"transformers reads {folder} as a {type(tokenizer).__name__}, and gets no vocabulary "
+            f"from {files[0].name}. Add tokenizer.json, or set tokenizer_class in "
+            "tokenizer_config.json."
+        )
+    return tokenizer
+
+
+def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
+    """Those that are on, of the settings that transformers keeps outside tokenizer.json."""
+    names = ["split_special_tokens", "chat_control_tokens"]
+    if type(tokenizer.backend_tokenizer.model).__name__ != "BPE":  # there, it is ignored
+        names.append("clean_up_tokenization_spaces")
+    return {name: value for name in names if (value := getattr(tokenizer, name, None))}
+
+
+def _require_reader(path: Path) -> None:
+    """Two formats share these names, and transformers asks for tiktoken to read either."""
+    with path.open("rb") as file:
+        package = "sentencepiece" if file.read(1) == b"\n" else "tiktoken"  # protobuf, or base64
+    if not find_spec(package):
+        raise TrtgenError(f"Reading {path} needs another package. Run: pip install {package}")

@@ -1,10 +1,15 @@
 """Turning tokens into text as they arrive."""
 
+import re
 from collections.abc import Callable, Sequence
 
 INCOMPLETE = "\ufffd"  # what a character decodes to while some of its bytes are still to come
 CONTEXT = 4  # tokens that are enough to complete a character
 MOST_TOKENS = 4 * CONTEXT  # in one decoding, or a run of broken bytes would slow down every step
+
+# What transformers' clean_up_tokenization_spaces takes the spaces from, in its order.
+SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
+UNSETTLED = re.compile(r" [ 'nrv]*\Z")  # an end of a text that may grow into those
 
 
 class Detokenizer:
@@ -22,7 +27,7 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         self._tokens.append(token)
-        new = self.flush()
+        new = self._pending()
         if not new or new.endswith(INCOMPLETE):
             if not self._decode([token, token]):  # it is special: a lone space can give "" too
                 self._tokens.pop()
@@ -34,6 +39,9 @@ class Detokenizer:
 
     def flush(self) -> str:
         """All the text that has not been given yet, whole or not."""
+        return self._pending()
+
+    def _pending(self) -> str:
         text, given = self._decode(self._tokens), self._given
         if not text.startswith(given):  # a prompt of token ids ended inside a character
             given = given.rstrip(INCOMPLETE)
@@ -47,6 +55,29 @@ class Detokenizer:
             if text and not text.startswith(INCOMPLETE):
                 del self._tokens[:-count]
                 return
+
+
+class TidyDetokenizer(Detokenizer):
+    """For tokenizers that drop the spaces before punctuation when they decode."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
+        super().__init__(decode, [])
+        self._held = ""
+
+    def push(self, token: int) -> str:
+        text = self._held + super().push(token)
+        settled = UNSETTLED.sub("", text)
+        self._held = text[len(settled) :]
+        return _tidied(settled)
+
+    def flush(self) -> str:
+        return _tidied(self._held + super().flush())
+
+
+def _tidied(text: str) -> str:
+    for spaced in SPACED:
+        text = text.replace(spaced, spaced.strip())
+    return text
 
 
 class StopStrings:

@@ -10,8 +10,9 @@ import tokenizers
 from trtgen.errors import ArgumentError, PromptTooLong, TrtgenError, whole_number
 from trtgen.models.conventions import Conventions
 from trtgen.reporting import traced
+from trtgen.text.chat import ChatIds, ChatTemplate
 from trtgen.text.padding import is_encoding, refuse_padding, unpadded
-from trtgen.text.stream import INCOMPLETE, Detokenizer
+from trtgen.text.stream import INCOMPLETE, Detokenizer, TidyDetokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages | Any  # the last stands for arrays and BatchEncoding
@@ -22,10 +23,6 @@ MAX_CHARACTERS_PER_TOKEN = 256  # a text that exceeds the context even so is not
 VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTES = {chr(byte): byte for byte in VISIBLE}
 BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted({*range(256)} - {*VISIBLE}))}
-
-
-class ChatIds(list[int]):
-    """The ids of a conversation. What follows them is a text of its own, not a continuation."""
 
 
 class Tokenizer:
@@ -45,6 +42,9 @@ class Tokenizer:
                 ) from error
             self._backend.no_truncation()
             self._backend.no_padding()
+            self._backend.encode_special_tokens = bool(
+                conventions.generation.get("split_special_tokens")
+            )
 
         stored = conventions.generation.get("eos_token_id", [])
         ends = {*([stored] if isinstance(stored, int) else stored), *self._named("eos_token")}
@@ -79,7 +79,7 @@ class Tokenizer:
                 f"A prompt is text, token ids or chat messages, not {prompt!r:.80}."
             )
         elif prompt and isinstance(prompt[0], Mapping):
-            tokens = ChatIds(self.split(self._render(prompt), add_special_tokens=False))
+            tokens = self._template.encode(prompt)
         else:
             tokens = prompt
 
@@ -98,7 +98,10 @@ class Tokenizer:
 
     def detokenizer(self, prompt: list[int]) -> Detokenizer:
         """What gives the text of the tokens that follow `prompt`."""
-        return Detokenizer(self.decode, [] if isinstance(prompt, ChatIds) else prompt)
+        if not isinstance(prompt, ChatIds):
+            return Detokenizer(self.decode, prompt)
+        tidy = self.generation.get("clean_up_tokenization_spaces")
+        return TidyDetokenizer(self.decode) if tidy else Detokenizer(self.decode, [])
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text without special tokens. It is empty if the engine has no tokenizer."""
@@ -125,6 +128,12 @@ class Tokenizer:
     def split(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if self._backend is None:
             raise ArgumentError("The model came without a tokenizer, so prompts must be token ids.")
+        self._check(text)
+        # Unlike `encode`, this lets other threads run meanwhile.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def _check(self, text: str) -> None:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_context:
             raise PromptTooLong(
                 f"The prompt has {len(text)} characters, far more than fit in the engine's "
@@ -134,9 +143,6 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError(f"The prompt is not valid Unicode: {error}") from error
-        # Unlike `encode`, this lets other threads run meanwhile.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
 
     def _named(self, role: str) -> list[int]:
         """The id of the token that has a role such as eos_token, if the model has that token."""
@@ -144,37 +150,13 @@ class Tokenizer:
         token = self._backend.token_to_id(name) if self._backend and name else None
         return [token] if token is not None and token < self._vocabulary else []
 
-    def _render(self, messages: Messages) -> str:
-        if self._conventions.chat_template is None:
-            raise ArgumentError(
-                f"{self._conventions.source} has no chat template. "
-                "Give it plain text, or use a model that is tuned for chat."
-            )
-        for message in messages:
-            fields = message if isinstance(message, Mapping) else {}
-            if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
-                raise ArgumentError(
-                    f"A message needs a role and a content as text: {message!r:.80}"
-                )
-        try:
-            render = self._templater.apply_chat_template
-            return str(render(messages, tokenize=False, add_generation_prompt=True))
-        except Exception as error:  # a template can raise anything
-            raise ArgumentError(f"The chat template refused the messages: {error}") from error
-
     @cached_property
     def _word(self) -> list[int]:
         return self.split("a", add_special_tokens=False)
 
     @cached_property
-    def _templater(self) -> Any:
-        from transformers import PreTrainedTokenizerFast  # slow to import, and only chat needs it
-
-        return PreTrainedTokenizerFast(
-            tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()),
-            chat_template=self._conventions.chat_template,
-            **self._conventions.special_tokens,
-        )
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._conventions, self._backend, self._check)
 
 
 def plain(prompt: Prompt) -> Any:

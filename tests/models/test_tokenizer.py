@@ -1,0 +1,76 @@
+import base64
+import json
+import sys
+
+import pytest
+
+from tests.checkpoints import edit_json
+from trtgen import TrtgenError
+from trtgen.models.conventions import read_conventions
+from trtgen.text.tokenizer import Tokenizer
+
+PIECES = [base64.b64encode(p).decode() for p in [*(bytes([n]) for n in range(256)), b"ab"]]
+
+
+def folder_with(folder, family, files):
+    for name, content in {"config.json": {"model_type": family}, **files}.items():
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return folder
+
+
+def encode(folder, text):
+    return Tokenizer(read_conventions("", folder), 999, 99).split(text, add_special_tokens=False)
+
+
+def assert_names_the_package(package, folder, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(TrtgenError, match=f"install {package}"):
+        patch.setitem(sys.modules, package, None)
+        encode(folder, "ab")
+
+
+def test_vocab_json(tmp_path):
+    files = {"vocab.json": {"a": 0, "b": 1, "ab": 2}, "merges.txt": "#version: 0.2\na b\n"}
+    assert encode(folder_with(tmp_path, "gpt2", files), "aba") == [2, 0]
+
+
+def test_vocab_txt(tmp_path):
+    folder_with(tmp_path, "gpt2", {"vocab.txt": "[UNK]\n[CLS]\n[SEP]\na\n##b\n"})
+    with pytest.raises(TrtgenError, match=r"no vocabulary from vocab\.txt"):
+        encode(tmp_path, "ab")
+    edit_json(tmp_path / "config.json", tokenizer_class="BertTokenizer")
+    assert encode(tmp_path, "ab") == [3, 4]
+
+
+def test_tekken(tmp_path):
+    specials = ["<unk>", "<s>", "</s>"]
+    tekken = {
+        "config": {"pattern": r"\S+|\s+", "default_num_special_tokens": 3},
+        "vocab": [{"rank": n, "token_bytes": piece} for n, piece in enumerate(PIECES)],
+        "special_tokens": [{"rank": n, "token_str": name} for n, name in enumerate(specials)],
+    }
+    folder_with(tmp_path, "mistral", {"tekken.json": tekken})
+    assert encode(tmp_path, "<s>aba") == [1, 3 + 256, 3 + ord("a")]
+
+
+@pytest.mark.parametrize("name", ["tokenizer.model", "tiktoken.model"])
+def test_tiktoken(name, tmp_path, monkeypatch):
+    def write(pieces):
+        ranks = "".join(f"{piece} {n}\n" for n, piece in enumerate(pieces))
+        config = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        return folder_with(tmp_path, "llama", {name: ranks, "tokenizer_config.json": config})
+
+    assert_names_the_package("tiktoken", write(PIECES), monkeypatch)
+    pytest.importorskip("tiktoken")
+    assert encode(tmp_path, "aba") == [256, ord("a")]
+    assert encode(write(PIECES[:-1]), "ab") == [ord("a"), ord("b")]
+
+
+def test_sentencepiece(tmp_path, monkeypatch):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    path, text = folder_with(tmp_path, "llama", {}) / "tokenizer.model", "the cat sat on the mat"
+    with path.open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([text]), model_writer=file, model_type="bpe", vocab_size=20
+        )
+    assert_names_the_package("sentencepiece", tmp_path, monkeypatch)
+    assert encode(tmp_path, text) == sentencepiece.SentencePieceProcessor(str(path)).encode(text)

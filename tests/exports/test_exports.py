@@ -11,6 +11,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.checkpoints import assert_greedy, logits_of, random_tokens, real, save, tiny_model
+from tests.text.kinds import make
 from trtgen import Generator, TrtgenError, build
 from trtgen.backends import tensorrt
 from trtgen.engine import compiler
@@ -125,6 +126,11 @@ def test_the_configs_beside_an_export_win_over_the_tokenizers(path, tmp_path):
     with Generator(copy, "cpu", tokenizer=real("openai-community/gpt2")) as generator:
         assert generator.max_context == 50
         assert generator.generate("A", logit_bias={6: 99}).token_ids == [6]
+
+
+def test_the_tokenizers_end_token_counts_beside_the_configs(path):
+    with Generator(path, "cpu", tokenizer=make("metaspace", eos_token="<|im_end|>")) as generator:
+        assert generator.generate("a", logit_bias={2: 99}).token_ids == [2]
 
 
 @pytest.mark.parametrize("time_last", [False, True])

@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.checkpoints import edit_json, save, tiny_model
@@ -52,6 +53,11 @@ def test_rows_that_do_not_look_padded_run_whole(generator):
 def test_without_a_pad_token_the_end_token_counts_as_one():
     with pytest.raises(ValueError, match="pad token 2"):
         ours_for(make("metaspace", eos_token="<|im_end|>")).encode_all([[2, 5], [6, 7]])
+
+
+def test_the_configs_pad_token_counts_for_an_array(tiny):
+    with pytest.raises(ValueError, match="pad token 0"):
+        tiny.generate(np.array([[5, 0], [6, 7]]))
 
 
 @pytest.mark.parametrize("mask", [[1], [[1, 1]], [1, 2], [[1], [1]], "11", 1])

@@ -21,7 +21,10 @@ class ChatTemplate:
     """`check` refuses a text that cannot be tokenized."""
 
     def __init__(
-        self, conventions: Conventions, backend: tokenizers.Tokenizer | None, check: Callable[[str], None]
+        self,
+        conventions: Conventions,
+        backend: tokenizers.Tokenizer | None,
+        check: Callable[[str], None],
     ) -> None:
         if backend is None or conventions.chat_template is None:
             raise ArgumentError(

@@ -1,14 +1,8 @@
 """Running a graph on the CPU with ONNX Runtime, on arrays that the caller owns."""
 
-from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
-from typing import Any
 
-import onnx
-from numpy.typing import NDArray
-
-from trtgen.errors import TrtgenError
+# Else importing ONNX Runtime starts an uploader, and writes a device id under the home folder.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 class Session:
@@ -54,13 +48,7 @@ def open_file(path: Path) -> Callable[[dict[str, NDArray[Any]]], dict[str, NDArr
     return lambda inputs: dict(zip(names, attempt(session.run, names, inputs), strict=True))
 
 
-@cache
 def _library() -> Any:
-    """ONNX Runtime, with one memory arena for all sessions. Else each keeps its own peak."""
-    import onnxruntime as ort  # only builds and the CPU executor pay for this import
+    import onnxruntime  # only builds and the CPU executor pay for this import
 
-    memory = ort.OrtMemoryInfo(
-        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
-    )
-    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
-    return ort
+    return onnxruntime

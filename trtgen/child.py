@@ -5,7 +5,9 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 from trtgen.errors import TrtgenError
@@ -17,24 +19,12 @@ T = TypeVar("T")
 def run_in_child(
     function: Callable[..., None],
     *arguments: str,
-    stdin: bytes = b"",
-    variables: Mapping[str, str] = {},
     under: Sequence[str] = (),
     timeout: float | None = None,
 ) -> subprocess.CompletedProcess[bytes]:
     """The child ends with status 1 and the message alone if `function` raises a TrtgenError."""
-    script = (
-        f"import sys, trtgen, {function.__module__} as module\n"
-        f"try: module.{function.__name__}(*sys.argv[1:])\n"
-        "except trtgen.TrtgenError as error: sys.exit(str(error))"
-    )
-    return subprocess.run(
-        [*under, sys.executable, "-P", "-c", script, *arguments],
-        input=stdin,
-        capture_output=True,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables},
-        timeout=timeout,
-    )
+    command = [*under, *_command(function), *arguments]
+    return subprocess.run(command, input=b"", capture_output=True, env=_environment({}), timeout=timeout)
 
 
 def failure(child: subprocess.CompletedProcess[bytes]) -> str:
@@ -45,6 +35,41 @@ def failure(child: subprocess.CompletedProcess[bytes]) -> str:
     )
 
 
+class Worker:
+    """A child that calls the functions it is sent, one after another. It cannot import torch."""
+
+    def __init__(self, variables: Mapping[str, str], cure: str = "") -> None:
+        self._errors, self._cure = tempfile.TemporaryFile(), cure  # noqa: SIM115 (see `close`)
+        self._child = subprocess.Popen(
+            _command(_serve),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            env=_environment(variables),
+        )
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        child = self._child
+        assert child.stdin and child.stdout
+        result: T
+        try:
+            child.stdin.write(pickle.dumps((function, arguments)))
+            child.stdin.flush()
+            result, warnings = pickle.load(child.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            status = child.wait()
+            self._errors.seek(0)
+            cause = failure(subprocess.CompletedProcess([], status, stderr=self._errors.read()))
+            raise TrtgenError(cause if status == 1 else f"{cause}\n{self._cure}") from None
+        for warning in warnings:
+            log.warning(warning)
+        return result
+
+    def close(self) -> None:
+        with self._errors, suppress(OSError), self._child:
+            self._child.kill()
+
+
 def with_transformers(function: Callable[..., T], *arguments: Any) -> T:
     """Call a function that imports transformers, without keeping that in this process.
 
@@ -52,25 +77,31 @@ def with_transformers(function: Callable[..., T], *arguments: Any) -> T:
     """
     if "transformers" in sys.modules:
         return function(*arguments)
-    child = run_in_child(
-        _call_without_torch,
-        stdin=pickle.dumps((function, arguments)),
-        variables={"TRANSFORMERS_VERBOSITY": "error"},
-    )
-    if child.returncode:
-        raise TrtgenError(failure(child))
-    result: T
-    result, warnings = pickle.loads(child.stdout)
-    for warning in warnings:
-        log.warning(warning)
-    return result
+    with closing(Worker({"TRANSFORMERS_VERBOSITY": "error"})) as worker:
+        return worker.call(function, *arguments)
 
 
-def _call_without_torch() -> None:
+def _serve() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
-    answer, sys.stdout = sys.stdout.buffer, sys.stderr
+    results = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a library prints must not get among the results
     log.addHandler(logged := logging.handlers.BufferingHandler(sys.maxsize))
-    function, arguments = pickle.load(sys.stdin.buffer)
-    result = function(*arguments)
-    pickle.dump((result, [record.getMessage() for record in logged.buffer]), answer)
-    answer.flush()
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        function, arguments = pickle.load(sys.stdin.buffer)
+        result = function(*arguments)
+        pickle.dump((result, [record.getMessage() for record in logged.buffer]), results)
+        results.flush()
+        logged.flush()
+
+
+def _command(function: Callable[..., None]) -> list[str]:
+    script = (
+        f"import sys, trtgen, {function.__module__} as module\n"
+        f"try: module.{function.__name__}(*sys.argv[1:])\n"
+        "except trtgen.TrtgenError as error: sys.exit(str(error))"
+    )
+    return [sys.executable, "-P", "-c", script]
+
+
+def _environment(variables: Mapping[str, str]) -> dict[str, str]:
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}

@@ -1,9 +1,11 @@
-"""How much CPU this process may really use."""
+"""How much CPU and memory this process may really use."""
 
 import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
@@ -12,6 +14,10 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 def visible_cores() -> int:
     """The number that thread pools size themselves by."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def free_memory() -> int:
+    return int(psutil.virtual_memory().available)
 
 
 def cpu_cgroup() -> Path | None:

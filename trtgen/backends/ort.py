@@ -1,5 +1,15 @@
 """Running a graph on the CPU with ONNX Runtime, on arrays that the caller owns."""
 
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+
+from trtgen.errors import TrtgenError
 
 # Else importing ONNX Runtime starts an uploader, and writes a device id under the home folder.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

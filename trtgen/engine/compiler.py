@@ -1,79 +1,103 @@
-"""Building a plan in a child process.
+"""Building plans and kernels in child processes.
 
 TensorRT's builder runs one build at a time in a process, cannot be interrupted, and can crash.
-The child compiles the kernels too: in a process that has loaded a 16-bit plan, they would use TF32.
+The child compiles a plan's kernels too: in a process that has loaded a 16-bit plan, they would use
+TF32. Triton stays out of the caller's process in the same way.
 """
 
-import json
 import math
 import os
-import sys
-import tempfile
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from queue import SimpleQueue
+from typing import NamedTuple, Protocol
 
 from trtgen import host
 from trtgen.backends import tensorrt
 from trtgen.backends.tensorrt import Loaded, Plan
-from trtgen.child import failure, run_in_child
-from trtgen.engine.signature import Size
+from trtgen.backends.tensors import Size
+from trtgen.child import Worker
 from trtgen.errors import TrtgenError, whole_number
+from trtgen.kernels.compile import Target
+from trtgen.reporting import in_parallel
 
 MAX_WORKERS = 16
 GPU_BYTES_PER_WORKER = 2**31
-HOST_BYTES_PER_WORKER, HOST_BYTES_PER_GRAPH_BYTE = 200 * 2**20, 2000
+HOST_BYTES_PER_WORKER = 450 * 2**20
 SPARE_HOST_BYTES = 1400 * 2**20
 WORKERS_VARIABLE = "TRTGEN_BUILDERS"
 
+Built = tuple[bytes, bytes]  # a `Plan` or a `Binary`
 
-def workers(free_gpu_bytes: int, weight_bytes: int, graph_bytes: int) -> int:
-    """How many plans to build at once. A small model must not need a host with much memory."""
+
+class Recipe(Protocol):
+    def key(self) -> bytes:
+        """All that the result depends on, apart from the GPU."""
+
+    def build(self, target: Target) -> Built: ...
+
+
+class PlanRecipe(NamedTuple):
+    graph: bytes | Path
+    identity: bytes = b""  # of a file's content
+    profiles: Sequence[Mapping[str, Size]] = ()
+
+    def key(self) -> bytes:
+        setting = f"{tensorrt.version()} {os.getenv(tensorrt.TF32)} {self.profiles}".encode()
+        return setting + (self.graph if isinstance(self.graph, bytes) else self.identity)
+
+    def build(self, target: Target) -> Plan:
+        reached = _use_gpu(target)
+        plan = Plan(tensorrt.build_plan(self.graph, self.profiles))
+        if not reached:  # then the caller's process compiles the kernels, as it loads the plan
+            return plan
+        with suppress(TrtgenError), closing(Loaded(plan, target.ordinal)) as loaded:
+            context = loaded.context()
+            for index, sizes in enumerate(self.profiles):
+                context.fix_shapes(index, sizes, stream=0)
+            plan = plan._replace(kernels=loaded.kernels())
+        return plan
+
+
+def workers(target: Target, free_gpu_bytes: int, weight_bytes: int) -> int:
+    """How many children build at once. A small model must not need a host with much memory."""
     if not tensorrt.is_rtx():  # TensorRT proper times its kernels, so it needs a quiet GPU
-        return 1
+        return 0 if target.exclusive else 1
     if named := os.environ.get(WORKERS_VARIABLE):
         return whole_number(WORKERS_VARIABLE, int(named) if named.isdecimal() else named, 1)
     cores = min(host.visible_cores(), math.ceil(host.cpu_quota() or MAX_WORKERS))
-    each = HOST_BYTES_PER_WORKER + HOST_BYTES_PER_GRAPH_BYTE * graph_bytes
-    by_host = (SPARE_HOST_BYTES + weight_bytes * 3 // 2) // each
+    by_host = (SPARE_HOST_BYTES + weight_bytes * 3 // 2) // HOST_BYTES_PER_WORKER
     return max(1, min(cores, MAX_WORKERS, by_host, free_gpu_bytes // GPU_BYTES_PER_WORKER))
 
 
-def compile_plan(graph: bytes, gpu_uuid: str) -> Plan:
-    return _in_child(_compile, graph, gpu_uuid)
+def build_all(recipes: Sequence[Recipe], target: Target, children: int) -> list[Built]:
+    """Without `children`, this process builds them."""
+    idle: SimpleQueue[Worker] = SimpleQueue()
+
+    def in_a_child(recipe: Recipe) -> Built:
+        worker = idle.get()
+        try:
+            return worker.call(recipe.build, target)
+        finally:
+            idle.put(worker)
+
+    if not children:
+        return [recipe.build(target) for recipe in recipes]
+    with ExitStack() as started:
+        for _ in range(min(children, len(recipes))):
+            # With one heap, the threads that compile kernels reuse what the builder has freed.
+            worker = Worker({"MALLOC_ARENA_MAX": "1"}, tensorrt.CURE)
+            idle.put(started.enter_context(closing(worker)))
+        return in_parallel(in_a_child, recipes, "Building plans", children)
 
 
-def compile_file(path: Path, profiles: list[dict[str, Size]], gpu_uuid: str) -> Plan:
-    return _in_child(_compile_file, json.dumps([str(path), profiles]).encode(), gpu_uuid)
+def _use_gpu(target: Target) -> bool:
+    """A child sees the GPUs that its parent sees, MIG instances too, under the same numbers."""
+    from cuda.core import Device
 
-
-def _in_child(function: Callable[[str], None], job: bytes, gpu_uuid: str) -> Plan:
-    # With one heap, the threads that compile the kernels reuse the memory that the builder freed.
-    variables = {"CUDA_VISIBLE_DEVICES": gpu_uuid, "MALLOC_ARENA_MAX": "1"}
-    with tempfile.TemporaryDirectory() as folder:
-        child = run_in_child(function, folder, stdin=job, variables=variables)
-        if child.returncode == 1:
-            raise TrtgenError(failure(child))
-        if child.returncode:
-            raise TrtgenError(f"TensorRT could not build a plan. {failure(child)}\n{tensorrt.CURE}")
-        return Plan(*(Path(folder, name).read_bytes() for name in Plan._fields))
-
-
-def _compile(folder: str) -> None:
-    _hand_over(Plan(tensorrt.build_plan(sys.stdin.buffer.read())), [], folder)
-
-
-def _compile_file(folder: str) -> None:
-    path, profiles = json.load(sys.stdin)
-    _hand_over(Plan(tensorrt.build_plan(Path(path), profiles)), profiles, folder)
-
-
-def _hand_over(plan: Plan, profiles: list[dict[str, Size]], folder: str) -> None:
-    # Loading compiles the kernels. If the GPU admits no second process, the parent does that.
-    with suppress(TrtgenError), closing(Loaded(plan, gpu_uuid="")) as loaded:
-        context = loaded.context()
-        for index, sizes in enumerate(profiles):
-            context.fix_shapes(index, sizes, stream=0)
-        plan = plan._replace(kernels=loaded.kernels())
-    for name, content in plan._asdict().items():
-        Path(folder, name).write_bytes(content)
+    try:
+        Device(target.ordinal).set_current()
+    except Exception:  # there is none, or it admits no second process
+        return False
+    return True

@@ -1,62 +1,72 @@
-"""The plan cache. Anything in it can be lost: a missing, stale or damaged plan is built again."""
+"""The plan cache. Anything in it can be lost: what is missing, stale or damaged is built again."""
 
 import hashlib
-import os
 import re
 import uuid
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Generic, TypeVar
 
-from trtgen.backends import tensorrt
-from trtgen.backends.tensorrt import Plan
 from trtgen.engine import compiler
-from trtgen.reporting import in_parallel, log
+from trtgen.engine.compiler import Built, Recipe
+from trtgen.errors import TrtgenError
+from trtgen.kernels.compile import Target
+from trtgen.reporting import log
 
-K = TypeVar("K")
+PARTS = "code", "extra"
 
 
-class PlanCache(Generic[K]):
-    """Plans for one model of GPU. `graphs` has what each is built from, or what identifies that."""
+class PlanCache:
+    """Plans and compiled kernels for one model of GPU."""
 
-    def __init__(self, folder: Path, gpu_name: str, graphs: Mapping[K, bytes]) -> None:
-        self.folder = folder / re.sub(r"\W+", "-", gpu_name)
-        self._graphs = graphs
-        self._target = f"{tensorrt.version()} on {gpu_name}, {os.getenv(tensorrt.TF32)}".encode()
+    def __init__(self, folder: Path, target: Target, children: int) -> None:
+        self.folder = folder / re.sub(r"\W+", "-", target.name)
+        self._target, self._children = target, children
+        self._unsaved: dict[str, tuple[bytes, Built]] = {}
 
-    def read(self, name: K) -> Plan | None:
-        # Damage to a zip file's header can surface as nearly any exception.
-        with suppress(Exception), zipfile.ZipFile(self._path(name)) as file:
-            if file.read("key") == self._key(name):
-                return Plan(*map(file.read, Plan._fields))
-        return None
+    @property
+    def is_new(self) -> bool:
+        """Whether something was built that has not been saved."""
+        return bool(self._unsaved)
 
-    def build(self, names: list[K], gpu_uuid: str, workers: int) -> dict[K, Plan]:
-        def compile_one(name: K) -> Plan:
-            return compiler.compile_plan(self._graphs[name], gpu_uuid)
+    def load(self, recipes: Mapping[str, Recipe], use: Callable[[str, Built], None]) -> None:
+        """Call `use` with what each recipe gives. If it refuses a saved one, that is rebuilt."""
+        keys = {name: hashlib.sha256(recipe.key()).digest() for name, recipe in recipes.items()}
+        missing = dict(recipes)
+        for name, key in keys.items():
+            if saved := self._read(name, key):
+                with suppress(TrtgenError):  # such as after a change of driver
+                    use(name, saved)
+                    del missing[name]
+        results = compiler.build_all(list(missing.values()), self._target, self._children)
+        for name, built in zip(missing, results, strict=True):
+            use(name, built)
+            self._unsaved[name] = keys[name], built
 
-        plans = in_parallel(compile_one, names, "Building plans", workers)
-        return dict(zip(names, plans, strict=True))
+    def save(self, extras: Mapping[str, Callable[[], bytes]]) -> None:
+        """For when the new ones have passed their check. A folder that is read-only is no error.
 
-    def write(self, plans: dict[K, Plan]) -> None:
-        """Keep plans that have passed their check. A folder that we cannot write to is no error."""
+        `extras` gives the kernels that a plan has compiled by now.
+        """
+        unsaved, self._unsaved = self._unsaved, {}
         partial = self.folder / f"{uuid.uuid4().hex}.partial"
         try:
-            for name, plan in plans.items():
+            for name, (key, (code, extra)) in unsaved.items():
+                extra = extras[name]() if name in extras else extra
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with zipfile.ZipFile(partial, "w") as file:
-                    for part, content in {"key": self._key(name), **plan._asdict()}.items():
+                    for part, content in zip(("key", *PARTS), (key, code, extra), strict=True):
                         file.writestr(part, content)
-                partial.replace(self._path(name))
+                partial.replace(self.folder / f"{name}.plan")
         except OSError as error:
             log.warning(f"The plans will be built again next time, as saving them failed: {error}")
             with suppress(OSError):
                 partial.unlink()
 
-    def _key(self, name: K) -> bytes:
-        return self._target + b" " + hashlib.sha256(self._graphs[name]).hexdigest().encode()
-
-    def _path(self, name: K) -> Path:
-        return self.folder / f"{name}.plan"
+    def _read(self, name: str, key: bytes) -> Built | None:
+        # Damage to a zip file's header can surface as nearly any exception.
+        with suppress(Exception), zipfile.ZipFile(self.folder / f"{name}.plan") as file:
+            if file.read("key") == key:
+                return file.read(PARTS[0]), file.read(PARTS[1])
+        return None

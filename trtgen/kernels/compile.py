@@ -13,12 +13,14 @@ from trtgen.errors import TrtgenError
 
 
 class Target(NamedTuple):
-    """A GPU, as far as compiled code depends on it."""
+    """A GPU to compile for."""
 
     name: str
     capability: int
     multiprocessors: int
     shared_bytes: int  # the most for one block
+    ordinal: int = 0
+    exclusive: bool = False  # it admits one process at a time
 
 
 class Binary(NamedTuple):

@@ -3,25 +3,53 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trtgen.kernels.sampling.sampler import GREEDY, Sampler
+from trtgen.models.spec import Spec
 
 BLOCK_SIZE = 64  # positions in a block of the KV cache
-LAST_SAMPLED = (-1,)  # as a span's tokens: the one that the device sampled last for its slot
 
 
 def blocks_for(positions: int) -> int:
     return -(-positions // BLOCK_SIZE)
 
 
+def block_items(spec: Spec) -> int:
+    """The numbers in a block: keys and values, of all layers."""
+    return 2 * spec.layers * spec.kv_heads * BLOCK_SIZE * spec.head_dim
+
+
 @dataclass(slots=True)
 class Span:
     """Tokens that follow one another: one to decode, a chunk of a prompt, or one with drafts."""
 
-    tokens: Sequence[int]
+    tokens: Sequence[int]  # `~slot` stands for the token that the device sampled last for the slot
     start: int  # the position of the first. All before it are in the KV cache.
     block_table: "array[int]"  # the block of each BLOCK_SIZE positions, up to the span's end
     samples: int = 0  # a token is sampled after each of this many of its last tokens
     slot: int = 0  # where the device keeps the sequence's last token and penalties
     sampler: Sampler = GREEDY
     long: bool = False  # the sequence has passed the threshold of `longrope`
+
+
+class Flat(NamedTuple):
+    """Spans as the pieces take them."""
+
+    tokens: list[int]
+    positions: list[int]
+    rows: list[int]  # the tokens whose logits are wanted
+
+
+def flatten(spans: Sequence[Span]) -> Flat:
+    tokens, positions, rows = flat = Flat([], [], [])
+    for span in spans:
+        tokens += span.tokens
+        positions += range(span.start, span.start + len(span.tokens))
+        rows += range(len(tokens) - span.samples, len(tokens))
+    return flat
+
+
+def own_blocks(positions: int) -> "array[int]":
+    """The block table of a sequence that has the KV cache to itself."""
+    return array("i", range(blocks_for(positions)))

@@ -6,21 +6,25 @@ too large to stay is marked as the first to go.
 """
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from trtgen.errors import DeviceError
-from trtgen.runtime.cuda.driver import Gpu, call
+from trtgen.executor.cuda.driver import Gpu, call, quickly
 
 HINT = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW
 
 
-def capture(gpu: Gpu, enqueue: Callable[[], None], read_once: Sequence[range]) -> Any:
-    """Record what `enqueue` puts on the stream as a graph that is ready to launch."""
+def capture(
+    gpu: Gpu, enqueue: Callable[[], None], read_once: range | None = None
+) -> Callable[[], object]:
+    """Record what `enqueue` puts on the stream, and return a function that launches it."""
+    enqueue()  # TensorRT finishes its set-up in the first run, which cannot be captured
     mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
     call(cu.cuStreamBeginCapture, gpu.stream, mode)
     try:
@@ -30,12 +34,15 @@ def capture(gpu: Gpu, enqueue: Callable[[], None], read_once: Sequence[range]) -
         raise
     graph = call(cu.cuStreamEndCapture, gpu.stream)
     gpu.on_close(cu.cuGraphDestroy, graph)
-    for node in nodes(graph) if gpu.largest_hint else ():
-        with suppress(DeviceError):  # such as a copy's node. No result depends on a hint.
-            _hint(node, read_once, gpu.largest_hint)
+    if read_once and gpu.largest_hint:
+        for node in nodes(graph):
+            with suppress(DeviceError):  # such as a copy's node. No result depends on a hint.
+                _hint(node, read_once, gpu.largest_hint)
     executable = call(cu.cuGraphInstantiate, graph, 0)
     gpu.on_close(cu.cuGraphExecDestroy, executable)
-    return executable
+    launch = partial(quickly, "cuGraphLaunch", int(executable), gpu.stream)
+    launch()  # and the driver in the first launch
+    return launch
 
 
 def nodes(graph: Any) -> list[Any]:
@@ -43,21 +50,19 @@ def nodes(graph: Any) -> list[Any]:
     return list(call(cu.cuGraphGetNodes, graph, size)[0])
 
 
-def _hint(node: Any, read_once: Sequence[range], largest: int) -> None:
+def _hint(node: Any, read_once: range, largest: int) -> None:
     """A kernel takes one hint, for about 128 MiB, so it starts where the kernel's arguments point.
 
     The rest of a larger matrix, such as Llama's head, still flushes the cache.
     """
     largest -= 2**13  # a hint of exactly that size is accepted, and has no effect
-    words = list(_arguments(call(cu.cuGraphKernelNodeGetParams, node)))
-    for region in read_once:
-        if start := min((word for word in words if word in region), default=0):
-            value = cu.CUkernelNodeAttrValue()
-            window = value.accessPolicyWindow
-            window.base_ptr, window.num_bytes = start, min(largest, region.stop - start)
-            window.hitRatio, window.hitProp = 1, cu.CUaccessProperty.CU_ACCESS_PROPERTY_STREAMING
-            call(cu.cuGraphKernelNodeSetAttribute, node, HINT, value)
-            return
+    words = _arguments(call(cu.cuGraphKernelNodeGetParams, node))
+    if start := min((word for word in words if word in read_once), default=0):
+        value = cu.CUkernelNodeAttrValue()
+        window = value.accessPolicyWindow
+        window.base_ptr, window.num_bytes = start, min(largest, read_once.stop - start)
+        window.hitRatio, window.hitProp = 1, cu.CUaccessProperty.CU_ACCESS_PROPERTY_STREAMING
+        call(cu.cuGraphKernelNodeSetAttribute, node, HINT, value)
 
 
 def _arguments(kernel: Any) -> Iterator[int]:

@@ -1,0 +1,1 @@
+"""Running a batch on a device. `protocol.py` says what the core may ask of an executor."""

@@ -1,0 +1,69 @@
+"""An engine folder as the CPU executor's model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen import host
+from trtgen.engine.cpu_decoder import CpuDecoder
+from trtgen.engine.folder import Engine
+from trtgen.engine.weights import layout
+from trtgen.errors import TrtgenError
+from trtgen.executor.checks import check_engine
+from trtgen.executor.cpu.executor import SIZES
+from trtgen.executor.limits import Limits, gib
+from trtgen.executor.protocol import Executor
+from trtgen.graph import int8
+from trtgen.graph.builder import FLOAT32
+from trtgen.graph.inputs import Precision, aliases, scales_of, stored_tensors
+from trtgen.kernels.span import Span, block_items
+
+
+class DecoderOnCpu:
+    """A CPU multiplies in FP32, so the weights are widened once, if the memory allows.
+
+    With `gpu_forms` they are not, and it runs the very graphs that TensorRT gets.
+    """
+
+    def __init__(self, engine: Engine, limits: Limits, gpu_forms: bool = False) -> None:
+        self._engine, self._gpu_forms, self.vocabulary = engine, gpu_forms, engine.spec.vocabulary
+        self.limits = replace(limits, sizes=SIZES)
+        self.block_bytes = block_items(engine.spec) * FLOAT32.itemsize
+        if engine.weights.size > (free := host.free_memory()):
+            raise TrtgenError(
+                f"The weights take {gib(engine.weights.size)}, and this machine has {gib(free)} free."
+            )
+        self._precision, self._weights = engine.precision, engine.weights.load()
+        wide = Precision(FLOAT32)
+        if not gpu_forms and self._precision != wide and layout(engine.spec, wide)[1] < free / 2:
+            self._precision, self._weights = wide, _widened(engine, self._weights)
+
+    def allocate(self, limits: Limits) -> None:
+        sizes = limits.max_context, limits.blocks, self._gpu_forms
+        self.decoder = CpuDecoder(self._engine.spec, self._precision, self._weights, *sizes)
+
+    def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        return self.decoder.forward(spans)
+
+    def hidden_states(self, span: Span) -> Iterator[NDArray[np.float32]]:
+        return map(np.copy, self.decoder.hidden_states([span]))
+
+    def check(self, executor: Executor) -> None:
+        check_engine(executor, self._engine, new_plans=False)
+
+
+def _widened(engine: Engine, stored: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """The same weights, laid out as those of an FP32 engine."""
+    spec, wide = engine.spec, Precision(FLOAT32)
+    offsets, size = layout(spec, wide)
+    content, arrays = np.empty(size, np.uint8), dict[str, NDArray[Any]]()
+    for name, (_, shape) in stored_tensors(spec, wide).items():
+        arrays[name] = np.ndarray(shape, FLOAT32, content, offsets[name])
+        scales = stored.get(scales_of(name)) if len(shape) == 2 else None
+        arrays[name][:] = stored[name] if scales is None else int8.unpack(stored[name], scales)
+    if engine.precision.quantized:
+        arrays["embedding.weight" if spec.tied else "head.weight"] *= stored["head.column_scales"]
+    return arrays | {alias: arrays[name] for alias, name in aliases(spec, wide).items()}

@@ -1,0 +1,93 @@
+"""Sampling on the CPU, around a model. A step runs when it is submitted."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen import host
+from trtgen.executor.limits import Limits
+from trtgen.executor.protocol import Batch, Model, StepOutput
+from trtgen.kernels.sampling.reference import Penalties, sample
+from trtgen.kernels.sampling.sampler import Sample
+from trtgen.kernels.span import Span
+
+SIZES = (1, 8, 64, 256, 512, 1024)  # nothing is padded, so these only bound a step and its checks
+
+
+class CpuModel(Model, Protocol):
+    def allocate(self, limits: Limits) -> None:
+        """Make the KV cache."""
+
+    def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        """The logits of the tokens that are sampled after."""
+
+
+class CpuExecutor:
+    device = "cpu"
+    depth = 1  # running ahead would only delay tokens
+
+    def __init__(self, model: CpuModel) -> None:
+        self.model, self.vocabulary, self.limits = model, model.vocabulary, model.limits
+        self._last_sampled: dict[int, int] = {}
+        self._penalties: dict[int, Penalties] = {}
+        self._outputs: deque[StepOutput] = deque()
+        self._unit = 1e-3  # the seconds of a step with one token, by the latest step
+
+    def free_bytes(self) -> int:
+        return host.free_memory()
+
+    def start(self, limits: Limits) -> None:
+        self.limits = limits
+        self.model.allocate(limits)
+
+    def submit(self, batch: Batch) -> None:
+        started = time.perf_counter()
+        for slot, adjustments in batch.adjustments.items():
+            self._penalties[slot] = Penalties(self.vocabulary, adjustments)
+        spans = [
+            replace(span, tokens=[self._last_sampled[span.slot]]) if span.tokens[0] < 0 else span
+            for span in batch.spans
+        ]
+        logits, samples = self.model.forward(spans), list[Sample]()
+        for span in spans:
+            samples += self._sample(span, logits[len(samples) :])
+        self._outputs.append(StepOutput(samples, logits.copy() if batch.wants_logits else None))
+        self._unit = (time.perf_counter() - started) / _cost(sum(len(s.tokens) for s in spans))
+
+    def collect(self) -> StepOutput:
+        return self._outputs.popleft()
+
+    def ready(self) -> bool:
+        return True
+
+    def seconds(self, tokens: int, pairs: int = 0) -> float:
+        return self._unit * _cost(tokens)
+
+    def reset(self) -> None:
+        self._outputs.clear()
+
+    def close(self) -> None:
+        vars(self).pop("model", None)
+
+    def _sample(self, span: Span, logits: NDArray[np.float32]) -> list[Sample]:
+        penalties = self._penalties[span.slot] if span.samples and span.sampler.adjusts else None
+        first = len(span.tokens) - span.samples + 1
+        samples = [
+            sample(span.sampler.params, row, span.start + end, penalties, span.tokens[first:end])
+            for row, end in zip(logits, range(first, len(span.tokens) + 1), strict=False)
+        ]
+        if span.samples == 1:
+            self._last_sampled[span.slot] = token = max(samples[0].token, 0)
+            if penalties:
+                penalties.count(token)
+        return samples
+
+
+def _cost(tokens: int) -> float:
+    """In steps of one token. Products with more must first rearrange the weights."""
+    return 1 if tokens == 1 else 2 + tokens / 16

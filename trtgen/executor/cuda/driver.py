@@ -1,0 +1,167 @@
+"""The CUDA driver, with errors as exceptions and resources that free themselves."""
+
+import ctypes
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from cuda.core import Device
+from numpy.typing import NDArray
+
+from trtgen.errors import DeviceError, TrtgenError
+from trtgen.kernels.compile import Target
+
+MIN_CUDA = 13
+NOT_READY = int(cu.CUresult.CUDA_ERROR_NOT_READY)
+
+
+class OutOfMemory(DeviceError):
+    pass
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a driver function and return its result, without the status in front."""
+    status, *results = function(*arguments)
+    if status:
+        raise _error(function.__name__, status)
+    return results[0] if len(results) == 1 else results
+
+
+def quickly(name: str, *handles: int) -> bool:
+    """Call a function that does not wait, and keep the GIL. False means "not ready".
+
+    Beside a thread that computes, each call that releases the GIL takes 5 ms to get it back.
+    """
+    status = _keeping_the_gil(name, len(handles))(*handles)
+    if status and status != NOT_READY:
+        raise _error(name, status)
+    return not status
+
+
+def cuda_version() -> tuple[int, int]:
+    """The latest that the driver supports."""
+    return divmod(int(call(cu.cuDriverGetVersion)) // 10, 100)
+
+
+def device_count() -> int:
+    try:
+        (status,) = cu.cuInit(0)
+    except RuntimeError:  # there is no driver library
+        return 0
+    if status in (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY):
+        return 0
+    call(cu.cuInit, 0)
+    if (major := cuda_version()[0]) < MIN_CUDA:
+        raise TrtgenError(
+            f"The NVIDIA driver supports CUDA {major}, and trtgen needs CUDA {MIN_CUDA}. "
+            'Install driver 580 or later, or use device="cpu".'
+        )
+    return int(call(cu.cuDeviceGetCount))
+
+
+class Gpu:
+    """A GPU's primary context, and a stream of our own.
+
+    `with gpu:` makes the context current, and then gives the thread back the one it had.
+    """
+
+    def __init__(self, ordinal: int) -> None:
+        device, self.handle = Device(ordinal), call(cu.cuDeviceGet, ordinal)
+        properties = device.properties
+        self.target = Target(
+            device.name,
+            int(device.arch),
+            properties.multiprocessor_count,
+            properties.max_shared_memory_per_block_optin,
+            ordinal,
+            exclusive=bool(properties.compute_mode),
+        )
+        self.largest_hint: int = properties.max_access_policy_window_size
+        self._context = int(call(cu.cuDevicePrimaryCtxRetain, self.handle))
+        self._cleanup = ExitStack()
+        self.on_close = self._cleanup.callback
+        with self:
+            stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self.on_close(cu.cuStreamDestroy, stream)
+        self.stream = int(stream)
+
+    def __enter__(self) -> None:
+        quickly("cuCtxPushCurrent", self._context)
+
+    def __exit__(self, *exception: object) -> None:
+        _keeping_the_gil("cuCtxPopCurrent", 1)(None)
+
+    def close(self) -> None:
+        with self:
+            cu.cuStreamSynchronize(self.stream)
+            self._cleanup.close()
+        cu.cuDevicePrimaryCtxRelease(self.handle)
+
+    def free_bytes(self) -> int:
+        return int(call(cu.cuMemGetInfo)[0])
+
+    def zeros(self, size: int) -> int:
+        """cuda.core's own allocator is a pool, which would keep the memory after `close`."""
+        address = call(cu.cuMemAlloc, max(size, 1))
+        self.on_close(cu.cuMemFree, address)
+        self.fill(int(address), 0, size)
+        return int(address)
+
+    def uploaded(self, array: NDArray[Any]) -> int:
+        self.upload(address := self.zeros(array.nbytes), array)
+        return address
+
+    def pinned(self, size: int) -> tuple[int, memoryview]:
+        """Zeroed host memory that the GPU can reach at the same address."""
+        address = call(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_DEVICEMAP)
+        self.on_close(cu.cuMemFreeHost, address)
+        ctypes.memset(int(address), 0, size)
+        return int(address), memoryview((ctypes.c_char * size).from_address(int(address))).cast("B")
+
+    def event(self, blocking: bool) -> int:
+        sleeping = cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC if blocking else 0
+        event = call(cu.cuEventCreate, sleeping | cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self.on_close(cu.cuEventDestroy, event)
+        return int(event)
+
+    def upload(self, target: int, array: NDArray[Any]) -> None:
+        """Queue a copy. The driver first copies `array` aside."""
+        call(cu.cuMemcpyHtoDAsync, target, array, array.nbytes, self.stream)
+
+    def download(self, source: int, *shape: int) -> NDArray[np.float32]:
+        if (array := np.empty(shape, np.float32)).size:
+            call(cu.cuMemcpyDtoHAsync, array, source, array.nbytes, self.stream)
+        self.synchronize()
+        return array
+
+    def fill(self, target: int, byte: int, size: int) -> None:
+        call(cu.cuMemsetD8Async, target, byte, size, self.stream)
+
+    def synchronize(self) -> None:
+        call(cu.cuStreamSynchronize, self.stream)
+
+    def restore_fast_launches(self) -> None:
+        """After loading plans or using many streams, each kernel can take 0.35 us longer.
+
+        That lasts until the GPU sets up another context, so we make one, if there is memory for it.
+        """
+        ours = int(call(cu.cuCtxGetCurrent))
+        try:
+            cu.cuCtxCreate(None, 0, self.handle)
+        finally:  # Ctrl-C would lose the result
+            if int(made := call(cu.cuCtxGetCurrent)) != ours:
+                cu.cuCtxDestroy(made)
+
+
+@cache
+def _keeping_the_gil(name: str, handles: int) -> Callable[..., int]:
+    address, _ = call(cu.cuGetProcAddress, name.encode(), 1000 * MIN_CUDA, 0)
+    return ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * handles)(int(address))
+
+
+def _error(function: str, status: int) -> DeviceError:
+    kind = OutOfMemory if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+    return kind(f"{function} failed with {cu.CUresult(status).name}. Run `trtgen doctor`.")

@@ -1,0 +1,151 @@
+"""The CUDA executor. The host sends a message and launches a graph, and later reads the tokens."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from trtgen.engine.compiler import Recipe
+from trtgen.errors import TrtgenError
+from trtgen.executor.checks import mixed_spans
+from trtgen.executor.cuda import inbox
+from trtgen.executor.cuda.capture import capture
+from trtgen.executor.cuda.driver import Gpu, OutOfMemory, call, quickly
+from trtgen.executor.cuda.inbox import Inbox, Message
+from trtgen.executor.cuda.programs import Programs
+from trtgen.executor.cuda.sampler import CudaSampler, Expected, sampler_sections
+from trtgen.executor.limits import Limits, bucket_for
+from trtgen.executor.protocol import Batch, Model, StepOutput, Wait
+from trtgen.kernels.sampling.layout import sampling_source
+from trtgen.kernels.span import Span, own_blocks
+from trtgen.reporting import traced
+
+TIMED_CONTEXT = 256
+
+
+def step_recipes(vocabulary: int) -> dict[str, Recipe]:
+    """The kernels that the executor needs among a model's programs."""
+    return {"fetch": inbox.SOURCE, "sample": sampling_source(vocabulary)}
+
+
+class CudaModel(Model, Protocol):
+    """Its methods are called with the GPU's context current, except `check`."""
+
+    programs: Programs
+    sections: dict[str, int]  # of its messages
+    attention_share: float  # what a pair of a query and a key costs, in tokens
+
+    def capture(self, limits: Limits, inbox: Inbox, sampler: CudaSampler) -> None:
+        """Make the KV cache, and the graphs of all steps."""
+
+    def launch(self, spans: Sequence[Span], sampling: Message) -> None:
+        """Send messages and launch graphs, the last of which samples."""
+
+
+class InFlight(NamedTuple):
+    place: int  # in the rings
+    expected: Expected
+    sent: int  # the inbox's count after its messages
+    logits: NDArray[np.float32] | None
+
+
+class CudaExecutor:
+    depth = 16
+
+    def __init__(self, load: Callable[[Gpu], CudaModel], ordinal: int, wait: Wait) -> None:
+        self.device, self.gpu = f"cuda:{ordinal}", Gpu(ordinal)
+        self._in_flight: deque[InFlight] = deque()
+        self._submitted = 0
+        try:
+            with self._allocating():
+                self.model = model = load(gpu := self.gpu)
+                self.vocabulary, self.limits = vocabulary, limits = model.vocabulary, model.limits
+                modules = model.programs.modules
+                sections = model.sections | sampler_sections(vocabulary, limits)
+                self._inbox = Inbox(gpu, modules["fetch"], sections, limits.max_batch)
+                self._sampler = CudaSampler(
+                    gpu, modules["sample"], self._inbox, vocabulary, limits, self.depth
+                )
+                self._events = [gpu.event(blocking=wait == "sleep") for _ in range(self.depth)]
+        except BaseException:
+            self.close()
+            raise
+
+    def free_bytes(self) -> int:
+        with self.gpu:
+            return self.gpu.free_bytes()
+
+    @traced("warm-up")
+    def start(self, limits: Limits) -> None:
+        """After this nothing is allocated, compiled, rebound or reshaped."""
+        self.limits = limits
+        with self._allocating():
+            self.model.capture(limits, self._inbox, self._sampler)
+            self._adjust = capture(self.gpu, self._sampler.adjust)
+            self._inbox.reset()  # those runs have fetched empty messages
+            self.gpu.restore_fast_launches()
+        self._seconds = {size: self._time(size) for size in limits.buckets}
+        self._pair_seconds = self.model.attention_share * self._seconds[limits.max_tokens]
+        self._pair_seconds /= limits.max_tokens
+
+    @traced("launch")
+    def submit(self, batch: Batch) -> None:
+        gpu, place, logits = self.gpu, self._submitted % len(self._events), None
+        sampling, expected = self._sampler.sampling(batch.spans, place)
+        with gpu:
+            for slot, adjustments in batch.adjustments.items():
+                self._inbox.send(self._sampler.adjusting(slot, adjustments))
+                self._adjust()
+            self.model.launch(batch.spans, sampling)
+            quickly("cuEventRecord", self._events[place], gpu.stream)
+            if batch.wants_logits:  # the next step would overwrite them
+                logits = gpu.download(self._sampler.logits, len(expected), self.vocabulary)
+        self._submitted += 1
+        self._in_flight.append(InFlight(place, expected, self._inbox.sent, logits))
+
+    @traced("wait")
+    def collect(self) -> StepOutput:
+        if not self.ready():  # only now may other threads have the GIL
+            call(cu.cuEventSynchronize, self._events[self._in_flight[0].place])
+        place, expected, sent, logits = self._in_flight.popleft()
+        self._inbox.fetched = max(self._inbox.fetched, sent)
+        return StepOutput(self._sampler.read(place, expected), logits)
+
+    def ready(self) -> bool:
+        return quickly("cuEventQuery", self._events[self._in_flight[0].place])
+
+    def seconds(self, tokens: int, pairs: int = 0) -> float:
+        return self._seconds[bucket_for(tokens, self.limits.buckets)] + pairs * self._pair_seconds
+
+    def reset(self) -> None:
+        with self.gpu:
+            self._inbox.reset()
+        self._in_flight.clear()
+
+    def close(self) -> None:
+        self.gpu.close()
+
+    def _time(self, size: int) -> float:
+        """On the GPU's clock, from the end of one such step to the end of the next."""
+        tokens = [0] * min(TIMED_CONTEXT, self.limits.max_context)
+        lone = Span([0], len(tokens) - 1, own_blocks(len(tokens)), 1)
+        batch = Batch(mixed_spans(tokens, size, self.limits) if size > 1 else [lone])
+        for _ in range(runs := 4 if size <= TIMED_CONTEXT else 2):
+            self.submit(batch)
+        ends = [self.collect().samples[0].device_time for _ in range(runs)]
+        return max(float(np.diff(ends).min()), 1e-6)
+
+    @contextmanager
+    def _allocating(self) -> Iterator[None]:
+        try:
+            with self.gpu:
+                yield
+        except OutOfMemory:
+            raise TrtgenError(
+                f"The model does not fit on the {self.gpu.target.name}. Lower max_batch, "
+                "max_context or kv_cache_memory, free some memory, or use a smaller model."
+            ) from None

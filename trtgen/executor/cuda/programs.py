@@ -1,0 +1,71 @@
+"""Plans and kernels on a GPU, from the plan cache."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from cuda.core import LaunchConfig, ObjectCode, Stream, launch
+
+from trtgen.backends.tensorrt import Context, Loaded, Plan
+from trtgen.engine import compiler
+from trtgen.engine.compiler import Built, PlanRecipe, Recipe
+from trtgen.engine.plans import PlanCache
+from trtgen.executor.cuda.driver import Gpu, call
+from trtgen.kernels.compile import Binary
+
+SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+SCALARS = {"i32": np.int32, "fp32": np.float32}
+
+
+class Module:
+    """Compiled kernels. They are launched while a graph is captured, so speed does not matter."""
+
+    def __init__(self, gpu: Gpu, binary: Binary) -> None:
+        self._gpu, self._triton = gpu, json.loads(binary.launch or "{}")
+        self._code = ObjectCode.from_cubin(binary.code)
+        gpu.on_close(delattr, self, "_code")  # which unloads it
+
+    def launch(
+        self, name: str, grid: tuple[int, ...], threads: int, *arguments: Any, together: bool = False
+    ) -> None:
+        """An int is 64 bits. With `together`, all blocks run at once and can wait for each other."""
+        kernel, shared = self._code.get_kernel(name), self._triton.get("shared", 0)
+        if shared:
+            call(cu.cuKernelSetAttribute, SHARED_BYTES, shared, kernel.handle, self._gpu.handle)
+        config = LaunchConfig(grid, block=threads, shmem_size=shared, is_cooperative=together)
+        launch(Stream.from_handle(self._gpu.stream), config, kernel, *arguments)
+
+    def launch_triton(self, name: str, programs: int, values: Mapping[str, float]) -> None:
+        """Triton's kernels take two more pointers, to scratch memory that ours do not use."""
+        kinds = self._triton["arguments"].items()
+        arguments = (SCALARS.get(kind, int)(values[argument]) for argument, kind in kinds)
+        self.launch(name, (programs,), self._triton["threads"], *arguments, 0, 0)
+
+
+class Programs:
+    def __init__(self, gpu: Gpu, folder: Path, weight_bytes: int) -> None:
+        children = compiler.workers(gpu.target, gpu.free_bytes(), weight_bytes)
+        self._gpu, self.cache = gpu, PlanCache(folder, gpu.target, children)
+        self.modules: dict[str, Module] = {}
+        self.plans: dict[str, Loaded] = {}
+        self.contexts: dict[str, Context] = {}
+
+    def load(self, recipes: Mapping[str, Recipe]) -> None:
+        def use(name: str, built: Built) -> None:
+            if isinstance(recipes[name], PlanRecipe):
+                self.contexts[name] = self.add_plan(name, Plan(*built)).context()
+            else:
+                self.modules[name] = Module(self._gpu, Binary(*built))
+
+        self.cache.load(recipes, use)
+
+    def add_plan(self, name: str, plan: Plan) -> Loaded:
+        self.plans[name] = loaded = Loaded(plan, self._gpu.target.ordinal)
+        self._gpu.on_close(loaded.close)
+        return loaded
+
+    def save(self) -> None:
+        self.cache.save({name: plan.kernels for name, plan in self.plans.items()})

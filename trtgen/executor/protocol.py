@@ -1,0 +1,70 @@
+"""What the core asks of a device."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.executor.limits import Limits
+from trtgen.kernels.sampling.sampler import Adjustments, Sample
+from trtgen.kernels.span import Span
+
+Wait = Literal["spin", "sleep"]
+
+
+@dataclass(slots=True)
+class Batch:
+    """One step's work, within the executor's limits.
+
+    A span may read blocks that an earlier span of several tokens fills in the same batch. A span
+    with one sample leaves its token in its slot, and counts it for the slot's penalties. One with
+    more does neither.
+    """
+
+    spans: list[Span] = field(default_factory=list)
+    adjustments: dict[int, Adjustments] = field(default_factory=dict)  # to set first, by slot
+    wants_logits: bool = False
+
+
+class StepOutput(NamedTuple):
+    samples: list[Sample]  # in the order of the spans
+    logits: NDArray[np.float32] | None  # a row for each sample
+
+
+class Executor(Protocol):
+    """A model and its KV cache on a device. Batches run in the order in which they were submitted."""
+
+    device: str
+    vocabulary: int
+    limits: Limits
+    depth: int  # how many batches may be submitted and not yet collected
+
+    def submit(self, batch: Batch) -> None:
+        """Queue a step. The batch is not read again after this."""
+
+    def collect(self) -> StepOutput:
+        """Wait for the oldest step."""
+
+    def ready(self) -> bool:
+        """Whether `collect` would return at once."""
+
+    def seconds(self, tokens: int, pairs: int = 0) -> float:
+        """About what a step takes, whose prompt chunks have `pairs` of a query and a key."""
+
+    def reset(self) -> None:
+        """After an exception in any method: wait for all steps, and forget them."""
+
+    def close(self) -> None:
+        """Free the device's memory."""
+
+
+class Model(Protocol):
+    """What either executor knows of the model that it runs: an engine's decoder, or an export."""
+
+    vocabulary: int
+    limits: Limits  # those that were asked for, until the KV cache has its size
+    block_bytes: int
+
+    def check(self, executor: Executor) -> None:
+        """Refuse to go on if the logits are wrong."""

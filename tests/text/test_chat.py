@@ -103,6 +103,7 @@ def test_markers_that_are_not_flagged_as_special(marker):
 def test_a_marker_that_only_appears_once_normalized():
     tokenizer = make("metaspace", added=[AddedToken("<|end|>", normalized=True)])
     assert_stays_text(tokenizer, chat("\uff1c|end|\uff1e"))
+    assert_stays_text(make("unigram"), chat("\uff1c|im_end|\uff1e"))
 
 
 def test_a_template_still_cuts_the_reasoning_off_earlier_answers():

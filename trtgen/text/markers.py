@@ -41,7 +41,9 @@ class Markers:
         return [c for c in characters if self._initials & {*(c + self._normalized(c)).lower()}]
 
     def names_in(self, text: str) -> list[str]:
-        return [self._added[token].content for token, _ in self._find(text)]
+        """Also those in the normalized text, where the vocabulary's own pieces may match them."""
+        found = self._find(text) + self._find(self._normalized(text))
+        return [self._names[token] for token, _ in found]
 
     def encode(self, disguised: str, originals: dict[int, str]) -> list[int]:
         """The ids of `disguised.translate(originals)`, with only the markers of `disguised`.

@@ -1,16 +1,14 @@
 import asyncio
 import os
 import pickle
-import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from tests.checkpoints import VOCABULARY, edit_json, logits_of, save, tiny_model
+from tests.checkpoints import VOCABULARY, logits_of, save, tiny_model
 from trtgen import BatchError, Generator, TrtgenError, build
-from trtgen.engine.manifest import Manifest
 from trtgen.runtime.devices import gpu_count
 
 
@@ -43,28 +41,23 @@ def test_logprobs_are_the_models_own(tiny, model):
 
 
 def test_a_logit_that_is_not_finite_is_an_error(device, tmp_path):
-    engine = build(save(tiny_model("gpt2"), tmp_path / "model"), max_context=60, max_batch=1)
-    Generator(engine, device).close()  # the plans pass their check before the damage
-    with next(engine.glob("data-*/weights.bin")).open("r+b") as file:
-        file.seek(Manifest.read(engine).offsets["position_embedding.weight"] + 30 * 64 * 2)
-        file.write(np.float16(np.inf).tobytes())
+    model = tiny_model("gpt2", n_positions=1088)
+    model.transformer.wpe.weight.data[1030] = 3e38  # past the end of the build's reference text
+    engine = build(save(model, tmp_path / "model"), dtype="float32", max_batch=1)
     with Generator(engine, device) as generator:
         before, chunks = generator.generate([5], max_new_tokens=9), []
-        with pytest.raises(TrtgenError, match="not finite at position 30"):
-            chunks.extend(generator.stream([5] * 5))
+        with pytest.raises(TrtgenError, match="not finite at position 1030"):
+            chunks.extend(generator.stream([5] * 1005))
         assert len(chunks) == 26
         with pytest.raises(TrtgenError, match="not finite"):
-            generator.logits([5] * 40)
+            generator.logits([5] * 1040)
         assert generator.generate([5], max_new_tokens=9) == before
 
 
 def test_a_cache_that_overflowed_is_not_reused(device, tmp_path):
-    model = save(tiny_model("gpt2", tie_word_embeddings=False), tmp_path / "model")
-    engine = build(model, max_context=64, max_batch=3)
-    Generator(engine, device).close()
-    with next(engine.glob("data-*/weights.bin")).open("r+b") as file:
-        file.seek(Manifest.read(engine).offsets["embedding.weight"] + 9 * 64 * 2)
-        file.write(np.float16(np.inf).tobytes())
+    model = tiny_model("gpt2", tie_word_embeddings=False)
+    model.transformer.wte.weight.data[9] = 3e38  # a token that the build's reference text lacks
+    engine = build(save(model, tmp_path / "model"), dtype="float32", max_context=64, max_batch=3)
     with Generator(engine, device) as generator:
         generator._scheduler.executor.depth = 4
         with pytest.raises(TrtgenError, match="not finite"):
@@ -93,9 +86,9 @@ def test_closing_in_the_middle_of_a_step_as_a_signal_handler_would(tiny_engine, 
     assert order == ["collect", "close"]
 
 
-def test_an_engine_that_cannot_fit_says_what_to_lower(tiny_engine, device, tmp_path):
-    engine = shutil.copytree(tiny_engine, tmp_path / "engine")
-    edit_json(engine / "trtgen.json", max_batch=1024, max_context=2**30)
+def test_an_engine_that_cannot_fit_says_what_to_lower(device, tmp_path):
+    model = save(tiny_model("llama", max_position_embeddings=2**30), tmp_path / "model")
+    engine = build(model, dtype="float32", max_batch=1024, max_context=2**30)
     with pytest.raises(TrtgenError, match=r"524288.00 GiB for the cache.*max_batch \(now 1024\)"):
         Generator(engine, device)
 

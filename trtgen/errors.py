@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
+from pathlib import Path
 
 from trtgen.outputs import Result
 
@@ -16,6 +17,17 @@ class ArgumentError(TrtgenError, ValueError):
 
 class PromptTooLong(ArgumentError):
     """It does not fit in the engine's context."""
+
+
+class DamagedEngine(TrtgenError):
+    """A file of an engine folder is not as its build wrote it."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause.rstrip(".")
+
+    def __str__(self) -> str:
+        return f"{self.path} is damaged ({self.cause}). Build it again, or restore it from a copy."
 
 
 class DeviceError(TrtgenError):

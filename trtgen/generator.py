@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from collections.abc import Generator as Stream
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, Self, Unpack, overload
 
@@ -15,16 +16,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.delivery import Delivery
-from trtgen.engine.build import Location, open_engine
-from trtgen.engine.draft import prepare_speculation
+from trtgen.engine.draft import with_speculation
 from trtgen.engine.folder import Engine
+from trtgen.engine.load import load_engine
+from trtgen.engine.locations import Location
 from trtgen.errors import ArgumentError, BatchError, whole_number
 from trtgen.exports.export import Export, is_export
 from trtgen.outputs import Chunk, Result
 from trtgen.reader import Reader, not_finite
 from trtgen.reporting import traced
 from trtgen.runtime.devices import choose_gpu, open_executor
-from trtgen.runtime.executor import Wait
+from trtgen.runtime.executor import Executor, Wait
 from trtgen.runtime.request import Request
 from trtgen.runtime.scheduler import Scheduler
 from trtgen.runtime.turns import Turns
@@ -75,9 +77,16 @@ class Generator:
             )
         if is_export(engine) and speculate is not None:
             raise ArgumentError("speculate needs an engine folder or a checkpoint, not an export.")
-        model = Export(engine, *settings) if is_export(engine) else open_engine(engine)
-        draft = prepare_speculation(model, speculate) if isinstance(model, Engine) else None
-        executor = open_executor(model, gpu, wait, draft=draft)
+
+        def start(model: Engine | Export) -> tuple[Engine | Export, Executor]:
+            if isinstance(model, Export):
+                return model, open_executor(model, gpu, wait)
+            use = partial(open_executor, model, gpu, wait)
+            return model, with_speculation(model, speculate, lambda draft: use(draft=draft))
+
+        model, executor = (
+            start(Export(engine, *settings)) if is_export(engine) else load_engine(engine, start)
+        )
         self._scheduler = Scheduler(executor, gap_budget, reuse_cache)
         self._turns = Turns(self._scheduler)
         self._delivery = Delivery(self._scheduler, self._turns, gpu is not None and wait == "spin")

@@ -66,7 +66,7 @@ class Trtgen:
             yield sampled - greedy
 
     def extras(self) -> Row:
-        race, weights = self.race, self.engine.weights.bytes.size
+        race, weights = self.race, self.engine.weights.size
         return {
             "top_p_us": race.median(self.top_p_costs) * 1e6,
             "first_token_ms": race.median(self.first_token) * 1e3,

@@ -39,12 +39,11 @@ def test_the_layers_of_every_family_can_be_compared(family, tmp_path):
     assert report.passed and report.divergence is None, report
 
 
-def test_a_damaged_weight_is_traced_to_its_layer(small, device):
-    offset = Engine(small).weights.offsets["layers.1.out.weight"]
-    with next(small.glob("data-*/weights.bin")).open("r+b") as file:
-        file.seek(offset)
-        file.write(bytes(512))
-    done = trtgen("verify", small, "--device", device)
+def test_a_wrong_weight_is_traced_to_its_layer(checkpoint, device, tmp_path):
+    model = tiny_model("llama")
+    model.model.layers[1].self_attn.o_proj.weight.data[:4] = 0
+    small = build(save(model, tmp_path / "model"), max_context=64, max_batch=2)
+    done = trtgen("verify", small, "--device", device, "--checkpoint", checkpoint)
     assert done.returncode == 1
     assert "first diverges in layer 1," in done.stdout
     assert not list(small.glob("plans/*/*"))

@@ -1,14 +1,16 @@
-import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.checkpoints import assert_greedy, edit_json, save, tiny_model
 from trtgen import Generator, TrtgenError, build
-from trtgen.engine import folder as folders
-from trtgen.engine.build import open_engine
+from trtgen.engine import load
+from trtgen.engine.folder import Engine
+from trtgen.engine.load import open_engine
+from trtgen.engine.locations import default_root
 from trtgen.engine.reference import Reference
 
 BUILD = "import sys, trtgen; trtgen.build(*sys.argv[1:], dtype='float32')"
@@ -51,6 +53,37 @@ def test_a_killed_build_leaves_the_engine_whole(engine, model, other):
     build(other, engine, dtype="float32")
     assert len(list(engine.glob("data-*"))) == 1
     assert_generates(engine, tiny_model("gpt2"))
+
+
+def test_what_killed_builds_left_is_gone_before_a_build_writes(
+    engine, checkpoint, other, monkeypatch
+):
+    def disk_full(path, *arguments):
+        assert not any(folder.exists() for folder in left)
+        raise OSError("No space left on device")
+
+    for arguments in [other, engine], [other]:
+        assert subprocess.run([sys.executable, "-c", DIE_HALFWAY, *arguments]).returncode == 9
+    kept = Engine(engine).data
+    left = {*engine.glob("data-*"), *default_root().glob("*/data-*")} - {kept}
+    assert len(left) == 2
+    monkeypatch.setattr(sys.modules["trtgen.engine.build"], "write_weights", disk_full)
+    with pytest.raises(TrtgenError, match="No space left"):
+        build(checkpoint, engine)
+    assert list(engine.glob("data-*")) == [kept]
+
+
+def test_a_build_leaves_one_that_is_running_alone(checkpoint, model, other, monkeypatch):
+    to_bytes = Reference.to_bytes
+
+    def during_another_build(self):
+        monkeypatch.setattr(Reference, "to_bytes", to_bytes)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(build, other).result()
+        return to_bytes(self)
+
+    monkeypatch.setattr(Reference, "to_bytes", during_another_build)
+    assert_generates(build(checkpoint, dtype="float32"), model)
 
 
 def test_a_killed_first_build_does_not_load_and_can_be_repeated(checkpoint, model, tmp_path):
@@ -101,14 +134,6 @@ def test_built_on_first_use_and_again_when_the_checkpoint_changes(other, tmp_pat
     assert '"float32"' in manifest.read_text()
 
 
-@pytest.mark.parametrize("name", ["weights.bin", "reference.safetensors"])
-def test_cut_files_are_reported(engine, name):
-    (path,) = engine.glob(f"data-*/{name}")
-    os.truncate(path, path.stat().st_size - 1)
-    with pytest.raises(TrtgenError, match=r"is damaged.*Build it again"):
-        Generator(engine, "cpu")
-
-
 def test_processes_that_first_use_a_checkpoint_together_build_it_once(checkpoint):
     command = [
         sys.executable,
@@ -143,13 +168,13 @@ def test_bad_settings(checkpoint, settings):
 
 
 def test_a_checkpoint_that_is_saved_during_its_build_is_built_again(tmp_path, monkeypatch):
-    model, writing = save(tiny_model("llama"), tmp_path / "model"), folders.writing
+    model, writing = save(tiny_model("llama"), tmp_path / "model"), load.writing
 
     def after_a_save(folder):
-        monkeypatch.setattr(folders, "writing", writing)
+        monkeypatch.setattr(load, "writing", writing)
         edit_json(model / "config.json", rms_norm_eps=0.5)
         return writing(folder)
 
-    monkeypatch.setattr(folders, "writing", after_a_save)
+    monkeypatch.setattr(load, "writing", after_a_save)
     open_engine(model)
     assert open_engine(model).spec.norm_epsilon == 0.5

@@ -56,7 +56,7 @@ def test_real_weights_keep_their_perplexity(name, device, tmp_path):
     ours, theirs = report.perplexities
     assert report.passed and ours / theirs < 1.02, report
     parameters = sum(np.prod(shape) for shape in engine.spec.weight_shapes().values())
-    assert engine.weights.bytes.size < 0.52 * 2 * parameters
+    assert engine.weights.size < 0.52 * 2 * parameters
 
 
 def test_the_command_builds_it_and_a_rebuild_keeps_it(tmp_path):

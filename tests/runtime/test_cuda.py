@@ -101,7 +101,7 @@ def test_each_matrix_is_marked_for_the_kernel_that_reads_it(tiny_engine, monkeyp
     sizes = {value.accessPolicyWindow.num_bytes for value in values}
     weights = Engine(tiny_engine).weights
     starts = {weights.matrix_bytes - size for size in sizes}  # all end where the vectors begin
-    names = [name for name in weights.arrays if name.endswith(("qkv.weight", "down.weight"))]
+    names = [name for name in weights if name.endswith(("qkv.weight", "down.weight"))]
     assert names and starts >= {weights.offsets[name] for name in names}
 
 

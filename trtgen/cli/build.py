@@ -25,7 +25,7 @@ def build(
     max_context: Annotated[
         int | None, Option(help="Prompt plus new tokens. Default: the model's limit, up to 4096.")
     ] = None,
-    max_batch: Annotated[int, Option(help="Requests that run at once.")] = 8,
+    max_batch: Annotated[int | None, Option(help="Requests that run at once. Default: 8.")] = None,
     device: Annotated[str, Option(help="Also build the plans for this device.")] = "auto",
     speculate: Annotated[str | None, Option(help="Also build the plans for this option.")] = None,
 ) -> None:

@@ -15,7 +15,7 @@ from trtgen.cli.flags import Device, LoadSettings, Model
 from trtgen.diagnostics.doctor import examine
 from trtgen.diagnostics.profile import profile as record
 from trtgen.diagnostics.verify import verify as compare
-from trtgen.engine.build import open_engine
+from trtgen.engine.load import load_engine
 from trtgen.reporting import log
 from trtgen.runtime.devices import choose_gpu
 
@@ -28,7 +28,7 @@ def verify(
 ) -> None:
     """Compare an engine's logits with those of transformers in FP32."""
     gpu = choose_gpu(device)
-    report = compare(open_engine(engine), gpu, tokens, checkpoint)
+    report = load_engine(engine, lambda opened: compare(opened, gpu, tokens, checkpoint))
     rich.print(report)
     raise typer.Exit(0 if report.passed else 1)
 

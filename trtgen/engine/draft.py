@@ -1,31 +1,41 @@
 """Fitting an engine, and the model that drafts for it, for speculative decoding."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, TypeVar
 
-from trtgen.engine.build import Location, open_engine
 from trtgen.engine.folder import Engine
+from trtgen.engine.load import open_engine, use_engine
+from trtgen.engine.locations import Location
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.graph.shapes import DraftBuckets
+
+T = TypeVar("T")
 
 NGRAM = "ngram"
 NGRAM_PROPOSALS, DRAFT_PROPOSALS = 15, 4  # each of a draft's costs one of its steps
 
 
-def prepare_speculation(engine: Engine, speculate: Location | None) -> Engine | None:
-    """Give `engine` the shapes that verify proposals, and return its draft, if it has one."""
+def with_speculation(
+    engine: Engine, speculate: Location | None, use: Callable[[Engine | None], T]
+) -> T:
+    """Give `engine` the shapes that verify proposals, and `use` its draft, or None."""
     if speculate is None:
-        return None
+        return use(None)
     proposals = NGRAM_PROPOSALS if speculate == NGRAM else DRAFT_PROPOSALS
     if len(engine.reference.tokens) > 1 + proposals:  # else the context has no room for them
         engine.buckets = replace(engine.buckets, proposals=proposals)
     if speculate == NGRAM:
-        return None
+        return use(None)
     try:
         draft = open_engine(speculate)
     except TrtgenError as error:
         raise ArgumentError(f'speculate takes "{NGRAM}" or a draft model. {error}') from error
+    return use_engine(draft, lambda draft: use(_fitted(draft, engine)))
+
+
+def _fitted(draft: Engine, engine: Engine) -> Engine:
     if _vocabulary(draft) != _vocabulary(engine):
         raise ArgumentError(
             f"{draft.folder} cannot draft for {engine.folder}, as their tokenizers differ. "

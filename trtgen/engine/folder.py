@@ -1,73 +1,85 @@
-"""Opening an engine folder, and replacing its content in one atomic step."""
+"""Opening an engine folder."""
 
-import os
-import re
-import shutil
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 import onnx
-from filelock import FileLock
 from numpy.typing import NDArray
 
-from trtgen.engine.manifest import MANIFEST, Manifest, damaged
+from trtgen.engine.checksums import read_checked
+from trtgen.engine.manifest import MANIFEST, Manifest
 from trtgen.engine.reference import Reference
 from trtgen.engine.weights import Weights
-from trtgen.errors import TrtgenError
-from trtgen.graph.builder import DTYPES
+from trtgen.errors import DamagedEngine
 from trtgen.graph.decoder import decoder_graph
-from trtgen.graph.inputs import Precision
 from trtgen.graph.shapes import Buckets, Shape
 from trtgen.graph.tables import norm_tables, rotary_tables
 from trtgen.models.conventions import Conventions
 
 WEIGHTS, TOKENIZER, REFERENCE = "weights.bin", "tokenizer.json", "reference.safetensors"
-LOCK, PLANS = "trtgen.lock", "plans"
-DATA = re.compile(r"data-[0-9a-f]{32}")
+PLANS = "plans"
+DEFAULT_CONTEXT, DEFAULT_BATCH = 4096, 8
 
 
 class Engine:
-    """An engine folder, opened. It stays usable when the folder is built again meanwhile."""
+    """An engine folder, opened. It stays usable when the folder is built again meanwhile.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.plans = folder, folder / PLANS
+    It is `automatic` if trtgen found it for a checkpoint, and so may build it again.
+    """
+
+    def __init__(self, folder: Path, automatic: bool = False) -> None:
+        self.folder, self.plans, self.automatic = folder, folder / PLANS, automatic
         while True:
             manifest = Manifest.read(folder)
             try:
                 self._open(manifest)
                 return
-            except (OSError, LookupError, TypeError, ValueError) as error:
-                if Manifest.read(folder) == manifest:  # else a build replaced it under our hands
-                    raise damaged(folder, f"{type(error).__name__}: {error}") from error
+            except DamagedEngine:
+                if Manifest.read(folder).data == manifest.data:  # else a build has replaced it
+                    raise
 
     def _open(self, manifest: Manifest) -> None:
-        data = self.folder / manifest.data
-        self.manifest = manifest
+        self.manifest, self.data = manifest, self.folder / manifest.data
         self.spec, self.vocabulary = manifest.spec, manifest.spec.vocabulary
-        self.dtype = DTYPES[manifest.dtype]
-        self.precision = Precision(self.dtype, bool(manifest.quantize))
-        self.buckets = Buckets(manifest.max_batch, manifest.max_context, self.spec.stable_length)
+        self.precision, self.dtype = manifest.precision, manifest.precision.dtype
+        self.buckets = Buckets(
+            manifest.max_batch or DEFAULT_BATCH,
+            manifest.max_context or min(DEFAULT_CONTEXT, self.spec.max_positions),
+            self.spec.stable_length,
+        )
+        self.checksummed, checksums = manifest.checksums is not None, manifest.checksums or {}
+        if not self.checksummed:
+            tokenizer = _format1_tokenizer(self.data / TOKENIZER, manifest)
+        elif TOKENIZER in checksums:
+            tokenizer = read_checked(self.data / TOKENIZER, checksums[TOKENIZER])
+        else:
+            tokenizer = None
         self.conventions = Conventions(
             str(self.folder),
             manifest.generation,
-            (data / TOKENIZER).read_bytes() if (data / TOKENIZER).exists() else None,
+            tokenizer,
             manifest.chat_template,
             manifest.special_tokens,
         )
-        self.weights = Weights(data / WEIGHTS, manifest.offsets, self.spec, self.precision)
-        self.reference = Reference.from_bytes((data / REFERENCE).read_bytes())
+        self.weights = Weights(
+            self.data / WEIGHTS, self.spec, self.precision, checksums.get(WEIGHTS)
+        )
+        self.reference = _reference(
+            self.data / REFERENCE, checksums.get(REFERENCE), self.vocabulary
+        )
 
     def graph(self, shape: Shape) -> onnx.ModelProto:
         capacity = self.buckets.capacity
         return decoder_graph(self.spec, self.precision, capacity, shape, self.vocabulary)
 
-    def tables(self) -> dict[str, NDArray[np.float32]]:
-        """The graphs' inputs that follow from the spec and the weights."""
+    def tables(self, weights: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[np.float32]]:
+        """The graphs' inputs that follow from the spec and the weights, in memory or on file."""
         rotations = rotary_tables(self.spec, self.buckets.capacity)
-        return rotations | norm_tables(self.spec, self.precision.quantized, self.weights.arrays)
+        return rotations | norm_tables(self.spec, self.precision.quantized, weights)
 
     def graphs(self) -> dict[Shape, bytes]:
         return {shape: self.graph(shape).SerializeToString() for shape in self.buckets.shapes}
@@ -77,42 +89,28 @@ def is_engine(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
-def check_destination(folder: Path) -> None:
-    """Refuse a folder that holds anything but an engine or what a killed build left."""
-    if not folder.exists():
-        return
-    if folder.is_dir():
-        names = [path.name for path in folder.iterdir()]
-        ours = [name == LOCK or DATA.fullmatch(name) for name in names]
-        if any(ours) if MANIFEST in names else all(ours):
-            return
-    raise TrtgenError(f"{folder} exists and is not an engine folder. Name a new or empty folder.")
-
-
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    """Hold the folder's lock. A thread that holds it may take it again."""
+def _reference(path: Path, checksums: list[str] | None, vocabulary: int) -> Reference:
     try:
-        with FileLock(folder / LOCK, is_singleton=True):
-            yield
-    except OSError as error:
-        raise TrtgenError(f"Cannot write the engine to {folder}: {error}") from error
+        tokens, columns, logits = reference = Reference.from_bytes(read_checked(path, checksums))
+        ids = np.concatenate([tokens, columns])
+        fits = logits.shape == (*tokens.shape, *columns.shape) and tokens.size > 1
+        if fits and ids.dtype == np.int64 and ids.min() >= 0 and ids.max() < vocabulary:
+            return reference
+    except (TypeError, ValueError) as error:
+        raise DamagedEngine(path, str(error)) from error
+    raise DamagedEngine(path, "it does not fit the model")
 
 
-def publish(folder: Path, write: Callable[[Path], Manifest]) -> None:
-    """Have `write` fill a new data folder, then switch to it by renaming its manifest."""
-    with writing(folder):
-        data = folder / f"data-{uuid.uuid4().hex}"
-        data.mkdir()
-        try:
-            (data / MANIFEST).write_bytes(write(data).to_bytes())
-            for path in data.iterdir():
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-        except BaseException:
-            shutil.rmtree(data, ignore_errors=True)
-            raise
-        (data / MANIFEST).replace(folder / MANIFEST)
-        for old in folder.iterdir():
-            if DATA.fullmatch(old.name) and old != data:
-                shutil.rmtree(old, ignore_errors=True)
+def _format1_tokenizer(path: Path, manifest: Manifest) -> bytes | None:
+    """Format 1 knows its tokenizer only by the chat template and special tokens it came with."""
+    if not (path.exists() or manifest.special_tokens or manifest.chat_template):
+        return None
+    content = read_checked(path, None)
+    try:
+        msgspec.json.decode(content, type=msgspec.Raw)
+    except msgspec.DecodeError as error:
+        raise DamagedEngine(path, str(error)) from error
+    for name, token in manifest.special_tokens.items():
+        if isinstance(token, str) and json.dumps(token, ensure_ascii=False).encode() not in content:
+            raise DamagedEngine(path, f"it lacks the model's {name}, {token!r:.80}")
+    return content

@@ -1,16 +1,51 @@
 """The manifest of an engine folder. engines/README.md describes the format."""
 
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from trtgen.errors import TrtgenError
-from trtgen.models.source import read_json
+import msgspec
+
+from trtgen.engine.checksums import checksum, reading
+from trtgen.engine.weights import layout
+from trtgen.errors import ArgumentError, DamagedEngine, TrtgenError, whole_number
+from trtgen.graph.builder import DTYPES
+from trtgen.graph.inputs import Precision
 from trtgen.models.spec import Spec
 
 MANIFEST = "trtgen.json"
-FORMAT = 1
+FORMAT = 2
+DATA = re.compile(r"data-[0-9a-f]{32}")
+MAX_BATCH = 1024
+SIZES = ("vocabulary", "layers", "hidden", "heads", "kv_heads", "head_dim", "intermediate")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a user chose for a build. None leaves the choice to trtgen."""
+
+    dtype: str | None = None
+    quantize: str | None = None
+    max_context: int | None = None
+    max_batch: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in (None, *DTYPES):
+            raise ArgumentError(
+                f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r:.80}."
+            )
+        if self.quantize not in (None, "int8"):
+            raise ArgumentError(
+                f'quantize must be "int8", the only format, not {self.quantize!r:.80}.'
+            )
+        if self.max_batch is not None:
+            whole_number("max_batch", self.max_batch, 1, MAX_BATCH)
+
+    def check_context(self, spec: Spec) -> None:
+        if self.max_context is not None:
+            whole_number("For this model, max_context", self.max_context, 2, spec.max_positions)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,35 +53,81 @@ class Manifest:
     source: str  # the checkpoint: a hub id or an absolute path
     fingerprint: str  # of the checkpoint's files
     dtype: str
+    dtype_chosen: bool = False  # by the user
     quantize: str | None = None
-    max_context: int
-    max_batch: int
+    max_context: int | None  # None unless the user set it, though format 1 always has both
+    max_batch: int | None
     spec: Spec
     generation: dict[str, Any]  # the checkpoint's generation config
     chat_template: str | None
-    special_tokens: dict[str, str]  # such as bos_token, for the template
+    special_tokens: dict[str, Any]  # such as bos_token, for the template
     data: str  # the subfolder with the weights, tokenizer and reference values
     offsets: dict[str, int]  # of each weight in the weights file
+    checksums: dict[str, list[str]] | None = None  # of each file in `data`. Format 1 has none.
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        if not (folder / MANIFEST).exists():
+        path = folder / MANIFEST
+        if not path.exists():
             raise TrtgenError(f"{folder} is not an engine folder: it has no {MANIFEST}.")
-        fields = read_json(folder / MANIFEST)
-        version = fields.pop("format", None)
-        if version != FORMAT:
+        with reading(path):
+            content = path.read_bytes()
+        try:
+            fields = msgspec.convert(json.loads(content), dict[str, Any])
+            version = whole_number("format", fields.pop("format", None), 1)
+            manifest = cls._parse(fields, version) if version <= FORMAT else None
+        except (TrtgenError, ValueError, KeyError, msgspec.ValidationError) as error:
+            raise DamagedEngine(path, str(error)) from error
+        if manifest is None:
             raise TrtgenError(
-                f"{folder} has engine format {version}, and this trtgen reads format {FORMAT}. "
+                f"{path} has engine format {version}, with fields that this trtgen does not know. "
                 "Upgrade trtgen, or build the engine again."
             )
+        return manifest
+
+    @classmethod
+    def _parse(cls, fields: dict[str, Any], version: int) -> Self | None:
+        """None if there is a field that we would ignore, as a later release may add one."""
+        stated = fields.pop("checksum", None)
+        if (version > 1 or "checksums" in fields) and stated != _checksum_of(fields):
+            raise ValueError("it fails its checksum")
+        msgspec.convert(fields, cls)._validate()
         try:
             return cls(spec=Spec.from_json(fields.pop("spec")), **fields)
-        except (KeyError, TypeError) as error:
-            raise damaged(folder, error) from error
+        except TypeError:
+            return None
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
+        fields = json.loads(json.dumps(asdict(self)))  # as `read` will see them
+        header = {"format": FORMAT, "checksum": _checksum_of(fields)}
+        return json.dumps(header | fields, indent=1).encode()
+
+    @property
+    def precision(self) -> Precision:
+        return Precision(DTYPES[self.dtype], bool(self.quantize))
+
+    def _validate(self) -> None:
+        spec = self.spec
+        Settings(self.dtype, self.quantize, self.max_context, self.max_batch).check_context(spec)
+        for name in (*SIZES, "max_positions"):
+            whole_number(name, getattr(spec, name), 1)
+        if not DATA.fullmatch(self.data):
+            raise ValueError(f"data must name a data folder beside it, not {self.data!r:.80}")
+        if len(spec.attention_scales) != spec.layers:
+            raise ValueError("attention_scales must have a value for each of the layers")
+        if spec.sliding_layers:
+            whole_number("sliding_window", spec.sliding_window, 1)
+        if spec.heads % spec.kv_heads:
+            raise ValueError("heads must be a multiple of kv_heads")
+        for rope in spec.ropes.values():
+            pairs = len(rope.frequencies)
+            long_pairs = pairs if rope.threshold is None else len(rope.long_frequencies or ())
+            if not 0 < pairs == long_pairs <= spec.head_dim // 2:
+                raise ValueError("the rope's frequencies do not fit head_dim")
+        if self.offsets != layout(spec, self.precision)[0]:
+            raise ValueError("the offsets do not fit the spec and the precision")
 
 
-def damaged(folder: Path, cause: object) -> TrtgenError:
-    return TrtgenError(f"The engine in {folder} is damaged ({cause}). Build it again.")
+def _checksum_of(fields: dict[str, Any]) -> str:
+    """Of the values alone, so that other line ends or indentation are no damage."""
+    return checksum(json.dumps(fields, sort_keys=True).encode())

@@ -1,7 +1,7 @@
 """Logits that the build computes on the CPU, for checking plans against."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,6 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from trtgen.backends.ort import Session
-from trtgen.engine.weights import Weights
 from trtgen.errors import TrtgenError
 from trtgen.graph.decoder import decoder_graph
 from trtgen.graph.inputs import Precision, cache_planes
@@ -28,7 +27,9 @@ class Reference(NamedTuple):
     logits: NDArray[np.float32]  # [tokens, columns]
 
     @classmethod
-    def compute(cls, spec: Spec, precision: Precision, weights: Weights, max_context: int) -> Self:
+    def compute(
+        cls, spec: Spec, precision: Precision, weights: dict[str, NDArray[Any]], max_context: int
+    ) -> Self:
         dtype, size = precision.dtype, sum(map(math.prod, spec.weight_shapes().values()))
         affordable = int(MULTIPLICATIONS / size)
         count = min(max(affordable, MIN_TOKENS), MAX_TOKENS, max_context, spec.stable_length)
@@ -40,7 +41,7 @@ class Reference(NamedTuple):
 
         graph = decoder_graph(spec, precision, count, Shape("score", 1, count, count))
         session = Session(graph, once=True)
-        arrays = weights.arrays | rotary_tables(spec, count)
+        arrays = weights | rotary_tables(spec, count)
         arrays |= {name: np.zeros(plane, dtype) for name in cache_planes(spec)}
         arrays |= {"tokens": tokens, "positions": np.array([0]), "last": np.array([count - 1])}
         hidden = np.empty((spec.layers + 1, count, spec.hidden), np.float32)

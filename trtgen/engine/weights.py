@@ -1,95 +1,136 @@
 """The weights file: raw tensors, each aligned so that TensorRT can bind it where it lies."""
 
 import math
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.errors import TrtgenError
-from trtgen.graph import int8
-from trtgen.graph.inputs import ALIGNMENT, Precision, aliases, scales_of, stored_tensors
+from trtgen.engine.checksums import CHUNK, checksum, reading
+from trtgen.errors import DamagedEngine
+from trtgen.graph.inputs import ALIGNMENT, Precision, Stored, aliases, stored_tensors
 from trtgen.models.spec import Spec
-from trtgen.reporting import in_parallel
 
-WRITERS = 4
-BLOCK = 2**18  # weights that are converted at a time
+READERS = 8
+
+Bytes = NDArray[np.uint8]
 
 
-class Weights:
-    """A weights file, mapped into memory."""
+class Weights(Mapping[str, NDArray[Any]]):
+    """A weights file, held open. Looking up a name reads that tensor.
+
+    Whatever is read is a checked copy, so no later change to the file can reach it.
+    """
 
     def __init__(
-        self, path: Path, offsets: dict[str, int], spec: Spec, precision: Precision
+        self, path: Path, spec: Spec, precision: Precision, checksums: list[str] | None
     ) -> None:
-        self.bytes: NDArray[np.uint8] = np.memmap(path, np.uint8, "r")
-        self.offsets = dict(offsets)
-        self.arrays: dict[str, NDArray[Any]] = {}
-        for name, (dtype, shape) in stored_tensors(spec, precision).items():
-            if offsets[name] + math.prod(shape) * dtype.itemsize > self.bytes.size:
-                raise ValueError(f"{path.name} ends before {name} does")
-            self.arrays[name] = np.ndarray(shape, dtype, self.bytes, offsets[name])
+        self._path, self._checksums = path, checksums
+        self._tensors = stored_tensors(spec, precision)
+        self.offsets, self.size = layout(spec, precision)
         for alias, name in aliases(spec, precision).items():
-            self.offsets[alias], self.arrays[alias] = offsets[name], self.arrays[name]
+            self.offsets[alias], self._tensors[alias] = self.offsets[name], self._tensors[name]
+
+        # Each reader takes a handle of its own, as Windows has no `pread`.
+        self._files: SimpleQueue[Any] = SimpleQueue()
+        weakref.finalize(self, (opened := ExitStack()).close)
+        with reading(path):
+            for _ in range(READERS):
+                self._files.put(opened.enter_context(path.open("rb")))
+            if (size := path.stat().st_size) != self.size:
+                raise DamagedEngine(path, f"it has {size} bytes instead of {self.size}")
 
     @property
     def matrix_bytes(self) -> int:
         """The matrices come first, and the vectors after them."""
-        return min(self.offsets[name] for name, array in self.arrays.items() if array.ndim == 1)
+        return min(self.offsets[name] for name, t in self._tensors.items() if len(t.shape) == 1)
+
+    def read(self, consume: Callable[[int, Bytes], None]) -> None:
+        """Call `consume(offset, chunk)` for all of the file, from several threads and in any order.
+
+        A chunk has passed its check, and its memory is used again once `consume` returns.
+        """
+        buffers: SimpleQueue[Bytes] = SimpleQueue()
+        for buffer in np.empty((READERS, CHUNK), np.uint8):
+            buffers.put(buffer)
+
+        def pass_on(offset: int) -> None:
+            buffer = buffers.get()
+            try:
+                self._read_chunk(offset, chunk := buffer[: self.size - offset])
+                consume(offset, chunk)
+            finally:
+                buffers.put(buffer)
+
+        _for_each_chunk(pass_on, 0, self.size)
+
+    def load(self) -> dict[str, NDArray[Any]]:
+        """All tensors, in one block of memory that is laid out as the file is."""
+        return self.arrays_in(self._copy(0, self.size))
+
+    def arrays_in(self, content: Bytes) -> dict[str, NDArray[Any]]:
+        """The tensors as views of the file's bytes."""
+        return {
+            name: np.ndarray(shape, dtype, content, self.offsets[name])
+            for name, (dtype, shape) in self._tensors.items()
+        }
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        tensor, start = self._tensors[name], self.offsets[name]
+        content = self._copy(start, start + _size(tensor))
+        return np.ndarray(tensor.shape, tensor.dtype, content)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def _copy(self, start: int, end: int) -> Bytes:
+        first, last = start - start % CHUNK, min(end + -end % CHUNK, self.size)
+        content = np.empty(last - first, np.uint8)
+        _for_each_chunk(lambda at: self._read_chunk(at, content[at - first :][:CHUNK]), first, last)
+        return content[start - first : end - first]
+
+    def _read_chunk(self, offset: int, chunk: Bytes) -> None:
+        file = self._files.get()
+        try:
+            with reading(self._path):
+                file.seek(offset)
+                count = file.readinto(chunk)
+        finally:
+            self._files.put(file)
+        if count < chunk.size:
+            raise DamagedEngine(self._path, f"it ends before byte {offset + chunk.size}")
+        if self._checksums is not None and checksum(chunk.data) != self._checksums[offset // CHUNK]:
+            raise DamagedEngine(
+                self._path, f"bytes {offset} to {offset + chunk.size} fail their checksum"
+            )
 
 
-def write_weights(
-    path: Path, read: Callable[[str], NDArray[Any]], spec: Spec, precision: Precision
-) -> dict[str, int]:
-    """Write the weights, with a few in memory at a time, and return their offsets."""
-    tensors, offsets, end = stored_tensors(spec, precision), {}, 0
-    for name, (dtype, shape) in tensors.items():
+def layout(spec: Spec, precision: Precision) -> tuple[dict[str, int], int]:
+    """Where each tensor starts, and the size of the file."""
+    offsets, end = {}, 0
+    for name, tensor in stored_tensors(spec, precision).items():
         offsets[name] = end + -end % ALIGNMENT
-        end = offsets[name] + math.prod(shape) * dtype.itemsize
-    with path.open("wb") as file:
-        file.truncate(end)
-
-    def store(name: str, values: NDArray[Any], first_row: int = 0) -> None:
-        with path.open("r+b") as file:
-            file.seek(offsets[name] + first_row * values[:1].nbytes)
-            file.write(values.view(np.uint8).data)
-
-    def rounded(name: str, values: NDArray[Any]) -> NDArray[Any]:
-        converted = np.ascontiguousarray(values, precision.dtype)
-        if np.isfinite(converted).all():
-            return converted
-        if np.isfinite(values).all():
-            raise TrtgenError(f"{name} overflows {precision.dtype}. Build with dtype bfloat16.")
-        raise TrtgenError(f"The checkpoint is damaged: {name} holds NaN or infinity.")
-
-    @np.errstate(all="ignore")
-    def write(name: str) -> None:
-        tensor, mean, columns = read(name), None, np.ones(1, np.float32)
-        if name == ("embedding.weight" if spec.tied else "head.weight"):
-            store("head.mean", mean := rounded(name, tensor.mean(axis=0, dtype=np.float32)))
-            if precision.quantized:
-                store("head.column_scales", columns := _column_scales(tensor, mean))
-        for row, block in _blocks(tensor, mean):
-            block = rounded(name, block)
-            if tensors[name].dtype == np.int32:
-                block, scales = int8.pack(np.divide(block, columns, dtype=np.float32))
-                store(scales_of(name), scales, row)
-            store(name, block, row)
-
-    in_parallel(write, list(spec.weight_shapes()), "Writing weights", WRITERS)
-    return offsets
+        end = offsets[name] + _size(tensor)
+    return offsets, end
 
 
-def _blocks(tensor: NDArray[Any], mean: NDArray[Any] | None) -> Iterator[tuple[int, NDArray[Any]]]:
-    """A few rows at a time, less `mean`, each with the number of its first."""
-    rows = max(1, BLOCK // tensor[:1].size)
-    for row in range(0, len(tensor), rows):
-        block = tensor[row : row + rows]
-        yield row, block if mean is None else np.subtract(block, mean, dtype=np.float32)
+def _size(tensor: Stored) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
-def _column_scales(head: NDArray[Any], mean: NDArray[Any]) -> NDArray[Any]:
-    squares = sum(np.square(block).sum(axis=0) for _, block in _blocks(head, mean))
-    return np.where(squares, np.sqrt(squares / len(head)), np.float32(1))
+def _for_each_chunk(function: Callable[[int], None], start: int, end: int) -> None:
+    """After an error or Ctrl-C, no further chunk is started."""
+    with ThreadPoolExecutor(READERS) as pool:
+        list(pool.map(function, range(start, end, CHUNK)))

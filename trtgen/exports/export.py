@@ -8,7 +8,8 @@ from typing import Any
 
 import onnx
 
-from trtgen.engine.build import DEFAULT_CONTEXT, MAX_BATCH
+from trtgen.engine.folder import DEFAULT_CONTEXT
+from trtgen.engine.manifest import MAX_BATCH
 from trtgen.engine.signature import DYNAMIC, Profile, Signature, Tensor, cannot_drive
 from trtgen.errors import ArgumentError, TrtgenError, whole_number
 from trtgen.graph.shapes import Buckets, Shape

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from trtgen.backends.tensorrt import Loaded, Plan, Rejected
 from trtgen.engine import compiler
-from trtgen.engine.build import default_folder
 from trtgen.engine.folder import PLANS
+from trtgen.engine.locations import default_folder
 from trtgen.engine.plans import PlanCache
 from trtgen.engine.signature import Signature, Size
 from trtgen.errors import TrtgenError

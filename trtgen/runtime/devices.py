@@ -2,11 +2,12 @@
 
 import importlib.util
 import re
+from contextlib import ExitStack
 from functools import partial
 
 from trtgen.backends import tensorrt
-from trtgen.engine.folder import Engine
-from trtgen.errors import ArgumentError, TrtgenError
+from trtgen.engine.folder import WEIGHTS, Engine
+from trtgen.errors import ArgumentError, DamagedEngine, DeviceError, TrtgenError
 from trtgen.exports.export import Export
 from trtgen.graph.builder import FLOAT32
 from trtgen.reporting import log
@@ -15,6 +16,7 @@ from trtgen.runtime.cpu.executor import CpuExecutor
 from trtgen.runtime.cpu.export import ExportNetwork
 from trtgen.runtime.drivable import check_export
 from trtgen.runtime.executor import Executor, Wait
+from trtgen.runtime.replay import check_plan
 
 
 def gpu_count() -> int:
@@ -51,8 +53,31 @@ def open_executor(
     check_plans: bool = True,
     draft: Engine | None = None,
 ) -> Executor:
-    if gpu is None:
-        return _on_cpu(model, draft)
+    executor = (
+        _on_cpu(model, draft) if gpu is None else _on_gpu(model, gpu, wait, check_plans, draft)
+    )
+    with ExitStack() as on_failure:
+        on_failure.callback(executor.close)
+        if check_plans and isinstance(model, Engine) and not model.checksummed:
+            _check_reference(executor, model)
+        on_failure.pop_all()
+    return executor
+
+
+def _check_reference(executor: Executor, engine: Engine) -> None:
+    """Without checksums, only the logits that the build stored can show damage."""
+    try:
+        check_plan(executor, engine, engine.buckets.score)
+    except DeviceError:
+        raise
+    except TrtgenError as error:
+        cause = "it does not give the logits in reference.safetensors, or trtgen.json was edited"
+        raise DamagedEngine(engine.data / WEIGHTS, cause) from error
+
+
+def _on_gpu(
+    model: Engine | Export, gpu: int, wait: Wait, check_plans: bool, draft: Engine | None
+) -> Executor:
     from trtgen.runtime.cuda import engine, export
     from trtgen.runtime.cuda.executor import CudaExecutor
 

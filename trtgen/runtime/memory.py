@@ -21,7 +21,7 @@ def output_sizes(engine: Engine) -> dict[str, int]:
 
 
 def does_not_fit(engine: Engine, place: str) -> TrtgenError:
-    limits, weights = engine.buckets, engine.weights.bytes.size
+    limits, weights = engine.buckets, engine.weights.size
     return TrtgenError(
         f"The engine does not fit on {place}. It needs {gib(weights)} for weights, "
         f"{gib(cache_bytes(engine))} for the cache, and some working memory. The cache grows with "

@@ -16,10 +16,11 @@ class EngineNetwork:
         self.buckets, self.vocabulary = engine.buckets, engine.vocabulary
         try:
             self.cache = np.zeros(cache_shape(engine.spec, self.buckets), engine.dtype)
+            weights = engine.weights.load()
         except MemoryError:
             raise does_not_fit(engine, "this machine") from None
         self.outputs = {n: np.zeros(size, np.float32) for n, size in output_sizes(engine).items()}
-        self._constants = engine.weights.arrays | engine.tables()
+        self._constants = weights | engine.tables(weights)
         self._sessions: dict[Shape, Session] = {}
 
     def run(self, shape: Shape, inputs: Inputs) -> None:

@@ -8,6 +8,7 @@ from trtgen.backends.tensorrt import Context, Loaded, Plan
 from trtgen.engine import compiler
 from trtgen.engine.folder import Engine
 from trtgen.engine.plans import PlanCache
+from trtgen.engine.weights import Bytes
 from trtgen.errors import TrtgenError
 from trtgen.graph.inputs import cache_planes
 from trtgen.graph.shapes import DraftBuckets, Shape
@@ -38,7 +39,7 @@ class EngineNetwork:
         self.buckets, self.vocabulary = engine.buckets, engine.vocabulary
         free = gpu.free_bytes()
         too_big = does_not_fit(engine, f"the {gpu.name}, which has {gib(free)} free")
-        if engine.weights.bytes.size + cache_bytes(engine) > free:
+        if engine.weights.size + cache_bytes(engine) > free:
             raise too_big
 
         self._plans = PlanCache(engine.plans, gpu.name, graphs := engine.graphs())
@@ -92,7 +93,7 @@ class EngineNetwork:
                 with suppress(TrtgenError):  # such as after a change of driver
                     load(shape, plan)
         missing = [shape for shape in self.buckets.shapes if shape not in self._contexts]
-        workers = compiler.workers(gpu.free_bytes(), self._engine.weights.bytes.size, graph_bytes)
+        workers = compiler.workers(gpu.free_bytes(), self._engine.weights.size, graph_bytes)
         new = self._plans.build(missing, gpu.uuid, workers)
         for shape, plan in new.items():
             load(shape, plan)
@@ -100,10 +101,16 @@ class EngineNetwork:
 
     def _allocate(self) -> None:
         gpu, engine = self._gpu, self._engine
-        weights = gpu.uploaded(engine.weights.bytes)
+        weights = gpu.zeros(engine.weights.size)
+
+        def upload(offset: int, chunk: Bytes) -> None:
+            with gpu:  # on one of the readers' threads
+                gpu.upload(weights + offset, chunk)
+
+        engine.weights.read(upload)
         self._matrices = range(weights, weights + engine.weights.matrix_bytes)
         self._constants = {name: weights + at for name, at in engine.weights.offsets.items()}
-        for name, table in engine.tables().items():
+        for name, table in engine.tables(engine.weights).items():
             self._constants[name] = gpu.uploaded(table)
         self.outputs = {name: gpu.zeros(4 * size) for name, size in output_sizes(engine).items()}
         self.cache = gpu.zeros(cache_bytes(engine))

@@ -1,0 +1,44 @@
+"""How a model is named, and where its engine goes when no folder is."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from trtgen.errors import ArgumentError
+
+Location = str | os.PathLike[str]
+
+# With no dash doubled or beside the slash, only one such id gives each folder name.
+PLAIN_HUB_ID = re.compile(r"[\w.]+(-[\w.]+)*/[\w.]+(-[\w.]+)*", re.ASCII)
+
+
+def canonical(model: Location) -> str:
+    """The absolute path of a folder, and any other name as it is."""
+    if not isinstance(model, str | os.PathLike) or not model:
+        raise ArgumentError(f"A model is named by a hub id or a folder, not by {model!r:.80}.")
+    path = Path(model).expanduser()
+    try:
+        return str(path.resolve()) if path.is_dir() else os.fspath(model)
+    except OSError as error:
+        raise ArgumentError(f"Cannot open {model!r:.80}: {error.strerror}.") from error
+
+
+def default_root() -> Path:
+    checkout = Path(__file__).parents[2]
+    if named := os.environ.get("TRTGEN_ENGINES"):
+        return Path(named).expanduser()
+    if (checkout / "pyproject.toml").exists() and (checkout / "engines").is_dir():
+        return checkout / "engines"
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "trtgen"
+
+
+def default_folder(source: str, dtype: str | None = None, quantize: str | None = None) -> Path:
+    """A folder that no other source or precision has, as no plain hub id holds `@` or `+`."""
+    if PLAIN_HUB_ID.fullmatch(source):
+        name = source.replace("/", "--")
+    else:
+        label = Path(source).name if Path(source).is_absolute() else source.replace("/", "--")
+        label = re.sub(r"[^\w.-]", "-", label[:80], flags=re.ASCII)
+        name = f"{label}@{hashlib.sha256(os.fsencode(source)).hexdigest()[:32]}"
+    return default_root() / "+".join(filter(None, (name, dtype, quantize)))

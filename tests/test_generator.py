@@ -160,5 +160,4 @@ if not os.fork():
 assert os.wait()[1] == 0
 assert generator.generate([5], max_new_tokens=3) == before and list(stream)
 """
-    variables = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}  # its thread hangs any child at exit
-    subprocess.run([sys.executable, "-c", script, tiny_engine, device], env=variables, check=True)
+    subprocess.run([sys.executable, "-c", script, tiny_engine, device], check=True)

@@ -14,7 +14,7 @@ import psutil
 
 from trtgen import host
 from trtgen.backends import tensorrt
-from trtgen.runtime.devices import choose_gpu
+from trtgen.executor.devices import choose_gpu
 
 MIB = 2**20
 
@@ -22,7 +22,7 @@ MIB = 2**20
 def describe_machine(device: str) -> dict[str, Any]:
     machine = {"device": "CPU", "cores": host.visible_cores(), "Python": platform.python_version()}
     if (ordinal := choose_gpu(device)) is not None:
-        from trtgen.runtime.cuda.driver import Gpu, cuda_version
+        from trtgen.executor.cuda.driver import Gpu, cuda_version
 
         with closing(Gpu(ordinal)) as gpu:
             machine |= {"device": gpu.name, "CUDA": "{}.{}".format(*cuda_version())}
@@ -38,7 +38,7 @@ def restore_fast_launches(device: str) -> None:
 
 @cache
 def lasting_gpu(ordinal: int) -> Any:
-    from trtgen.runtime.cuda.driver import Gpu
+    from trtgen.executor.cuda.driver import Gpu
 
     return Gpu(ordinal)
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.checkpoints import DISTILGPT2, gpt2_for, real, save, tiny_model
 from trtgen import Generator, build
-from trtgen.runtime.devices import gpu_count
+from trtgen.executor.devices import gpu_count
 
 OPTIMUM = """optimum-onnx==0.1.0 optimum==2.3.1 transformers==4.57.6 huggingface-hub==0.36.2
 tokenizers==0.22.2 requests urllib3 charset-normalizer certifi"""

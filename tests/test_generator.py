@@ -9,7 +9,7 @@ import pytest
 
 from tests.checkpoints import VOCABULARY, logits_of, save, tiny_model
 from trtgen import BatchError, Generator, TrtgenError, build
-from trtgen.runtime.devices import gpu_count
+from trtgen.executor.devices import gpu_count
 
 
 @pytest.mark.parametrize("prompt", [None, 5, b"bytes", "text", [1.5], [True], [-1], [VOCABULARY]])

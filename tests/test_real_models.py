@@ -24,7 +24,7 @@ from tests.checkpoints import (
 )
 from trtgen import Generator, TrtgenError
 from trtgen.engine.manifest import Manifest
-from trtgen.runtime.replay import relative_error
+from trtgen.executor.checks import relative_error
 
 ABC_IDS = [32, 347, 327, 360]
 

@@ -24,7 +24,9 @@ def run_in_child(
 ) -> subprocess.CompletedProcess[bytes]:
     """The child ends with status 1 and the message alone if `function` raises a TrtgenError."""
     command = [*under, *_command(function), *arguments]
-    return subprocess.run(command, input=b"", capture_output=True, env=_environment({}), timeout=timeout)
+    return subprocess.run(
+        command, input=b"", capture_output=True, env=_environment({}), timeout=timeout
+    )
 
 
 def failure(child: subprocess.CompletedProcess[bytes]) -> str:
@@ -86,7 +88,7 @@ def _serve() -> None:
     results = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not get among the results
     log.addHandler(logged := logging.handlers.BufferingHandler(sys.maxsize))
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         function, arguments = pickle.load(sys.stdin.buffer)
         result = function(*arguments)
         pickle.dump((result, [record.getMessage() for record in logged.buffer]), results)

@@ -12,7 +12,7 @@ class Chunk:
 
     text: str  # empty while a character is incomplete or a stop string may be starting
     token_id: int
-    device_time: float = field(compare=False)  # when it was drawn: seconds on the device's clock
+    device_time: float = field(compare=False)  # when it was sampled: seconds on the device's clock
     finish_reason: FinishReason | None = None  # set on the last chunk
     logprob: float | None = None  # these two with the option `logprobs`
     top_logprobs: dict[int, float] | None = None

@@ -8,7 +8,7 @@ import numpy as np
 
 from trtgen import Generator, build
 from trtgen.engine.folder import Engine
-from trtgen.runtime.devices import choose_gpu
+from trtgen.executor.devices import choose_gpu
 from trtgen.runtime.memory import cache_bytes
 
 from machine import MIB, gpu_mib, lasting_gpu

@@ -11,7 +11,7 @@ from trtgen.engine.folder import Engine
 from trtgen.graph.attention import Attention
 from trtgen.graph.builder import FLOAT32
 from trtgen.graph.modules import Modules
-from trtgen.runtime.devices import choose_gpu
+from trtgen.executor.devices import choose_gpu
 
 
 @pytest.fixture

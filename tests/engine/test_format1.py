@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from trtgen import Generator
-from trtgen.runtime.replay import relative_error
+from trtgen.executor.checks import relative_error
 
 FOLDERS = Path(__file__).parent / "format1"
 TOLERANCES = {"llama-float16": 1e-2, "llama-int8": 1e-2, "gpt2-float32": 1e-4}

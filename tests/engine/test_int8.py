@@ -10,8 +10,8 @@ from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
 from trtgen.graph import int8, tables
 from trtgen.graph.products import HALVED_ROW
-from trtgen.runtime.devices import choose_gpu, open_executor
-from trtgen.runtime.replay import relative_error, replay
+from trtgen.executor.devices import choose_gpu, open_executor
+from trtgen.executor.checks import relative_error, replay
 
 
 def test_each_weight_is_within_half_a_step():

@@ -15,13 +15,13 @@ from tests.text.kinds import make
 from trtgen import Generator, TrtgenError, build
 from trtgen.backends import tensorrt
 from trtgen.engine import compiler
-from trtgen.engine.signature import Signature, Tensor
+from trtgen.exports.signature import Signature, Tensor
 from trtgen.exports.export import Export
 from trtgen.exports.plan import profiles_for
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.shapes import Buckets, Shape
 from trtgen.models.checkpoint import Checkpoint
-from trtgen.runtime.replay import relative_error
+from trtgen.executor.checks import relative_error
 
 import usual_export
 
@@ -273,7 +273,7 @@ def plan(path, source):
 
 @pytest.mark.gpu
 def test_a_plan_file_and_an_engine_object(plan, original, capfd):
-    from trtgen.runtime.cuda.driver import Gpu
+    from trtgen.executor.cuda.driver import Gpu
 
     trt, prompt = tensorrt.library(), random_tokens(37)
     with closing(Gpu(0)) as gpu, gpu:

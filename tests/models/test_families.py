@@ -9,8 +9,8 @@ import pytest
 from tests.checkpoints import CONFIGS, logits_of, random_tokens, save, tiny_model
 from trtgen import Generator, build
 from trtgen.engine.folder import Engine
-from trtgen.runtime.devices import choose_gpu, open_executor
-from trtgen.runtime.replay import relative_error, replay
+from trtgen.executor.devices import choose_gpu, open_executor
+from trtgen.executor.checks import relative_error, replay
 
 TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 

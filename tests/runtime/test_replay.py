@@ -3,8 +3,8 @@ import pytest
 
 from trtgen import TrtgenError
 from trtgen.engine.folder import Engine
-from trtgen.runtime.devices import open_executor
-from trtgen.runtime.replay import check_plan, without_outliers
+from trtgen.executor.devices import open_executor
+from trtgen.executor.checks import check_plan, without_outliers
 
 
 def test_only_a_rare_and_finite_error_is_an_outlier():

@@ -10,7 +10,7 @@ from trtgen import build
 from trtgen.engine.folder import Engine
 from trtgen.graph.shapes import Buckets
 from trtgen.runtime import sampling
-from trtgen.runtime.devices import open_executor
+from trtgen.executor.devices import open_executor
 from trtgen.sampling_params import SamplingParams
 
 MIXES = [

@@ -34,7 +34,10 @@ class Session:
     def bind(self, address_of: Callable[[str], int], tokens: int) -> Callable[[], None]:
         """A function that runs the graph in that memory. A dynamic axis is `tokens` long."""
         binding = self._session.io_binding()
-        for tensors, bind in (self._inputs, binding.bind_input), (self._outputs, binding.bind_output):
+        for tensors, bind in (
+            (self._inputs, binding.bind_input),
+            (self._outputs, binding.bind_output),
+        ):
             for tensor in tensors:
                 kind = tensor.type.tensor_type
                 shape = [dim.dim_value or tokens for dim in kind.shape.dim]

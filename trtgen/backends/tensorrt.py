@@ -145,7 +145,9 @@ class Loaded:
             on_gpu = engine.get_tensor_location(name) == trt.TensorLocation.DEVICE
             formats = {engine.get_tensor_format(name, n) for n in range(len(profiles))}
             if not (dtype and on_gpu and formats == {trt.TensorFormat.LINEAR}):
-                raise TrtgenError(f"The engine's {name} is no plain array of a usual type on the GPU.")
+                raise TrtgenError(
+                    f"The engine's {name} is no plain array of a usual type on the GPU."
+                )
             if name in profiles[0]:
                 axes = zip(*(size for profile in profiles for size in profile[name]), strict=True)
                 size = tuple(axis[0] if len(set(axis)) == 1 else DYNAMIC for axis in axes)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,24 +12,28 @@ from rich.markup import escape
 from rich.table import Table
 from typer import Argument, Option
 
-from trtgen.cli.flags import Device, LoadSettings, Model
+from trtgen.cli.flags import EngineSettings, LoadSettings, Model, build_settings
 from trtgen.diagnostics.doctor import examine
 from trtgen.diagnostics.profile import profile as record
 from trtgen.diagnostics.verify import verify as compare
 from trtgen.engine.load import load_engine
+from trtgen.executor.devices import choose_gpu
+from trtgen.loading import Loader
 from trtgen.reporting import log
-from trtgen.runtime.devices import choose_gpu
 
 
 def verify(
     engine: Annotated[str, Argument(help="An engine folder, a checkpoint folder or a hub id.")],
-    device: Device = "auto",
     tokens: Annotated[int, Option(help="The length of the text, up to max_context.")] = 1024,
     checkpoint: Annotated[str | None, Option(help="The checkpoint, if it has moved.")] = None,
+    *,
+    settings: EngineSettings,
 ) -> None:
     """Compare an engine's logits with those of transformers in FP32."""
-    gpu = choose_gpu(device)
-    report = load_engine(engine, lambda opened: compare(opened, gpu, tokens, checkpoint))
+    gpu, chosen = choose_gpu(settings.get("device", "auto")), build_settings(settings)
+    loader = Loader(gpu, chosen, settings.get("kv_cache_memory"))
+    use = partial(compare, loader=loader, length=tokens, checkpoint=checkpoint)
+    report = load_engine(engine, use, chosen.dtype, chosen.quantize)
     rich.print(report)
     raise typer.Exit(0 if report.passed else 1)
 

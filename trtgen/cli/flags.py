@@ -3,12 +3,14 @@
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import fields
 from functools import wraps
 from typing import Annotated, Any, TypedDict
 
 from typer import Argument, Option
 
-from trtgen.runtime.executor import Wait
+from trtgen.engine.manifest import Settings
+from trtgen.executor.protocol import Wait
 from trtgen.sampling_params import OPTIONS, GivenParams
 
 Model = Annotated[
@@ -20,17 +22,42 @@ SHORT_NAMES = {"max_new_tokens": ["-n"]}
 ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\\": "\\"}
 
 
-class LoadSettings(TypedDict, total=False):
+class EngineSettings(TypedDict, total=False):
     """Arguments of `Generator`. Each is a flag of every command that loads a model."""
 
     device: Device
+    max_context: Annotated[
+        int, Option(help="A prompt and its answer. Default: the engine's, or the model's own.")
+    ]
+    max_batch: Annotated[
+        int, Option(help="Requests that run at once. Default: the engine's, or 256.")
+    ]
+    kv_cache_memory: Annotated[
+        float, Option(help="For the KV cache: bytes such as 8e9, or a share of the free memory.")
+    ]
+    dtype: Annotated[
+        str,
+        Option(help="For a checkpoint: float16, bfloat16 or float32. Default: one that is safe."),
+    ]
+    quantize: Annotated[
+        str, Option(help="For a checkpoint: int8 halves the weights. It is slower in batches.")
+    ]
+
+
+class LoadSettings(EngineSettings, total=False):
+    """Those of the commands that generate."""
+
     wait: Annotated[Wait, Option(help="How the host waits for the GPU. Default: spin.")]
     speculate: Annotated[
         str, Option(help="Propose tokens with: ngram, or a smaller model of the same tokenizer.")
     ]
     tokenizer: Annotated[str, Option(help="For your own export: a hub id or a folder.")]
-    max_context: Annotated[int, Option(help="For your own export, as in `build`.")]
-    max_batch: Annotated[int, Option(help="For your own export, as in `build`.")]
+
+
+def build_settings(given: EngineSettings) -> Settings:
+    names = {field.name for field in fields(Settings)}
+    values: dict[str, Any] = {name: value for name, value in given.items() if name in names}
+    return Settings(**values)
 
 
 def _option_flag(name: str) -> Any:
@@ -47,6 +74,7 @@ def _unescaped(texts: list[str] | None) -> list[str] | None:
 
 
 GROUPS = {
+    EngineSettings: EngineSettings.__annotations__,
     LoadSettings: LoadSettings.__annotations__,
     GivenParams: {name: _option_flag(name) for name, option in OPTIONS.items() if option.flag},
 }

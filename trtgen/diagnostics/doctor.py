@@ -20,8 +20,8 @@ from trtgen import Generator, TrtgenError, build, host
 from trtgen.backends import tensorrt
 from trtgen.child import failure, run_in_child
 from trtgen.diagnostics.profile import GET_NSYS
+from trtgen.executor.devices import MIN_CAPABILITY, gpu_count
 from trtgen.models.catalog import describe
-from trtgen.runtime.devices import gpu_count
 
 GET_TENSORRT = "Run: pip install 'tensorrt>=10.15'. trtgen prefers it when it is installed."
 ENGINE_SECONDS = 300
@@ -62,17 +62,16 @@ def _check_gpus(capabilities: list[int]) -> Iterator[Finding]:
                 "GPU", "warning", "No NVIDIA driver or GPU: trtgen runs on the CPU.", cure
             )
             return
-        from trtgen.runtime.cuda.driver import Gpu, cuda_version
+        from trtgen.executor.cuda.driver import Gpu, cuda_version
 
         major, minor = cuda_version()
         yield Finding("driver", "ok", f"supports CUDA {major}.{minor}")
         for ordinal in range(count):
             with closing(Gpu(ordinal)) as gpu, gpu:
                 free = f"{gpu.free_bytes() / 2**30:.1f} GiB free"
-            capabilities.append(gpu.capability)
-            detail = (
-                f"cuda:{ordinal} is {gpu.name}, compute capability {gpu.capability / 10}, {free}"
-            )
+            name, capability, *_ = gpu.target
+            capabilities.append(capability)
+            detail = f"cuda:{ordinal} is {name}, compute capability {capability / 10}, {free}"
             yield Finding("GPU", "ok", detail)
     except TrtgenError as error:
         yield Finding("driver", "error", str(error), cure)
@@ -82,7 +81,7 @@ def check_tensorrt(version: str, capabilities: list[int]) -> Finding:
     flavour, number = version.split()
     for capability in capabilities:
         card = f"compute capability {capability / 10}"
-        if capability < 80:
+        if capability < MIN_CAPABILITY:
             cure = 'Use a card of compute capability 8.0 (Ampere) or more, or device="cpu".'
             return Finding("TensorRT", "error", f"trtgen does not run on {card}.", cure)
         if flavour == "TensorRT-RTX" and 90 <= capability < 120:

@@ -12,7 +12,7 @@ from trtgen import Generator
 from trtgen.child import failure, run_in_child
 from trtgen.diagnostics.timeline import Timeline, read_timeline
 from trtgen.errors import ArgumentError, TrtgenError, whole_number
-from trtgen.runtime.devices import choose_gpu
+from trtgen.executor.devices import choose_gpu
 
 GET_NSYS = (
     "`trtgen profile` needs Nsight Systems. Get it from "
@@ -73,7 +73,7 @@ def profile(
 def _generate(location: str, settings: str, *sizes: str) -> None:
     from cuda.bindings import driver as cu
 
-    from trtgen.runtime.cuda.driver import Gpu, call
+    from trtgen.executor.cuda.driver import Gpu, call
 
     prompt_tokens, new_tokens, batch = map(int, sizes)
     prompts = [[0] * prompt_tokens] * batch

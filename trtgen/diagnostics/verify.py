@@ -1,8 +1,8 @@
-"""Comparing every graph of an engine with transformers in FP32."""
+"""Comparing every kind of step of an engine with transformers in FP32."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from itertools import cycle, islice
 from typing import Any
@@ -16,13 +16,11 @@ from rich.text import Text
 from trtgen.diagnostics.original import load_original
 from trtgen.engine.folder import Engine
 from trtgen.errors import TrtgenError, whole_number
-from trtgen.graph.shapes import Shape
+from trtgen.executor.checks import relative_error, replay, without_outliers
+from trtgen.kernels.span import BLOCK_SIZE, Span, own_blocks
+from trtgen.loading import Loader
 from trtgen.models.source import fingerprint, locate_checkpoint
 from trtgen.reporting import log, progress
-from trtgen.runtime import prompts
-from trtgen.runtime.devices import open_executor
-from trtgen.runtime.executor import Executor
-from trtgen.runtime.replay import relative_error, replay, without_outliers
 from trtgen.text.tokenizer import Tokenizer
 
 Floats = NDArray[np.float32]
@@ -30,12 +28,13 @@ Floats = NDArray[np.float32]
 # The most that passes: a relative error, and a mean KL divergence in nats.
 TOLERANCES = {"float32": (0.01, 5e-5), "float16": (0.03, 1e-3), "bfloat16": (0.2, 0.03)}
 TOLERANCES["int8"] = (0.2, 0.02)  # such a divergence adds about 2% to the perplexity
+TRACED = BLOCK_SIZE  # the tokens whose hidden states are compared
 TEXT = "persuasion.txt"  # chapter 2 of Jane Austen's Persuasion (1817), in the public domain
 
 
 @dataclass(frozen=True)
 class Comparison:
-    shape: Shape
+    step: str
     positions: int
     max_error: float  # in a logit
     relative_error: float  # the largest, without outliers
@@ -61,10 +60,10 @@ class Report:
             return "PASSED: the engine agrees with transformers."
         if self.divergence:
             return f"FAILED: the engine first diverges in {self.divergence}."
-        return "FAILED: the layers agree in the scoring graph, so the failed graphs are at fault."
+        return "FAILED: the layers agree in a prompt, so the failed steps' plans are at fault."
 
     def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
-        table = Table("graph", "positions", "max error", "relative", "top-1", "KL", "", box=None)
+        table = Table("step", "positions", "max error", "relative", "top-1", "KL", "", box=None)
         table.columns[0].no_wrap = True
         for c in self.comparisons:
             figures = (
@@ -73,29 +72,37 @@ class Report:
                 f"{c.top1:.0%}",
                 f"{c.kl:.1e}",
             )
-            table.add_row(str(c.shape), str(c.positions), *figures, "ok" if c.passed else "FAIL")
+            table.add_row(c.step, str(c.positions), *figures, "ok" if c.passed else "FAIL")
         ours, theirs = self.perplexities
         change = f"{ours:.2f}, against {theirs:.2f} in transformers ({ours / theirs - 1:+.2%})"
         yield from (Text(self.title), table, Text(f"Perplexity: {change}"), Text(self.verdict))
 
 
-def verify(engine: Engine, gpu: int | None, length: int, checkpoint: str | None = None) -> Report:
-    """Run a text of up to `length` tokens through each shape, as far into its window as it goes."""
-    longest = min(engine.buckets.max_context, engine.spec.stable_length)
-    tokens = _tokens(engine, min(whole_number("tokens", length, 2), longest))
-    logits, hidden = _run_transformers(engine, tokens, checkpoint)
+def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None = None) -> Report:
+    """Run a text of up to `length` tokens in each kind of step. The CPU runs the GPU's graphs."""
     formats = [name for name in (engine.manifest.dtype, engine.manifest.quantize) if name]
-    shapes, tolerance = engine.buckets.shapes, np.max([TOLERANCES[n] for n in formats], axis=0)
-    with closing(open_executor(engine, gpu, check_plans=False)) as executor:
-        scored, comparisons = prompts.score(executor, tokens), []
-        for shape in progress(shapes, "Comparing", len(shapes)):
-            ours = enumerate(scored) if shape.kind == "score" else replay(executor, shape, tokens)
-            comparisons.append(_compare(shape, ours, logits, *tolerance))
-        divergence = _first_divergence(executor, tokens, hidden, tolerance[0])
-    if divergence is None and not comparisons[shapes.index(engine.buckets.score)].passed:
+    tolerance, length = (
+        np.max([TOLERANCES[n] for n in formats], axis=0),
+        whole_number("tokens", length, 2),
+    )
+    limits = loader.limits(engine)
+    tokens = _tokens(engine, min(length, limits.max_context, engine.spec.stable_length))
+    logits, hidden = _run_transformers(engine, tokens, checkpoint)
+    (executor,) = replace(loader, gpu_forms=True).executors([engine], limits, check=False)
+    with closing(executor):
+        steps = list(replay(executor, tokens))
+        scored = list(steps[0][1])
+        comparisons = [
+            _compare(name, scored if name == "text" else ours, logits, *tolerance)
+            for name, ours in progress(steps, "Comparing", len(steps))
+        ]
+        start = Span(tokens[:TRACED], 0, own_blocks(min(TRACED, len(tokens))))
+        states = np.stack(list(executor.model.hidden_states(start)))  # type: ignore[union-attr]
+    divergence = _first_divergence(states, hidden, tolerance[0])
+    if divergence is None and not comparisons[0].passed:
         divergence = "the final norm or the head, or only at later positions"
     title = f"{engine.folder} in {' and '.join(formats)} on {executor.device}, {len(tokens)} tokens"
-    perplexities = _perplexity(scored, tokens), _perplexity(logits, tokens)
+    perplexities = _perplexity([row for _, row in scored], tokens), _perplexity(logits, tokens)
     return Report(title, comparisons, divergence, perplexities)
 
 
@@ -110,7 +117,7 @@ def _tokens(engine: Engine, length: int) -> list[int]:
 
 
 @np.errstate(all="ignore")
-def _perplexity(logits: Floats, tokens: list[int]) -> float:
+def _perplexity(logits: Iterable[Floats], tokens: list[int]) -> float:
     pairs = zip(logits, tokens[1:], strict=False)
     surprises = [np.logaddexp.reduce(row.astype(np.float64)) - row[token] for row, token in pairs]
     return float(np.exp(np.mean(surprises)))
@@ -119,12 +126,13 @@ def _perplexity(logits: Floats, tokens: list[int]) -> float:
 def _run_transformers(
     engine: Engine, tokens: list[int], source: str | None
 ) -> tuple[Floats, Floats]:
-    """The logits, and for the first chunk the input of the first layer and each layer's output."""
+    """The logits, and for the first tokens the input of the first layer and each layer's output."""
     try:
         folder = locate_checkpoint(source or engine.manifest.source)
     except TrtgenError as error:
         raise TrtgenError(f"{error}\nName the engine's checkpoint with --checkpoint.") from error
-    if source is None and fingerprint(folder) != engine.manifest.fingerprint:
+    # Format 1 recorded sizes and times, and not the content.
+    if source is None and engine.checksummed and fingerprint(folder) != engine.manifest.fingerprint:
         log.warning(f"The files in {folder} are not the ones that the engine was built from.")
     model = load_original(folder)
     import torch
@@ -144,12 +152,12 @@ def _run_transformers(
         logits = model(torch.tensor([tokens])).logits[0].numpy()
     states = [state[0] if isinstance(state, tuple) else state for state in states]
     states = [state.reshape(len(tokens), -1).numpy() for state in states]
-    return logits, np.stack([state[: engine.buckets.score.tokens] for state in states])
+    return logits, np.stack([state[:TRACED] for state in states])
 
 
 @np.errstate(all="ignore")  # an engine that gives NaN fails the comparisons, which is the point
 def _compare(
-    shape: Shape, replayed: Iterable[tuple[int, Floats]], logits: Floats, relative: float, kl: float
+    step: str, replayed: Iterable[tuple[int, Floats]], logits: Floats, relative: float, kl: float
 ) -> Comparison:
     rows = []
     for position, ours in replayed:
@@ -160,19 +168,11 @@ def _compare(
     absolute, errors, agreements, divergences = np.transpose(rows)
     error, divergence = without_outliers(errors), divergences.mean()
     passed = bool(error <= relative and divergence <= kl)
-    return Comparison(
-        shape, len(rows), absolute.max(), error, agreements.mean(), divergence, passed
-    )
+    return Comparison(step, len(rows), absolute.max(), error, agreements.mean(), divergence, passed)
 
 
 @np.errstate(all="ignore")
-def _first_divergence(
-    executor: Executor, tokens: list[int], expected: Floats, tolerance: float
-) -> str | None:
-    places, count, width = expected.shape
-    executor.begin(count)
-    executor.score(tokens[:count], 0)
-    hidden = executor.read("hidden", (places, executor.buckets.score.tokens, width))[:, :count]
+def _first_divergence(hidden: Floats, expected: Floats, tolerance: float) -> str | None:
     errors = np.linalg.norm(hidden - expected, axis=2) / np.linalg.norm(expected, axis=2)
     for place, error in enumerate(errors.max(axis=1)):
         if not error <= tolerance / 2:  # a fault is smaller where it starts than in the logits

@@ -31,10 +31,9 @@ def build(
     """Write an engine folder for `model`, a hub id or a checkpoint folder, and return its path.
 
     `dtype` is "float16", "bfloat16" or "float32", and defaults to one that is safe for the model's
-    family. `quantize="int8"` stores the matrices in 8 bits. `max_context` bounds a prompt and its
-    new tokens together, and defaults to the model's own limit or 4096, whichever is less.
-    `max_batch` bounds the requests that run at once, and defaults to 8. An earlier engine in
-    `folder` stays until the new one is whole.
+    family. `quantize="int8"` stores the matrices in 8 bits. `max_context` and `max_batch`
+    become the engine's defaults for those settings of a load. An earlier engine in `folder` stays
+    until the new one is whole.
     """
     settings, source = Settings(dtype, quantize, max_context, max_batch), canonical(model)
     destination = default_folder(source) if folder is None else Path(folder).expanduser()

@@ -44,7 +44,10 @@ class CpuDecoder:
         self._arrays = arrays = {
             **weights,
             **(norm_tables(spec, precision.quantized, weights) if gpu_forms else {}),
-            **{n: np.zeros(b.shape, b.dtype) for n, b in buffers(spec, precision, MAX_TOKENS).items()},
+            **{
+                n: np.zeros(b.shape, b.dtype)
+                for n, b in buffers(spec, precision, MAX_TOKENS).items()
+            },
             **{name: np.zeros(MAX_TOKENS, np.int32) for name in ("tokens", "positions", "rows")},
         }
 

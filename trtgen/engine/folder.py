@@ -1,28 +1,20 @@
 """Opening an engine folder."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
-import onnx
-from numpy.typing import NDArray
 
 from trtgen.engine.checksums import read_checked
 from trtgen.engine.manifest import MANIFEST, Manifest
 from trtgen.engine.reference import Reference
 from trtgen.engine.weights import Weights
 from trtgen.errors import DamagedEngine
-from trtgen.graph.decoder import decoder_graph
-from trtgen.graph.shapes import Buckets, Shape
-from trtgen.graph.tables import norm_tables, rotary_tables
 from trtgen.models.conventions import Conventions
 
 WEIGHTS, TOKENIZER, REFERENCE = "weights.bin", "tokenizer.json", "reference.safetensors"
 PLANS = "plans"
-DEFAULT_CONTEXT, DEFAULT_BATCH = 4096, 8
 
 
 class Engine:
@@ -46,11 +38,6 @@ class Engine:
         self.manifest, self.data = manifest, self.folder / manifest.data
         self.spec, self.vocabulary = manifest.spec, manifest.spec.vocabulary
         self.precision, self.dtype = manifest.precision, manifest.precision.dtype
-        self.buckets = Buckets(
-            manifest.max_batch or DEFAULT_BATCH,
-            manifest.max_context or min(DEFAULT_CONTEXT, self.spec.max_positions),
-            self.spec.stable_length,
-        )
         self.checksummed, checksums = manifest.checksums is not None, manifest.checksums or {}
         if not self.checksummed:
             tokenizer = _format1_tokenizer(self.data / TOKENIZER, manifest)
@@ -71,18 +58,6 @@ class Engine:
         self.reference = _reference(
             self.data / REFERENCE, checksums.get(REFERENCE), self.vocabulary
         )
-
-    def graph(self, shape: Shape) -> onnx.ModelProto:
-        capacity = self.buckets.capacity
-        return decoder_graph(self.spec, self.precision, capacity, shape, self.vocabulary)
-
-    def tables(self, weights: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[np.float32]]:
-        """The graphs' inputs that follow from the spec and the weights, in memory or on file."""
-        rotations = rotary_tables(self.spec, self.buckets.capacity)
-        return rotations | norm_tables(self.spec, self.precision.quantized, weights)
-
-    def graphs(self) -> dict[Shape, bytes]:
-        return {shape: self.graph(shape).SerializeToString() for shape in self.buckets.shapes}
 
 
 def is_engine(folder: Path) -> bool:

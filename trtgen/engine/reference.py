@@ -8,15 +8,13 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from trtgen.backends.ort import Session
+from trtgen.engine.cpu_decoder import CpuDecoder
 from trtgen.errors import TrtgenError
-from trtgen.graph.decoder import decoder_graph
-from trtgen.graph.inputs import Precision, cache_planes
-from trtgen.graph.shapes import Shape
-from trtgen.graph.tables import rotary_tables
+from trtgen.graph.inputs import Precision
+from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for, own_blocks
 from trtgen.models.spec import Spec
 
-MIN_TOKENS, MAX_TOKENS = 64, 1024
+MIN_TOKENS, MAX_TOKENS = 3 * BLOCK_SIZE, 1024  # enough for attention to split its keys
 MULTIPLICATIONS = 2e11  # the text is as long as this allows: a few seconds of a CPU's work
 COLUMNS = 1024
 
@@ -36,17 +34,8 @@ class Reference(NamedTuple):
         random = np.random.default_rng(0)
         tokens = random.integers(spec.vocabulary, size=count)
         columns = random.permutation(spec.vocabulary)[:COLUMNS]
-        logits = np.empty((count, spec.vocabulary), np.float32)
-        plane = spec.kv_heads, count, spec.head_dim
-
-        graph = decoder_graph(spec, precision, count, Shape("score", 1, count, count))
-        session = Session(graph, once=True)
-        arrays = weights | rotary_tables(spec, count)
-        arrays |= {name: np.zeros(plane, dtype) for name in cache_planes(spec)}
-        arrays |= {"tokens": tokens, "positions": np.array([0]), "last": np.array([count - 1])}
-        hidden = np.empty((spec.layers + 1, count, spec.hidden), np.float32)
-        session.bind(arrays | {"logits": logits, "hidden": hidden})
-        session.run()
+        decoder = CpuDecoder(spec, precision, weights, count, blocks_for(count))
+        logits = decoder.forward([Span(tokens.tolist(), 0, own_blocks(count), samples=count)])
         if not np.isfinite(logits).all():
             raise TrtgenError(
                 f"The model's logits are not finite in {dtype}. Build with bfloat16 or float32."

@@ -30,7 +30,9 @@ def check_engine(executor: Executor, engine: Engine, new_plans: bool) -> None:
     for name, replayed in replay(executor, tokens.tolist()):
         error = without_outliers([relative_error(x[columns], expected[at]) for at, x in replayed])
         if not error <= tolerance and name == "text" and not engine.checksummed:
-            cause = "it does not give the logits in reference.safetensors, or trtgen.json was edited"
+            cause = (
+                "it does not give the logits in reference.safetensors, or trtgen.json was edited"
+            )
             raise DamagedEngine(engine.data / WEIGHTS, cause)
         if not error <= tolerance:
             raise TrtgenError(

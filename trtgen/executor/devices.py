@@ -6,6 +6,8 @@ import re
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.reporting import log
 
+MIN_CAPABILITY = 80
+
 
 def gpu_count() -> int:
     """Zero without a driver or a GPU. A driver that is there and broken is an error."""

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral, Real
+from numbers import Real
 
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.graph.pieces import MAX_TOKENS
@@ -53,8 +53,8 @@ def bucket_for(count: int, buckets: tuple[int, ...]) -> int:
 
 
 def check_memory_setting(memory: object) -> None:
-    whole = isinstance(memory, Integral) and not isinstance(memory, bool) and int(memory) > 1
-    if not (memory is None or whole or (isinstance(memory, Real) and 0 < float(memory) < 1)):
+    size = float(memory) if isinstance(memory, Real) and 0 < memory < 2**63 else 1.0  # type: ignore[operator]
+    if memory is not None and not (size < 1 or (size > 1 and size.is_integer())):
         raise ArgumentError(
             "kv_cache_memory must be a whole number of bytes, or a share of the free memory "
             f"between 0 and 1, not {memory!r:.80}."

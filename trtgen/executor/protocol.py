@@ -33,7 +33,7 @@ class StepOutput(NamedTuple):
 
 
 class Executor(Protocol):
-    """A model and its KV cache on a device. Batches run in the order in which they were submitted."""
+    """A model and its KV cache on a device. Batches run in the order of their submission."""
 
     device: str
     vocabulary: int

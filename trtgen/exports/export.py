@@ -1,46 +1,21 @@
-"""A user's own export, and the fixed shapes that it is driven in."""
+"""A user's own export: its files, its tokenizer and its limits."""
 
 import os
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from trtgen.engine.folder import DEFAULT_CONTEXT
-from trtgen.engine.manifest import MAX_BATCH
-from trtgen.engine.signature import DYNAMIC, Profile, Signature, Tensor, cannot_drive
+from trtgen.backends.tensors import DYNAMIC, Profile, Tensor
 from trtgen.errors import ArgumentError, TrtgenError, whole_number
-from trtgen.graph.shapes import Buckets, Shape
+from trtgen.exports.shapes import Shapes
+from trtgen.exports.signature import Shape, Signature, cannot_drive
 from trtgen.models.conventions import conventions_of, read_configs
 from trtgen.models.source import SMALL_FILES, locate
 from trtgen.models.tokenizer import load_tokenizer
 
 SUFFIXES = (".onnx", ".engine", ".plan", ".trt")
-DEFAULT_BATCH, LONGEST_CHUNK = 4, 128
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportBuckets(Buckets):
-    """A window holds the past and then the new tokens, and prompts come in chunks of one size."""
-
-    chunk: int
-
-    @property
-    def capacity(self) -> int:
-        return self.max_context
-
-    @cached_property
-    def prefills(self) -> list[Shape]:
-        return [Shape("prefill", 1, self.chunk, window) for window in self.windows]
-
-    @property
-    def score(self) -> Shape:
-        return Shape("score", 1, self.chunk, self.capacity)
-
-    def prefill_choices(self, start: int, length: int) -> list[Shape]:
-        return [s for s in self.prefills if s.window >= min(start + self.chunk, self.capacity)][:1]
+DEFAULT_CONTEXT, DEFAULT_BATCH, LONGEST_CHUNK = 4096, 4, 128
 
 
 def is_export(model: object) -> bool:
@@ -81,7 +56,7 @@ class Export:
         self.conventions = conventions_of(str(self.path or "The engine"), tokenizer, configs)
 
         self._limit = _position_limit(configs[0]) if configs else None
-        self._context, self._batch = max_context, max_batch
+        self._context, self._batch = max_context, max_batch and int(max_batch)
         if max_context is not None:
             self._context = whole_number("For this model, max_context", max_context, 2, self._limit)
         elif self.onnx and not self._limit:
@@ -89,8 +64,6 @@ class Export:
                 f"No config.json beside {self.path} or its tokenizer says how many positions the "
                 "model has. Give max_context."
             )
-        if max_batch is not None:
-            self._batch = whole_number("max_batch", max_batch, 1, MAX_BATCH)
 
     def _read_onnx(self, path: Path) -> Signature:
         try:
@@ -105,31 +78,30 @@ class Export:
         inputs = {x.name: _tensor(x) for x in graph.input if x.name not in weights}
         return Signature(inputs, {x.name: _tensor(x) for x in graph.output})
 
-    def buckets(self, signature: Signature, profiles: list[Profile]) -> ExportBuckets:
-        """The limits that were asked for, or else the widest that the profiles allow."""
+    def shapes(self, signature: Signature, profiles: list[Profile]) -> Shapes:
+        """For the limits that were asked for, or else the widest that the profiles allow."""
 
         def fit(*shapes: Shape) -> bool:
             return all(signature.find_profile(shape, profiles) is not None for shape in shapes)
 
         lengths = range(min(self._limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT), 1, -1)
-        context = self._context or next((n for n in lengths if fit(Shape("decode", 1, 1, n))), 2)
+        context = self._context or next((n for n in lengths if fit(Shape(1, 1, n))), 2)
         batches = range(DEFAULT_BATCH if signature.takes_batches else 1, 0, -1)
-        candidates = (ExportBuckets(rows, context, chunk=1) for rows in batches)
-        batch = self._batch or next((b.max_batch for b in candidates if fit(*b.decodes)), 1)
+        batch = self._batch or next((n for n in batches if fit(*Shapes(n, context, 1).decodes)), 1)
         if batch > 1 and not signature.takes_batches:
             raise cannot_drive("its past has no dynamic batch axis", "Use max_batch=1.")
 
         for chunk in range(min(LONGEST_CHUNK, context - 1) if signature.takes_chunks else 1, 0, -1):
-            if fit(*(buckets := ExportBuckets(batch, context, chunk=chunk)).prefills):
+            if fit(*(shapes := Shapes(batch, context, chunk)).prefills):
                 break
-        if needed := next((shape for shape in buckets.shapes if not fit(shape)), None):
+        if needed := next((shape for shape in shapes.all if not fit(shape)), None):
             sizes = list(signature.input_shapes(needed).items())[:4]
             raise cannot_drive(
                 f"no profile of it allows {', '.join(f'{n} {list(size)}' for n, size in sizes)}",
                 "Lower max_context or max_batch, build it with a profile that starts at one new "
                 "token and a past of one, or give trtgen an ONNX file with dynamic axes.",
             )
-        return buckets
+        return shapes
 
 
 def _tensor(value: onnx.ValueInfoProto) -> Tensor:

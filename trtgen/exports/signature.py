@@ -4,15 +4,16 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from trtgen.backends.tensors import DYNAMIC, Profile, Size, Tensor
 from trtgen.errors import TrtgenError
 from trtgen.graph.builder import DTYPES, DType
-from trtgen.backends.tensors import DYNAMIC, Profile, Size, Tensor
 
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
 WAY_OUT = (
     "Export it with `optimum-cli export onnx --task text-generation-with-past`, "
     "or give trtgen the checkpoint instead."
 )
+
 
 class Shape(NamedTuple):
     """One fixed size that an export runs in. The past and the new tokens fill the window."""
@@ -75,6 +76,11 @@ class Signature:
             raise cannot_drive("it has no input for a past")
         self.pasts = [self._past(name, alone=len(names) == 1) for name in names]
         self.takes_batches = all(past.size.count(DYNAMIC) == 2 for past in self.pasts)
+
+    @property
+    def position_bytes(self) -> int:
+        """What one token takes in the KV cache."""
+        return sum(p.outer * p.inner * p.width * p.dtype.itemsize for p in self.pasts)
 
     @property
     def anything(self) -> Profile:

@@ -34,7 +34,7 @@ class DecoderOnCpu:
         self.block_bytes = block_items(engine.spec) * FLOAT32.itemsize
         if engine.weights.size > (free := host.free_memory()):
             raise TrtgenError(
-                f"The weights take {gib(engine.weights.size)}, and this machine has {gib(free)} free."
+                f"The weights take {gib(engine.weights.size)}, and only {gib(free)} are free."
             )
         self._precision, self._weights = engine.precision, engine.weights.load()
         wide = Precision(FLOAT32)

@@ -74,7 +74,9 @@ class DecoderOnGpu:
             body(size, mixed=False)
             head(size)
 
-        def graphs(step: Callable[[int], None], sizes: Sequence[int]) -> dict[int, Callable[[], object]]:
+        def graphs(
+            step: Callable[[int], None], sizes: Sequence[int]
+        ) -> dict[int, Callable[[], object]]:
             read_once = self._matrices if step is decode else None
             return {size: capture(gpu, partial(step, size), read_once) for size in sizes}
 
@@ -148,7 +150,9 @@ class DecoderOnGpu:
         spec, precision = self._engine.spec, self._engine.precision
         pieces = [piece for size in self.limits.buckets for piece in body_pieces(size)]
         pieces += [piece for rows in self.limits.row_buckets for piece in head_pieces(rows)]
-        plans = {str(p): PlanRecipe(piece_graph(spec, precision, p).SerializeToString()) for p in pieces}
+        plans = {
+            str(p): PlanRecipe(piece_graph(spec, precision, p).SerializeToString()) for p in pieces
+        }
         return {**self._attention.kernels(), **step_recipes(spec.vocabulary), **plans}
 
     def _allocate(self) -> None:
@@ -165,7 +169,9 @@ class DecoderOnGpu:
         self._at = {name: start + offset for name, offset in weights.offsets.items()}
         for name, table in norm_tables(spec, precision.quantized, weights).items():
             self._at[name] = gpu.uploaded(table)
-        sizes = {n: math.prod(b.shape) * b.dtype.itemsize for n, b in buffers(spec, precision, 0).items()}
+        sizes = {
+            n: math.prod(b.shape) * b.dtype.itemsize for n, b in buffers(spec, precision, 0).items()
+        }
         sizes |= {"queries": sizes["attended"], **self._attention.scratch_bytes()}
         self._at |= {name: gpu.zeros(size) for name, size in sizes.items()}
         # No two pieces ever run at once, so they share their working memory.

@@ -18,6 +18,7 @@ from trtgen.executor.cuda.driver import Gpu, OutOfMemory, call, quickly
 from trtgen.executor.cuda.inbox import Inbox, Message
 from trtgen.executor.cuda.programs import Programs
 from trtgen.executor.cuda.sampler import CudaSampler, Expected, sampler_sections
+from trtgen.executor.devices import MIN_CAPABILITY
 from trtgen.executor.limits import Limits, bucket_for
 from trtgen.executor.protocol import Batch, Model, StepOutput, Wait
 from trtgen.kernels.sampling.layout import sampling_source
@@ -61,6 +62,11 @@ class CudaExecutor:
         self._in_flight: deque[InFlight] = deque()
         self._submitted = 0
         try:
+            if (capability := self.gpu.target.capability) < MIN_CAPABILITY:
+                raise TrtgenError(
+                    f"The {self.gpu.target.name} has compute capability {capability / 10}, "
+                    f'and trtgen needs {MIN_CAPABILITY / 10}. Use a newer GPU, or device="cpu".'
+                )
             with self._allocating():
                 self.model = model = load(gpu := self.gpu)
                 self.vocabulary, self.limits = vocabulary, limits = model.vocabulary, model.limits

@@ -29,16 +29,21 @@ class Module:
         gpu.on_close(delattr, self, "_code")  # which unloads it
 
     def launch(
-        self, name: str, grid: tuple[int, ...], threads: int, *arguments: Any, together: bool = False
+        self,
+        name: str,
+        grid: tuple[int, ...],
+        threads: int,
+        *arguments: Any,
+        together: bool = False,
     ) -> None:
-        """An int is 64 bits. With `together`, all blocks run at once and can wait for each other."""
+        """An int is 64 bits. With `together`, all blocks run at once, and so can meet."""
         kernel, shared = self._code.get_kernel(name), self._triton.get("shared", 0)
         if shared:
             call(cu.cuKernelSetAttribute, SHARED_BYTES, shared, kernel.handle, self._gpu.handle)
         config = LaunchConfig(grid, block=threads, shmem_size=shared, is_cooperative=together)
         launch(Stream.from_handle(self._gpu.stream), config, kernel, *arguments)
 
-    def launch_triton(self, name: str, programs: int, values: Mapping[str, float]) -> None:
+    def launch_triton(self, name: str, programs: int, values: Mapping[str, Any]) -> None:
         """Triton's kernels take two more pointers, to scratch memory that ours do not use."""
         kinds = self._triton["arguments"].items()
         arguments = (SCALARS.get(kind, int)(values[argument]) for argument, kind in kinds)

@@ -41,7 +41,9 @@ class CudaSampler:
     def adjust(self) -> None:
         """Queue the kernels that take the message of `adjusting`."""
         self._inbox.fetch()
-        self._module.launch("adjust", (1,), THREADS, self._inbox.at["adjustments"], self._adjustments)
+        self._module.launch(
+            "adjust", (1,), THREADS, self._inbox.at["adjustments"], self._adjustments
+        )
 
     def adjusting(self, slot: int, adjustments: Adjustments) -> Message:
         start = b"".join(n.to_bytes(WORD, "little") for n in (slot, len(adjustments)))
@@ -57,7 +59,9 @@ class CudaSampler:
             for behind in range(span.samples - 1, -1, -1):
                 position, result = span.start + count - behind, first + len(rows)
                 drafts = span.samples - 1 - behind if span.samples > 1 else -1
-                rows.append(ROW.pack(position, result, span.slot, drafts, end - behind, sampler.packed))
+                rows.append(
+                    ROW.pack(position, result, span.slot, drafts, end - behind, sampler.packed)
+                )
                 expected.append(sampler.params.logprobs)
         return {"samples": b"".join(rows)}, expected
 

@@ -27,7 +27,7 @@ def layers_of(spec: Spec) -> list[Layer]:
 
 
 def rotary_angles(spec: Spec, max_context: int) -> dict[str, NDArray[np.float32]]:
-    """Cosines and sines by position, and after those the ones for long sequences, if they differ."""
+    """Cosines and sines by position, and then those for long sequences, if they differ."""
     tables = {}
     for name, rope in spec.ropes.items():
         sets = [rope.frequencies, rope.long_frequencies if rope.threshold else rope.frequencies]

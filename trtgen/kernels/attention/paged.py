@@ -35,7 +35,8 @@ def decode(
         angles += angle * ROTARY
         place = _places(tables + table, position, head, True, KV_HEADS, BLOCK) * DIM + dims
         q = _rotated(own + (head * GROUP + rows) * DIM, angles, dims, real & inside, ROTARY)
-        k, v = _key_and_value(own + (HEADS + head) * DIM, angles, dims, inside, KV_HEADS * DIM, ROTARY)  # fmt: skip
+        own += (HEADS + head) * DIM
+        k, v = _key_and_value(own, angles, dims, inside, KV_HEADS * DIM, ROTARY)
 
         # The new token comes from registers, so no load waits for a store.
         first = part == 0
@@ -78,7 +79,8 @@ def store(
         n = tl.arange(0, TOKENS)[:, None]
         real = (n < count) & (dims < DIM)
         own = qkv + (token + n) * STRIDE + (HEADS + head) * DIM
-        k, v = _key_and_value(own, angles + (angle + n) * ROTARY, dims, real, KV_HEADS * DIM, ROTARY)  # fmt: skip
+        own_angles = angles + (angle + n) * ROTARY
+        k, v = _key_and_value(own, own_angles, dims, real, KV_HEADS * DIM, ROTARY)
         place = _places(tables + table, position + n, head, n < count, KV_HEADS, BLOCK) * DIM + dims
         tl.store(keys + place, k, real)
         tl.store(values + place, v, real)

@@ -1,23 +1,23 @@
-"""Reading a request's draws as chunks, and then as a result."""
+"""Reading a sequence's samples as chunks, and then as a result."""
 
 from itertools import pairwise
 
+from trtgen.core.sequence import Sequence
 from trtgen.errors import TrtgenError
 from trtgen.outputs import Chunk, FinishReason, Result, Timings
 from trtgen.reporting import traced
-from trtgen.runtime.request import Request
 from trtgen.text.stream import StopStrings
 from trtgen.text.tokenizer import Tokenizer
 
 
-class Reader:
-    def __init__(self, request: Request, tokenizer: Tokenizer, started: float) -> None:
-        self.request = request
-        self.finish_reason: FinishReason | None = None if request.limit else "length"
+class OutputQueue:
+    def __init__(self, sequence: Sequence, tokenizer: Tokenizer, started: float) -> None:
+        self.sequence, self._samples = sequence, sequence.samples
+        self.finish_reason: FinishReason | None = None if sequence.limit else "length"
         self.error: TrtgenError | None = None  # which ended it instead
         self._started = started
-        self._detokenizer = tokenizer.detokenizer(request.prompt)
-        self._stops = StopStrings(request.options.stop)
+        self._detokenizer = tokenizer.detokenizer(sequence.prompt)
+        self._stops = StopStrings(sequence.params.stop)
         self._texts: list[str] = []
 
     @property
@@ -25,29 +25,27 @@ class Reader:
         return bool(self.finish_reason or self.error)
 
     def ready(self) -> bool:
-        return not self.finished and len(self._texts) < len(self.request.draws)
+        return len(self._texts) < len(self._samples) and not self.finished
 
     @property
     def arrival(self) -> float:
         """When the token that was read last reached the host."""
-        return self.request.draws[len(self._texts) - 1][1]
+        return self._samples[len(self._texts) - 1][1]
 
     @traced("detokenize")
     def read(self) -> Chunk:
         index = len(self._texts)
-        draw, _ = self.request.draws[index]
-        ending = self.request.ending(index + 1)
+        (token, device_time, logprob, top_logprobs), _ = self._samples[index]
+        ending = self.sequence.ending(index + 1)
         if ending == "not finite":
-            raise not_finite(len(self.request.prompt) + index - 1)
-        text = "" if ending == "stop" else self._detokenizer.push(draw.token)
+            raise not_finite(len(self.sequence.prompt) + index - 1)
+        text = "" if ending == "stop" else self._detokenizer.push(token)
         if ending:
             text += self._detokenizer.flush()
         text = self._stops.push(text, last=ending is not None)
         self.finish_reason = "stop" if self._stops.found else ending
         self._texts.append(text)
-        return Chunk(
-            text, draw.token, draw.device_time, self.finish_reason, draw.logprob, draw.top_logprobs
-        )
+        return Chunk(text, token, device_time, self.finish_reason, logprob, top_logprobs)
 
     def catch_up(self) -> None:
         """Read all that has arrived. An error is kept, so that it stops no other request."""
@@ -61,25 +59,24 @@ class Reader:
         if self.error:
             raise self.error
         assert self.finish_reason
-        draws = [draw for draw, _ in self.request.draws[: len(self._texts)]]
-        arrivals = [arrival for _, arrival in self.request.draws[: len(draws)]]
-        proposed = self.request.proposed
+        sequence, read = self.sequence, self._samples[: len(self._texts)]
+        samples, arrivals = [sample for sample, _ in read], [arrival for _, arrival in read]
         timings = Timings(
             time_to_first_token=arrivals[0] - self._started if arrivals else None,
             gaps=[b - a for a, b in pairwise(arrivals)],
-            device_gaps=[b.device_time - a.device_time for a, b in pairwise(draws)],
-            acceptance_rate=self.request.accepted / proposed if proposed else None,
+            device_gaps=[b.device_time - a.device_time for a, b in pairwise(samples)],
+            acceptance_rate=sequence.accepted / sequence.proposed if sequence.proposed else None,
         )
-        wanted = self.request.options.logprobs is not None
+        wanted = sequence.params.logprobs is not None
         return Result(
             text="".join(self._texts),
-            token_ids=[draw.token for draw in draws],
+            token_ids=[sample.token for sample in samples],
             finish_reason=self.finish_reason,
-            prompt_tokens=len(self.request.prompt),
-            cached_tokens=self.request.reused,
+            prompt_tokens=len(sequence.prompt),
+            cached_tokens=sequence.cached_tokens,
             timings=timings,
-            logprobs=[draw.logprob or 0.0 for draw in draws] if wanted else None,
-            top_logprobs=[draw.top_logprobs or {} for draw in draws] if wanted else None,
+            logprobs=[sample.logprob or 0.0 for sample in samples] if wanted else None,
+            top_logprobs=[sample.top_logprobs or {} for sample in samples] if wanted else None,
         )
 
 

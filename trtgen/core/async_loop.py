@@ -1,0 +1,51 @@
+"""Waiting for tokens in asyncio. While any task waits, one more drives the loop."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from trtgen.core.loop import Loop
+
+Waiters = dict[asyncio.Future[None], Callable[[], bool]]
+
+
+class AsyncLoop:
+    """If it `polls`, it looks at the GPU between the event loop's other work, and wakes no thread.
+
+    Otherwise each step is waited for in a thread.
+    """
+
+    def __init__(self, loop: Loop, polls: bool) -> None:
+        self._loop, self._polls = loop, polls
+        self._threads = ThreadPoolExecutor()  # the event loop's own may all be busy
+        self._drivers: dict[asyncio.AbstractEventLoop, tuple[Waiters, asyncio.Task[None]]] = {}
+
+    async def wait_until(self, ready: Callable[[], bool]) -> None:
+        events = asyncio.get_running_loop()
+        if events not in self._drivers or self._drivers[events][1].done():
+            self._drivers[events] = {}, events.create_task(self._run(events))
+        future = events.create_future()
+        self._drivers[events][0][future] = ready
+        await future
+
+    async def _run(self, events: asyncio.AbstractEventLoop) -> None:
+        waiters, _ = self._drivers[events]
+        try:
+            while waiters:
+                if self._polls:
+                    self._loop.poll()
+                else:
+                    await events.run_in_executor(self._threads, self._loop.wait_for_a_step)
+                for future in [f for f, ready in waiters.items() if f.done() or ready()]:
+                    del waiters[future]
+                    if not future.done():
+                        future.set_result(None)
+                await asyncio.sleep(0)  # those who were woken run, and most then wait again
+        except Exception as error:
+            for future in waiters:
+                if not future.done():
+                    future.set_exception(error)
+        finally:
+            del self._drivers[events]
+            for future in waiters:
+                future.cancel()

@@ -1,0 +1,78 @@
+"""A request as the scheduler sees it."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.kernels.sampling.sampler import NOT_FINITE, Adjustments, Sample, Sampler
+from trtgen.sampling_params import SamplingParams
+
+Ending = Literal["stop", "length", "not finite"]
+
+FIRST_CREDIT = 2.0  # see speculation.py
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Sequence:
+    """It has no phases. A step computes some of the tokens that it has and the KV cache lacks."""
+
+    prompt: list[int]
+    params: SamplingParams
+    limit: int  # of new tokens
+    streamed: bool = False  # someone sees its inter-token latency
+    repeatable: bool = False  # it samples with a seed that the caller chose
+    logits: NDArray[np.float32] | None = None  # to be filled, if it wants its prompt's logits
+
+    # What it has been given. The rest can be made anew from this.
+    samples: list[tuple[Sample, float]] = field(default_factory=list)  # with the time of arrival
+    scored: int = 0  # rows of `logits`
+    cached_tokens: int = 0  # of its prompt, found in the prefix cache
+    proposed: int = 0
+    accepted: int = 0
+    cancelled: bool = False
+
+    tokens: list[int] = field(init=False)  # the prompt, and what has been collected
+    sampler: Sampler = field(init=False)
+    finished: bool = False
+    computed: int = 0  # the positions that submitted steps fill
+    pending: int = 0  # the tokens that submitted steps will sample
+    slot: int = 0
+    block_table: "array[int]" = field(default_factory=lambda: array("i"))
+    hashes: list[bytes] = field(default_factory=list)  # of its salt, and then of each cached block
+    long: bool = False  # its KV cache is that of a sequence past the spec's `stable_length`
+    adjusted: bool = False  # the device has its penalties
+    drafted: int = 0
+    credit: float = FIRST_CREDIT
+
+    def __post_init__(self) -> None:
+        self.sampler = Sampler.of(self.params)
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget all that lives on the device."""
+        self.tokens = self.prompt + [sample.token for sample, _ in self.samples]
+        self.block_table, self.computed, self.pending = array("i"), 0, 0
+        if self.logits is None:
+            self.finished = self.ending(len(self.samples)) is not None
+        else:
+            self.finished = self.scored == len(self.prompt)
+
+    def append(self, sample: Sample, arrival: float) -> None:
+        self.samples.append((sample, arrival))
+        self.tokens.append(sample.token)
+        self.finished = self.ending(len(self.samples)) is not None
+
+    def ending(self, count: int) -> Ending | None:
+        """Why it ends after its first `count` samples, if it does."""
+        token = self.samples[count - 1][0].token if count else None
+        if token == NOT_FINITE:
+            return "not finite"
+        if token in self.params.stop_token_ids:
+            return "stop"
+        return "length" if count >= self.limit else None
+
+    def adjustments(self) -> Adjustments:
+        return self.sampler.adjustments(self.prompt, self.tokens[len(self.prompt) :])

@@ -1,0 +1,97 @@
+"""Running requests and handing their tokens to the callers, in threads and in asyncio."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import closing
+from time import perf_counter
+
+from trtgen.core.async_loop import AsyncLoop
+from trtgen.core.loop import Loop
+from trtgen.core.output_queue import OutputQueue
+from trtgen.core.pacing import Pacer
+from trtgen.outputs import Chunk
+
+BURST = 8  # the most chunks that a task which has fallen behind gets before others have a turn
+LOOP_TURN = 40e-6  # seconds: the end of a hold is not worth a turn of the event loop
+
+
+class Streams:
+    """`spins` says that a core is ours for waiting on a GPU."""
+
+    def __init__(self, loop: Loop, spins: bool) -> None:
+        self._loop, self._spins = loop, spins
+        self._async_loop = AsyncLoop(loop, polls=spins)
+
+    def stream(self, queue: OutputQueue) -> Generator[Chunk, None, None]:
+        pacer = Pacer()
+        try:
+            self._loop.submit(queue.sequence)
+            while not queue.finish_reason:
+                self._loop.wait_until(queue.ready)
+                chunk, release = self._read(queue, pacer)
+                while perf_counter() < release:
+                    pass
+                yield chunk
+        finally:
+            self._loop.cancel(queue.sequence)
+
+    async def astream(self, queue: OutputQueue) -> AsyncGenerator[Chunk, None]:
+        pacer, burst = Pacer(), 0
+        try:
+            self._loop.submit(queue.sequence)
+            while not queue.finish_reason:
+                burst = burst + 1 if queue.ready() else 0
+                if not burst:
+                    self._loop.check_open()
+                    await self._async_loop.wait_until(queue.ready)
+                elif burst % BURST == 0:
+                    await asyncio.sleep(0)
+                chunk, release = self._read(queue, pacer)
+                while perf_counter() < release:
+                    if perf_counter() < release - LOOP_TURN:
+                        await asyncio.sleep(0)
+                yield chunk
+        finally:
+            self._loop.cancel(queue.sequence)
+
+    def read_all(self, queues: list[OutputQueue]) -> None:
+        with closing(self._reading(queues)) as conditions:
+            for ready in conditions:
+                self._loop.wait_until(ready)
+
+    async def aread_all(self, queues: list[OutputQueue]) -> None:
+        with closing(self._reading(queues)) as conditions:
+            for ready in conditions:
+                await self._async_loop.wait_until(ready)
+
+    def _read(self, queue: OutputQueue, pacer: Pacer) -> tuple[Chunk, float]:
+        """The next chunk, and the time until which it is held."""
+        chunk = queue.read()
+        # Holding a token takes the interpreter, so it must keep nothing else waiting.
+        paced = self._spins and self._loop.load == 1 and not queue.ready()
+        if chunk.finish_reason:  # the caller may never ask again
+            self._loop.cancel(queue.sequence)
+        return chunk, pacer.release_time(chunk.device_time, queue.arrival) if paced else 0
+
+    def _reading(self, queues: list[OutputQueue]) -> Generator[Callable[[], bool], None, None]:
+        """Read to the end, and yield what to wait for.
+
+        It keeps the batch full, but submits no more than that, so that other callers get a turn.
+        """
+        waiting = deque(queue for queue in queues if not queue.finish_reason)
+        active: list[OutputQueue] = []
+        try:
+            while waiting or active:
+                while waiting and len(active) < 2 * self._loop.executor.limits.max_batch:
+                    active.append(waiting.popleft())
+                    self._loop.submit(active[-1].sequence)
+                yield lambda: any(map(OutputQueue.ready, active))
+                for queue in active:
+                    queue.catch_up()
+                    if queue.finished:
+                        self._loop.cancel(queue.sequence)
+                active[:] = [queue for queue in active if not queue.finished]
+        finally:
+            for queue in active:
+                self._loop.cancel(queue.sequence)

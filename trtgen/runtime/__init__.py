@@ -1,1 +1,0 @@
-"""The decode loop: options, sampling, the scheduler, and the executors that it drives."""

@@ -1,1 +1,0 @@
-"""The CPU executor: ONNX Runtime runs the graphs that TensorRT gets, and NumPy samples."""

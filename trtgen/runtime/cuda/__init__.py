@@ -1,1 +1,0 @@
-"""The CUDA executor. Importing these modules needs cuda-python, but no driver."""

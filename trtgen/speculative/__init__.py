@@ -1,0 +1,1 @@
+"""Proposing draft tokens for speculative decoding. `core/speculation.py` decides when."""

@@ -56,7 +56,7 @@ class TritonKernel(NamedTuple):
         with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
             triton.knobs.cache.dir = folder  # the plan cache keeps the result
             for stages in range(self.stages, 0, -1):
-                options = {"num_warps": self.warps, "num_stages": stages}
+                options = {"num_warps": self.warps, "num_stages": stages, "enable_fp_fusion": True}
                 compiled = triton.compile(source, GPUTarget("cuda", target.capability, 32), options)
                 if (shared := compiled.metadata.shared) <= target.shared_bytes:
                     arguments = {name: signature[name] for name in signature if name in self.types}

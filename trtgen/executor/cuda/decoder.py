@@ -139,12 +139,8 @@ class DecoderOnGpu:
         values |= {"partials": at["partials"], "arrivals": at["arrivals"], "out": at["attended"]}
         values |= {"keys": keys, "values": keys + plane, "angles": at.get(layer.rope, 0)}
         values |= {"scale": layer.scale, "window": layer.window}
-        decode, prefill = self._attention.most_tiles(size, limits.max_rows)
-        for kernel in ("store", "prefill", "decode") if mixed else ("decode",):
-            section, tiles = ("decode", decode) if kernel == "decode" else ("prefill", prefill)
-            self.programs.modules[kernel].launch_triton(
-                kernel, tiles * self._engine.spec.kv_heads, values | {"tiles": at[section]}
-            )
+        for kernel, tiles, grid in self._attention.launches(size, limits.max_rows, mixed):
+            self.programs.modules[kernel].launch_triton(kernel, grid, values | {"tiles": at[tiles]})
 
     def _recipes(self) -> dict[str, Recipe]:
         spec, precision = self._engine.spec, self._engine.precision

@@ -50,8 +50,9 @@ def decode(
             q, best, total, mixed, keys, values, tables + table, head, position, begin, end, scale,
             window, KV_HEADS, DIM, CAP, BLOCK, COLUMNS, WIDTH, True,
         )  # fmt: skip
-        tl.store(keys + place, k, inside & first)
-        tl.store(values + place, v, inside & first)
+        if first:
+            tl.store(keys + place, k, inside)
+            tl.store(values + place, v, inside)
         _finish(
             out + token * HEADS * DIM, best, total, mixed, partials, arrivals, head, GROUP, part,
             parts, partial, HEADS, KV_HEADS, DIM, ROWS, WIDTH, KEPT, MERGED,

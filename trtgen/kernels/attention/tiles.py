@@ -89,6 +89,12 @@ class PagedAttention:
         whole = tokens // self._tokens + min(tokens // 2, MAX_CHUNKS)
         return min(tokens, spans) + self.decode.parts, whole + self.prefill.parts
 
+    def launches(self, tokens: int, spans: int, mixed: bool) -> list[tuple[str, str, int]]:
+        """A layer's kernels in order, each with the field of `Work` that it reads and its grid."""
+        decode, prefill = (tiles * self._spec.kv_heads for tiles in self.most_tiles(tokens, spans))
+        chunks = [("store", "prefill", prefill), ("prefill", "prefill", prefill)]
+        return [*(chunks if mixed else ()), ("decode", "decode", decode)]
+
     def scratch_bytes(self) -> dict[str, int]:
         """A tile is split only if it has a part's keys, so rounding at most doubles the parts."""
         tilings, heads = (self.decode, self.prefill), self._spec.kv_heads

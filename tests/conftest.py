@@ -1,24 +1,59 @@
 import os
 import subprocess
 import sys
-from functools import cache
+from functools import partial
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from tests.checkpoints import DISTILGPT2, gpt2_for, real, save, tiny_model
+from tests.shared import built_once
 from trtgen import Generator, build
+from trtgen.engine import compiler
+from trtgen.engine.folder import is_engine
 from trtgen.executor.devices import gpu_count
 
 OPTIMUM = """optimum-onnx==0.1.0 optimum==2.3.1 transformers==4.57.6 huggingface-hub==0.36.2
 tokenizers==0.22.2 requests urllib3 charset-normalizer certifi"""
 
-os.environ.setdefault("TRTGEN_BUILDERS", "8")  # the many small plans are built side by side
+build_all = compiler.build_all
+
+# The many small plans are built side by side.
+os.environ.setdefault("TRTGEN_BUILDERS", "3" if "PYTEST_XDIST_WORKER" in os.environ else "8")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "alone: needs the GPU to itself, so it is skipped with -n")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("needs the GPU to itself: run `pytest -m alone` without -n")
+
+
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """A temporary folder that all workers of a run share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_plans(run_folder):
+    """Each plan and kernel is built once in a run, or once for all in $TRTGEN_TEST_PLANS."""
+    folder = Path(os.environ.get("TRTGEN_TEST_PLANS") or run_folder / "plans")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "build_all", partial(built_once, folder, build_all))
+        yield
+
+
+@pytest.fixture
+def own_plans(monkeypatch):
+    """For tests of the building itself."""
+    monkeypatch.setattr(compiler, "build_all", build_all)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,10 +73,12 @@ def device(request):
 
 
 @pytest.fixture(scope="session")
-def real_engine(tmp_path_factory):
-    @cache
+def real_engine(run_folder):
     def engine(hub_id):
-        return build(real(hub_id), tmp_path_factory.mktemp("engine"), max_context=1024, max_batch=4)
+        with FileLock(f"{(folder := run_folder / hub_id.replace('/', '--'))}.built"):
+            if not is_engine(folder):
+                build(real(hub_id), folder, max_context=1024, max_batch=4)
+        return folder
 
     return engine
 
@@ -105,5 +142,5 @@ def tiny_engine(checkpoint, tmp_path_factory):
 def tiny(tiny_engine, device):
     with Generator(tiny_engine, device) as generator:
         if device == "cpu":  # run ahead as the GPU does
-            generator._scheduler.executor.depth = 4
+            generator._loop.executor.depth = 4
         yield generator

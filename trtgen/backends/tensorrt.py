@@ -170,7 +170,7 @@ class Loaded:
         return self._contexts[-1]
 
     def kernels(self) -> bytes:
-        return b"" if self._kernels is None else bytes(self._kernels.serialize())
+        return bytes((self._kernels and self._kernels.serialize()) or b"")
 
     def close(self) -> None:
         """Free TensorRT's objects, each before the ones that it was made from."""

@@ -113,7 +113,9 @@ class Loader:
                     f"max_context is {shared.max_context}, as the draft has no more positions."
                 )
             target, drafter = self.executors([engine, draft], shared)
-            return Loaded(engine.conventions, target, DraftProposer(drafter, target.vocabulary))
+            longrope = draft.spec.stable_length < drafter.limits.max_context
+            proposer = DraftProposer(drafter, target.vocabulary, longrope)
+            return Loaded(engine.conventions, target, proposer)
 
         try:
             draft = open_engine(speculate)

@@ -28,9 +28,6 @@ class BlockPool:
 
     def admit(self, sequence: Sequence, spare: int) -> bool:
         """Give it blocks for all its tokens, the cached ones first, if `spare` more stay free."""
-        sequence.hashes = [
-            sha256(repr((sequence.params.cache_salt, sequence.long)).encode()).digest()
-        ]
         shared = self._find_prefix(sequence)
         new = blocks_for(len(sequence.tokens)) - len(shared)
         if new + sum(not self.users[block] for block in shared) + spare > self.free:
@@ -39,6 +36,7 @@ class BlockPool:
             self._idle.pop(block, None)
             self.users[block] += 1
         sequence.block_table, sequence.computed = array("i", shared), len(shared) * BLOCK_SIZE
+        sequence.offered = len(shared)
         return self.grow(sequence, len(sequence.tokens))
 
     def grow(self, sequence: Sequence, positions: int) -> bool:
@@ -52,13 +50,12 @@ class BlockPool:
             self.users[block] = 1
         return True
 
-    def cache(self, sequence: Sequence, positions: int) -> None:
-        """Offer the full blocks among its first positions, which submitted steps fill."""
-        if not self._prefix_caching:
-            return
-        for index in range(len(sequence.hashes) - 1, positions // BLOCK_SIZE):
-            sequence.hashes.append(key := _next_hash(sequence))
-            if key in self._blocks:  # it was computed twice. The one that is in use stays.
+    def offer(self, sequence: Sequence, positions: int) -> None:
+        """Cache the full blocks among its first positions, which submitted steps fill."""
+        first, sequence.offered = sequence.offered, positions // BLOCK_SIZE
+        for index in range(first, sequence.offered) if self._prefix_caching else ():
+            key = _hash(sequence, index)
+            if key in self._blocks:  # it was computed twice, and the newer block takes over
                 self._forget(self._blocks[key])
             self._blocks[key] = block = sequence.block_table[index]
             self._hashes[block] = key
@@ -81,17 +78,16 @@ class BlockPool:
         """The last token is always computed, for its logits."""
         blocks: list[int] = []
         wanted = self._prefix_caching and sequence.logits is None
-        for _ in range((len(sequence.tokens) - 1) // BLOCK_SIZE if wanted else 0):
-            if (block := self._blocks.get(key := _next_hash(sequence))) is None:
+        for index in range((len(sequence.tokens) - 1) // BLOCK_SIZE if wanted else 0):
+            if (block := self._blocks.get(_hash(sequence, index))) is None:
                 break
-            sequence.hashes.append(key)
             blocks.append(block)
         # Other chunks round differently. So that a seed repeats its text when it runs alone, it
         # only continues an earlier answer, or shares with a sequence that runs beside it.
         while sequence.repeatable and blocks and not sequence.samples:
             if self.users[blocks[-1]] or self._is_output[blocks[-1]]:
                 break
-            del blocks[-1], sequence.hashes[-1]
+            blocks.pop()
         return blocks
 
     def _forget(self, block: int) -> None:
@@ -101,8 +97,15 @@ class BlockPool:
             self._empty.append(block)
 
 
-def _next_hash(sequence: Sequence) -> bytes:
-    """A strong hash, as a collision would let one client read another's prefix."""
-    start = (len(sequence.hashes) - 1) * BLOCK_SIZE
-    tokens = array("i", sequence.tokens[start : start + BLOCK_SIZE])
-    return sha256(sequence.hashes[-1] + tokens.tobytes()).digest()
+def _hash(sequence: Sequence, index: int) -> bytes:
+    """Of a block, after those before it. A collision would let one client read another's prefix."""
+    hashes = sequence.hashes
+    if index == len(hashes):
+        before = hashes[-1] if hashes else _root(sequence)
+        tokens = array("i", sequence.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
+        hashes.append(sha256(before + tokens.tobytes()).digest())
+    return hashes[index]
+
+
+def _root(sequence: Sequence) -> bytes:
+    return sha256(repr((sequence.params.cache_salt, sequence.long)).encode()).digest()

@@ -11,9 +11,10 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from trtgen.core.scheduler import Scheduler, Step
+from trtgen.core.scheduler import Scheduler
 from trtgen.core.sequence import Sequence
 from trtgen.core.speculation import Speculation
+from trtgen.core.step import Step
 from trtgen.errors import TrtgenError
 from trtgen.executor.protocol import Executor
 from trtgen.speculative.proposer import Proposer

@@ -2,24 +2,19 @@
 
 import time
 from collections import deque
-from typing import NamedTuple
+from functools import partial
 
 from trtgen.core.kv_cache import BlockPool
 from trtgen.core.sequence import Sequence
 from trtgen.core.speculation import Speculation
+from trtgen.core.step import Step
 from trtgen.executor.limits import bucket_for
-from trtgen.executor.protocol import Batch, Executor, StepOutput
+from trtgen.executor.protocol import Executor, StepOutput
 from trtgen.kernels.attention.tiles import MAX_CHUNKS
 from trtgen.kernels.sampling.sampler import NOT_FINITE, Sample
 from trtgen.kernels.span import BLOCK_SIZE, Span
 
 FEWEST_PROMPT_TOKENS = 96  # each step has room for these, whatever the gap budget
-
-
-class Step(NamedTuple):
-    batch: Batch
-    sequences: list[Sequence]  # one for each span
-    seconds: float  # an estimate
 
 
 class Scheduler:
@@ -50,47 +45,51 @@ class Scheduler:
         if self._verifying:
             return None
         decoding, prefilling = self._sort_running()
+        has_prompts = bool(prefilling or (self.waiting and self._slots))
         drafts: dict[Sequence, list[int]] = {}
         if self._speculation:
-            if (counts := self._speculation.wanted(decoding)) and self._in_flight:
+            counts = self._speculation.wanted(decoding, has_prompts)
+            if counts and self._in_flight:
                 return None  # drafts follow on the latest token, which the host must know
             counts = {s: n for s, n in counts.items() if self.pool.grow(s, s.computed + 1 + n)}
             drafts = self._speculation.drafts(decoding, counts)
             self._verifying = bool(drafts)
 
-        batch, sequences = Batch(), decoding
+        step = Step()
         for sequence in decoding:
             latest = ~sequence.slot if sequence.pending else sequence.tokens[-1]
-            tokens = [latest, *drafts[sequence]] if sequence in drafts else [latest]
-            self._add(batch, sequence, tokens, samples=len(tokens))
-        size, pairs = len(decoding) + sum(map(len, drafts.values())), 0
-        if prefilling or self.waiting:
-            size, pairs = self._add_prompts(batch, sequences, prefilling, size, len(drafts))
-        if not sequences:
+            if sequence in drafts:
+                step.add(sequence, [latest, *drafts[sequence]], 1 + len(drafts[sequence]))
+            else:
+                step.add(sequence, [latest], 1)
+        if has_prompts:
+            self._add_prompts(step, prefilling, MAX_CHUNKS - len(drafts))
+        if not step.sequences:
             return None
         self._in_flight += 1
-        return Step(batch, sequences, self._executor.seconds(size, pairs))
+        step.seconds = self._executor.seconds(step.tokens, step.pairs)
+        return step
 
     def update(self, step: Step, output: StepOutput) -> None:
         """Hand out the samples of the oldest step."""
         self._in_flight, self._verifying = self._in_flight - 1, False
         now, row = time.perf_counter(), 0
         for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
+            if not span.samples:
+                continue
             first, row = row, row + span.samples
+            sequence.pending -= 1
+            if sequence.finished:  # this step ran ahead of a stop
+                continue
             if sequence.logits is not None:
                 assert output.logits is not None
-                sequence.logits[span.start : span.start + span.samples] = output.logits[first:row]
-                sequence.scored = span.start + span.samples
-                sequence.finished = sequence.scored == len(sequence.prompt)
-            elif span.samples:
-                sequence.pending -= 1
-                if sequence.finished:  # this step ran ahead of a stop
-                    continue
-                sequence.append(output.samples[first], now)
-                if span.samples > 1:
-                    self._accept(sequence, span, output.samples[first + 1 : row], now)
-                if len(sequence.tokens) > len(sequence.hashes) * BLOCK_SIZE:
-                    self.pool.cache(sequence, min(sequence.computed, len(sequence.tokens) - 1))
+                sequence.score(span.start, output.logits[first:row])
+                continue
+            sequence.append(output.samples[first], now)
+            if span.samples > 1:
+                self._accept(sequence, span, output.samples[first + 1 : row], now)
+            if len(sequence.tokens) > (sequence.offered + 1) * BLOCK_SIZE:
+                self.pool.offer(sequence, min(sequence.computed, len(sequence.tokens) - 1))
 
     def _sort_running(self) -> tuple[list[Sequence], list[Sequence]]:
         """Those that can decode, each with a block for its token, and those with a prompt to go."""
@@ -99,12 +98,13 @@ class Scheduler:
         decoding, prefilling = [], []
         for sequence in self.running.copy():
             computed, known = sequence.computed, len(sequence.tokens)
-            if not sequence.block_table:  # it has just been preempted
+            if not sequence.block_table:  # an older one has just preempted it
                 continue
-            if sequence.logits is not None or computed < known - 1:
-                prefilling += [sequence] * (computed < known)
+            if computed < known - 1 or sequence.logits is not None:
+                if computed < known:
+                    prefilling.append(sequence)
             elif len(sequence.samples) + sequence.pending >= sequence.limit:
-                continue
+                continue  # its last token is on the way
             elif computed >= self._limits.stable_length and not sequence.long:
                 self._preempt(sequence)  # all its positions turn by other angles from now on
             elif computed < len(sequence.block_table) * BLOCK_SIZE or self._make_room(sequence):
@@ -119,41 +119,33 @@ class Scheduler:
                 return False
         return True
 
-    def _add_prompts(
-        self,
-        batch: Batch,
-        sequences: list[Sequence],
-        prefilling: list[Sequence],
-        size: int,
-        chunks: int,
-    ) -> tuple[int, int]:
-        """Fill up a batch of `size` tokens. Returns its new size, and its query-key pairs."""
-        streaming, start, pairs = any(s.streamed for s in sequences), size, 0
-        rows, queue = self._limits.max_rows - size, iter(prefilling)
-        for _ in range(MAX_CHUNKS - chunks):
-            if rows < 1 or size >= self._most_tokens(start, 0, streaming):
-                break
-            if not (sequence := next(queue, None) or self._admit()):
-                break
-            done, known = sequence.computed, len(sequence.tokens)
-            count = min(known - done, self._most_tokens(start, done, streaming) - size)
-            if count < 1:
-                break
-            if sequence.logits is None:
-                samples = int(done + count == known)
-            else:
+    def _add_prompts(self, step: Step, prefilling: list[Sequence], chunks: int) -> None:
+        """Fill the step with up to so many chunks: of prompts that have begun, then of new ones."""
+        most_tokens = partial(
+            self._most_tokens, step.tokens, any(s.streamed for s in step.sequences)
+        )
+        rows, begun = self._limits.max_rows - step.tokens, iter(prefilling)
+        for _ in range(chunks):
+            if rows < 1 or step.tokens >= most_tokens(0):
+                return
+            if not (sequence := next(begun, None) or self._admit()):
+                return
+            start, left = sequence.computed, len(sequence.tokens) - sequence.computed
+            if (count := min(left, most_tokens(start) - step.tokens)) < 1:
+                return
+            samples = int(count == left)
+            if sequence.logits is not None:
                 samples = count = min(count, rows)
-                batch.wants_logits = True
-            self._add(batch, sequence, sequence.tokens[done : done + count], samples)
-            sequences.append(sequence)
-            size, rows, pairs = size + count, rows - max(samples, 1), pairs + count * done
+                step.batch.wants_logits = True
+            step.add(sequence, sequence.tokens[start : start + count], samples)
+            step.pairs += count * start
+            rows -= max(samples, 1)
             if count > 1:  # later spans of this batch may then share its blocks
-                self.pool.cache(sequence, sequence.computed)
-            if sequence.computed < known:
-                break
-        return size, pairs
+                self.pool.offer(sequence, sequence.computed)
+            if count < left:
+                return
 
-    def _most_tokens(self, decoding: int, context: int, streaming: bool) -> int:
+    def _most_tokens(self, decoding: int, streaming: bool, context: int) -> int:
         """The largest bucket within the gap budget, for a chunk behind `context` positions."""
         buckets, seconds = self._limits.buckets, self._executor.seconds
         if not streaming:
@@ -170,26 +162,14 @@ class Scheduler:
         while waiting and (waiting[0].finished or waiting[0].cancelled):
             waiting.popleft()
         if not (waiting and self._slots) or (sequence := waiting[0]).pending:
-            return None
-        sequence.long = len(sequence.tokens) > self._limits.stable_length
+            return None  # one that was preempted waits for its samples
+        if len(sequence.tokens) > self._limits.stable_length and not sequence.long:
+            sequence.long, sequence.hashes = True, []
         if not self.pool.admit(sequence, spare=len(self.running)):
             return None
         self.running.append(waiting.popleft())
-        sequence.slot, sequence.adjusted, sequence.drafted = self._slots.pop(), False, 0
-        if not sequence.samples:
-            sequence.cached_tokens = sequence.computed
+        sequence.begin(self._slots.pop())
         return sequence
-
-    def _add(self, batch: Batch, sequence: Sequence, tokens: list[int], samples: int) -> None:
-        s = sequence
-        batch.spans.append(
-            Span(tokens, s.computed, s.block_table, samples, s.slot, s.sampler, s.long)
-        )
-        s.computed += len(tokens)
-        if samples and s.logits is None:
-            s.pending += 1
-            if s.sampler.adjusts and not s.adjusted:
-                batch.adjustments[s.slot], s.adjusted = s.adjustments(), True
 
     def _accept(self, sequence: Sequence, span: Span, later: list[Sample], now: float) -> None:
         """The sample after a draft counts only if that draft is what was sampled for its place."""
@@ -200,7 +180,8 @@ class Scheduler:
                 break
             sequence.append(sample, now)
             accepted += 1
-        sequence.computed, sequence.adjusted = len(sequence.tokens) - 1, False
+        sequence.computed = len(sequence.tokens) - 1
+        sequence.needs_adjustments = sequence.sampler.adjusts  # the device counted none of these
         self._speculation.settle(sequence, len(later), accepted)
 
     def _preempt(self, sequence: Sequence) -> None:

@@ -30,6 +30,7 @@ class Sequence:
     samples: list[tuple[Sample, float]] = field(default_factory=list)  # with the time of arrival
     scored: int = 0  # rows of `logits`
     cached_tokens: int = 0  # of its prompt, found in the prefix cache
+    has_run: bool = False
     proposed: int = 0
     accepted: int = 0
     cancelled: bool = False
@@ -38,13 +39,14 @@ class Sequence:
     sampler: Sampler = field(init=False)
     finished: bool = False
     computed: int = 0  # the positions that submitted steps fill
-    pending: int = 0  # the tokens that submitted steps will sample
+    pending: int = 0  # the submitted steps that sample for it
     slot: int = 0
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
-    hashes: list[bytes] = field(default_factory=list)  # of its salt, and then of each cached block
+    hashes: list[bytes] = field(default_factory=list)  # of its first full blocks
+    offered: int = 0  # its first blocks, which the prefix cache has seen
     long: bool = False  # its KV cache is that of a sequence past the spec's `stable_length`
-    adjusted: bool = False  # the device has its penalties
-    drafted: int = 0
+    needs_adjustments: bool = False  # the device lacks its biases and penalties
+    drafted: int = 0  # the positions that a draft model has in its KV cache
     credit: float = FIRST_CREDIT
 
     def __post_init__(self) -> None:
@@ -54,11 +56,23 @@ class Sequence:
     def restart(self) -> None:
         """Forget all that lives on the device."""
         self.tokens = self.prompt + [sample.token for sample, _ in self.samples]
-        self.block_table, self.computed, self.pending = array("i"), 0, 0
+        self.block_table, self.hashes, self.computed, self.pending = array("i"), [], 0, 0
         if self.logits is None:
             self.finished = self.ending(len(self.samples)) is not None
         else:
             self.finished = self.scored == len(self.prompt)
+
+    def begin(self, slot: int) -> None:
+        """It has been given blocks, for the first time or again."""
+        self.slot, self.needs_adjustments, self.drafted = slot, self.sampler.adjusts, 0
+        if not self.has_run:
+            self.cached_tokens, self.has_run = self.computed, True
+
+    def score(self, start: int, logits: NDArray[np.float32]) -> None:
+        assert self.logits is not None
+        self.logits[start : start + len(logits)] = logits
+        self.scored = start + len(logits)
+        self.finished = self.scored == len(self.prompt)
 
     def append(self, sample: Sample, arrival: float) -> None:
         self.samples.append((sample, arrival))

@@ -19,12 +19,15 @@ class Speculation:
     def __init__(self, executor: Executor, proposer: Proposer) -> None:
         self._executor, self.proposer = executor, proposer
 
-    def wanted(self, decoding: list[Sequence]) -> dict[Sequence, int]:
-        """How many drafts would pay for which sequences, if the next step had them."""
-        limits = self._executor.limits
-        if not 0 < len(decoding) <= MAX_CHUNKS:
+    def wanted(self, decoding: list[Sequence], has_prompts: bool) -> dict[Sequence, int]:
+        """How many drafts would pay for which sequences, if the next step had them.
+
+        They leave half of the step's chunks and rows to prompts, if there are any.
+        """
+        limits, shares = self._executor.limits, 2 if has_prompts else 1
+        if not 0 < len(decoding) <= MAX_CHUNKS // shares:
             return {}
-        most = min(self.proposer.count, limits.max_rows // len(decoding) - 1)
+        most = min(self.proposer.count, limits.max_rows // shares // len(decoding) - 1)
         counts = {}
         for sequence in decoding:
             valid = limits.max_context if sequence.long else limits.stable_length
@@ -52,10 +55,8 @@ class Speculation:
         """Each one's share of the tokens that plain steps would give in the extra time."""
         seconds, plain = self._executor.seconds, len(decoding)
         proposing = self.proposer.seconds(len(counts), max(counts.values()))
-        extra = (seconds(plain + sum(counts.values())) + proposing + HOST_SECONDS) / seconds(
-            plain
-        ) - 1
-        return extra * plain / len(counts)
+        verifying = seconds(plain + sum(counts.values())) + proposing + HOST_SECONDS
+        return (verifying / seconds(plain) - 1) * plain / len(counts)
 
 
 def _earn(sequence: Sequence, steps: float) -> None:

@@ -64,11 +64,11 @@ def check_memory_setting(memory: object) -> None:
 def with_kv_cache(limits: Limits, memory: float | None, block_bytes: int, free: int) -> Limits:
     """Size the KV cache by `memory`, the setting `kv_cache_memory`. It holds a full context."""
     context = blocks_for(limits.max_context)
+    share = DEFAULT_SHARE if limits.may_shrink else LARGEST_SHARE  # the most that one context gets
     if memory is None:
         blocks = min(max(DEFAULT_TOKENS // BLOCK_SIZE, context), limits.max_batch * context)
         blocks = min(blocks, int(free * DEFAULT_SHARE) // block_bytes)
-        if not limits.may_shrink:
-            blocks = max(blocks, min(context, int(free * LARGEST_SHARE) // block_bytes))
+        blocks = max(blocks, min(context, int(free * share) // block_bytes))
     elif memory < 1:
         blocks = min(int(free * memory) // block_bytes, limits.max_batch * context)
     elif memory <= free:
@@ -81,7 +81,7 @@ def with_kv_cache(limits: Limits, memory: float | None, block_bytes: int, free: 
         return replace(limits, blocks=blocks)
     if blocks > 0 and limits.may_shrink:
         return replace(limits, blocks=blocks, max_context=blocks * BLOCK_SIZE)
-    setting = f"at most {LARGEST_SHARE} of that" if memory is None else f"kv_cache_memory={memory}"
+    setting = f"at most {share} of that" if memory is None else f"kv_cache_memory={memory}"
     raise TrtgenError(
         f"A max_context of {limits.max_context} needs a KV cache of {gib(context * block_bytes)}. "
         f"Beside the model {gib(free)} are free, and {setting} holds {max(blocks, 0) * BLOCK_SIZE} "

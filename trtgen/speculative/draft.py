@@ -19,8 +19,9 @@ class DraftProposer:
 
     count = 4  # each costs one of its steps
 
-    def __init__(self, executor: Executor, vocabulary: int) -> None:
-        self._executor, self._vocabulary = executor, vocabulary  # the target's
+    def __init__(self, executor: Executor, vocabulary: int, longrope: bool) -> None:
+        """`vocabulary` is the target's. `longrope` says that the draft has long angles too."""
+        self._executor, self._vocabulary, self._longrope = executor, vocabulary, longrope
 
     def is_promising(self, sequence: Subject) -> bool:
         return True
@@ -32,7 +33,7 @@ class DraftProposer:
         executor, first = self._executor, Batch()
         for sequence in counts:
             self._catch_up(sequence, executor.limits.max_tokens // len(counts))
-            first.spans.append(self._span(sequence, len(sequence.tokens), samples=1))
+            first.spans.append(self._unread(sequence, len(sequence.tokens), samples=1))
             if sequence.sampler.adjusts:
                 adjustments = sequence.adjustments()
                 known = adjustments["token"] < executor.vocabulary
@@ -41,8 +42,7 @@ class DraftProposer:
         steps = [list(counts)]
         for index in range(1, max(counts.values())):
             steps.append([sequence for sequence, count in counts.items() if count > index])
-            ends = ((s, len(s.tokens) + index - 1) for s in steps[-1])
-            spans = [Span([~s.slot], at, s.block_table, 1, s.slot, s.sampler) for s, at in ends]
+            spans = [self._span(s, [~s.slot], len(s.tokens) + index - 1, 1) for s in steps[-1]]
             executor.submit(Batch(spans))
 
         drafts: dict[S, list[int]] = {sequence: [] for sequence in counts}
@@ -61,14 +61,18 @@ class DraftProposer:
         """Plain steps skip the draft, so it reads what it has missed, but for a few tokens."""
         while (missed := len(sequence.tokens) - sequence.drafted) > leave:
             end = sequence.drafted + min(missed - 1, self._executor.limits.max_tokens)
-            self._executor.submit(Batch([self._span(sequence, end, samples=0)]))
+            self._executor.submit(Batch([self._unread(sequence, end, samples=0)]))
             self._executor.collect()
 
-    def _span(self, sequence: Subject, end: int, samples: int) -> Span:
+    def _unread(self, sequence: Subject, end: int, samples: int) -> Span:
         """Models may pad their vocabularies differently, with ids that have no meaning."""
         start, last = sequence.drafted, self._executor.vocabulary - 1
         tokens, sequence.drafted = [min(t, last) for t in sequence.tokens[start:end]], end
-        return Span(tokens, start, sequence.block_table, samples, sequence.slot, sequence.sampler)
+        return self._span(sequence, tokens, start, samples)
+
+    def _span(self, s: Subject, tokens: list[int], start: int, samples: int) -> Span:
+        long = s.long and self._longrope
+        return Span(tokens, start, s.block_table, samples, s.slot, s.sampler, long)
 
 
 def limits_with_draft(limits: Limits, engine: Engine, draft: Engine) -> Limits:

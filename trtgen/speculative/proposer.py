@@ -14,6 +14,7 @@ class Subject(Protocol):
     block_table: "array[int]"  # it has room for the drafts
     slot: int
     sampler: Sampler
+    long: bool  # it has passed the threshold of the target's `longrope`
     drafted: int  # the positions that a draft model has in its KV cache
 
     def adjustments(self) -> Adjustments: ...

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median
 from typing import Protocol
 
 import numpy as np
@@ -16,7 +17,8 @@ from trtgen.kernels.sampling.reference import Penalties, sample
 from trtgen.kernels.sampling.sampler import Sample
 from trtgen.kernels.span import Span
 
-SIZES = (1, 8, 64, 256, 512, 1024)  # nothing is padded, so these only bound a step and its checks
+# Nothing is padded, so these only bound a step and its checks.
+SIZES = (1, 8, 64, 128, 256, 512, 1024)
 
 
 class CpuModel(Model, Protocol):
@@ -36,7 +38,8 @@ class CpuExecutor:
         self._last_sampled: dict[int, int] = {}
         self._penalties: dict[int, Penalties] = {}
         self._outputs: deque[StepOutput] = deque()
-        self._unit = 1e-3  # the seconds of a step with one token, by the latest step
+        # The seconds of a step with one token, by each of the latest steps. One may have been late.
+        self._units = deque([1e-3], maxlen=5)
 
     def free_bytes(self) -> int:
         return host.free_memory()
@@ -57,7 +60,8 @@ class CpuExecutor:
         for span in spans:
             samples += self._sample(span, logits[len(samples) :])
         self._outputs.append(StepOutput(samples, logits.copy() if batch.wants_logits else None))
-        self._unit = (time.perf_counter() - started) / _cost(sum(len(s.tokens) for s in spans))
+        cost = _cost(sum(len(span.tokens) for span in spans))
+        self._units.append((time.perf_counter() - started) / cost)
 
     def collect(self) -> StepOutput:
         return self._outputs.popleft()
@@ -66,7 +70,7 @@ class CpuExecutor:
         return True
 
     def seconds(self, tokens: int, pairs: int = 0) -> float:
-        return self._unit * _cost(tokens)
+        return median(self._units) * _cost(tokens)
 
     def reset(self) -> None:
         self._outputs.clear()

@@ -1,4 +1,4 @@
-"""Speculation must give the tokens of plain decoding, and stop when it does not pay."""
+"""With either proposer, a real engine must give the tokens of plain decoding."""
 
 import copy
 import random
@@ -17,24 +17,32 @@ from tests.checkpoints import (
     tiny_model,
     with_tokenizer,
 )
-from tests.models.test_families import LONGROPE
-from tests.runtime.test_sampling import sampler
 from trtgen import Generator, build
-from trtgen.runtime import sampling, speculation
-from trtgen.runtime.cpu.proposer import look_up
+from trtgen.core.speculation import Speculation
+from trtgen.kernels.sampling.reference import Penalties, sample
+from trtgen.kernels.sampling.sampler import Sampler
+from trtgen.sampling_params import SamplingParams
+from trtgen.speculative.draft import DraftProposer
+from trtgen.speculative.ngram import NgramProposer, look_up
 
 SAMPLED = {"temperature": 0.7, "top_p": 0.9, "seed": 1}
 PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "presence_penalty": -0.5}
+TRAINED = {"original_max_position_embeddings": 40}
+FACTORS = {"short_factor": [1 + n / 4 for n in range(8)], "long_factor": [9.0] * 8}
+ROPE = {"rope_type": "longrope", "rope_theta": 500.0, **FACTORS, **TRAINED}
+LONGROPE = {"partial_rotary_factor": 1.0, "rope_parameters": ROPE, **TRAINED}
 
 
 @pytest.fixture
 def always(monkeypatch):
-    monkeypatch.setattr(speculation, "_may_pay", lambda *_: True)
+    monkeypatch.setattr(Speculation, "_price", lambda *_: 0)
+    monkeypatch.setattr(NgramProposer, "is_promising", lambda *_: True)
 
 
 def running_ahead(engine, device, speculate):
     generator = Generator(engine, device, speculate=speculate)
-    generator._scheduler.executor.depth = 4
+    if device == "cpu":
+        generator._loop.executor.depth = 4
     return generator
 
 
@@ -44,13 +52,19 @@ def close_draft(model, tmp_path_factory):
     draft = copy.deepcopy(model)
     draft.lm_head.weight.data += 0.02 * torch.randn_like(draft.lm_head.weight)
     folder = tmp_path_factory.mktemp("draft")
-    return build(save(draft, folder / "model"), folder / "engine", max_context=64, max_batch=1)
+    return build(save(draft, folder / "model"), folder / "engine", dtype="float32", max_context=64)
 
 
 @pytest.fixture(scope="module", params=["ngram", "draft"])
 def speculating(request, tiny_engine, close_draft, device):
     speculate = "ngram" if request.param == "ngram" else close_draft
     with running_ahead(tiny_engine, device, speculate) as generator:
+        yield generator
+
+
+@pytest.fixture(scope="module")
+def twins(tiny_engine, device):
+    with running_ahead(tiny_engine, device, tiny_engine) as generator:
         yield generator
 
 
@@ -84,58 +98,57 @@ def test_mixed_requests_get_the_plain_tokens(speculating, tiny, always, threads)
     assert sum(0 < (r.timings.acceptance_rate or 0) < 1 for r in results) > 10
 
 
-def test_a_cache_that_waits_in_an_idle_row_stays_right(checkpoint, tiny, device, always):
-    engine = build(checkpoint, dtype="float32", max_context=192, max_batch=4)
-    with running_ahead(engine, device, "ngram") as generator:
-        for length in (100, 180):
-            prompt = random_tokens(length, length)
-            prompt += generator.generate(prompt, max_new_tokens=8).token_ids
-            generator.generate([[3], [4]], max_new_tokens=20)
-            result = generator.generate(prompt, max_new_tokens=4, logprobs=0)
-            assert result.cached_tokens == len(prompt) - 1
-            assert_same([result], [tiny.generate(prompt, max_new_tokens=4, logprobs=0)])
+def test_rejected_drafts_do_not_reach_the_prefix_cache(speculating, tiny, always):
+    options = {"max_new_tokens": 80, "logit_bias": dict.fromkeys(range(20, 23), 12), **SAMPLED}
+    for length in (49, 113):  # the answer's last computed token ends a block
+        prompt = random_tokens(length, length)
+        answer = speculating.generate(prompt, **options)
+        assert 0 < answer.timings.acceptance_rate < 1
+        prompt += answer.token_ids
+        result = speculating.generate(prompt, max_new_tokens=4, logprobs=0)
+        assert result.cached_tokens == len(prompt) - 1
+        assert_same([result], [tiny.generate(prompt, max_new_tokens=4, logprobs=0)])
+
+
+def after(tokens, count):
+    return look_up("".join(map(chr, tokens)), count)
 
 
 def test_ngrams_propose_what_followed_the_longest_match():
-    assert look_up(np.array([1, 2, 3, 9, 2, 4, 1, 2]), 3) == [3, 9, 2]
-    assert look_up(np.array([2, 3, 2, 4, 2]), 5) == [4, 2, 4, 2, 4]
-    assert look_up(np.array([7]), 2) == [7, 7]
+    assert after([1, 2, 3, 9, 2, 4, 1, 2], 3) == [3, 9, 2]
+    assert after([2, 3, 2, 4, 2], 5) == [4, 2, 4, 2, 4]
+    assert after([7], 2) == [7, 7]
+    assert after([0xD800, 0xDC00, 262_143, 0xD800], 2) == [0xDC00, 262_143]
 
 
-def test_the_device_accepts_all_that_it_can(tiny_engine, device, always):
-    prompt = [token % 3 for token in random_tokens(60)]
-    with running_ahead(tiny_engine, device, "ngram") as generator:
-        bias = dict.fromkeys(range(3), 50)
+def test_all_that_can_be_accepted_is(tiny_engine, device, always):
+    prompt, bias = [token % 3 for token in random_tokens(60)], dict.fromkeys(range(3), 50)
+    with Generator(tiny_engine, device, speculate="ngram") as generator:
         result = generator.generate(prompt, max_new_tokens=200, logit_bias=bias, **SAMPLED)
-        tokens = generator.generate(prompt, max_new_tokens=216, logit_bias=bias, **SAMPLED)
-    text, known, accepted = np.array(prompt + tokens.token_ids), 61, []
-    while known < 260:
-        agree = look_up(text[:known], 15) == text[known : known + 15]
-        accepted.append(int(agree.cumprod().sum()))
-        known += 1 + accepted[-1]
-    assert result.timings.acceptance_rate == pytest.approx(np.mean(accepted) / 15)
+    text, known, proposed, accepted = prompt + result.token_ids, 61, 0, 0
+    while (count := min(15, 259 - known)) > 0:
+        agree = np.equal(after(text[:known], count), text[known : known + count]).cumprod().sum()
+        known, proposed, accepted = known + 1 + agree, proposed + count, accepted + agree
+    assert 0 < result.timings.acceptance_rate == accepted / proposed
 
 
-def test_a_model_that_drafts_for_itself_is_always_right(tiny_engine, device, always):
+def test_a_model_that_drafts_for_itself_is_always_right(twins, always):
     prompts = [random_tokens(length) for length in (5, 240, 100)]
-    with running_ahead(tiny_engine, device, tiny_engine) as generator:
-        results = generator.generate(prompts, max_new_tokens=40, **SAMPLED | PENALTIES)
+    results = twins.generate(prompts, max_new_tokens=40, **SAMPLED | PENALTIES)
     assert [result.timings.acceptance_rate for result in results] == [1, 1, 1]
 
 
-def test_a_draft_catches_up_on_what_it_missed(tiny_engine, device, monkeypatch):
-    def late(_, running, cost):
-        return all(len(slot.request.draws) > slot.request.limit - 30 for slot in running)
+def test_a_draft_catches_up_on_what_it_missed(twins, always, monkeypatch):
+    def late(_, sequence):
+        return len(sequence.samples) > sequence.limit - 30
 
-    monkeypatch.setattr(speculation, "_may_pay", late)
-    with running_ahead(tiny_engine, device, tiny_engine) as generator:
-        prompts = [random_tokens(3), random_tokens(100)]
-        results = generator.generate(prompts, max_new_tokens=200, **SAMPLED)
-        monkeypatch.setattr(speculation, "_may_pay", lambda *_: False)
-        chat = [9, *generator.generate([9], max_new_tokens=100, **SAMPLED).token_ids]
-        monkeypatch.setattr(speculation, "_may_pay", late)
-        results.append(generator.generate(chat + random_tokens(90), max_new_tokens=20, **SAMPLED))
-    assert results[-1].cached_tokens == 100
+    monkeypatch.setattr(DraftProposer, "is_promising", late)
+    results = twins.generate([random_tokens(3), random_tokens(100)], max_new_tokens=200, **SAMPLED)
+    monkeypatch.setattr(DraftProposer, "is_promising", lambda *_: False)
+    chat = [9, *twins.generate([9], max_new_tokens=100, **SAMPLED).token_ids]
+    monkeypatch.setattr(DraftProposer, "is_promising", late)
+    results.append(twins.generate(chat + random_tokens(90), max_new_tokens=20, **SAMPLED))
+    assert results[-1].cached_tokens == 64
     assert [result.timings.acceptance_rate for result in results] == [1, 1, 1]
 
 
@@ -145,40 +158,16 @@ def test_a_proposal_that_overflows_harms_nothing(device, tmp_path, always):
     bad = min({*range(2, VOCABULARY)} - {*random_tokens(64)})  # the build does not try it
     model.transformer.wte.weight.data[bad] = 3e38
     model.transformer.ln_f.bias.data[:] = 1
-    model.lm_head.weight.data[bad] = -2  # so that only the draft draws it
+    model.lm_head.weight.data[bad] = -2  # so that only the draft samples it
     engine = build(save(model, tmp_path / "model"), dtype="float32", max_batch=1)
     with running_ahead(engine, device, draft) as fast, Generator(engine, device) as plain:
         options = {"max_new_tokens": 20, "logit_bias": {bad: 20}}
-        assert fast.generate([1], **options) == plain.generate([1], **options)
+        result = fast.generate([1], **options)
+        assert result == plain.generate([1], **options) and result.timings.acceptance_rate == 0
 
 
-def test_it_runs_only_while_it_pays(checkpoint, device, tmp_path, monkeypatch):
-    engine = build(checkpoint, tmp_path / "engine", max_context=256, max_batch=5)
-    monkeypatch.setattr(speculation, "_cost", lambda *_: 2)
-
-    def kinds(generator, prompts, **options):
-        executor, seen = generator._scheduler.executor, []
-        with monkeypatch.context() as patch:
-            decode = executor.decode
-            patch.setattr(executor, "decode", lambda s, n: (seen.append(s.kind), decode(s, n)))
-            generator.generate(prompts, max_new_tokens=200, **options)
-        return seen.count("trial"), seen.count("decode")
-
-    with running_ahead(engine, device, "ngram") as generator:
-        repeating = {"logit_bias": {7: 99}}
-        assert sum(kinds(generator, [[1]], **repeating)) < 35
-        assert sum(kinds(generator, [[1]] * 4, **repeating)) < 35
-        assert kinds(generator, [[1]] * 5, **repeating) == (0, 199)
-        assert kinds(generator, [[1]], temperature=100, seed=0) == (0, 199)
-    stranger = save(tiny_model("gpt2"), tmp_path / "stranger")
-    with running_ahead(engine, device, stranger) as generator:
-        assert 0 < kinds(generator, [[1]])[0] < 12
-
-
-def test_it_stops_at_the_threshold_of_longrope(device, tmp_path, always):
-    trained = {"original_max_position_embeddings": 40}
-    rope = LONGROPE | trained | {"rope_theta": 500.0}
-    model = tiny_model("phi3", partial_rotary_factor=1.0, rope_parameters=rope, **trained)
+def test_drafts_are_right_on_both_sides_of_the_threshold_of_longrope(device, tmp_path, always):
+    model = tiny_model("phi3", **LONGROPE)
     engine = build(save(model, tmp_path / "model"), dtype="float32", max_context=64, max_batch=2)
     prompts, options = (
         [random_tokens(n) for n in (3, 20, 42)],
@@ -188,7 +177,14 @@ def test_it_stops_at_the_threshold_of_longrope(device, tmp_path, always):
         assert_same(
             results := fast.generate(prompts, **options), plain.generate(prompts, **options)
         )
-    assert results[0].timings.acceptance_rate > 0
+    assert [result.timings.acceptance_rate for result in results] == [1, 1, 1]
+
+
+def test_a_draft_without_longrope_keeps_its_angles(tiny_engine, tmp_path, always):
+    model = tiny_model("phi3", **LONGROPE)
+    engine = build(save(model, tmp_path / "model"), dtype="float32", max_context=64)
+    with Generator(engine, "cpu", speculate=tiny_engine) as fast, Generator(engine, "cpu") as plain:
+        assert fast.generate(random_tokens(30)) == plain.generate(random_tokens(30))
 
 
 @pytest.mark.parametrize("size", [VOCABULARY - 50, VOCABULARY + 50])
@@ -199,7 +195,7 @@ def test_a_draft_may_pad_its_vocabulary_differently(size, device, tmp_path, alwa
     draft = with_tokenizer(save(model, tmp_path / "draft"))
     engine = build(source, dtype="float32", max_batch=3)
     with running_ahead(engine, device, draft) as fast, Generator(engine, device) as plain:
-        for prompts in ([[1], [2], [3] * 45], [[200], [4]]):  # the last row ends up idle and full
+        for prompts in ([[1], [2], [3] * 45], [[200], [4]]):
             options = {"max_new_tokens": 30, **SAMPLED}
             results = fast.generate(prompts, **options)
             assert_same(results, plain.generate(prompts, **options))
@@ -216,7 +212,14 @@ def test_a_draft_that_does_not_fit_is_refused(tmp_path):
         (True, '"ngram" or a draft'),
     ]:
         with pytest.raises(ValueError, match=cause):
-            Generator(engine, "cpu", speculate=draft)
+            Generator(engine, "cpu", speculate=draft, max_context=100)
+
+
+def test_a_short_draft_lowers_a_context_that_nobody_chose(tmp_path, caplog):
+    engine = save(tiny_model("gpt2"), tmp_path / "model")
+    draft = save(tiny_model("gpt2", n_positions=99), tmp_path / "draft")
+    with Generator(engine, "cpu", speculate=draft) as generator:
+        assert generator.max_context == 99 and "max_context is 99" in caplog.text
 
 
 REAL_CASES = [
@@ -249,9 +252,11 @@ def test_in_float16_only_near_ties_fall_differently(real_engine, always, draft):
             results = generator.generate(prompts, max_new_tokens=300, ignore_eos=True, **options)
             for prompt, result in zip(prompts, results, strict=True):
                 logits = generator.logits(prompt + result.token_ids)
-                record = sampler(logits.shape[1], prompt, **options)
+                params = SamplingParams(**options)
+                penalties = Penalties(logits.shape[1], Sampler.of(params).adjustments(prompt, []))
                 for position, token in enumerate(result.token_ids, len(prompt)):
                     logits[position - 1, token] += 0.1  # with this, it must win
-                    assert sampling.sample(record, logits[position - 1], position, 0).token == token
+                    assert sample(params, logits[position - 1], position, penalties).token == token
+                    penalties.count(token)
                 rates.append(result.timings.acceptance_rate)
     assert np.mean(rates) > 0.1

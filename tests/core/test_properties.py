@@ -1,0 +1,77 @@
+"""Random workloads. `Simulation` checks each batch, each block's owners, and each token."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.core.simulation import VOCABULARY, Simulation, text
+from trtgen.core.scheduler import Scheduler
+from trtgen.kernels.span import blocks_for
+
+LENGTHS = [0, 0, 1, 2, 30, 62, 63, 64, 65, 127, 128, 129, 200]
+
+
+def random_simulation(chance):
+    context = chance.choice([70, 256, 300, 450])
+    return Simulation(
+        depth=chance.choice([1, 2, 4, 16]),
+        speculate=chance.choice([None, "ngram", "draft"]),
+        gap_budget=chance.choice([None, 0, 1]),
+        prefix_caching=chance.random() < 0.8,
+        max_context=context,
+        max_batch=chance.choice([1, 3, 8, 40, 64]),
+        blocks=blocks_for(context) + chance.choice([0, 2, 5, 12, 80]),
+        stable_length=chance.choice([context, context, 64, 150]),
+        sizes=chance.choice([(1, 8, 64), (1, 8, 64, 128, 256, 512)]),
+    )
+
+
+def submit_random(simulation, chance, earlier):
+    start = chance.choice(earlier).tokens if earlier and chance.random() < 0.7 else []
+    prompt = start[: chance.choice([64, 100, 128, 999])]
+    prompt = prompt + text(chance.choice(LENGTHS), chance.random()) or [0]
+    prompt = prompt[: simulation.limits.max_context]
+    if chance.random() < 0.15:
+        return simulation.submit_for_logits(prompt)
+    return simulation.submit(
+        prompt,
+        limit=chance.choice([0, 1, 2, 10, 40, 80]),
+        streamed=chance.random() < 0.5,
+        repeatable=chance.random() < 0.2,
+        cache_salt=chance.choice([None, None, None, "a"]),
+        stop_token_ids=frozenset(chance.sample(range(VOCABULARY), chance.random() < 0.2)),
+        **chance.choice([{}, {}, {"temperature": 0.8, "seed": chance.getrandbits(9)}]),
+        **chance.choice([{}, {"frequency_penalty": 0.1}, {"logit_bias": {1: 3}}]),
+    )
+
+
+def run_workload(seed):
+    chance, sequences = random.Random(seed), []
+    simulation = random_simulation(chance)
+    for _ in range(12):
+        for _ in range(chance.choice([1, 1, 2, 3, 12])):
+            sequences.append(submit_random(simulation, chance, sequences))
+        simulation.step(chance.choice([0, 1, 3, 30]))
+        if chance.random() < 0.4:
+            simulation.loop.cancel(chance.choice(sequences[-6:]))
+    simulation.finish(*sequences)
+    simulation.step(simulation.executor.depth + 1)
+    scheduler, limits = simulation.loop.scheduler, simulation.limits
+    assert not scheduler.running and not scheduler.waiting
+    assert scheduler.pool.free == limits.blocks
+    assert sorted(scheduler._slots) == list(range(limits.max_batch))
+    return sequences
+
+
+@pytest.mark.parametrize("first", range(0, 60, 15))
+def test_each_request_gets_what_it_gets_alone(first, monkeypatch):
+    seen, preempt = Counter(), Scheduler._preempt
+    monkeypatch.setattr(Scheduler, "_preempt", lambda *a: (seen.update(["preempt"]), preempt(*a)))
+    for seed in range(first, first + 15):
+        print("seed", seed)
+        for sequence in run_workload(seed):
+            seen["cached"] += sequence.cached_tokens > 0
+            seen["accepted"] += sequence.accepted > 0
+            seen["rejected"] += sequence.accepted < sequence.proposed
+    assert min(seen[kind] for kind in ("preempt", "cached", "accepted", "rejected")) >= 5, seen

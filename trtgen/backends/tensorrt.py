@@ -170,6 +170,7 @@ class Loaded:
         return self._contexts[-1]
 
     def kernels(self) -> bytes:
+        """Like all else here, this needs the GPU's context to be current."""
         return bytes((self._kernels and self._kernels.serialize()) or b"")
 
     def close(self) -> None:

@@ -1,26 +1,28 @@
-"""The loop that keeps the device's queue full. It has no thread of its own.
+"""The loop that keeps the device's queue full.
 
 Whoever waits for a token drives it for everyone. A single stream therefore gets its tokens with no
-hand-over between threads, and a caller that is slow or gone holds nobody up.
+hand-over between threads, and a caller that is slow or gone holds nobody up. Only waiting for the
+device releases the GIL.
 """
 
 import ctypes
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from time import perf_counter
 
 from trtgen.core.scheduler import Scheduler
 from trtgen.core.sequence import Sequence
 from trtgen.core.speculation import Speculation
+from trtgen.core.stalls import Alarm, BeforeCollections, Lateness
 from trtgen.core.step import Step
 from trtgen.errors import TrtgenError
 from trtgen.executor.protocol import Executor
 from trtgen.speculative.proposer import Proposer
-
-# The queue holds about this much work: enough to ride out a late host, and little to wait behind.
-QUEUE_SECONDS = 0.002
 
 
 class Loop:
@@ -39,7 +41,9 @@ class Loop:
         self.scheduler = self._new_scheduler()
         self._open: dict[Sequence, None] = {}  # all that is needed to start again, in order
         self._in_flight: deque[Step] = deque()
+        self._queued = 0.0  # their seconds
         self._interrupted = False
+        self._busy = threading.Lock()  # held while the above and the scheduler change
 
         self._lock = threading.RLock()  # entered directly: its C code cannot be interrupted
         self._changed = threading.Condition(self._lock)
@@ -47,6 +51,12 @@ class Loop:
         self._turns = 0  # that have ended
         self._closed = self._freed = False
         self._process = os.getpid()
+
+        self._lateness, runs_ahead = Lateness(), executor.depth > 1
+        self._alarm = Alarm(self._step_in) if runs_ahead and sys.platform == "linux" else None
+        self._collections = (
+            BeforeCollections(self._stock_up, self._is_at_work) if runs_ahead else None
+        )
 
     @property
     def load(self) -> int:
@@ -106,27 +116,64 @@ class Loop:
             self._free_if_closed()
 
     def _advance(self, wait: bool) -> None:
-        """Fill the queue, and hand out the oldest step's tokens, or without `wait` those ready."""
+        """Fill the queue, and hand out the finished steps' tokens. With `wait`, one at least."""
         self.check_open()
-        if self._interrupted:
-            self._start_again()
-        self._interrupted = True
-        for _ in range(1 if wait else self.executor.depth):
-            self._fill_queue()
-            if not (self._in_flight and (wait or self.executor.ready())):
-                break
-            self.scheduler.update(self._in_flight.popleft(), self.executor.collect())
-        self._interrupted = False
+        finished = self._exchange(self._lateness.queue_seconds)
+        if self._in_flight and not finished and (wait or self.executor.ready()):
+            expected = perf_counter() + self._in_flight[0].seconds
+            self.executor.wait()
+            if self._exchange(0) > 1:
+                self._lateness.note(perf_counter() - expected)
 
-    def _fill_queue(self) -> None:
-        queue = self._in_flight
-        while len(queue) < self.executor.depth:
-            if len(queue) > 1 and sum(step.seconds for step in queue) > QUEUE_SECONDS:
-                return
+    def _exchange(self, queue_seconds: float) -> int:
+        """Collect the finished steps, and count them. Then queue that much work, if any."""
+        with self._busy:
+            if self._interrupted:
+                self._start_again()
+            self._interrupted = True
+            queue, finished = self._in_flight, 0
+            while queue and self.executor.ready():
+                step, finished = queue.popleft(), finished + 1
+                self._queued -= step.seconds
+                self.scheduler.update(step, self.executor.collect())
+            if queue_seconds:
+                self._fill_queue(queue_seconds)
+            self._interrupted = False
+        return finished
+
+    def _fill_queue(self, seconds: float) -> None:
+        queue, before = self._in_flight, len(self._in_flight)
+        while len(queue) < self.executor.depth and (len(queue) < 2 or self._queued < seconds):
             if not (step := self.scheduler.schedule()):
-                return
+                break
             self.executor.submit(step.batch)
             queue.append(step)
+            self._queued += step.seconds
+        if self._alarm and queue and (len(queue) > before or self._alarm.is_past):
+            self._alarm.set(max(0.75 * self._queued, 1.5 * queue[0].seconds))
+
+    def _step_in(self, late: float) -> None:
+        """The queue is running low. An error is left for the next caller to meet."""
+        if self._in_flight:
+            self._lateness.note(late)
+            with suppress(Exception):
+                self.poll()
+
+    def _is_at_work(self) -> bool:
+        return bool(self._in_flight) and os.getpid() == self._process
+
+    def _stock_up(self, seconds: float) -> None:
+        """This may run at any point of any thread, so it waits for nothing."""
+        if self._busy.acquire(blocking=False):
+            with suppress(Exception):
+                if not (self._interrupted or self._closed):
+                    self._interrupted = True
+                    self._fill_queue(seconds)
+                    self._interrupted = False
+            self._busy.release()
+            if self._closed:
+                with self._lock:
+                    self._free_if_closed()
 
     def _start_again(self) -> None:
         """Recover from an exception, such as Ctrl-C, at any point of `_advance`.
@@ -138,6 +185,7 @@ class Loop:
         if self._proposer:
             self._proposer.reset()
         self._in_flight.clear()
+        self._queued = 0.0
         with self._lock:
             self.scheduler = self._new_scheduler()
             for sequence in list(self._open):
@@ -161,11 +209,11 @@ class Loop:
             self._free_if_closed()
 
     def _free_if_closed(self) -> None:
-        if self._closed and self._driver is None and not self._freed:
+        if self._closed and self._driver is None and not (self._freed or self._busy.locked()):
             self._freed = True
-            self.executor.close()
-            if self._proposer:
-                self._proposer.close()
+            for part in (self._alarm, self._collections, self.executor, self._proposer):
+                if part:
+                    part.close()
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:

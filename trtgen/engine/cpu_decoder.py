@@ -15,7 +15,7 @@ from trtgen.graph.pieces import (
     body_pieces,
     bound_to,
     buffers,
-    head_pieces,
+    ending,
     piece_graph,
 )
 from trtgen.graph.tables import norm_tables
@@ -68,8 +68,9 @@ class CpuDecoder:
         for _ in self.hidden_states(spans):
             pass
         rows = sum(span.samples for span in spans)
-        for piece in head_pieces(rows if self._gpu_forms else None) if rows else ():
-            self._bound(piece, self._spec.layers, rows)()
+        pieces = ending(rows if self._gpu_forms else None, self._spec.layers, select=True)
+        for piece, layer in pieces if rows else ():
+            self._bound(piece, layer, rows)()
         return self._arrays["logits"][:rows]
 
     def hidden_states(self, spans: Sequence[Span]) -> Iterator[Floats]:

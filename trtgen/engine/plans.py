@@ -53,7 +53,7 @@ class PlanCache:
         partial = self.folder / f"{uuid.uuid4().hex}.partial"
         try:
             for name, (key, (code, extra)) in unsaved.items():
-                extra = extra or (extras[name]() if name in extras else b"")
+                extra = (name in extras and extras[name]()) or extra
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with zipfile.ZipFile(partial, "w") as file:
                     for part, content in zip(("key", *PARTS), (key, code, extra), strict=True):

@@ -49,6 +49,9 @@ class Executor(Protocol):
     def ready(self) -> bool:
         """Whether `collect` would return at once."""
 
+    def wait(self) -> None:
+        """Until then. It changes nothing, and another thread may submit meanwhile."""
+
     def seconds(self, tokens: int, pairs: int = 0) -> float:
         """About what a step takes, whose prompt chunks have `pairs` of a query and a key."""
 

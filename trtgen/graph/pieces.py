@@ -1,6 +1,6 @@
 """The decoder's dense work as small ONNX graphs, the pieces. Attention runs between them.
 
-    embedding, then for each layer qkv, (attention), mlp, and last final_norm and head
+    embedding, then for each layer qkv, (attention), mlp, and last select, final_norm and head
 
 Weights are inputs, so all layers run the same pieces. Matrices are in the engine's precision.
 Everything between two products, the residual stream and the norms among it, is FP32.
@@ -17,14 +17,14 @@ from trtgen.graph.builder import FLOAT32, Graph, Value
 from trtgen.graph.inputs import Precision, Stored, stored_tensors
 from trtgen.graph.matrix import matrices_of
 from trtgen.graph.modules import Modules
-from trtgen.graph.products import Matrices, Reductions, computed_once, products_for
+from trtgen.graph.products import FEW_TOKENS, Matrices, Reductions, computed_once, products_for
 from trtgen.models.spec import Spec
 
 MAX_TOKENS = 2048  # in a step
 HEADROOM = 16  # a model's largest values pass through the MLP's last product, scaled down by this
 WIDE = 2048  # from this hidden size on, a batch's embedding pays for a kernel of its own
 
-Kind = Literal["embedding", "qkv", "mlp", "final_norm", "head"]
+Kind = Literal["embedding", "qkv", "mlp", "select", "final_norm", "head"]
 
 
 class Piece(NamedTuple):
@@ -44,8 +44,17 @@ def head_pieces(rows: int | None) -> list[Piece]:
     return [Piece("final_norm", 1), Piece("head", 1)] if rows == 1 else [Piece("head", rows)]
 
 
+def ending(rows: int | None, layers: int, select: bool) -> list[tuple[Piece, int]]:
+    """The pieces after the layers, each with the layer that it runs as.
+
+    If all tokens are sampled after, there is nothing to `select`.
+    """
+    first = [(Piece("select", rows), layers)] if select else []
+    return first + [(piece, layers + select) for piece in head_pieces(rows)]
+
+
 def bound_to(name: str, layer: int, layers: int) -> str:
-    """The weight or buffer for a piece's tensor. The embedding runs as layer -1, the head last."""
+    """The weight or buffer for a piece's tensor. The embedding runs as layer -1."""
     prefix, _, rest = name.partition(".")
     match prefix:
         case "layer":
@@ -116,8 +125,9 @@ class Writer:
         if spec.rope is None:
             positions = self.graph.input("positions", np.int32, [self.count])
             x += self.weights["position_embedding.weight"].take(positions)
-        # Fused into the norm, the lookups run one after another.
-        self._pass_on(computed_once(x) if self.norms_ahead and spec.hidden >= WIDE else x)
+        # Fused into the norm, a token's lookups run one after another.
+        few = self.norms_ahead and (self.tokens or 0) <= FEW_TOKENS
+        self._pass_on(computed_once(x) if few and spec.hidden >= WIDE else x)
 
     def qkv(self) -> None:
         spec, modules = self.spec, self.modules
@@ -155,6 +165,11 @@ class Writer:
         x = modules.linear(x, "layer.down", headroom=1 if modules.one_token else HEADROOM)
         self._pass_on(join(attended, x, "mlp"))
 
+    def select(self) -> None:
+        """Fused into the final norm, this would take three times as long as both do apart."""
+        x = self.graph.input("residual", *self.buffers["residual.0"])
+        self._write("output", x.take(self.graph.input("rows", np.int32, [self.count])))
+
     def final_norm(self) -> None:
         for name, value in zip(("final", "common"), self._final(), strict=True):
             self._write(name, value)
@@ -171,9 +186,8 @@ class Writer:
             self._write("logits", logits.capped(cap))
 
     def _final(self) -> tuple[Value, Value]:
-        """The head's input for the tokens in `rows`, and what its mean row adds to each logit."""
-        x = self.graph.input("residual", *self.buffers["residual.0"])
-        x = x.take(self.graph.input("rows", np.int32, [self.count]))
+        """The head's input, and what its mean row adds to each logit."""
+        x = self._read("residual")
         if self.spec.final_norm:
             x = self.modules.norm(x, "final_norm")
         if self.spec.embedding_width:

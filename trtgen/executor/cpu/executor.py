@@ -69,6 +69,9 @@ class CpuExecutor:
     def ready(self) -> bool:
         return True
 
+    def wait(self) -> None:
+        pass
+
     def seconds(self, tokens: int, pairs: int = 0) -> float:
         return median(self._units) * _cost(tokens)
 

@@ -20,7 +20,7 @@ from trtgen.executor.cuda.programs import Programs
 from trtgen.executor.cuda.sampler import CudaSampler
 from trtgen.executor.limits import Limits, bucket_for, gib, with_kv_cache
 from trtgen.executor.protocol import Executor
-from trtgen.graph.pieces import Piece, body_pieces, bound_to, buffers, head_pieces, piece_graph
+from trtgen.graph.pieces import Piece, body_pieces, bound_to, buffers, ending, piece_graph
 from trtgen.graph.tables import norm_tables
 from trtgen.kernels.attention.layers import layers_of, rotary_angles
 from trtgen.kernels.attention.tiles import TILE_WORDS, PagedAttention
@@ -65,14 +65,14 @@ class DecoderOnGpu:
             for _ in self._body(size, mixed):
                 pass
 
-        def head(rows: int) -> None:
-            for piece in head_pieces(rows):
-                self._run(piece, len(self._layers))
+        def head(rows: int, select: bool = True) -> None:
+            for piece, layer in ending(rows, len(self._layers), select):
+                self._run(piece, layer)
             sampler.sample(rows)
 
         def decode(size: int) -> None:
             body(size, mixed=False)
-            head(size)
+            head(size, select=False)
 
         def graphs(
             step: Callable[[int], None], sizes: Sequence[int]
@@ -86,10 +86,10 @@ class DecoderOnGpu:
 
     def launch(self, spans: Sequence[Span], sampling: Message) -> None:
         tokens, rows = self._send(spans, sampling)
-        if tokens == len(spans):
+        if tokens == rows == len(spans):
             self._decodes[bucket_for(tokens, self.limits.row_buckets)]()
         else:
-            self._bodies[bucket_for(tokens, self.limits.buckets)]()
+            self._bodies[bucket_for(tokens, self.limits.buckets[1:])]()
             self._heads[bucket_for(rows, self.limits.row_buckets)]()
 
     def hidden_states(self, span: Span) -> Iterator[NDArray[np.float32]]:
@@ -97,7 +97,7 @@ class DecoderOnGpu:
         gpu, spec = self._gpu, self._engine.spec
         with gpu:
             tokens, _ = self._send([span], {})
-            for layer in self._body(bucket_for(tokens, self.limits.buckets), mixed=True):
+            for layer in self._body(bucket_for(tokens, self.limits.buckets[1:]), mixed=True):
                 output = self._at[bound_to("output", layer, spec.layers)]
                 yield gpu.download(output, tokens, spec.hidden)
 
@@ -145,7 +145,7 @@ class DecoderOnGpu:
     def _recipes(self) -> dict[str, Recipe]:
         spec, precision = self._engine.spec, self._engine.precision
         pieces = [piece for size in self.limits.buckets for piece in body_pieces(size)]
-        pieces += [piece for rows in self.limits.row_buckets for piece in head_pieces(rows)]
+        pieces += [piece for rows in self.limits.row_buckets for piece, _ in ending(rows, 0, True)]
         plans = {
             str(p): PlanRecipe(piece_graph(spec, precision, p).SerializeToString()) for p in pieces
         }

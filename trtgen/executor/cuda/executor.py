@@ -55,7 +55,7 @@ class InFlight(NamedTuple):
 
 
 class CudaExecutor:
-    depth = 16
+    depth = 1024  # a quarter of a second of the quickest steps
 
     def __init__(self, load: Callable[[Gpu], CudaModel], ordinal: int, wait: Wait) -> None:
         self.device, self.gpu = f"cuda:{ordinal}", Gpu(ordinal)
@@ -113,16 +113,18 @@ class CudaExecutor:
         self._submitted += 1
         self._in_flight.append(InFlight(place, expected, self._inbox.sent, logits))
 
-    @traced("wait")
     def collect(self) -> StepOutput:
-        if not self.ready():  # only now may other threads have the GIL
-            call(cu.cuEventSynchronize, self._events[self._in_flight[0].place])
+        self.wait()
         place, expected, sent, logits = self._in_flight.popleft()
         self._inbox.fetched = max(self._inbox.fetched, sent)
         return StepOutput(self._sampler.read(place, expected), logits)
 
     def ready(self) -> bool:
         return quickly("cuEventQuery", self._events[self._in_flight[0].place])
+
+    def wait(self) -> None:
+        if not self.ready():
+            self._sleep_or_spin()
 
     def seconds(self, tokens: int, pairs: int = 0) -> float:
         return self._seconds[bucket_for(tokens, self.limits.buckets)] + pairs * self._pair_seconds
@@ -134,6 +136,11 @@ class CudaExecutor:
 
     def close(self) -> None:
         self.gpu.close()
+
+    @traced("wait")
+    def _sleep_or_spin(self) -> None:
+        """Only here may other threads have the GIL."""
+        call(cu.cuEventSynchronize, self._events[self._in_flight[0].place])
 
     def _time(self, size: int) -> float:
         """On the GPU's clock, from the end of one such step to the end of the next."""

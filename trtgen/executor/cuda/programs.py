@@ -73,4 +73,5 @@ class Programs:
         return loaded
 
     def save(self) -> None:
-        self.cache.save({name: plan.kernels for name, plan in self.plans.items()})
+        with self._gpu:
+            self.cache.save({name: plan.kernels for name, plan in self.plans.items()})

@@ -1,0 +1,90 @@
+"""Keeping the device at work while the host's Python is held up.
+
+The queue of steps is short, so that a new request has little to wait behind. Three things make up
+for that. It deepens when the loop wakes late, as beside a thread that computes. A thread steps in
+when nobody drives the loop, as with a slow reader. And it is filled before a full collection of
+garbage, which stops all threads.
+"""
+
+import ctypes
+import gc
+import os
+import sys
+import threading
+from collections.abc import Callable
+from time import perf_counter
+
+SHORTEST_QUEUE, LONGEST_QUEUE = 0.002, 0.25  # in seconds of the device's work
+HALF_LIFE = 0.5  # seconds in which a deepened queue gets half as long again
+SECONDS_PER_BLOCK = 100e-9  # of a full collection, by Python's allocated blocks, until one is timed
+
+
+class Lateness:
+    """How late the host has been recently."""
+
+    def __init__(self) -> None:
+        self._seconds = self._noted = 0.0
+
+    def note(self, seconds: float) -> None:
+        self._seconds, self._noted = max(seconds, self._faded()), perf_counter()
+
+    @property
+    def queue_seconds(self) -> float:
+        return min(max(4 * self._faded(), SHORTEST_QUEUE), LONGEST_QUEUE)
+
+    def _faded(self) -> float:
+        return float(self._seconds * 0.5 ** ((perf_counter() - self._noted) / HALF_LIFE))
+
+
+class Alarm:
+    """Calls `ring(seconds late)` in a thread of its own, unless it is set again in time.
+
+    The timer is Linux's, as any of Python's would take the GIL to learn that it was set again.
+    """
+
+    def __init__(self, ring: Callable[[float], None]) -> None:
+        self._libc = ctypes.PyDLL(None)
+        self._timer = self._libc.timerfd_create(1, os.O_CLOEXEC)  # on the monotonic clock
+        self._setting = (ctypes.c_long * 4)()  # an interval of none, seconds and nanoseconds
+        self._due, self._closed = 0.0, False
+        threading.Thread(target=self._run, args=[ring], name="trtgen", daemon=True).start()
+
+    def set(self, seconds: float) -> None:
+        self._due = perf_counter() + seconds
+        self._setting[2], self._setting[3] = divmod(int(seconds * 1e9), 10**9)
+        self._libc.timerfd_settime(self._timer, 0, self._setting, None)
+
+    @property
+    def is_past(self) -> bool:
+        return perf_counter() >= self._due
+
+    def close(self) -> None:
+        self._closed = True
+        self.set(1e-6)
+
+    def _run(self, ring: Callable[[float], None]) -> None:
+        while os.read(self._timer, 8) and not self._closed:
+            ring(perf_counter() - self._due)
+        os.close(self._timer)
+
+
+class BeforeCollections:
+    """Calls `prepare(seconds)` before each full collection, with more than that should take."""
+
+    def __init__(self, prepare: Callable[[float], None], is_needed: Callable[[], bool]) -> None:
+        self._prepare, self._is_needed = prepare, is_needed
+        self._rate, self._blocks, self._started = SECONDS_PER_BLOCK, 0, 0.0
+        gc.callbacks.append(self)
+
+    def __call__(self, phase: str, details: dict[str, int]) -> None:
+        if details["generation"] < 2:
+            return
+        if phase == "start" and self._is_needed():
+            self._blocks = sys.getallocatedblocks()
+            self._prepare(min(2 * self._rate * self._blocks, LONGEST_QUEUE))
+            self._started = perf_counter()
+        elif self._blocks:
+            self._rate, self._blocks = (perf_counter() - self._started) / self._blocks, 0
+
+    def close(self) -> None:
+        gc.callbacks.remove(self)

@@ -1,4 +1,4 @@
-"""The speed benchmark's part on speculative decoding. It needs real weights and real prompts."""
+"""Does speculative decoding pay? It needs real weights and real prompts."""
 
 import time
 import tomllib
@@ -8,20 +8,22 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from trtgen import Generator, Result, build
-from trtgen.engine.folder import Engine
+from trtgen import Generator, Result
+from trtgen.models.conventions import read_conventions
 
-from models import find_model
-from tables import Row
+from harness import Row
+from harness.command import Command
+from harness.report import Table
 
-PROMPTS = tomllib.loads(Path(__file__).with_name("prompts.toml").read_text("utf-8"))
+PROMPTS = tomllib.loads((Path(__file__).parent / "harness" / "prompts.toml").read_text("utf-8"))
 GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.8, "top_p": 0.95, "top_k": 0, "seed": 0}
 WORK = {
     "quoting": (PROMPTS["editing"] + PROMPTS["extraction"], GREEDY),
     "open-ended": (PROMPTS["open"], SAMPLED),
 }
-CONTEXT, NEW_TOKENS, REPEATS = 512, 256, 3
+CONTEXT, REPEATS = 512, 3
 LOOP_NGRAM, LOOP_SHARE = 8, 0.2
+TABLE = Table("Tokens/s of the answers that do not loop", ("model", "proposals", "work"))
 
 
 class Answer(NamedTuple):
@@ -29,46 +31,22 @@ class Answer(NamedTuple):
     seconds: float  # for the whole request
 
 
-class Speculation:
-    """`pair` is MODEL for n-grams, or MODEL=DRAFT."""
-
-    def __init__(self, pair: str, device: str, dtype: str, folder: Path) -> None:
-        model, *drafts = (find_model(name, dtype) for name in pair.split("="))
-        self.names = {"model": model.name, "proposals": drafts[0].name if drafts else "ngram"}
-        engine, *draft = (
-            build(each.source, folder / str(n), dtype=dtype, max_context=CONTEXT, max_batch=1)
-            for n, each in enumerate((model, *drafts))
-        )
-        self.chats = Engine(engine).conventions.chat_template is not None
-        self.generators = [
-            Generator(engine, device, reuse_cache=False, speculate=speculate)
-            for speculate in (None, *(draft or ["ngram"]))
-        ]
-
-    def run(self) -> list[Row]:
-        return [self.names | {"work": work} | self.compare(work) for work in WORK]
-
-    def compare(self, work: str) -> Row:
-        texts, options = WORK[work]
-        asked = [[{"role": "user", "content": text}] if self.chats else text for text in texts]
-        prompts = list(map(self.generators[0].encode, asked))
-        options = options | {"max_new_tokens": NEW_TOKENS}
-        answers = (answer(generator, prompts, options) for generator in self.generators)
-        pairs = [
-            pair
-            for prompt, *pair in zip(prompts, *answers, strict=True)
-            if not any(loops(prompt, each.result.token_ids) for each in pair)
-        ]
-        row: Row = {"counted": f"{len(pairs)} of {len(prompts)}"}
-        if pairs:
-            plain, fast = map(tokens_per_second, zip(*pairs, strict=True))
-            rates = [
-                rate for _, b in pairs if (rate := b.result.timings.acceptance_rate) is not None
-            ]
-            row |= {"plain": plain, "speculative": fast, "gain": fast / plain}
-            row |= {"same": sum(a.result == b.result for a, b in pairs)}
-            row |= {"accepted": fmean(rates) if rates else None}
-        return row
+def compare(generators: list[Generator], asked: list[Any], options: dict[str, Any]) -> Row:
+    prompts = list(map(generators[0].encode, asked))
+    answers = (answer(generator, prompts, options) for generator in generators)
+    pairs = [
+        pair
+        for prompt, *pair in zip(prompts, *answers, strict=True)
+        if not any(loops(prompt, each.result.token_ids) for each in pair)
+    ]
+    row: Row = {"counted": f"{len(pairs)} of {len(prompts)}"}
+    if pairs:
+        plain, fast = map(tokens_per_second, zip(*pairs, strict=True))
+        rates = [rate for _, b in pairs if (rate := b.result.timings.acceptance_rate) is not None]
+        row |= {"same tokens": sum(a.result == b.result for a, b in pairs)}
+        row |= {"plain": plain, "speculative": fast, "gain": fast / plain}
+        row |= {"accepted": fmean(rates) if rates else None}
+    return row
 
 
 def answer(generator: Generator, prompts: list[list[int]], options: dict[str, Any]) -> list[Answer]:
@@ -95,3 +73,29 @@ def loops(prompt: list[int], new: list[int]) -> bool:
     )
     repeats = sum(max(0, count - max(1, given[ngram])) for ngram, count in made.items())
     return repeats > LOOP_SHARE * len(new)
+
+
+def main() -> None:
+    command = Command(__doc__, ["smollm2", "gpt2=distilgpt2"], "MODEL for n-grams, or MODEL=DRAFT")
+    command.add("--cases", nargs="+", choices=WORK, default=list(WORK))
+    command.add("--new-tokens", type=int, default=256)
+    with command.run() as (arguments, report):
+        for pair in arguments.models:
+            model, *drafts = map(command.model, pair.split("="))
+            proposals, source = (drafts[0].name, drafts[0].source) if drafts else ("ngram", "ngram")
+            settings = model.settings | {"max_context": CONTEXT, "reuse_cache": False}
+            chats = read_conventions(model.source, Path(model.source)).chat_template is not None
+            with (
+                Generator(model.source, model.device, **settings) as plain,
+                Generator(model.source, model.device, speculate=source, **settings) as fast,
+            ):
+                for work in arguments.cases:
+                    texts, options = WORK[work]
+                    asked = [[{"role": "user", "content": t}] if chats else t for t in texts]
+                    options = options | {"max_new_tokens": arguments.new_tokens}
+                    row = {"model": model.name, "proposals": proposals, "work": work}
+                    report.add(TABLE, row | compare([plain, fast], asked, options))
+
+
+if __name__ == "__main__":
+    main()

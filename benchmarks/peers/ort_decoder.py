@@ -14,9 +14,9 @@ import torch
 from trtgen.graph.builder import Graph, Value
 from trtgen.models.spec import Spec
 
-from machine import restore_fast_launches
-from racers import FED, STEPS, Case, Outcome, Race
-from racers.torch_weights import Weights, WeightsOnDevice
+from harness.machine import restore_fast_launches
+from harness.steps import FED, STEPS, Case, Outcome, Setup
+from peers.torch_weights import Weights, WeightsOnDevice
 
 CONTRIB = "com.microsoft"
 NEXT = ".next"  # ends the name of an output that shares its input's memory
@@ -83,29 +83,31 @@ def step_graph(spec: Spec, tensors: Weights) -> onnx.ModelProto:
 
 
 class OnnxRuntime(WeightsOnDevice):
-    def __init__(self, race: Race) -> None:
-        self.race, self.provider = race, f"{race.device.upper()}ExecutionProvider"
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.provider = setup, f"{setup.model.device.upper()}ExecutionProvider"
         if self.provider not in onnxruntime.get_available_providers():
             raise RuntimeError("It needs the package onnxruntime-gpu in place of onnxruntime.")
-        super().__init__(race)
+        super().__init__(setup)
 
     @cached_property
     def weights(self) -> Weights:
-        weights, half = dict(self.outer), self.spec.head_dim // 2
+        weights = dict(self.outer)
         for n in range(self.spec.layers):
             layer = self.layer_weights(n)
             if self.spec.gated:
                 layer["gate.weight"], layer["up.weight"] = layer.pop("gate_up.weight").chunk(2)
             weights |= {f"{n}.{name}": tensor for name, tensor in layer.items()}
         for name, table in self.tables.items():
-            weights[name.removeprefix("rope.")] = table[:, half:].to(**self.place).contiguous()
+            weights[name] = table.chunk(2, 1)[1].to(**self.place).contiguous()
         return weights
 
     def bound(self, tensors: Weights, cuda_graph: bool):
         """A function that runs the step on these tensors, and waits for it."""
         model, options = step_graph(self.spec, tensors), onnxruntime.SessionOptions()
         options.log_severity_level = 3
-        settings = {"enable_cuda_graph": int(cuda_graph)} if self.race.device == "cuda" else {}
+        settings = (
+            {"enable_cuda_graph": int(cuda_graph)} if self.setup.model.device == "cuda" else {}
+        )
         session = onnxruntime.InferenceSession(
             model.SerializeToString(), options, [(self.provider, settings)], enable_fallback=0
         )
@@ -116,14 +118,21 @@ class OnnxRuntime(WeightsOnDevice):
         ):
             for name in (each.name for each in listed):
                 t = tensors[name.removesuffix(NEXT)]
-                bind(name, self.race.device, 0, numpy_type(t).type, tuple(t.shape), t.data_ptr())
+                bind(
+                    name,
+                    self.setup.model.device,
+                    0,
+                    numpy_type(t).type,
+                    tuple(t.shape),
+                    t.data_ptr(),
+                )
         tensors["last"].cpu()  # waits for torch's stream
         return lambda: session.run_with_iobinding(binding)
 
     def run(self, case: Case) -> Outcome:
-        device, length, caches = self.race.device, len(case.prompt), {}
+        device, length, caches = self.setup.model.device, len(case.prompt), {}
         for n in range(self.spec.layers):
-            planes = self.cache(case.batch, self.race.window(case))
+            planes = self.cache(case.batch, self.setup.window(case))
             caches[f"{n}.keys"], caches[f"{n}.values"] = planes
         tokens = torch.tensor([case.prompt], device=device)
         last = torch.full([case.batch], length - 1, dtype=torch.int32, device=device)
@@ -137,17 +146,17 @@ class OnnxRuntime(WeightsOnDevice):
         state = {"tokens": tokens, "last": last, "logits": logits}
         step = self.bound(self.weights | caches | state, cuda_graph=True)
 
-        def timings(steps: int = STEPS) -> list[float]:
+        def timings(count: int = STEPS) -> list[float]:
             tokens.fill_(FED)
             last.fill_(length).cpu()
             started = time.perf_counter()
-            for _ in range(steps):
+            for _ in range(count):
                 step()
-            return [(time.perf_counter() - started) / steps]
+            return [(time.perf_counter() - started) / count]
 
         timings(3)  # the graph is captured in these
         restore_fast_launches(device)
         timings(1)
-        median = self.race.median(timings)
+        steps = self.setup.repeat(timings)
         timings(1)
-        return Outcome(median, logits[-1, 0].float().log_softmax(0).cpu().numpy())
+        return Outcome(steps, logits[-1, 0].float().log_softmax(0).cpu().numpy())

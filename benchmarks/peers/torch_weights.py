@@ -5,24 +5,26 @@ from collections.abc import Iterable
 import torch
 from torch.nn import functional
 
-from trtgen.graph.tables import rotary_tables
-from trtgen.models import gpt2, gpt_bigcode, llama
+from trtgen.kernels.attention.layers import rotary_angles
 from trtgen.models.checkpoint import Checkpoint
+from trtgen.models.families import gpt2, gpt_bigcode, llama
 
-from racers import Race
+from harness.steps import Setup
 
 Weights = dict[str, torch.Tensor]
 
 
 class WeightsOnDevice:
-    def __init__(self, race: Race) -> None:
-        self.checkpoint = Checkpoint(race.model.source)
+    def __init__(self, setup: Setup) -> None:
+        self.checkpoint = Checkpoint(setup.model.source)
         self.spec = spec = self.checkpoint.spec
         if self.checkpoint.family not in (gpt2.FAMILY, gpt_bigcode.FAMILY, llama.FAMILY):
             raise ValueError("This peer runs GPT-2, GPTBigCode and Llama models only.")
-        self.place = {"device": race.device, "dtype": getattr(torch, race.model.dtype)}
-        tables = rotary_tables(spec, race.max_context)
-        self.tables = {name: torch.from_numpy(t).to(race.device) for name, t in tables.items()}
+        self.place = {"device": setup.model.device, "dtype": getattr(torch, setup.model.dtype)}
+        self.tables = {}
+        for angles in rotary_angles(spec, setup.max_context).values():
+            cos, sin = torch.from_numpy(angles).to(setup.model.device).chunk(2, 1)
+            self.tables = {"cos": torch.hstack([cos, cos]), "sin": torch.hstack([-sin, sin])}
         self.outer = self._read(n for n in spec.weight_shapes() if not n.startswith("layers."))
         head = self.outer["embedding.weight" if spec.tied else "head.weight"]
         self.outer["head.weight"] = functional.pad(head, (0, 0, 0, -len(head) % 64))  # for cuBLAS

@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from machine import restore_fast_launches
-from racers import FED, STEPS, Case, Outcome, Race
-from racers.torch_weights import Weights, WeightsOnDevice
+from harness.machine import restore_fast_launches
+from harness.steps import FED, STEPS, Case, Outcome, Setup
+from peers.torch_weights import Weights, WeightsOnDevice
 
 torch.set_grad_enabled(False)
 torch._dynamo.config.recompile_limit = 64
@@ -68,7 +69,7 @@ class Decoder(WeightsOnDevice):
         qkv = qkv.view(batch, tokens, -1, spec.head_dim).transpose(1, 2)
         q, k, v = qkv.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
         if spec.rope:
-            cos, sin = (self.tables[f"rope.{part}"][positions] for part in ("cos", "sin"))
+            cos, sin = (self.tables[part][positions] for part in ("cos", "sin"))
             q, k = ((t * cos + t.roll(spec.head_dim // 2, -1) * sin).to(x.dtype) for t in (q, k))
         cache[0][:, :, positions], cache[1][:, :, positions] = k, v
         mixed = attend(q.reshape(batch, spec.kv_heads, -1, spec.head_dim), *cache, mask)
@@ -100,15 +101,20 @@ class Sequences:
     """The state of one case, after its prompt. `parts` are the decoder's three, compiled."""
 
     def __init__(
-        self, decoder: Decoder, parts: list[Callable], layers: list[Weights], race: Race, case: Case
+        self,
+        decoder: Decoder,
+        parts: list[Callable],
+        layers: list[Weights],
+        setup: Setup,
+        case: Case,
     ) -> None:
-        self.outer, self.parts, self.window = decoder.outer, parts, race.window(case)
+        self.outer, self.parts, self.window = decoder.outer, parts, setup.window(case)
         self.layers = [(w, decoder.cache(case.batch, self.window)) for w in layers]
-        prompt = torch.tensor([case.prompt], device=race.device)
+        prompt = torch.tensor([case.prompt], device=setup.model.device)
         self.start = prompt.shape[1]
         self.tokens, self.positions = prompt.new_zeros(case.batch, 1), prompt.new_zeros(1)
 
-        positions = torch.arange(self.start, device=race.device)
+        positions = torch.arange(self.start, device=setup.model.device)
         x, mask = decoder.embed(self.outer, prompt, positions, self.window)
         for w, cache in self.layers:
             x = decoder.layer(w, x, mask, positions, [plane[:1] for plane in cache], ATTENTIONS[1])
@@ -126,11 +132,11 @@ class Sequences:
             x = layer(w, x, mask, self.positions, cache, attend)
         return head(self.outer, x, self.tokens, self.positions)
 
-    def measure(self, race: Race, attend: Callable[..., Tensor]) -> Outcome:
+    def measure(self, setup: Setup, attend: Callable[..., Tensor]) -> Outcome:
         self.rewind()
         replay = partial(self.step, attend)
         logits = replay()
-        if race.device == "cuda":
+        if setup.model.device == "cuda":
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 logits = replay()
             self.rewind()
@@ -145,23 +151,23 @@ class Sequences:
             self.tokens.cpu()
             return [(time.perf_counter() - started) / STEPS]
 
-        restore_fast_launches(race.device)
+        restore_fast_launches(setup.model.device)
         timings()
-        return Outcome(race.median(timings), logprobs)
+        return Outcome(setup.repeat(timings), logprobs)
 
 
 class CompiledTorch:
-    def __init__(self, race: Race) -> None:
+    def __init__(self, setup: Setup) -> None:
         """All layers share their compiled code, so one layer is enough to compile and tune it."""
-        self.race, self.decoder = race, (decoder := Decoder(race))
-        settings = {"fullgraph": True, "dynamic": False, "disable": race.device == "cpu"}
+        self.setup, self.decoder = setup, (decoder := Decoder(setup))
+        settings = {"fullgraph": True, "dynamic": False, "disable": setup.model.device == "cpu"}
         self.parts = [
             torch.compile(part, options={"coordinate_descent_tuning": True}, **settings)
             for part in (decoder.embed, decoder.layer, decoder.head)
         ]
         first = [decoder.layer_weights(0)]
-        for case in race.cases:
-            sequences = Sequences(decoder, self.parts, first, race, case)
+        for case in setup.cases:
+            sequences = Sequences(decoder, self.parts, first, setup, case)
             for attend in ATTENTIONS:
                 sequences.step(attend)
         torch.cuda.empty_cache()
@@ -171,6 +177,6 @@ class CompiledTorch:
         return list(map(self.decoder.layer_weights, range(self.decoder.spec.layers)))
 
     def run(self, case: Case) -> Outcome:
-        sequences = Sequences(self.decoder, self.parts, self.layers, self.race, case)
-        outcomes = [sequences.measure(self.race, attend) for attend in ATTENTIONS]
-        return min(outcomes, key=lambda outcome: outcome.step)
+        sequences = Sequences(self.decoder, self.parts, self.layers, self.setup, case)
+        outcomes = [sequences.measure(self.setup, attend) for attend in ATTENTIONS]
+        return min(outcomes, key=lambda outcome: np.median(outcome.steps))

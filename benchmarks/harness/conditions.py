@@ -1,8 +1,10 @@
 """The hard conditions that a token stream meets in production."""
 
+import ctypes
 import os
 import subprocess
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -83,6 +85,28 @@ def busy_neighbours() -> Iterator[None]:
             undo.callback(neighbour.kill)
             neighbour.stdout.readline()
         yield
+
+
+@contextmanager
+def computing_thread() -> Iterator[None]:
+    """A thread of this process that runs Python without a break, and so always wants the GIL."""
+
+    def compute() -> None:
+        while not stopped.is_set():
+            sum(n * n for n in range(1000))
+
+    stopped, thread = threading.Event(), threading.Thread(target=compute)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()
+
+
+def hold_the_gil(seconds: float) -> None:
+    """No thread runs Python meanwhile, as in a long collection of garbage."""
+    ctypes.PyDLL(None).usleep(round(seconds * 1e6))
 
 
 def garbage_maker() -> Callable[[], None]:

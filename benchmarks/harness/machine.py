@@ -1,6 +1,5 @@
 """What the benchmarks run on, and how much of its memory a process takes."""
 
-import os
 import platform
 import shutil
 import subprocess
@@ -8,13 +7,15 @@ import threading
 from contextlib import closing, suppress
 from functools import cache
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Self
 
 import psutil
 
 from trtgen import host
 from trtgen.backends import tensorrt
 from trtgen.executor.devices import choose_gpu
+
+from harness.worker import process_tree
 
 MIB = 2**20
 
@@ -25,7 +26,7 @@ def describe_machine(device: str) -> dict[str, Any]:
         from trtgen.executor.cuda.driver import Gpu, cuda_version
 
         with closing(Gpu(ordinal)) as gpu:
-            machine |= {"device": gpu.name, "CUDA": "{}.{}".format(*cuda_version())}
+            machine |= {"device": gpu.target.name, "CUDA": "{}.{}".format(*cuda_version())}
         machine |= dict([tensorrt.version().split()])
     return machine | {name: version(name) for name in ("torch", "transformers")}
 
@@ -33,44 +34,52 @@ def describe_machine(device: str) -> dict[str, Any]:
 def restore_fast_launches(device: str) -> None:
     """trtgen does this for itself after loading, so the peers get it before they are timed."""
     if (ordinal := choose_gpu(device)) is not None:
-        lasting_gpu(ordinal).restore_fast_launches()
+        with (gpu := _lasting_gpu(ordinal)):
+            gpu.restore_fast_launches()
 
 
 @cache
-def lasting_gpu(ordinal: int) -> Any:
+def _lasting_gpu(ordinal: int) -> Any:
     from trtgen.executor.cuda.driver import Gpu
 
     return Gpu(ordinal)
 
 
-def gpu_mib(pid: int | None = None) -> int | None:
-    """The GPU memory that a process holds, by default this one."""
+def gpu_mib(pid: int) -> int | None:
+    """The GPU memory that a process and its children hold."""
     if not shutil.which("nvidia-smi"):
         return None
     query = ["--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     listed = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True).stdout
     used = dict(line.split(", ") for line in listed.splitlines() if ", " in line)
-    return int(size) if (size := used.get(str(pid or os.getpid()), "")).isdecimal() else None
+    sizes = (used.get(str(process.pid), "") for process in process_tree(pid))
+    return sum(int(size) for size in sizes if size.isdecimal()) or None
+
+
+def host_mib(pid: int) -> float:
+    """The memory of a process and its children together. The children's libraries count once."""
+    sizes = []
+    for process in process_tree(pid):
+        with suppress(psutil.Error):
+            sizes.append(process.memory_info())
+    libraries = max((child.shared for child in sizes[1:]), default=0)
+    return (sum(each.rss for each in sizes) - sum(c.shared for c in sizes[1:]) + libraries) / MIB
 
 
 class HostPeak:
-    """Watches a process and its children together. The children's libraries count once."""
+    """Watches `host_mib` while it is entered."""
 
     def __init__(self, pid: int) -> None:
-        self._process, self._mib, self._stopped = psutil.Process(pid), 0.0, threading.Event()
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._pid, self.mib, self._stopped = pid, 0.0, threading.Event()
 
-    def stop(self) -> float:
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
         self._stopped.set()
-        return self._mib
+        self.mib = max(self.mib, host_mib(self._pid))
 
     def _watch(self) -> None:
-        while not self._stopped.wait(0.25):
-            with suppress(psutil.Error):
-                parent, children = self._process.memory_info(), []
-                for child in self._process.children(recursive=True):
-                    with suppress(psutil.Error):
-                        children.append(child.memory_info())
-                libraries = max((child.shared for child in children), default=0)
-                total = parent.rss + libraries + sum(each.rss - each.shared for each in children)
-                self._mib = max(self._mib, total / MIB)
+        while not self._stopped.wait(0.1):
+            self.mib = max(host_mib(self._pid), self.mib)

@@ -12,7 +12,7 @@ import torch
 from trtgen.backends import tensorrt
 from trtgen.models.spec import Spec
 
-from usual_export import past_shape
+from peers.usual_export import past_shape
 
 Tensors = dict[str, torch.Tensor]
 
@@ -70,7 +70,7 @@ class ByHand:
         self.spec, self.dtype = spec, getattr(torch, dtype)
         self.execute = OnOnnxRuntime(path) if path.suffix == ".onnx" else OnTensorRT(path)
 
-    def generate(self, prompt: list[int], count: int, deliver: Callable[..., None]) -> None:
+    def stream(self, prompt: list[int], count: int, deliver: Callable[..., None]) -> None:
         old, tokens = 1, prompt  # the past starts with one column that is always masked
         past = torch.zeros(past_shape(self.spec, old), dtype=self.dtype)
         for _ in range(count):

@@ -1,67 +1,84 @@
-"""The ways to generate that the benchmarks compare. All are greedy and ignore end tokens."""
+"""The peers of the jitter benchmark, which hand over each token of one request as it comes."""
 
+import asyncio
+import time
 from collections.abc import Callable
+from contextlib import aclosing
+from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from trtgen import Generator, build
+from trtgen import Generator
 from trtgen.graph.builder import DTYPES
-from trtgen.graph.shapes import Buckets
 from trtgen.models.checkpoint import Checkpoint
 
-import usual_export
-from models import Model
+from harness.models import GREEDY, Model
+from peers import usual_export
 
-# Called with each token as the application gets it, and the GPU's time for it if that is known.
-Deliver = Callable[[int, float | None], None]
+# Called with each token, the GPU's time for it if that is known, and when it came if not just now.
+Deliver = Callable[..., None]
 
 
 class Workload(NamedTuple):
     model: Model
-    device: str
     prompt_tokens: int
     new_tokens: int
-    max_context: int
-    folder: Path  # for this run's engines
-
-    @property
-    def windows(self) -> list[int]:
-        return Buckets(1, self.max_context).windows
+    folder: Path  # for this run's export
 
     def usual_engine(self) -> Path:
-        """The one file that two contestants run. The first to ask builds it."""
+        """The one file that two peers run. The first to ask builds it."""
         onnx, plan = self.folder / "usual.onnx", self.folder / "usual.engine"
         with FileLock(self.folder / "usual.lock"):
             checkpoint = Checkpoint(self.model.source)
             if not onnx.exists():
                 usual_export.export(checkpoint, DTYPES[self.model.dtype], onnx)
-            if self.device != "cpu" and not plan.exists():
+            if self.model.device != "cpu" and not plan.exists():
                 sizes = self.prompt_tokens, self.prompt_tokens + self.new_tokens
                 plan.write_bytes(usual_export.build_plan(onnx, checkpoint.spec, *sizes))
-        return onnx if self.device == "cpu" else plan
+        return onnx if self.model.device == "cpu" else plan
 
 
 class Trtgen:
     def __init__(self, work: Workload) -> None:
-        model, self.device = work.model, work.device
-        limits = {"max_context": work.max_context, "max_batch": 4}
-        self.engine = build(model.source, work.folder / "trtgen", dtype=model.dtype, **limits)
-        self.generator, self.wait = Generator(self.engine, self.device), "spin"
+        self.model, self.wait = work.model, "spin"
+        self.generator = self._load()
 
-    def use(self, wait: Any) -> None:
+    def _load(self) -> Generator:
+        model = self.model
+        return Generator(model.source, model.device, wait=self.wait, **model.settings)
+
+    def use(self, wait: str) -> None:
         if wait != self.wait:
             self.generator.close()
-            self.generator, self.wait = Generator(self.engine, self.device, wait=wait), wait
+            self.wait = wait
+            self.generator = self._load()
 
-    def generate(self, prompt: list[int], count: int, deliver: Deliver, **options: Any) -> None:
+    def stream(self, prompt: list[int], count: int, deliver: Deliver, **options: Any) -> None:
         before = 0.0
-        options = {"temperature": 0, "ignore_eos": True} | options
-        for chunk in self.generator.stream(prompt, max_new_tokens=count, **options):
+        for chunk in self.generator.stream(prompt, max_new_tokens=count, **GREEDY | options):
             deliver(chunk.token_id, chunk.device_time - before)
             before = chunk.device_time
+
+    def astream(self, prompt: list[int], count: int, deliver: Deliver) -> None:
+        async def read() -> None:
+            before, stream = 0.0, self.generator.astream(prompt, max_new_tokens=count, **GREEDY)
+            async with aclosing(stream):
+                async for chunk in stream:
+                    deliver(chunk.token_id, chunk.device_time - before)
+                    before = chunk.device_time
+
+        asyncio.run(read())
+
+    def generate(self, prompt: list[int], count: int, deliver: Deliver) -> None:
+        started = time.perf_counter()
+        result = self.generator.generate(prompt, max_new_tokens=count, **GREEDY)
+        timings = result.timings
+        times = accumulate(timings.gaps, initial=started + timings.time_to_first_token)
+        for each in zip(result.token_ids, [None, *timings.device_gaps], times, strict=True):
+            deliver(*each)
 
 
 class TrtgenOnExport(Trtgen):
@@ -70,7 +87,7 @@ class TrtgenOnExport(Trtgen):
     def __init__(self, work: Workload) -> None:
         limits = {"max_context": work.prompt_tokens + work.new_tokens, "max_batch": 1}
         self.generator = Generator(
-            work.usual_engine(), work.device, tokenizer=work.model.source, **limits
+            work.usual_engine(), work.model.device, tokenizer=work.model.source, **limits
         )
 
 
@@ -80,9 +97,9 @@ class Transformers:
 
         model = AutoModelForCausalLM.from_pretrained(work.model.source, dtype=work.model.dtype)
         model.generation_config.eos_token_id = None
-        self.model, self.options = model.to(work.device), options
+        self.model, self.options = model.to(work.model.device), options
 
-    def generate(self, prompt: list[int], count: int, deliver: Deliver) -> None:
+    def stream(self, prompt: list[int], count: int, deliver: Deliver) -> None:
         import torch
 
         def put(tokens: torch.Tensor) -> None:
@@ -101,12 +118,12 @@ class Transformers:
 
 
 def by_hand(work: Workload) -> Any:
-    from by_hand import ByHand
+    from peers.by_hand import ByHand
 
     return ByHand(work.usual_engine(), Checkpoint(work.model.source).spec, work.model.dtype)
 
 
-CONTESTANTS: dict[str, Callable[[Workload], Any]] = {
+PEERS: dict[str, Callable[[Workload], Any]] = {
     "trtgen": Trtgen,
     "by-hand": by_hand,
     "trtgen-on-export": TrtgenOnExport,

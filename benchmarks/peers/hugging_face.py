@@ -8,26 +8,26 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from racers import FED, STEPS, Case, Outcome, Race
+from harness.steps import FED, STEPS, Case, Outcome, Setup
 
 
 class Eager:
     cache = None
 
-    def __init__(self, race: Race) -> None:
-        self.race = race
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
         if not self.cache:  # cuDNN's attention plans for tens of milliseconds at each new length
             torch.backends.cuda.enable_cudnn_sdp(False)
 
     @cached_property
     def model(self) -> PreTrainedModel:
-        _, source, dtype = self.race.model
+        source, dtype = self.setup.model.source, self.setup.model.dtype
         model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
         model.generation_config.eos_token_id = None
-        return model.to(self.race.device)
+        return model.to(self.setup.model.device)
 
     def run(self, case: Case) -> Outcome:
-        return Outcome(self.race.median(lambda: self.gaps(case)), self.logprobs)
+        return Outcome(self.setup.repeat(lambda: self.gaps(case)), self.logprobs)
 
     def gaps(self, case: Case) -> list[float]:
         times, prompt = [], torch.tensor([case.prompt] * case.batch, device=self.model.device)
@@ -56,7 +56,7 @@ class Static(Eager):
 
     cache = "static"
 
-    def __init__(self, race: Race) -> None:
-        super().__init__(race)
-        for case in race.cases:
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        for case in setup.cases:
             self.gaps(case)

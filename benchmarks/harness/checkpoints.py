@@ -1,23 +1,31 @@
-"""The models that the benchmarks run."""
+"""Finding the models that the benchmarks run, and writing those with random weights."""
 
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, product
 from pathlib import Path
-from typing import Any, NamedTuple
+from string import ascii_lowercase
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from trtgen.engine.locations import default_root
 from trtgen.models.catalog import describe
+from trtgen.models.checkpoint import Checkpoint
 
-WORK = Path(__file__).parents[1] / "engines" / "benchmarks"
+from harness.models import Model
+
+WORK = default_root() / "benchmarks"
 
 # Shapes that get random weights: a step takes the same time whatever the weights are.
 LLAMA_3 = {
     "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
     "vocab_size": 128256,
-    "max_position_embeddings": 8192,
+    "max_position_embeddings": 131072,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "rms_norm_eps": 1e-5,
@@ -26,6 +34,7 @@ LLAMA_3 = {
 SHAPES: dict[str, dict[str, Any]] = {
     "santacoder": {
         "model_type": "gpt_bigcode",
+        "architectures": ["GPTBigCodeForCausalLM"],
         "vocab_size": 49280,
         "n_positions": 2048,
         "n_layer": 24,
@@ -47,26 +56,31 @@ HUB_IDS = {
 }
 POOL = 16_777_259  # of random numbers: a prime, so that no two rows of a matrix are the same
 SHARDS = 32
-PROMPT_IDS = 200  # prompts are drawn from the first ids, which every vocabulary has
+
+# It stands for a faulty template too: the message "loop" keeps it busy for minutes.
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n"
+    "{% if message.content == 'loop' %}"
+    "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}"
+    "{% endif %}{% endfor %}assistant:"
+)
 
 
-class Model(NamedTuple):
-    name: str
-    source: str
-    dtype: str
-
-
-def random_prompt(length: int, seed: int | None = 0) -> list[int]:
-    return np.random.default_rng(seed).integers(PROMPT_IDS, size=length).tolist()
-
-
-def find_model(name: str, dtype: str) -> Model:
+def find_model(name: str, dtype: str, device: str) -> Model:
     """`name` is one of the names above, a hub id or a checkpoint folder."""
-    if name not in SHAPES:
-        return Model(Path(name).name, HUB_IDS.get(name, name), dtype)
-    if not (WORK / name / "config.json").exists():
-        write_random_checkpoint(SHAPES[name], WORK / name)
-    return Model(name, str(WORK / name), dtype)
+    source = HUB_IDS.get(name, name)
+    if name in SHAPES:
+        source, config = WORK / name, WORK / name / "config.json"
+        if not config.exists() or json.loads(config.read_text()) != SHAPES[name]:
+            write_random_checkpoint(SHAPES[name], source)
+    checkpoint = Checkpoint(str(source))
+    spec, item_bytes = checkpoint.spec, 4 if device == "cpu" or dtype == "float32" else 2
+    parameters = sum(map(math.prod, spec.weight_shapes().values()))
+    token_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * item_bytes
+    sizes = spec.max_positions, parameters, token_bytes
+    settings = {} if dtype == checkpoint.family.dtype else {"dtype": dtype}
+    folder = Path(source if Path(source).is_dir() else checkpoint.folder).resolve()
+    return Model(Path(name).name, str(folder), dtype, device, *sizes, settings)
 
 
 def write_random_checkpoint(config: dict[str, Any], folder: Path) -> None:
@@ -96,4 +110,19 @@ def write_random_checkpoint(config: dict[str, Any], folder: Path) -> None:
         files = dict(item for s in threads.map(write_shard, range(SHARDS)) for item in s.items())
     index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    write_tokenizer(spec.vocabulary, folder)
     (folder / "config.json").write_text(json.dumps(config))  # last, as it marks the folder as whole
+
+
+def write_tokenizer(size: int, folder: Path) -> None:
+    """Byte-level BPE over short runs of letters, so that text costs what it does in real models."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())[:size]
+    runs = ("".join(run) for n in (2, 3, 4) for run in product(ascii_lowercase, repeat=n))
+    merged = list(islice(runs, size - len(alphabet)))
+    vocabulary = {token: index for index, token in enumerate(alphabet + merged)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [(run[:-1], run[-1]) for run in merged]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -11,10 +11,10 @@ applications:
     # runtime_env: {env_vars: {TRTGEN_API_KEY: ...}}  # replicas read the key from their own environment
     deployments:
       - name: trtgen
-        max_ongoing_requests: 16  # twice the engine's max_batch
+        max_ongoing_requests: 512  # max_batch and max_queue together
         max_queued_requests: 256
         graceful_shutdown_timeout_s: 120
         autoscaling_config:
           min_replicas: 1
           max_replicas: 8
-          target_ongoing_requests: 6  # a little under max_batch
+          target_ongoing_requests: 192  # a little under max_batch

@@ -49,10 +49,10 @@ def eventually(condition, seconds=120):
 
 
 @contextmanager
-def serving(engine, device, folder, *options, program=("-m", "trtgen")):
+def serving(engine, device, folder, *options, program=("-m", "trtgen"), key=KEY):
     """The real command, on a free port of the loopback interface."""
     command = sys.executable, *program, "serve", engine, "--device", device, "--name", "model"
-    log, variables = folder / "server.log", os.environ | {"TRTGEN_API_KEY": KEY}
+    log, variables = folder / "server.log", os.environ | ({"TRTGEN_API_KEY": key} if key else {})
     with log.open("w") as file:
         process = subprocess.Popen(
             [*command, "--port", "0", *options], stdout=file, stderr=file, env=variables

@@ -22,22 +22,19 @@ STEERED = """
 import pathlib, sys, time
 import trtgen.cli
 from trtgen import DeviceError
-from trtgen.runtime.scheduler import Scheduler
+from trtgen.core.loop import Loop
 
-folder, advance = pathlib.Path(sys.argv.pop(1)), Scheduler.advance
+folder, advance = pathlib.Path(sys.argv.pop(1)), Loop._advance
 
 def steered(self, wait=True):
     time.sleep(0.002)
     if (folder / "fail").exists():
-        if self.executor.device == "cpu":
-            raise DeviceError("It fell off the bus.")
-        with self.executor._gpu:  # a kernel that writes to address 0
-            self.executor._network._kernels.launch("move_row", (1, 1, 1), 32, (0, 0, 0, 0))
+        raise DeviceError("It fell off the bus.")
     elif (folder / "hold").exists():
         return
     advance(self, wait)
 
-Scheduler.advance = steered
+Loop._advance = steered
 trtgen.cli.main()
 """
 

@@ -27,17 +27,25 @@ def serve(
         float | None, Option(help="Seconds that new prompts may add to a gap. Default: one step.")
     ] = None,
     reuse_cache: Annotated[bool, Option(help="Skip what earlier prompts share.")] = True,
+    cache_scope: Annotated[
+        serving.CacheScope,
+        Option(help="Who shares cached prefixes: one client, all with the same key, or all."),
+    ] = "client",
     *,
     settings: LoadSettings,
 ) -> None:
     """Serve OpenAI's API for completions and chat."""
     try:
-        from trtgen.serve import server
+        from trtgen.serve import server, service
     except ImportError as error:
         raise TrtgenError(f"{error}. Run: pip install 'trtgen[serve]'") from error
     key = serving.api_key(api_key)
     with (
         server.reserve(host, port) as listener,
-        Generator(engine, gap_budget=gap_budget, reuse_cache=reuse_cache, **settings) as generator,
+        Generator(
+            engine, gap_budget=gap_budget, reuse_cache=reuse_cache, **serving.for_serving(settings)
+        ) as generator,
     ):
-        server.run(generator, name or engine, max_queue, listener, key)
+        server.run(
+            service.Service(generator, name or engine, max_queue, cache_scope), listener, key
+        )

@@ -12,6 +12,7 @@ from trtgen.serve.handler import RequestHandler
 from trtgen.serve.requests import ChatRequest, CompletionRequest
 from trtgen.serve.responses import ChatResponse, CompletionResponse, Json
 from trtgen.serve.service import Service
+from trtgen.serve.sharing import bearer_token
 
 
 def create_app(service: Service, api_key: str | None) -> FastAPI:
@@ -24,10 +25,7 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
     }
 
     async def authorize(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if api_key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(key.encode(), api_key.encode())
-        ):
+        if api_key and not secrets.compare_digest(bearer_token(request).encode(), api_key.encode()):
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
 
     guarded = APIRouter(dependencies=[Depends(authorize)])

@@ -18,6 +18,7 @@ from trtgen.serve.errors import ApiError
 from trtgen.serve.requests import RequestBody
 from trtgen.serve.responses import Json, Part, ResponseBody, usage
 from trtgen.serve.service import Service
+from trtgen.serve.sharing import cache_salt, client_of
 
 T = TypeVar("T")
 
@@ -47,6 +48,9 @@ class RequestHandler(Response):
         try:
             request = self._request_type.parse(await _body(Request(scope, receive)))
             self._service.check_model(request.model)
+            client = client_of(Request(scope), self._service.cache_scope)
+            labels = request.prompt_cache_key, request.user
+            request.cache_salt = cache_salt(client, request.cache_salt, *labels)
             with self._service.admitted(request.choices):
                 last = await _while_connected(self._run(request), receive)
             ending = "finished"
@@ -97,6 +101,7 @@ class RequestHandler(Response):
         waited = time.perf_counter() - self._arrived
         result = await self._service.generator.agenerate(prompt, **options)
         self._new_tokens += len(result.token_ids)
+        self._metrics.tokens.labels("cached").inc(result.cached_tokens)
         if result.timings.time_to_first_token is not None:
             self._metrics.first_tokens.observe(waited + result.timings.time_to_first_token)
         for gap in result.timings.gaps:

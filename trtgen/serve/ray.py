@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 from ray import serve
 
+from trtgen.executor.limits import DEFAULT_BATCH
 from trtgen.generator import Generator
 from trtgen.reporting import log
 from trtgen.serve import settings
@@ -19,13 +20,14 @@ class Replica:
         engine: str,
         name: str | None = None,
         max_queue: int = settings.MAX_QUEUE,
-        device: str = "cuda",
+        cache_scope: settings.CacheScope = "client",
         **others: Any,
     ) -> None:
         self._key = settings.api_key()
         if not self._key:
             log.warning(settings.NO_KEY)
-        self._service = Service(Generator(engine, device, **others), name or engine, max_queue)
+        generator = Generator(engine, **settings.for_serving({"device": "cuda"} | others))
+        self._service = Service(generator, name or engine, max_queue, cache_scope)
         gc.freeze()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -37,9 +39,11 @@ class Replica:
 
 
 def application(arguments: dict[str, Any]) -> Any:
-    """`arguments` are those of Generator, and `name` and `max_queue` as in `trtgen serve`."""
+    """`arguments` are those of Generator, and `name`, `max_queue` and `cache_scope`."""
     gpus = 0 if arguments.get("device") == "cpu" else 1
+    batch = arguments.get("max_batch") or DEFAULT_BATCH
+    places = batch + arguments.get("max_queue", settings.MAX_QUEUE)
     deployment = serve.deployment(
-        name="trtgen", ray_actor_options={"num_gpus": gpus}, max_ongoing_requests=64
+        name="trtgen", ray_actor_options={"num_gpus": gpus}, max_ongoing_requests=places
     )
     return deployment(serve.ingress()(Replica)).bind(**arguments)

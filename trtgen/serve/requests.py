@@ -48,6 +48,7 @@ class RequestBody(Options):  # type: ignore[misc, valid-type]
     stream_options: StreamOptions | None = None
     max_tokens: Count | None = None
     user: str | None = None
+    prompt_cache_key: str | None = None
 
     # These options have narrower limits here: OpenAI's, or ones that keep a request small.
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -144,7 +145,6 @@ class ChatRequest(RequestBody):
     metadata: dict[str, str] | None = None
     service_tier: str | None = None
     safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
 
     @model_validator(mode="after")
     def _check_logprobs(self) -> Self:

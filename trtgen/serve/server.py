@@ -9,7 +9,6 @@ import socket
 import uvicorn
 
 from trtgen.errors import TrtgenError
-from trtgen.generator import Generator
 from trtgen.reporting import log
 from trtgen.serve.app import create_app
 from trtgen.serve.service import Service
@@ -36,11 +35,8 @@ def reserve(host: str, port: int) -> socket.socket:
     return listener
 
 
-def run(
-    generator: Generator, name: str, max_queue: int, listener: socket.socket, api_key: str | None
-) -> None:
+def run(service: Service, listener: socket.socket, api_key: str | None) -> None:
     """Until SIGTERM or Ctrl-C, after which the requests that are open may finish."""
-    service = Service(generator, name, max_queue)
     host, port, *_ = listener.getsockname()
     if not (api_key or ipaddress.ip_address(host).is_loopback):
         log.warning(NO_KEY)
@@ -48,6 +44,7 @@ def run(
         create_app(service, api_key),
         log_level="warning",
         ws="none",
+        proxy_headers=False,
         lifespan="off",
         timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,

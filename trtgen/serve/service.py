@@ -3,15 +3,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from typing import get_args
 
-from trtgen.errors import TrtgenError, whole_number
+from trtgen.errors import ArgumentError, TrtgenError, whole_number
 from trtgen.generator import Generator
 from trtgen.serve.errors import ApiError
 from trtgen.serve.metrics import Metrics
+from trtgen.serve.settings import CacheScope
 
 
 class Service:
-    def __init__(self, generator: Generator, name: str, max_queue: int) -> None:
+    def __init__(
+        self, generator: Generator, name: str, max_queue: int, cache_scope: CacheScope
+    ) -> None:
+        if cache_scope not in get_args(CacheScope):
+            raise ArgumentError(f"cache_scope must be client, key or all, not {cache_scope!r:.80}.")
+        self.cache_scope = cache_scope
         self.generator, self.name, self.metrics = generator, name, Metrics()
         self.token_bytes = cache(generator.token_bytes)
         self.failure: str | None = None  # of the device, after which nothing more is served

@@ -76,7 +76,7 @@ class StrictExecutor(CpuExecutor):
 
     def __init__(self, limits, depth, step=STEP, mistakes=False):
         super().__init__(HashModel(limits, mistakes))
-        self.depth, self.step, self.batches = depth, step, []
+        self.depth, self.step, self.batches, self.ended = depth, step, [], False
         self.start(limits)
 
     def submit(self, batch):
@@ -84,6 +84,17 @@ class StrictExecutor(CpuExecutor):
         assert_within(self.limits, batch)
         self.batches.append(batch)
         super().submit(batch)
+
+    def ready(self):
+        """As on a GPU that the host keeps up with, a step ends only when it is waited for."""
+        return self.ended
+
+    def wait(self):
+        self.ended = True
+
+    def collect(self):
+        self.ended = False
+        return super().collect()
 
     def seconds(self, tokens, pairs=0):
         return self.step * (1 + bucket_for(tokens, self.limits.buckets) / 128 + pairs / 2**17)

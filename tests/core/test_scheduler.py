@@ -105,7 +105,7 @@ def test_logits_arrive_although_preempted_with_steps_in_flight(depth):
     simulation = Simulation(depth)
     simulation.executor.step = 1e-6  # so that the queue fills
     sequence, scheduler = simulation.submit_for_logits(text(100)), simulation.loop.scheduler
-    simulation.loop._fill_queue()
+    simulation.loop._fill_queue(1)
     scheduler._preempt(sequence)
     simulation.step(6)
     simulation.finish(sequence)

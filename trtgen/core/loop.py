@@ -52,11 +52,9 @@ class Loop:
         self._closed = self._freed = False
         self._process = os.getpid()
 
-        self._lateness, runs_ahead = Lateness(), executor.depth > 1
+        self._lateness, runs_ahead = Lateness(), executor.device != "cpu"
         self._alarm = Alarm(self._step_in) if runs_ahead and sys.platform == "linux" else None
-        self._collections = (
-            BeforeCollections(self._stock_up, self._is_at_work) if runs_ahead else None
-        )
+        self._collections = BeforeCollections(self._stock_up) if runs_ahead else None
 
     @property
     def load(self) -> int:
@@ -138,6 +136,8 @@ class Loop:
                 self.scheduler.update(step, self.executor.collect())
             if queue_seconds:
                 self._fill_queue(queue_seconds)
+            if self._collections:
+                self._collections.watch(self._at_work)
             self._interrupted = False
         return finished
 
@@ -149,22 +149,25 @@ class Loop:
             self.executor.submit(step.batch)
             queue.append(step)
             self._queued += step.seconds
-        if self._alarm and queue and (len(queue) > before or self._alarm.is_past):
+        if self._alarm and len(queue) > before:
             self._alarm.set(max(0.75 * self._queued, 1.5 * queue[0].seconds))
+
+    @property
+    def _at_work(self) -> bool:
+        return bool(self._in_flight or self.scheduler.running)
 
     def _step_in(self, late: float) -> None:
         """The queue is running low. An error is left for the next caller to meet."""
-        if self._in_flight:
+        if self._at_work:
             self._lateness.note(late)
             with suppress(Exception):
                 self.poll()
-
-    def _is_at_work(self) -> bool:
-        return bool(self._in_flight) and os.getpid() == self._process
+                if self._alarm and self._alarm.is_past and self._at_work:
+                    self._alarm.set(max(0.75 * self._queued, self._lateness.queue_seconds))
 
     def _stock_up(self, seconds: float) -> None:
         """This may run at any point of any thread, so it waits for nothing."""
-        if self._busy.acquire(blocking=False):
+        if os.getpid() == self._process and self._busy.acquire(blocking=False):
             with suppress(Exception):
                 if not (self._interrupted or self._closed):
                     self._interrupted = True

@@ -69,22 +69,28 @@ class Alarm:
 
 
 class BeforeCollections:
-    """Calls `prepare(seconds)` before each full collection, with more than that should take."""
+    """Calls `prepare(seconds)` before a full collection, with more than that should take."""
 
-    def __init__(self, prepare: Callable[[float], None], is_needed: Callable[[], bool]) -> None:
-        self._prepare, self._is_needed = prepare, is_needed
+    def __init__(self, prepare: Callable[[float], None]) -> None:
+        self._prepare, self._watching = prepare, False
         self._rate, self._blocks, self._started = SECONDS_PER_BLOCK, 0, 0.0
-        gc.callbacks.append(self)
+
+    def watch(self, wanted: bool) -> None:
+        """Only while it matters, as Python drops a Ctrl-C that falls into such a callback."""
+        if wanted != self._watching:
+            self._watching = wanted
+            others = [callback for callback in gc.callbacks if callback is not self]
+            gc.callbacks[:] = [*others, self] if wanted else others
 
     def __call__(self, phase: str, details: dict[str, int]) -> None:
         if details["generation"] < 2:
             return
-        if phase == "start" and self._is_needed():
+        if phase == "start":
             self._blocks = sys.getallocatedblocks()
             self._prepare(min(2 * self._rate * self._blocks, LONGEST_QUEUE))
             self._started = perf_counter()
         elif self._blocks:
-            self._rate, self._blocks = (perf_counter() - self._started) / self._blocks, 0
+            self._rate = (perf_counter() - self._started) / self._blocks
 
     def close(self) -> None:
-        gc.callbacks.remove(self)
+        self.watch(False)

@@ -2,8 +2,9 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 from trtgen.kernels.sampling.sampler import GREEDY, Sampler
 from trtgen.models.spec import Spec
@@ -20,8 +21,7 @@ def block_items(spec: Spec) -> int:
     return 2 * spec.layers * spec.kv_heads * BLOCK_SIZE * spec.head_dim
 
 
-@dataclass(slots=True)
-class Span:
+class Span(msgspec.Struct, gc=False):
     """Tokens that follow one another: one to decode, a chunk of a prompt, or one with drafts."""
 
     tokens: Sequence[int]  # `~slot` stands for the token that the device sampled last for the slot

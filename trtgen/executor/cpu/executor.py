@@ -3,11 +3,11 @@
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import median
 from typing import Protocol
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from trtgen import host

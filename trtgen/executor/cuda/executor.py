@@ -26,6 +26,7 @@ from trtgen.kernels.span import Span, own_blocks
 from trtgen.reporting import traced
 
 TIMED_CONTEXT = 256
+MOST_RESULTS = 2**17  # in the ring. At 256 rows that is a tenth of a second of the quickest steps.
 
 
 def step_recipes(vocabulary: int) -> dict[str, Recipe]:
@@ -55,8 +56,6 @@ class InFlight(NamedTuple):
 
 
 class CudaExecutor:
-    depth = 1024  # a quarter of a second of the quickest steps
-
     def __init__(self, load: Callable[[Gpu], CudaModel], ordinal: int, wait: Wait) -> None:
         self.device, self.gpu = f"cuda:{ordinal}", Gpu(ordinal)
         self._in_flight: deque[InFlight] = deque()
@@ -70,6 +69,7 @@ class CudaExecutor:
             with self._allocating():
                 self.model = model = load(gpu := self.gpu)
                 self.vocabulary, self.limits = vocabulary, limits = model.vocabulary, model.limits
+                self.depth = min(1024, MOST_RESULTS // limits.max_rows)
                 modules = model.programs.modules
                 sections = model.sections | sampler_sections(vocabulary, limits)
                 self._inbox = Inbox(gpu, modules["fetch"], sections, limits.max_batch)

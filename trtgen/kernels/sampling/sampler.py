@@ -4,8 +4,9 @@ import struct
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,7 +21,9 @@ ADJUSTMENT = np.dtype([("token", "i4"), ("bias", "f4"), ("seen", "i4")])
 Adjustments = NDArray[np.void]
 
 
-class Sample(NamedTuple):
+class Sample(msgspec.Struct, array_like=True, gc=False):
+    """Requests keep one for each token, so the garbage collector must not count them."""
+
     token: int
     device_time: float  # seconds, on the clock of the device that sampled it
     logprob: float | None = None

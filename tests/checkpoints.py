@@ -9,6 +9,9 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from trtgen.kernels.compile import Target
+
+H100 = Target("Some H100", 90, 132, 227 * 1024)  # to compile for
 VOCABULARY = 211
 GPT2 = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 600}
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}

@@ -78,6 +78,8 @@ def real_engine(run_folder):
         with FileLock(f"{(folder := run_folder / hub_id.replace('/', '--'))}.built"):
             if not is_engine(folder):
                 build(real(hub_id), folder, max_context=1024, max_batch=4)
+                if gpu_count():  # commands in other processes then find its plans
+                    Generator(folder).close()
         return folder
 
     return engine

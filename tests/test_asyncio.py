@@ -10,7 +10,7 @@ from trtgen import Generator, TrtgenError
 @pytest.fixture(params=[True, False], ids=["polling", "in-a-thread"])
 def generator(tiny, request, monkeypatch):
     """Both ways to wait work on both executors."""
-    monkeypatch.setattr(tiny._delivery._pump, "_polls", request.param)
+    monkeypatch.setattr(tiny._streams._async_loop, "_polls", request.param)
     return tiny
 
 
@@ -59,7 +59,7 @@ def test_a_slow_reader_holds_nobody_up(generator):
     asyncio.run(run())
 
 
-def test_cancelling_or_leaving_frees_the_row(generator):
+def test_cancelling_or_leaving_frees_the_slot(generator):
     async def run():
         tasks = [asyncio.create_task(generator.agenerate([5], max_new_tokens=590)) for _ in "12"]
         async for _ in generator.astream([6], max_new_tokens=590):
@@ -67,10 +67,10 @@ def test_cancelling_or_leaving_frees_the_row(generator):
         for task in tasks:
             task.cancel()
         await generator.agenerate([7], max_new_tokens=9)
-        assert all(task.cancelled() for task in tasks) and generator._scheduler.load == 0
+        assert all(task.cancelled() for task in tasks) and generator._loop.load == 0
 
     asyncio.run(run())
-    assert not generator._delivery._pump._loops
+    assert not generator._streams._async_loop._drivers
 
 
 def test_bad_input_is_refused(generator):

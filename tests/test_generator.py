@@ -40,29 +40,33 @@ def test_logprobs_are_the_models_own(tiny, model):
     assert tiny.generate([5], max_new_tokens=1).logprobs is None
 
 
-def test_a_logit_that_is_not_finite_is_an_error(device, tmp_path):
-    model = tiny_model("gpt2", n_positions=1088)
-    model.transformer.wpe.weight.data[1030] = 3e38  # past the end of the build's reference text
-    engine = build(save(model, tmp_path / "model"), dtype="float32", max_batch=1)
-    with Generator(engine, device) as generator:
+@pytest.fixture(scope="module")
+def poisoned(tmp_path_factory):
+    """Token 9 and position 100 are finite, but their norms overflow. The build meets neither."""
+    model, folder = tiny_model("gpt2", tie_word_embeddings=False), tmp_path_factory.mktemp("poison")
+    model.transformer.wte.weight.data[9] = model.transformer.wpe.weight.data[100] = 3e38
+    checkpoint = save(model, folder / "model")
+    return build(checkpoint, folder / "engine", dtype="float32", max_context=64, max_batch=2)
+
+
+def test_a_logit_that_is_not_finite_is_an_error(poisoned, device):
+    with Generator(poisoned, device, max_context=128, max_batch=1) as generator:
         before, chunks = generator.generate([5], max_new_tokens=9), []
-        with pytest.raises(TrtgenError, match="not finite at position 1030"):
-            chunks.extend(generator.stream([5] * 1005))
+        with pytest.raises(TrtgenError, match="not finite at position 100"):
+            chunks.extend(generator.stream([5] * 75, logit_bias={9: -np.inf}))
         assert len(chunks) == 26
         with pytest.raises(TrtgenError, match="not finite"):
-            generator.logits([5] * 1040)
+            generator.logits([5] * 110)
         assert generator.generate([5], max_new_tokens=9) == before
 
 
-def test_a_cache_that_overflowed_is_not_reused(device, tmp_path):
-    model = tiny_model("gpt2", tie_word_embeddings=False)
-    model.transformer.wte.weight.data[9] = 3e38  # a token that the build's reference text lacks
-    engine = build(save(model, tmp_path / "model"), dtype="float32", max_context=64, max_batch=3)
-    with Generator(engine, device) as generator:
-        generator._scheduler.executor.depth = 4
+def test_a_cache_that_overflowed_is_not_reused(poisoned, device):
+    with Generator(poisoned, device, max_context=128, max_batch=1) as generator:
+        generator._loop.executor.depth = 4
         with pytest.raises(TrtgenError, match="not finite"):
-            generator.generate([5] * 40 + [9], max_new_tokens=1)
-        assert generator.generate([5] * 41, max_new_tokens=1).cached_tokens == 0
+            generator.generate([5] * 70 + [9], max_new_tokens=1)
+        cached = [generator.generate([5] * 71, max_new_tokens=1).cached_tokens for _ in range(2)]
+        assert cached == [0, 64]
 
 
 def test_closing_ends_running_streams(tiny_engine, device):
@@ -77,7 +81,7 @@ def test_closing_ends_running_streams(tiny_engine, device):
 
 def test_closing_in_the_middle_of_a_step_as_a_signal_handler_would(tiny_engine, device):
     generator = Generator(tiny_engine, device)
-    executor, order = generator._scheduler.executor, []
+    executor, order = generator._loop.executor, []
     collect, close = executor.collect, executor.close
     executor.collect = lambda: (generator.close(), order.append("collect"), collect())[-1]
     executor.close = lambda: (order.append("close"), close())
@@ -89,7 +93,7 @@ def test_closing_in_the_middle_of_a_step_as_a_signal_handler_would(tiny_engine, 
 def test_an_engine_that_cannot_fit_says_what_to_lower(device, tmp_path):
     model = save(tiny_model("llama", max_position_embeddings=2**30), tmp_path / "model")
     engine = build(model, dtype="float32", max_batch=1024, max_context=2**30)
-    with pytest.raises(TrtgenError, match=r"524288.00 GiB for the cache.*max_batch \(now 1024\)"):
+    with pytest.raises(TrtgenError, match=r"KV cache of 512 GiB.*Lower max_context"):
         Generator(engine, device)
 
 
@@ -120,12 +124,9 @@ assert len(trtgen.Generator(sys.argv[1], "cpu").generate([5], max_new_tokens=3).
     assert subprocess.run([sys.executable, "-c", script, checkpoint]).returncode == 0
 
 
-def test_a_prompt_that_fails_keeps_its_neighbours_results(device, tmp_path):
-    model = tiny_model("gpt2", tie_word_embeddings=False)
-    model.transformer.wte.weight.data[9] = 3e38  # finite, but its norm overflows
-    engine = build(save(model, tmp_path / "model"), dtype="float32", max_context=64, max_batch=2)
+def test_a_prompt_that_fails_keeps_its_neighbours_results(poisoned, device):
     prompts = [[5, 6], [5, 9], *([n] for n in range(10, 16))]
-    with Generator(engine, device) as generator:
+    with Generator(poisoned, device) as generator:
         alone = [generator.generate(p, max_new_tokens=4) for p in prompts if p != prompts[1]]
         for call in generator.generate, lambda *a, **k: asyncio.run(generator.agenerate(*a, **k)):
             with pytest.raises(BatchError, match=r"index 1 failed.*not finite") as raised:
@@ -145,7 +146,7 @@ def test_a_stream_outlives_its_generator(tiny, tiny_engine, device):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_gets_an_error_and_leaves_the_device_alone(tiny_engine, device):
+def test_a_forked_child_gets_an_error_and_leaves_the_device_alone(tiny, tiny_engine, device):
     script = """
 import asyncio, os, signal, sys, pytest, trtgen
 generator = trtgen.Generator(*sys.argv[1:])

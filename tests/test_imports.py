@@ -31,7 +31,7 @@ def test_the_users_choice_of_telemetry_stays():
 
 def test_macos_needs_no_nvtx(tiny_engine):
     script = f"""
-import sys, numpy, onnx, filelock, rich.progress  # these must see the real platform
+import sys, numpy, onnx, filelock, psutil, rich.progress  # these must see the real platform
 sys.modules["nvtx"], platform, sys.platform = None, sys.platform, "darwin"
 import trtgen
 sys.platform = platform

@@ -1,10 +1,11 @@
 import json
+import sys
 
 import pytest
 
 from tests.cli.test_commands import trtgen
 from trtgen import host
-from trtgen.diagnostics.doctor import check_packages, check_quota, check_tensorrt
+from trtgen.diagnostics.doctor import check_packages, check_quota, check_tensorrt, check_triton
 
 
 def findings(done):
@@ -17,6 +18,7 @@ def test_a_missing_gpu_is_a_finding_with_a_cure(monkeypatch):
     assert (done.returncode, done.stderr) == (0, "")
     found = findings(done)
     assert (found["GPU"]["status"], found["engine"]["status"]) == ("warning", "ok")
+    assert found["Triton"]["status"] == "ok" or sys.platform == "darwin"
     assert all(finding["cure"] for finding in found.values() if finding["status"] != "ok")
 
 
@@ -34,7 +36,9 @@ def test_a_working_gpu():
     done = trtgen("doctor", "--json")
     found = findings(done)
     assert done.returncode == 0, found
-    assert {found[check]["status"] for check in ("driver", "GPU", "NVRTC", "engine")} == {"ok"}
+    assert {found[check]["status"] for check in ("driver", "GPU", "NVRTC", "Triton", "engine")} == {
+        "ok"
+    }
     assert "cuda" in found["engine"]["detail"]
 
 
@@ -61,6 +65,15 @@ def test_packages_for_another_cuda():
     assert check_packages(good | {"torch": "2.9.0+cu128"}).status == "warning"
     finding = check_packages(good | {"tensorrt-cu12": "10.15"})
     assert finding.status == "error" and "tensorrt-cu12" in finding.cure
+
+
+def test_triton_is_needed_only_on_a_gpu():
+    assert check_triton({"triton-windows": "3.6.0.post1"}, needed=True).status == "ok"
+    assert check_triton({"triton": "3.10.0"}, needed=True).status == "ok"
+    assert "3.5.1" in check_triton({"triton": "3.5.1"}, needed=True).detail
+    for versions in {}, {"triton": "3.5.1"}:
+        assert check_triton(versions, needed=True).status == "error"
+        assert check_triton(versions, needed=False).status == "warning"
 
 
 def test_quota_against_thread_pools():

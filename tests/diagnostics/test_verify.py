@@ -5,13 +5,14 @@ import pytest
 
 from tests.checkpoints import CONFIGS, real, save, tiny_model
 from tests.cli.test_commands import trtgen
+from tests.loaders import LOADERS
 from trtgen import build
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
-from trtgen.graph.attention import Attention
 from trtgen.graph.builder import FLOAT32
 from trtgen.graph.modules import Modules
-from trtgen.executor.devices import choose_gpu
+from trtgen.graph.pieces import Writer
+from trtgen.loading import Loader
 
 
 @pytest.fixture
@@ -20,29 +21,36 @@ def small(checkpoint, tmp_path):
 
 
 def test_real_weights_pass(gpt2_engine, device):
-    report = verify(Engine(gpt2_engine), choose_gpu(device), 40 if device == "cpu" else 1024)
+    report = verify(Engine(gpt2_engine), LOADERS[device], 40 if device == "cpu" else 1024)
     assert report.passed and report.divergence is None, report
-    assert {c.shape.rows for c in report.comparisons} == {1, 4}
+    steps = {"text", "decode-1", "decode-8", "decode-64", "mixed-8", "mixed-1024"}
+    assert steps <= {c.step for c in report.comparisons}
     assert np.mean([c.top1 for c in report.comparisons]) > 0.9
 
 
+@pytest.mark.gpu
+def test_real_smollm_passes(smollm_engine):
+    report = verify(Engine(smollm_engine), LOADERS["cuda"], 1024)
+    assert report.passed and report.divergence is None, report
+
+
 def test_real_pythia_passes_in_its_default_precision(device, tmp_path):
-    engine = build(real("EleutherAI/pythia-70m"), tmp_path, max_context=256, max_batch=2)
-    report = verify(Engine(engine), choose_gpu(device), 256)
+    engine = build(real("EleutherAI/pythia-70m"), tmp_path, max_context=256, max_batch=1)
+    report = verify(Engine(engine), LOADERS[device], 256)
     assert report.passed, report
 
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_the_layers_of_every_family_can_be_compared(family, tmp_path):
     engine = build(save(tiny_model(family), tmp_path), max_context=32, max_batch=1)
-    report = verify(Engine(engine), None, 32)
+    report = verify(Engine(engine), Loader(), 32)
     assert report.passed and report.divergence is None, report
 
 
 def test_a_wrong_weight_is_traced_to_its_layer(checkpoint, device, tmp_path):
     model = tiny_model("llama")
     model.model.layers[1].self_attn.o_proj.weight.data[:4] = 0
-    small = build(save(model, tmp_path / "model"), max_context=64, max_batch=2)
+    small = build(save(model, tmp_path / "model"), max_context=32, max_batch=1)
     done = trtgen("verify", small, "--device", device, "--checkpoint", checkpoint)
     assert done.returncode == 1
     assert "first diverges in layer 1," in done.stdout
@@ -60,19 +68,17 @@ def test_a_norm_in_float16_is_caught(real_engine, monkeypatch):
 
     engine = Engine(real_engine("distilbert/distilgpt2"))
     monkeypatch.setattr(Modules, "norm", norm)
-    report = verify(engine, None, 8)
+    report = verify(engine, Loader(), 8)
     assert not report.passed
     assert "first diverges in layer" in report.verdict
 
 
-def test_a_fault_in_batched_decoding_alone_is_caught(small, monkeypatch):
-    rotate = Attention.rotate
-    monkeypatch.setattr(
-        Attention, "rotate", lambda s, x, n: x if s.shape.rows > 1 else rotate(s, x, n)
-    )
-    report = verify(Engine(small), None, 64)
-    assert [str(c.shape) for c in report.comparisons if not c.passed] == ["decode-2x1-window64"]
-    assert "the failed graphs are at fault" in report.verdict
+def test_a_fault_in_one_size_of_step_alone_is_caught(small, monkeypatch):
+    engine, activate = Engine(small), Writer._activate
+    monkeypatch.setattr(Writer, "_activate", lambda s, x: x if s.tokens == 8 else activate(s, x))
+    report = verify(engine, Loader(), 64)
+    assert [c.step for c in report.comparisons if not c.passed] == ["decode-8", "mixed-8"]
+    assert "the failed steps' plans are at fault" in report.verdict
 
 
 def test_a_checkpoint_that_has_moved(tmp_path):

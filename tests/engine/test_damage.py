@@ -82,7 +82,7 @@ def test_an_automatic_engine_is_built_again(source, whole, name, damage, caplog)
     np.testing.assert_allclose(logits(source), logits(whole), atol=0.02)
     if name != "trtgen.json":
         assert caplog.text.count(f"{name} is damaged") == 1
-        assert Engine(folder).buckets.max_context == 32
+        assert Engine(folder).manifest.max_context == 32
 
 
 def test_weights_are_checked_on_each_device(source, device, caplog):

@@ -6,9 +6,8 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from trtgen.graph.builder import DTYPES
-from trtgen.graph.decoder import decoder_graph
 from trtgen.graph.inputs import Precision
-from trtgen.graph.shapes import Shape
+from trtgen.graph.pieces import head_pieces, piece_graph
 from trtgen.models.catalog import describe
 
 trt = pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
@@ -17,7 +16,7 @@ GPT2 = {"model_type": "gpt2", "n_layer": 1}
 LLAMA = {"model_type": "llama", "num_hidden_layers": 1, "tie_word_embeddings": True}
 
 
-def inputs_of_kernels(graph):
+def inputs_of_kernels(graphs):
     lines = []
 
     class Logger(trt.ILogger):
@@ -25,10 +24,11 @@ def inputs_of_kernels(graph):
             lines.extend(message.splitlines())
 
     builder = trt.Builder(logger := Logger())
-    network, config = builder.create_network(0), builder.create_builder_config()
-    assert trt.OnnxParser(network, logger).parse(graph)
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    assert builder.build_serialized_network(network, config)
+    for graph in graphs:
+        network, config = builder.create_network(0), builder.create_builder_config()
+        assert trt.OnnxParser(network, logger).parse(graph)
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+        assert builder.build_serialized_network(network, config)
     return [line.partition("Outputs:")[0] for line in lines if "LayerType:" in line]
 
 
@@ -44,8 +44,8 @@ def in_new_process():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("config", [GPT2, LLAMA], ids=["gpt2", "llama"])
 def test_the_head_does_not_repeat_the_final_norm_for_each_logit(config, dtype, in_new_process):
-    precision, shape = Precision(DTYPES[dtype], False), Shape("decode", 1, 1, 256)
-    graph = decoder_graph(describe(config)[1], precision, 256, shape).SerializeToString()
-    kernels = in_new_process(inputs_of_kernels, graph)
+    spec, precision = describe(config)[1], Precision(DTYPES[dtype], False)
+    graphs = [piece_graph(spec, precision, piece).SerializeToString() for piece in head_pieces(1)]
+    kernels = in_new_process(inputs_of_kernels, graphs)
     (head,) = (inputs for inputs in kernels if "Name: head.weight" in inputs)
-    assert any("final_norm" in inputs for inputs in kernels) and "final_norm" not in head
+    assert any("final_norm." in inputs for inputs in kernels) and "final_norm." not in head

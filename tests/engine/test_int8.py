@@ -1,17 +1,17 @@
-from contextlib import closing
+from itertools import product
 
 import numpy as np
 import pytest
 
 from tests.checkpoints import CONFIGS, real, save, tiny_model
-from tests.test_cli import trtgen
+from tests.cli.test_commands import trtgen
+from tests.loaders import LOADERS, each_way, opened
 from trtgen import Generator, TrtgenError, build
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
+from trtgen.executor.checks import relative_error, replay
 from trtgen.graph import int8, tables
 from trtgen.graph.products import HALVED_ROW
-from trtgen.executor.devices import choose_gpu, open_executor
-from trtgen.executor.checks import relative_error, replay
 
 
 def test_each_weight_is_within_half_a_step():
@@ -21,27 +21,30 @@ def test_each_weight_is_within_half_a_step():
     assert (errors <= np.abs(matrix).max(axis=1, keepdims=True) / 127 * 0.501).all()
 
 
-@pytest.mark.parametrize("family", CONFIGS)
-def test_every_family_is_close_to_transformers(family, device, tmp_path):
+@pytest.mark.parametrize(
+    ("loader", "family"),
+    each_way(CONFIGS, on_gpu=["gpt2", "gemma2", "gpt_neox", "qwen3"], ways=["gpu-forms", "cuda"]),
+)
+def test_every_family_is_close_to_transformers(loader, family, tmp_path):
     model = save(tiny_model(family), tmp_path)
-    engine = Engine(build(model, quantize="int8", max_context=32, max_batch=2))
-    report = verify(engine, choose_gpu(device), 32)
+    report = verify(Engine(build(model, quantize="int8", max_context=32, max_batch=1)), loader, 32)
     assert report.passed and report.divergence is None, report
 
 
-@pytest.mark.parametrize("wide", [False, True])
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_all_shapes_use_the_same_weights(family, wide, device, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("loader", "family", "wide"), each_way(product(["gpt2", "llama"], [False, True]))
+)
+def test_all_steps_use_the_same_weights(loader, family, wide, tmp_path, monkeypatch):
     """Beside the error of 8 bits, a small fault in one graph would not show."""
     monkeypatch.setattr(tables, "WIDEST_LATE_NORM", 0 if wide else 64)
     sizes = {"n_inner" if family == "gpt2" else "intermediate_size": HALVED_ROW if wide else 96}
     model = save(tiny_model(family, **sizes), tmp_path)
     engine = Engine(build(model, dtype="float32", quantize="int8", max_context=40, max_batch=2))
     tokens, columns, expected = engine.reference
-    with closing(open_executor(engine, choose_gpu(device))) as executor:
-        for shape in engine.buckets.shapes:
-            for position, logits in replay(executor, shape, tokens.tolist()):
-                assert relative_error(logits[columns], expected[position]) < 1e-4, shape
+    with opened(loader, engine) as executor:
+        for step, replayed in replay(executor, tokens.tolist()):
+            for position, logits in replayed:
+                assert relative_error(logits[columns], expected[position]) < 1e-4, step
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
@@ -49,10 +52,7 @@ def test_real_weights_keep_their_perplexity(name, device, tmp_path):
     length = 256 if device == "cpu" else 1024
     folder = build(real(name), tmp_path, quantize="int8", max_context=length, max_batch=1)
     engine = Engine(folder)
-    if device == "cpu":  # the other shapes would take minutes
-        engine.buckets.decodes.clear()
-        engine.buckets.prefills.clear()
-    report = verify(engine, choose_gpu(device), length)
+    report = verify(engine, LOADERS[device], length)
     ours, theirs = report.perplexities
     assert report.passed and ours / theirs < 1.02, report
     parameters = sum(np.prod(shape) for shape in engine.spec.weight_shapes().values())
@@ -64,7 +64,7 @@ def test_the_command_builds_it_and_a_rebuild_keeps_it(tmp_path):
     assert trtgen("build", model, "--quantize", "int8", "--device", "cpu").returncode == 0
     save(tiny_model("llama", seed=1), model)
     with Generator(model, "cpu") as generator:
-        assert generator._scheduler.executor._network._engine.precision.quantized
+        assert generator._loop.executor.model._engine.precision.quantized
 
 
 def test_what_cannot_be_quantized_is_refused(checkpoint, tmp_path):

@@ -12,6 +12,7 @@ from tests.engine.test_format1 import FOLDERS
 from trtgen import build
 from trtgen.engine.load import open_engine
 from trtgen.engine.locations import default_folder, default_root
+from trtgen.loading import Loader
 
 
 @pytest.fixture
@@ -20,14 +21,14 @@ def source(tmp_path):
 
 
 def settings_of(engine):
-    manifest, buckets = engine.manifest, engine.buckets
-    return manifest.dtype, manifest.quantize, buckets.max_context, buckets.max_batch
+    manifest, limits = engine.manifest, Loader().limits(engine)
+    return manifest.dtype, manifest.quantize, limits.max_context, limits.max_batch
 
 
 def test_a_rebuild_takes_the_new_checkpoints_defaults(source):
-    assert settings_of(open_engine(source)) == ("float16", None, 40, 8)
+    assert settings_of(open_engine(source)) == ("float16", None, 40, 256)
     save(tiny_model("gemma2"), source)
-    assert settings_of(engine := open_engine(source)) == ("bfloat16", None, 600, 8)
+    assert settings_of(engine := open_engine(source)) == ("bfloat16", None, 600, 256)
     assert engine.manifest.max_context is engine.manifest.max_batch is None
 
 
@@ -41,7 +42,7 @@ def test_a_rebuild_keeps_what_the_user_set_also_if_that_was_the_default(source):
 def test_a_context_that_the_new_checkpoint_lacks_is_dropped(source, caplog):
     build(source, max_context=40)
     save(tiny_model("llama", max_position_embeddings=20), source)
-    assert open_engine(source).buckets.max_context == 20
+    assert Loader().limits(open_engine(source)).max_context == 20
     assert "max_context=40 is dropped" in caplog.text
 
 
@@ -49,7 +50,7 @@ def test_a_context_that_the_new_checkpoint_lacks_is_dropped(source, caplog):
     ("limits", "family", "expected"),
     [
         ({"max_context": 50}, "gpt2", ("float32", None, 50, 2)),
-        ({"max_batch": 8}, "gemma2", ("bfloat16", None, 600, 8)),
+        ({"max_batch": 8}, "gemma2", ("bfloat16", None, 600, 256)),
     ],
 )
 def test_a_rebuild_of_format_1_keeps_what_was_no_default(limits, family, expected, tmp_path):

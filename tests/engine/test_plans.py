@@ -1,28 +1,44 @@
-"""TensorRT-RTX builds plans without a GPU, so most of this runs anywhere."""
+"""TensorRT-RTX builds plans without a H100, so most of this runs anywhere."""
 
 import os
 import shutil
-from dataclasses import replace
+from functools import cache
 from itertools import product
 
 import pytest
 from onnx import helper
 
-from tests.checkpoints import CONFIGS, assert_greedy, save, tiny_model
+from tests.checkpoints import CONFIGS, H100, assert_greedy, tiny_model
 from trtgen import Generator, TrtgenError, build
 from trtgen.backends import tensorrt
-from trtgen.backends.tensorrt import Plan
 from trtgen.engine import compiler
-from trtgen.engine.folder import Engine
+from trtgen.engine.compiler import PlanRecipe
 from trtgen.engine.plans import PlanCache
-from trtgen.graph.attention import Attention
-from trtgen.graph.shapes import draft_shapes
+from trtgen.graph.builder import DTYPES
+from trtgen.graph.inputs import Precision
+from trtgen.graph.pieces import MAX_TOKENS, Piece, Writer, body_pieces, head_pieces, piece_graph
+from trtgen.models.catalog import describe
 
 pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
 
 
-def cache_of(engine, gpu):
-    return PlanCache(engine.plans, gpu, engine.graphs())
+build_plan = cache(tensorrt.build_plan)  # many families have pieces in common
+
+
+def graph_of(family, piece, dtype=None, quantized=False):
+    kind, spec = describe(tiny_model(family).config.to_dict())
+    return piece_graph(spec, Precision(DTYPES[dtype or kind.dtype], quantized), piece)
+
+
+def recipe(dtype=None):
+    return PlanRecipe(graph_of("llama", Piece("qkv", 1), dtype).SerializeToString())
+
+
+def loaded(folder, recipe, target=H100):
+    """The cache after a load, and the plan that it gave."""
+    plans, cache = {}, PlanCache(folder, target, children=0)
+    cache.load({"piece": recipe}, plans.__setitem__)
+    return cache, tuple(plans["piece"])
 
 
 @pytest.fixture
@@ -31,64 +47,67 @@ def folder(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype"),
-    [*product(CONFIGS, [None]), *product(["gpt2", "llama"], ["bfloat16", "float32"])],
+    ("family", "dtype", "quantized"),
+    [
+        *product(CONFIGS, [None], [False]),
+        *product(["gpt2", "llama"], ["bfloat16", "float32"], [False]),
+        ("llama", None, True),
+    ],
 )
-def test_every_kind_of_plan_builds(family, dtype, tmp_path):
-    engine = Engine(build(save(tiny_model(family), tmp_path / "model"), dtype=dtype))
-    buckets = engine.buckets
-    for shape in (buckets.decodes[0], buckets.decodes[-1], buckets.prefills[0], buckets.score):
-        assert tensorrt.build_plan(engine.graph(shape).SerializeToString())
+def test_every_kind_of_piece_builds(family, dtype, quantized):
+    pieces = [*body_pieces(1), *body_pieces(8), *head_pieces(1), *head_pieces(8)]
+    for piece in [*pieces, *(body_pieces(MAX_TOKENS) if dtype is None else ())]:
+        assert build_plan(graph_of(family, piece, dtype, quantized).SerializeToString())
 
 
-def test_the_plans_of_8_bits_and_of_speculation_build(checkpoint):
-    engine = Engine(build(checkpoint, quantize="int8"))
-    trial = replace(engine.buckets, proposals=4).trials[-1]
-    for shape in (engine.buckets.decodes[0], trial, *draft_shapes(trial)):
-        assert tensorrt.build_plan(engine.graph(shape).SerializeToString())
-
-
-def test_a_failure_carries_tensorrts_message(folder):
-    engine = Engine(folder)
-    graph = engine.graph(engine.buckets.score)
-    graph.graph.node[-1].CopyFrom(helper.make_node("Nonesuch", ["tokens"], ["logits"]))
+def test_children_build_and_a_failure_carries_tensorrts_message(own_plans):
+    assert all(code for code, _ in compiler.build_all([recipe(), recipe("bfloat16")], H100, 2))
+    graph = graph_of("llama", Piece("head", 8))
+    graph.graph.node[-1].CopyFrom(helper.make_node("Nonesuch", ["rows"], ["logits"]))
     with pytest.raises(TrtgenError, match=r"(?s)could not parse the graph: \w+.*trtgen doctor"):
-        compiler.compile_plan(graph.SerializeToString(), "")
+        compiler.build_all([PlanRecipe(graph.SerializeToString())], H100, 1)
 
 
-def test_the_cache_misses_when_stale_or_damaged(folder, checkpoint, monkeypatch):
-    engine = Engine(folder)
-    cache, shape = cache_of(engine, "Some GPU"), engine.buckets.score
-    assert cache.read(shape) is None
-    plans = cache.build([shape], "", 1)
-    cache.write(plans)
-    assert cache.read(shape) == plans[shape]
-    assert cache_of(engine, "Other GPU").read(shape) is None
-    assert (
-        cache_of(Engine(build(checkpoint, folder, max_context=32)), "Some GPU").read(shape) is None
-    )
+def test_the_cache_misses_when_stale_or_damaged(tmp_path, monkeypatch, own_plans):
+    cache, plan = loaded(tmp_path, recipe())
+    assert cache.is_new and not list(tmp_path.iterdir())
+    cache.save({})
+    again, saved = loaded(tmp_path, recipe())
+    assert saved == plan and not again.is_new
+    assert loaded(tmp_path, recipe(), H100._replace(name="Other GPU"))[0].is_new
+    assert loaded(tmp_path, recipe("bfloat16"))[0].is_new
     with monkeypatch.context() as patch:
         patch.setattr(tensorrt, "version", lambda: "TensorRT-RTX 0.1")
-        assert cache_of(engine, "Some GPU").read(shape) is None
+        assert loaded(tmp_path, recipe())[0].is_new
 
     (path,) = cache.folder.iterdir()
     whole = path.read_bytes()
     for damaged in (whole[: len(whole) // 2], whole[:999] + bytes([whole[999] ^ 1]) + whole[1000:]):
         path.write_bytes(damaged)
-        assert cache.read(shape) is None
+        assert loaded(tmp_path, recipe())[0].is_new
 
 
-def test_a_cache_that_cannot_be_written_is_only_a_warning(folder, caplog):
-    (folder / "plans").write_text("")
-    engine = Engine(folder)
-    cache_of(engine, "Some GPU").write({engine.buckets.score: Plan(b"plan")})
+def test_a_saved_plan_that_does_not_load_is_built_again(tmp_path, own_plans):
+    def use(name, built):
+        if built[1] == b"for another driver":
+            raise TrtgenError("It does not load.")
+
+    loaded(tmp_path, recipe())[0].save({"piece": lambda: b"for another driver"})
+    (cache := PlanCache(tmp_path, H100, children=0)).load({"piece": recipe()}, use)
+    assert cache.is_new
+
+
+def test_a_cache_that_cannot_be_written_is_only_a_warning(tmp_path, caplog, own_plans):
+    (tmp_path / "plans").write_text("")
+    loaded(tmp_path / "plans", recipe())[0].save({})
     assert "built again next time" in caplog.text
 
 
 @pytest.mark.gpu
-def test_bad_plans_are_rebuilt_at_load(folder, model):
+def test_bad_plans_are_rebuilt_at_load(folder, model, request):
     Generator(folder, "cuda").close()
-    cut, foreign, *others = sorted(folder.glob("plans/*/*.plan"))
+    request.getfixturevalue("own_plans")
+    cut, foreign, *others = sorted(folder.glob("plans/*/*.plan"), reverse=True)
     os.truncate(cut, 1000)
     shutil.copy(others[0], foreign)
     before = {path: path.stat().st_mtime_ns for path in (cut, foreign, *others)}
@@ -99,12 +118,8 @@ def test_bad_plans_are_rebuilt_at_load(folder, model):
 
 @pytest.mark.gpu
 def test_a_plan_that_computes_wrongly_is_refused(folder, monkeypatch):
-    rotate = Attention.rotate
-    monkeypatch.setattr(
-        Attention,
-        "rotate",
-        lambda self, x, s: x if self.shape.kind == "decode" else rotate(self, x, s),
-    )
-    with pytest.raises(TrtgenError, match=r"plan decode-1x1.* is refused"):
+    activate = Writer._activate
+    monkeypatch.setattr(Writer, "_activate", lambda s, x: x if s.tokens == 8 else activate(s, x))
+    with pytest.raises(TrtgenError, match="plans are refused: in the check decode-8,"):
         Generator(folder, "cuda")
     assert not list(folder.glob("plans/*/*"))

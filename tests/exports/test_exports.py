@@ -10,18 +10,16 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from tests.checkpoints import assert_greedy, logits_of, random_tokens, real, save, tiny_model
+from tests.checkpoints import H100, assert_greedy, logits_of, random_tokens, real, save, tiny_model
 from tests.text.kinds import make
 from trtgen import Generator, TrtgenError, build
 from trtgen.backends import tensorrt
-from trtgen.engine import compiler
-from trtgen.exports.signature import Signature, Tensor
-from trtgen.exports.export import Export
-from trtgen.exports.plan import profiles_for
-from trtgen.graph.builder import DTYPES
-from trtgen.graph.shapes import Buckets, Shape
-from trtgen.models.checkpoint import Checkpoint
+from trtgen.backends.tensors import Tensor
 from trtgen.executor.checks import relative_error
+from trtgen.exports.export import Export
+from trtgen.exports.signature import Shape, Signature
+from trtgen.graph.builder import DTYPES
+from trtgen.models.checkpoint import Checkpoint
 
 import usual_export
 
@@ -84,6 +82,7 @@ def test_cached_steps_equal_a_fresh_pass(generator, original, length):
 def test_float32_stays_exact_after_a_16_bit_engine(source, path, device, original, tmp_path):
     """In a new process, as the first plan that TensorRT loads decides whether it uses TF32."""
     engine, prompt = build(source.folder, dtype="float16", **SMALL), random_tokens(30)
+    Generator(engine, device).close()  # for its plans
     script = f"""import sys, numpy, trtgen
 trtgen.Generator(sys.argv[1], "{device}")
 numpy.save(sys.argv[3], trtgen.Generator(sys.argv[2], "{device}", **{SMALL}).logits({prompt}))"""
@@ -98,14 +97,13 @@ def test_rows_that_come_and_go(generator, original):
         assert_greedy(original, prompt, result.token_ids)
 
 
-def test_a_long_cache_in_an_idle_row_survives_steps_in_a_short_window(path, device, original):
-    prompt = random_tokens(280)
-    with Generator(path, device, max_context=420, max_batch=4) as generator:
-        prompt += generator.generate(prompt, max_new_tokens=2).token_ids
-        generator.generate([[5], [6]], max_new_tokens=3)
-        result = generator.generate(prompt, max_new_tokens=1, logprobs=20)
+def test_cached_blocks_survive_steps_in_a_short_window(generator, original):
+    prompt = random_tokens(280, seed=1)
+    prompt += generator.generate(prompt, max_new_tokens=2).token_ids
+    generator.generate([[5], [6]], max_new_tokens=3)
+    result = generator.generate(prompt, max_new_tokens=1, logprobs=20)
     logits, (best,) = logits_of(original, prompt)[-1], result.top_logprobs
-    assert result.cached_tokens == 281
+    assert result.cached_tokens == 256
     expected = logits[list(best)] - np.logaddexp.reduce(logits)
     np.testing.assert_allclose(list(best.values()), expected, atol=1e-4)
 
@@ -137,13 +135,13 @@ def test_the_tokenizers_end_token_counts_beside_the_configs(path):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_nvrtc_compiles_the_kernels(dtype, time_last):
     pytest.importorskip("cuda.bindings", reason="cuda-python has no build for this platform")
-    from trtgen.runtime.cuda.export import kernel_source
+    from trtgen.exports.on_gpu import kernel_source
 
     ids = Tensor(np.dtype("int32"), (-1, -1))
     past = Tensor(DTYPES[dtype], (-1, 4, 16, -1) if time_last else (-1, 4, -1, 16))
     inputs = {"input_ids": ids, "position_ids": ids, "attention_mask": ids, "past": past}
     signature = Signature(inputs, {"logits": Tensor(DTYPES[dtype], (-1, -1, 9)), "present": past})
-    assert b"move_row" in kernel_source(signature, Buckets(2, 64)).compile(90)
+    assert b"before" in kernel_source(signature).build(H100).code
 
 
 def test_other_types_and_only_the_last_logits(source, original, device, tmp_path):
@@ -228,15 +226,15 @@ def test_an_export_that_cannot_be_driven_is_refused(path, edit, reason, device, 
 def test_profiles_set_the_limits(path):
     export = Export(path, None, None, None)
     signature = export.onnx
-    least, most = (signature.input_shapes(Shape("prefill", *s)) for s in [(1, 1, 2), (2, 50, 400)])
+    least, most = (signature.input_shapes(Shape(*s)) for s in [(1, 1, 2), (2, 50, 400)])
     profile = {name: (least[name], most[name]) for name in least}
-    buckets = export.buckets(signature, [profile])
-    assert (buckets.max_batch, buckets.max_context, buckets.chunk) == (2, 351, 50)
+    shapes = export.shapes(signature, [profile])
+    assert (shapes.max_batch, shapes.max_context, shapes.chunk) == (2, 351, 50)
     with pytest.raises(TrtgenError, match=r"no profile .*attention_mask \[1, 500\].*Lower max_con"):
-        Export(path, None, 500, None).buckets(signature, [profile])
+        Export(path, None, 500, None).shapes(signature, [profile])
     prompts_only = deepcopy(profile) | {"input_ids": ((1, 8), (1, 50))}
     with pytest.raises(TrtgenError, match=r"no profile of it allows input_ids \[1, 1\]"):
-        export.buckets(signature, [prompts_only])
+        export.shapes(signature, [prompts_only])
 
 
 def test_files_and_arguments_that_cannot_be_used(path, tiny_engine, tmp_path):
@@ -253,16 +251,17 @@ def test_files_and_arguments_that_cannot_be_used(path, tiny_engine, tmp_path):
             Generator(tmp_path / name, "cpu")
     with pytest.raises(ValueError, match="tokenizer must be"):
         Generator(path, "cpu", tokenizer=5)
-    with pytest.raises(ValueError, match="are for ONNX files"):
-        Generator(tiny_engine, "cpu", max_context=8)
+    with pytest.raises(ValueError, match="is for ONNX files"):
+        Generator(tiny_engine, "cpu", tokenizer=path.parent)
+    with pytest.raises(ValueError, match="not exports"):
+        Generator(path, "cpu", dtype="float16")
 
 
 def test_a_plan_builds_for_optimums_export(optimum_export):
     pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
-    export = Export(optimum_export, None, None, None)
-    signature = export.onnx
-    buckets = export.buckets(signature, [signature.anything])
-    assert compiler.compile_file(optimum_export, profiles_for(signature, buckets), "").engine
+    from trtgen.exports.plan import export_recipe
+
+    assert export_recipe(Export(optimum_export, None, None, None)).build(H100).engine
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,7 @@ from trtgen import Generator, TrtgenError, build
 from trtgen.diagnostics.original import load_original
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
+from trtgen.loading import Loader
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.source import fingerprint, is_checkpoint, locate_checkpoint
 
@@ -171,8 +172,8 @@ def test_the_fingerprint_covers_the_adapter_and_its_base(adapter):
 
 def test_verify_compares_with_the_adapted_model(adapter):
     engine = Engine(build(adapter, **SMALL))
-    assert verify(engine, None, 20).passed
-    assert not verify(engine, None, 20, str(adapter.parent / "base")).passed
+    assert verify(engine, Loader(), 20).passed
+    assert not verify(engine, Loader(), 20, str(adapter.parent / "base")).passed
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,20 @@
-"""Every graph of every family gives the logits that transformers gives."""
+"""Every kind of step of every family gives the logits that transformers gives."""
 
-from contextlib import closing
-from dataclasses import replace
+from array import array
+from itertools import product
 
 import numpy as np
 import pytest
 
 from tests.checkpoints import CONFIGS, logits_of, random_tokens, save, tiny_model
+from tests.loaders import FEW_SIZES, each_way, opened
 from trtgen import Generator, build
 from trtgen.engine.folder import Engine
-from trtgen.executor.devices import choose_gpu, open_executor
-from trtgen.executor.checks import relative_error, replay
+from trtgen.executor.checks import relative_error, replay, run
+from trtgen.executor.limits import BUCKETS
+from trtgen.kernels.span import Span, blocks_for
 
+CONTEXT = 200  # four blocks
 TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 
 
@@ -42,7 +45,8 @@ VARIANTS = {
     "yarn-mscale": rope(
         rope_type="yarn", factor=4.0, mscale=2.0, mscale_all_dim=0.5, truncate=False, **TRAINED
     ),
-    "longrope": rope(**LONGROPE, original_max_position_embeddings=64),
+    "longrope": rope(**LONGROPE, original_max_position_embeddings=256),
+    "wide-window": ("mistral", {"sliding_window": 100}),
     "mistral-plain": ("mistral", {"sliding_window": None, "tie_word_embeddings": True}),
     "qwen2-yarn": (
         "qwen2",
@@ -94,46 +98,81 @@ VARIANTS = {
         {"use_bias": False, "sliding_window": None, "norm_epsilon": 0.1},
     ),
 }
+# These differ from another case only in numbers that the host computes, so a GPU adds nothing.
+LIKE_OTHERS = {"linear", "dynamic", "llama3", "yarn-mscale", "longrope", "qwen2-yarn"}
+LIKE_OTHERS |= {"mistral-plain", "phi3-plain"}
 
 
-def assert_matches(model, folder, device, dtype, proposals=0, **limits):
+def side_by_side(executor, texts):
+    """Two texts share each step, in blocks that are out of order. One decodes, then the other."""
+    blocks, done = blocks_for(len(texts[0])), [0, 0]
+    tables = [array("i", range(2 * blocks - 1 - n, -1, -2)) for n in range(2)]
+    for counts in [(40, 24), (23, 40), (1, 1), (1, 62), (1, 1), (62, 1), (1, 1), (1, 1)]:
+        spans = [
+            Span(text[start : start + count], start, table, count)
+            for text, start, table, count in zip(texts, done, tables, counts, strict=True)
+        ]
+        owners = [0] * counts[0] + [1] * counts[1]
+        yield from zip(owners, run(executor, spans), strict=True)
+        done = np.add(done, counts).tolist()
+
+
+def assert_matches(model, folder, loader, dtype, sizes=FEW_SIZES, max_context=CONTEXT, max_batch=2):
+    limits = {"max_context": max_context, "max_batch": max_batch}
     engine = Engine(build(save(model, folder / "model"), folder / "engine", dtype=dtype, **limits))
-    engine.buckets = replace(engine.buckets, proposals=proposals)
-    tokens = random_tokens(engine.buckets.max_context)
-    expected, dtype = logits_of(model, tokens), engine.manifest.dtype
-    with closing(open_executor(engine, choose_gpu(device))) as executor:
-        for shape in engine.buckets.shapes:
-            for position, logits in replay(executor, shape, tokens):
-                error = relative_error(logits, expected[position])
-                assert error < TOLERANCE[dtype], (shape, position)
-                assert abs(logits.mean() - expected[position].mean()) < TOLERANCE[dtype]
+    texts = [random_tokens(max_context, seed) for seed in range(2)]
+    expected, tolerance = [logits_of(model, t) for t in texts], TOLERANCE[engine.manifest.dtype]
+
+    def check(step, text, position, logits):
+        assert relative_error(logits, expected[text][position]) < tolerance, (step, position)
+        assert abs(logits.mean() - expected[text][position].mean()) < tolerance
+
+    with opened(loader, engine, sizes) as executor:
+        for step, replayed in replay(executor, texts[0]):
+            for position, logits in replayed:
+                check(step, 0, position, logits)
+        for text, (position, logits) in side_by_side(executor, texts):
+            check("side by side", text, position, logits)
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("family", ["gpt2", "gpt_bigcode", "llama"])
-def test_every_shape(family, dtype, device, tmp_path):
+@pytest.mark.parametrize(
+    ("loader", "family", "dtype"),
+    each_way(
+        product(["gpt2", "gpt_bigcode", "llama"], TOLERANCE),
+        on_gpu=[("gpt2", "float16"), ("gpt_bigcode", "bfloat16"), ("llama", "float32")],
+    ),
+)
+def test_every_bucket(loader, family, dtype, tmp_path):
     """These three have one key head for each query head, one for all, and one for each group."""
-    assert_matches(tiny_model(family), tmp_path, device, dtype, max_context=300, max_batch=7)
+    assert_matches(tiny_model(family), tmp_path, loader, dtype, BUCKETS, 300, max_batch=7)
 
 
-@pytest.mark.parametrize("dtype", ["float32", None], ids=["float32", "default"])
-@pytest.mark.parametrize("family", CONFIGS)
-def test_every_family(family, dtype, device, tmp_path):
-    assert_matches(tiny_model(family), tmp_path, device, dtype, 4, max_context=60, max_batch=2)
+@pytest.mark.parametrize(
+    ("loader", "family", "dtype"), each_way(product(CONFIGS, ["float32", None]))
+)
+def test_every_family(loader, family, dtype, tmp_path):
+    assert_matches(tiny_model(family), tmp_path, loader, dtype)
 
 
-def test_many_queries_for_one_key_in_a_large_batch(device, tmp_path):
+@pytest.mark.parametrize(("loader", "batch"), each_way([256]))
+def test_many_queries_for_one_key_in_a_large_batch(loader, batch, tmp_path):
     model = tiny_model("gpt_bigcode", n_head=16, n_embd=128)
-    assert_matches(model, tmp_path, device, "float16", max_context=256, max_batch=32)
+    assert_matches(model, tmp_path, loader, "float16", (1, 32, batch), 256, batch)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", ["opt", "llama"])
-def test_rows_that_are_long_enough_to_be_cut(family, dtype, device, tmp_path, monkeypatch):
-    monkeypatch.setattr("trtgen.graph.decoder.WIDE", 256)
+@pytest.mark.parametrize(
+    ("loader", "family", "dtype"),
+    each_way(
+        product(["opt", "llama"], ["float32", "bfloat16"]),
+        on_gpu=[("opt", "float32"), ("llama", "bfloat16")],
+        ways=["gpu-forms", "cuda"],
+    ),
+)
+def test_rows_that_are_long_enough_to_be_cut(loader, family, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr("trtgen.graph.pieces.WIDE", 256)
     wide = {"ffn_dim" if family == "opt" else "intermediate_size": 8192}
     model = tiny_model(family, std=0.04, hidden_size=256, **wide)
-    assert_matches(model, tmp_path, device, dtype, max_context=60, max_batch=2)
+    assert_matches(model, tmp_path, loader, dtype, max_context=132)
 
 
 @pytest.mark.parametrize("family", ["phi3", "llama"])
@@ -144,7 +183,7 @@ def test_longrope_switches_at_its_threshold(family, device, tmp_path):
     engine = build(save(model, tmp_path / "model"), dtype="float32", max_context=60, max_batch=2)
     prompts = [random_tokens(length, length) for length in (33, 39, 40, 41, 3)]
     with Generator(engine, device) as generator:
-        generator._scheduler.executor.depth = 4
+        generator._loop.executor.depth = 4
         results = generator.generate(prompts, max_new_tokens=12, logprobs=0)
         for prompt, result in zip(prompts, results, strict=True):
             assert relative_error(generator.logits(prompt), logits_of(model, prompt)) < 1e-4
@@ -168,25 +207,45 @@ def test_yarn_extends_the_context(family, limit, trained, longest, tmp_path):
         build(folder, max_context=longest + 1)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_config_options(variant, device, tmp_path):
+@pytest.mark.parametrize(("loader", "variant"), each_way(VARIANTS, VARIANTS.keys() - LIKE_OTHERS))
+def test_config_options(loader, variant, tmp_path):
     family, options = VARIANTS[variant]
     model = tiny_model(family, **options)
-    assert_matches(model, tmp_path, device, "float32", max_context=60, max_batch=1)
+    assert_matches(model, tmp_path, loader, "float32")
 
 
-def test_float16_holds_a_residual_stream_past_its_range(device, tmp_path):
-    model = tiny_model("llama")
+@pytest.mark.parametrize(("loader", "family"), each_way(["llama"]))
+def test_float16_holds_a_residual_stream_past_its_range(loader, family, tmp_path):
+    model = tiny_model(family)
     for layer in model.model.layers:
         layer.mlp.down_proj.weight.data *= 40_000
     states = model.model.layers[0].mlp(model.model.norm(model.model.embed_tokens.weight))
     assert states.abs().max() > 65_504
-    assert_matches(model, tmp_path, device, "float16", max_context=60, max_batch=2)
+    assert_matches(model, tmp_path, loader, "float16")
 
 
-def test_float16_holds_the_large_scores_of_qwen2(device, tmp_path):
-    model = tiny_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e15})
+@pytest.mark.parametrize(("loader", "family"), each_way(["qwen2"]))
+def test_float16_holds_large_scores(loader, family, tmp_path):
+    model = tiny_model(family, rope_parameters={"rope_type": "default", "rope_theta": 1e15})
     attention = model.model.layers[0].self_attn
     for projection in (attention.q_proj, attention.k_proj):  # in a dimension that hardly turns
         projection.weight.data[7::16], projection.bias.data[7::16] = 0, 256
-    assert_matches(model, tmp_path, device, "float16", max_context=60, max_batch=1)
+    assert_matches(model, tmp_path, loader, "float16")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_long_prompt(dtype, device, tmp_path):
+    length, new = 32768 if device == "cuda" else 4200, 4
+    model = tiny_model("llama", max_position_embeddings=length + new)
+    for layer in model.model.layers:  # else attention is an average, in which no key matters
+        layer.self_attn.q_proj.weight.data *= 2
+    prompt = random_tokens(length)
+    with Generator(save(model, tmp_path), device, dtype=dtype, max_batch=1) as generator:
+        result = generator.generate(prompt, max_new_tokens=new, logprobs=20)
+        logits = generator.logits(prompt)
+    model.set_attn_implementation("sdpa")
+    expected = logits_of(model, prompt + result.token_ids)
+    assert max(map(relative_error, logits[::61], expected[:length:61])) < TOLERANCE[dtype]
+    for best, row in zip(result.top_logprobs, expected[length - 1 : -1], strict=True):
+        theirs = row[list(best)] - np.logaddexp.reduce(row)
+        np.testing.assert_allclose(list(best.values()), theirs, atol=3 * TOLERANCE[dtype])

@@ -43,8 +43,10 @@ def examine() -> Iterator[Finding]:
         cure = "Reinstall it: pip install --force-reinstall 'tensorrt-rtx>=1.6.1,<1.7'"
         yield Finding("TensorRT", "error" if capabilities else "warning", str(error), cure)
     installed = (d for d in metadata.distributions() if "Name" in (d.metadata or ()))
-    yield check_packages({d.name.lower().replace("_", "-"): d.version for d in installed})
+    versions = {d.name.lower().replace("_", "-"): d.version for d in installed}
+    yield check_packages(versions)
     yield _check_nvrtc(needed=bool(capabilities))
+    yield check_triton(versions, needed=bool(capabilities))
     nsys = shutil.which("nsys")
     yield Finding("nsys", "ok", nsys) if nsys else Finding("nsys", "warning", "not found", GET_NSYS)
     yield check_quota(host.cpu_quota(), host.visible_cores(), os.environ)
@@ -122,6 +124,18 @@ def _check_nvrtc(needed: bool) -> Finding:
         cure = "Run: pip install 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc>=13,<14'"
         return Finding("NVRTC", "error" if needed else "warning", str(error), cure)
     return Finding("NVRTC", "ok", f"{major}.{minor}")
+
+
+def check_triton(versions: Mapping[str, str], needed: bool) -> Finding:
+    """By its version alone. On a GPU, the tiny engine then compiles its kernels with it."""
+    version = versions.get("triton") or versions.get("triton-windows")
+    if version and tuple(map(int, version.split(".")[:2])) >= (3, 6):
+        return Finding("Triton", "ok", version)
+    detail = f"{version} is too old" if version else "not installed"
+    cure = (
+        "A GPU needs it. Run: pip install 'triton>=3.6' (on Windows, triton-windows)"
+    )
+    return Finding("Triton", "error" if needed else "warning", detail, cure)
 
 
 def check_quota(quota: float | None, cores: int, variables: Mapping[str, str]) -> Finding:

@@ -67,7 +67,7 @@ def profile(
         command = [nsys, "export", "--type=sqlite", f"--output={database}", str(recorded)]
         if (export := subprocess.run(command, capture_output=True)).returncode:
             raise TrtgenError(f"nsys could not export {report}. {failure(export)}")
-        return read_timeline(database)
+        return read_timeline(database, new_tokens=sizes[1])
 
 
 def _generate(location: str, settings: str, *sizes: str) -> None:

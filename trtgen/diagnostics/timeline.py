@@ -72,13 +72,14 @@ class Timeline:
         yield from ("", ranges, "", kernels)
 
 
-def read_timeline(database: Path) -> Timeline:
+def read_timeline(database: Path, new_tokens: int) -> Timeline:
+    """For a report of one call that gave each of its prompts `new_tokens` tokens."""
     ranges, kernels = defaultdict(list), defaultdict(list)
     with closing(sqlite3.connect(database)) as connection:
         try:
             for name, duration in connection.execute(RANGES, [NVTX_DOMAIN]):
                 ranges[name].append(duration / 1e3)
-            steps = _decode_steps(connection.execute(KERNELS).fetchall(), len(ranges["launch"]))
+            steps = _decode_steps(connection.execute(KERNELS).fetchall(), new_tokens - 1)
             calls = [name for (name,) in connection.execute(CALLS)]
         except sqlite3.Error as error:
             raise TrtgenError(f"The report lacks a part ({error}). Try a newer nsys.") from error
@@ -101,7 +102,9 @@ def _spread(times: list[float]) -> str:
 
 
 def _decode_steps(kernels: list[Kernel], count: int) -> list[list[Kernel]]:
-    """Every step ends with the sampler, and the last `count` are the decode steps."""
+    """Every step ends with the sampler. After its prompt, the last sequence takes `count` more.
+
+    With speculation it may take fewer, but the first step is always a prompt's.
+    """
     ends = [index + 1 for index, (name, _, _) in enumerate(kernels) if name == "sample"]
-    steps = [kernels[start:end] for start, end in pairwise([0, *ends])]
-    return steps[-count:] if count else []
+    return [kernels[start:end] for start, end in pairwise(ends)][-count:]

@@ -1,0 +1,71 @@
+from itertools import product
+
+import numpy as np
+import pytest
+
+from tests.loaders import LOADERS, opened
+from trtgen import TrtgenError, build
+from trtgen.engine.folder import Engine
+from trtgen.executor.checks import (
+    check_engine,
+    mixed_spans,
+    relative_error,
+    replay,
+    without_outliers,
+)
+from trtgen.executor.limits import BUCKETS, Limits, bucket_for
+from trtgen.graph.pieces import Writer
+from trtgen.kernels.attention.tiles import MAX_CHUNKS
+from trtgen.kernels.span import BLOCK_SIZE
+
+
+def test_only_a_rare_and_finite_error_is_an_outlier():
+    assert without_outliers([0.1, 9, 0.2]) == 0.2
+    assert without_outliers([0.1] * 990 + [9] * 10) == 0.1
+    assert without_outliers([0.1] * 989 + [9] * 11) == 9
+    assert np.isnan(without_outliers([0.1] * 999 + [np.inf]))
+
+
+def test_the_check_reaches_late_positions(tiny_engine):
+    engine = Engine(tiny_engine)
+    tokens, columns, expected = engine.reference
+    with opened(LOADERS["cpu"], engine, BUCKETS) as executor:
+        check_engine(executor, engine, new_plans=True)
+        executor.model.decoder._angles["rope"][520:] = 0
+        with pytest.raises(TrtgenError, match="refused: in the check text"):
+            check_engine(executor, engine, new_plans=True)
+        for name, replayed in replay(executor, tokens.tolist()):
+            assert max(relative_error(x[columns], expected[at]) for at, x in replayed) > 0.01, name
+
+
+@pytest.mark.parametrize("size", [1, 8, 16, 64, 128, 384, 2048])
+def test_a_fault_in_one_bucket_is_refused(size, checkpoint, monkeypatch):
+    """The text is as short as that of a large model."""
+    monkeypatch.setattr("trtgen.engine.reference.MULTIPLICATIONS", 0)
+    engine, activate = Engine(build(checkpoint, dtype="float32")), Writer._activate
+    assert len(engine.reference.tokens) >= 3 * BLOCK_SIZE
+
+    def faulty(self, x):
+        return x if bucket_for(self.tokens, BUCKETS) == size else activate(self, x)
+
+    monkeypatch.setattr(Writer, "_activate", faulty)
+    with opened(LOADERS["gpu-forms"], engine, BUCKETS) as executor:
+        check_engine(executor, engine, new_plans=False)
+        with pytest.raises(TrtgenError, match="plans are refused"):
+            check_engine(executor, engine, new_plans=True)
+
+
+@pytest.mark.parametrize(
+    ("context", "batch"), [*product([2, 5, 40, 65, 192, 131072], [1, 3, 33, 256, 1024])]
+)
+def test_mixed_steps_reach_every_bucket_within_the_limits(context, batch):
+    limits, tokens = Limits(context, batch), [0] * min(context, 192)
+    for size in limits.buckets[1:]:
+        spans = mixed_spans(tokens, size, limits)
+        lengths = [len(span.tokens) for span in spans]
+        most = MAX_CHUNKS * context + limits.max_rows - MAX_CHUNKS  # that any step can have
+        assert bucket_for(sum(lengths), limits.buckets) == size or sum(lengths) == most
+        assert sum(length > 1 for length in lengths) in range(1, MAX_CHUNKS + 1)
+        assert 1 in lengths or size > context
+        assert len(spans) <= sum(span.samples for span in spans) <= limits.max_rows
+        assert all(span.start + len(span.tokens) <= len(tokens) for span in spans)

@@ -1,0 +1,150 @@
+"""The NumPy sampler against transformers and theory, and the GPU's sampler against NumPy's."""
+
+from array import array
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests.checkpoints import save, tiny_model
+from tests.loaders import LOADERS, opened
+from trtgen import build
+from trtgen.engine.folder import Engine
+from trtgen.executor.protocol import Batch
+from trtgen.kernels.attention.tiles import MAX_CHUNKS
+from trtgen.kernels.sampling.reference import Penalties, sample
+from trtgen.kernels.sampling.sampler import Sampler
+from trtgen.kernels.span import Span
+from trtgen.sampling_params import SamplingParams
+
+MIXES = [
+    {},
+    {"temperature": 1},
+    {"temperature": 0.7, "top_k": 40},
+    {"temperature": 1, "top_p": 0.9},
+    {"temperature": 1.5, "min_p": 0.05},
+    {"temperature": 2, "top_k": 5000, "top_p": 0.5, "min_p": 0.001, "logprobs": 20},
+    {"temperature": 100, "top_k": 3, "logprobs": 0},
+    {"temperature": 1e-30, "top_p": 0.5},
+    {"temperature": 1, "top_p": 0},
+    {"temperature": 1, "min_p": 1},
+    {"repetition_penalty": 1.5, "logit_bias": {7: 6, 8: -np.inf}},
+    {"temperature": 1, "presence_penalty": -3, "frequency_penalty": 0.5, "logit_bias": {9: 9}},
+    {"logit_bias": {7: 99, 8: 50}, "banned": {7: 5, 8: 1}},
+    {"temperature": 1, "top_k": 9, "logit_bias": {7: np.inf}, "banned": {7: 10}},
+    {"logit_bias": {7: 30, 8: 25, 9: 20}, "frequency_penalty": 2, "banned": {7: 3}},
+]
+
+
+def sampled(params, logits, prompt, output, drafts=()):
+    """The next sample, from nothing but the sequence's history."""
+    penalties = Penalties(len(logits), Sampler.of(params).adjustments(prompt, output))
+    return sample(params, logits, len(prompt) + len(output) + len(drafts), penalties, drafts)
+
+
+def draws(logits, count, **options):
+    params = SamplingParams(seed=0, **options)
+    return np.array([sample(params, logits, at).token for at in range(count)])
+
+
+@pytest.mark.parametrize(
+    ("options", "warpers"),
+    [
+        ({}, []),
+        ({"top_k": 5}, [("TopK", 5)]),
+        ({"top_p": 0.7}, [("TopP", 0.7)]),
+        ({"min_p": 0.2}, [("MinP", 0.2)]),
+        ({"top_k": 8, "top_p": 0.8, "min_p": 0.1}, [("TopK", 8), ("TopP", 0.8), ("MinP", 0.1)]),
+    ],
+)
+def test_draws_follow_the_distribution_of_transformers(options, warpers):
+    logits = np.random.default_rng(0).normal(size=30).astype(np.float32)
+    scores = torch.tensor(logits[None]) / 0.8
+    for name, value in warpers:
+        scores = getattr(transformers, f"{name}LogitsWarper")(value)(None, scores)
+    expected = 4000 * scores.softmax(-1)[0].numpy()
+    counts = np.bincount(draws(logits, 4000, temperature=0.8, **options), minlength=30)
+    assert not counts[expected == 0].any()
+    assert (abs(counts - expected) <= 4 * np.sqrt(expected)).all()
+
+
+def test_the_long_tail_is_drawn(gpt2):
+    logits = gpt2.logits("The")[0]
+    tail = np.argsort(-logits)[3840:]
+    mass = np.exp(np.logaddexp.reduce(logits[tail]) - np.logaddexp.reduce(logits))
+    assert mass > 0.1
+    assert np.isin(draws(logits, 1000, temperature=1), tail).mean() == pytest.approx(mass, abs=0.04)
+
+
+@pytest.mark.parametrize(("output", "drafts"), [([1, 1], []), ([1], [1]), ([], [1, 1])])
+def test_penalties_and_bans_count_drafts_as_generated(output, drafts):
+    def best(logits, **options):
+        params = SamplingParams(**options)
+        return sampled(params, np.array(logits, np.float32), [0], output, drafts).token
+
+    assert best([4, 4, 2.1], repetition_penalty=2) == 2
+    assert best([4, 4, 1.9], repetition_penalty=2) == 0
+    assert best([-1, -1, -1.9], repetition_penalty=2) == 2
+    assert best([3.1, 4, 3], presence_penalty=1) == 0  # the prompt does not count
+    assert best([2.9, 4, 0], presence_penalty=1) == 1
+    assert best([2.1, 4, 0], frequency_penalty=1) == 0
+    assert best([1.9, 4, 0], frequency_penalty=1) == 1
+    assert best([9, 1, 0], logit_bias={0: -np.inf, 2: 1.5}) == 2
+    assert best([1, 0, 9], banned={2: 3}) == 0
+    assert best([1, 0, 9], banned={2: 2}) == 2
+
+
+@pytest.mark.parametrize(
+    ("way", "vocabulary", "rows", "sizes"),
+    [
+        ("cpu", 211, 15, (1, 64)),
+        pytest.param("cuda", 50257, 1, (1, 8), marks=pytest.mark.gpu),
+        pytest.param("cuda", 128256, 12, (1, 16, 64), marks=pytest.mark.gpu),
+        pytest.param("cuda", 5003, 150, (1, 256), marks=pytest.mark.gpu),
+    ],
+)
+def test_an_executor_samples_what_numpy_samples(way, vocabulary, rows, sizes, tmp_path):
+    model = save(tiny_model("llama", vocab_size=vocabulary), tmp_path / "model")
+    with opened(
+        LOADERS[way], Engine(build(model, max_context=64, max_batch=rows)), sizes
+    ) as executor:
+        for first in range(0, len(MIXES), rows):
+            mixes = (MIXES[(first + slot) % len(MIXES)] for slot in range(rows))
+            params = [SamplingParams(**mix, seed=2**63 + slot) for slot, mix in enumerate(mixes)]
+            check_sequences(executor, params)
+
+
+def check_sequences(executor, params):
+    """Prompts, and then decoding. Steps with drafts in between must leave no trace in a slot."""
+    slots, samplers = range(len(params)), [Sampler.of(each) for each in params]
+    prompts, outputs = [[slot, 7] for slot in slots], [[] for _ in slots]
+
+    def step(group, drafts=()):
+        batch = Batch(wants_logits=True)
+        for slot in group:
+            if outputs[slot]:
+                tokens, start = [~slot, *drafts], 1 + len(outputs[slot])
+            else:
+                tokens, start = prompts[slot], 0
+                batch.adjustments[slot] = samplers[slot].adjustments(prompts[slot], [])
+            table = array("i", [slot])
+            batch.spans.append(Span(tokens, start, table, 1 + len(drafts), slot, samplers[slot]))
+        executor.submit(batch)
+        places = [(slot, count) for slot in group for count in range(1 + len(drafts))]
+        for (slot, count), ours, logits in zip(places, *executor.collect(), strict=True):
+            expected = sampled(params[slot], logits, prompts[slot], outputs[slot], drafts[:count])
+            assert ours.token == expected.token, (params[slot], outputs[slot], drafts[:count])
+            assert ours.logprob == pytest.approx(expected.logprob, abs=1e-4)
+            assert ours.top_logprobs == pytest.approx(expected.top_logprobs, abs=1e-4)
+            outputs[slot] += [] if drafts else [ours.token]
+
+    size = min(MAX_CHUNKS, executor.limits.max_rows // 4)
+    groups = [slots[first : first + size] for first in slots[::size]]
+    for group in groups:
+        step(group)
+    drafts_after = {1: [8, 8, 9], 3: [8, 9, 7], 8: [9, 9, 7], 20: [7, 7]}  # bans end among them
+    for count in range(1, 28):
+        for group in groups if count in drafts_after else ():
+            step(group, drafts_after[count])
+        step(slots)

@@ -1,0 +1,30 @@
+"""The three ways to run an engine, for tests that drive an executor themselves."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from trtgen.loading import Loader
+
+LOADERS = {"cpu": Loader(), "gpu-forms": Loader(gpu_forms=True), "cuda": Loader(0)}
+FEW_SIZES = (1, 64)  # one token and many have different graphs. Each size costs a GPU its plans.
+
+
+def each_way(cases, on_gpu=None, ways=LOADERS):
+    """Parameters of a loader and a case. The GPU takes only the cases `on_gpu`, if it is given."""
+    parameters = []
+    for case in cases:
+        values = case if isinstance(case, tuple) else (case,)
+        for way in ways:
+            name, marks = "-".join(map(str, (way, *values))), [pytest.mark.gpu] * (way == "cuda")
+            if not marks or on_gpu is None or case in on_gpu:
+                parameters.append(pytest.param(LOADERS[way], *values, id=name, marks=marks))
+    return parameters
+
+
+def opened(loader, engine, sizes=FEW_SIZES):
+    """An executor whose steps have these sizes."""
+    (executor,) = loader.executors([engine], replace(loader.limits(engine), sizes=sizes))
+    executor.limits = replace(executor.limits, sizes=sizes)  # the CPU has sizes of its own
+    return closing(executor)

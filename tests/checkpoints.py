@@ -29,7 +29,7 @@ CONFIGS = {
     "qwen3": LLAMA | {"head_dim": 24},
     "phi3": SLIDING | {"partial_rotary_factor": 0.75},
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "gemma3_text": GEMMA,
+    "gemma3_text": GEMMA | {"query_pre_attn_scalar": 81},  # its norms double queries and keys
     "gpt_neox": SIZES | {"intermediate_size": 96},
     "opt": SIZES | {"ffn_dim": 96},
     "starcoder2": SLIDING,

@@ -15,10 +15,10 @@ POISON = 9
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     """A prompt that holds the token POISON gets logits that are not finite."""
-    model, folder = tiny_model("llama"), tmp_path_factory.mktemp("poisoned")
-    model.model.embed_tokens.weight.data[POISON] = 3e38
-    model.model.layers[0].input_layernorm.weight.data *= 2
-    return build(save(model, folder / "model"), folder / "engine", dtype="float32", max_batch=1)
+    model, folder = tiny_model("gpt2", tie_word_embeddings=False), tmp_path_factory.mktemp("poison")
+    model.transformer.wte.weight.data[POISON] = 3e38  # the build's short reference text lacks it
+    checkpoint = save(model, folder / "model")
+    return build(checkpoint, folder / "engine", dtype="float32", max_context=64, max_batch=1)
 
 
 def generate(engine, lines, *flags):

@@ -124,7 +124,8 @@ def check_sequences(executor, params):
         batch = Batch(wants_logits=True)
         for slot in group:
             if outputs[slot]:
-                tokens, start = [~slot, *drafts], 1 + len(outputs[slot])
+                tokens = [outputs[slot][-1], *drafts] if drafts else [~slot]
+                start = 1 + len(outputs[slot])
             else:
                 tokens, start = prompts[slot], 0
                 batch.adjustments[slot] = samplers[slot].adjustments(prompts[slot], [])

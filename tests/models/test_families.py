@@ -5,6 +5,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+import torch
 
 from tests.checkpoints import CONFIGS, logits_of, random_tokens, save, tiny_model
 from tests.loaders import FEW_SIZES, each_way, opened
@@ -233,6 +234,15 @@ def test_float16_holds_large_scores(loader, family, tmp_path):
     assert_matches(model, tmp_path, loader, "float16")
 
 
+def exact_rotation(rotary, inputs, output):
+    """A hook for transformers, whose FP32 angles are off by a thousandth at late positions."""
+    length, width = output[0].shape[1:]
+    pairs = torch.arange(0, width, 2, dtype=torch.float64)
+    frequencies = rotary.config.rope_parameters["rope_theta"] ** (-pairs / width)
+    angles = (torch.arange(length)[None, :, None] * frequencies).tile(2)
+    return angles.cos().float(), angles.sin().float()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_long_prompt(dtype, device, tmp_path):
     length, new = 32768 if device == "cuda" else 4200, 4
@@ -243,6 +253,7 @@ def test_a_long_prompt(dtype, device, tmp_path):
     with Generator(save(model, tmp_path), device, dtype=dtype, max_batch=1) as generator:
         result = generator.generate(prompt, max_new_tokens=new, logprobs=20)
         logits = generator.logits(prompt)
+    model.model.rotary_emb.register_forward_hook(exact_rotation)
     model.set_attn_implementation("sdpa")
     expected = logits_of(model, prompt + result.token_ids)
     assert max(map(relative_error, logits[::61], expected[:length:61])) < TOLERANCE[dtype]

@@ -21,7 +21,7 @@ from trtgen.exports.signature import Shape, Signature
 from trtgen.graph.builder import DTYPES
 from trtgen.models.checkpoint import Checkpoint
 
-import usual_export
+from peers import usual_export
 
 SMALL = {"max_context": 40, "max_batch": 1}
 

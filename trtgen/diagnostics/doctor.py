@@ -132,9 +132,7 @@ def check_triton(versions: Mapping[str, str], needed: bool) -> Finding:
     if version and tuple(map(int, version.split(".")[:2])) >= (3, 6):
         return Finding("Triton", "ok", version)
     detail = f"{version} is too old" if version else "not installed"
-    cure = (
-        "A GPU needs it. Run: pip install 'triton>=3.6' (on Windows, triton-windows)"
-    )
+    cure = "A GPU needs it. Run: pip install 'triton>=3.6' (on Windows, triton-windows)"
     return Finding("Triton", "error" if needed else "warning", detail, cure)
 
 

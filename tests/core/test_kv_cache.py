@@ -52,6 +52,15 @@ def test_prompts_that_come_together_compute_a_common_prefix_once(sizes, repeatab
     assert sum(map(sum, simulation.sizes())) == 192 + 5 * 10
 
 
+def test_a_block_that_a_single_token_fills_is_not_shared_in_that_step():
+    simulation = Simulation(depth=1)
+    sequences = [simulation.submit([0], 9)]
+    simulation.step()
+    sequences += [simulation.submit_for_logits(text(64)), simulation.submit(text(70))]
+    simulation.finish(*sequences)
+    assert simulation.sizes()[1:3] == [[1, 63], [1, 1, 70]]
+
+
 def test_the_least_recently_used_go_first_and_from_their_end():
     simulation = Simulation(max_context=256, blocks=7)
     a, b, c = (text(129, seed) for seed in range(3))

@@ -111,6 +111,12 @@ def test_logits_arrive_although_preempted_with_steps_in_flight(depth):
     simulation.finish(sequence)
 
 
+def test_a_prompt_waits_rather_than_take_the_block_that_a_running_request_needs_next():
+    simulation = Simulation(max_context=256, blocks=4)
+    simulation.finish(simulation.submit(text(60), 10), simulation.submit(text(130, 1), 10))
+    assert simulation.sizes() == [[60], *[[1]] * 9, [130], *[[1]] * 9]
+
+
 def test_short_requests_do_not_pass_a_long_one_that_waits_for_blocks():
     simulation = Simulation(blocks=16)
     sequences = [simulation.submit(text(n, n), 20) for n in (100, 1000, 5, 6)]

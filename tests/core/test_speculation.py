@@ -78,6 +78,14 @@ def test_one_batch_mixes_drafts_plain_decoding_and_prompts():
     assert simulation.sizes()[1] == [16, 1, 70, 20]
 
 
+def test_drafts_and_prompts_share_the_chunks_of_a_step():
+    simulation = simulate("ngram", depth=1)
+    sequences = [simulation.submit([3] * 9, 40, **REPEATING) for _ in range(2)]
+    simulation.step()
+    simulation.finish(*sequences, *[simulation.submit(text(3)) for _ in range(MAX_CHUNKS)])
+    assert simulation.sizes()[1] == [16, 16] + [3] * (MAX_CHUNKS - 2)
+
+
 def test_a_draft_reads_more_than_a_step_holds_and_follows_longrope():
     simulation = simulate("twin", sizes=(1, 8, 64), stable_length=320)
     sequences = [simulation.submit(text(300, seed), 60, temperature=1) for seed in range(3)]

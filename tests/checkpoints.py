@@ -9,6 +9,9 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from trtgen.kernels.compile import Target
+
+H100 = Target("Some H100", 90, 132, 227 * 1024)  # to compile for
 VOCABULARY = 211
 GPT2 = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 600}
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
@@ -26,7 +29,7 @@ CONFIGS = {
     "qwen3": LLAMA | {"head_dim": 24},
     "phi3": SLIDING | {"partial_rotary_factor": 0.75},
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "gemma3_text": GEMMA,
+    "gemma3_text": GEMMA | {"query_pre_attn_scalar": 81},  # its norms double queries and keys
     "gpt_neox": SIZES | {"intermediate_size": 96},
     "opt": SIZES | {"ffn_dim": 96},
     "starcoder2": SLIDING,

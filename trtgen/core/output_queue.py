@@ -35,17 +35,24 @@ class OutputQueue:
     @traced("detokenize")
     def read(self) -> Chunk:
         index = len(self._texts)
-        (token, device_time, logprob, top_logprobs), _ = self._samples[index]
+        sample, _ = self._samples[index]
         ending = self.sequence.ending(index + 1)
         if ending == "not finite":
             raise not_finite(len(self.sequence.prompt) + index - 1)
-        text = "" if ending == "stop" else self._detokenizer.push(token)
+        text = "" if ending == "stop" else self._detokenizer.push(sample.token)
         if ending:
             text += self._detokenizer.flush()
         text = self._stops.push(text, last=ending is not None)
         self.finish_reason = "stop" if self._stops.found else ending
         self._texts.append(text)
-        return Chunk(text, token, device_time, self.finish_reason, logprob, top_logprobs)
+        return Chunk(
+            text,
+            sample.token,
+            sample.device_time,
+            self.finish_reason,
+            sample.logprob,
+            sample.top_logprobs,
+        )
 
     def catch_up(self) -> None:
         """Read all that has arrived. An error is kept, so that it stops no other request."""

@@ -16,6 +16,7 @@ from trtgen.executor.cuda.programs import Module
 from trtgen.kernels.compile import CudaSource
 
 THREADS, MOST_SECTIONS, WORD = 512, 16, 4
+SMALLEST_RING = 2**17  # words
 SOURCE = CudaSource(
     (Path(__file__).with_name("fetch.cu"),), {"THREADS": THREADS, "MOST_SECTIONS": MOST_SECTIONS}
 )
@@ -30,7 +31,7 @@ class Inbox:
         self._gpu, self._module = gpu, module
         self.at = {name: gpu.zeros(words * WORD) for name, words in sections.items()}
         self.last_sampled = gpu.zeros(slots * WORD)
-        self._size = 2 << max(2**17, sum(sections.values())).bit_length()
+        self._size = 2 << max(SMALLEST_RING, sum(sections.values())).bit_length()
         ring, content = gpu.pinned(self._size * WORD)
         self._ring, self._cursor = content.cast("i"), gpu.zeros(WORD)
         table = gpu.uploaded(np.array([(address, 0) for address in self.at.values()], np.uint64))

@@ -4,7 +4,6 @@ import gc
 import subprocess
 import sys
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -16,42 +15,42 @@ from trtgen.engine.folder import Engine
 from trtgen.graph.builder import DTYPES
 from trtgen.models.checkpoint import Checkpoint
 
-import usual_export
+from peers import usual_export
 
 pytest.importorskip("cuda.bindings", reason="cuda-python has no build for this platform")
 
-from trtgen.runtime.cuda import capture, driver
-from trtgen.runtime.cuda.buffers import sampler_source
-from trtgen.runtime.cuda.engine import kernel_source
+from trtgen.executor.cuda import capture, driver, inbox
+from trtgen.executor.cuda.executor import step_recipes
+from trtgen.kernels.compile import Target
 
 STEADY_CALLS = {
-    *("cuCtxPushCurrent", "cuGraphLaunch", "cuEventRecord", "cuEventSynchronize"),
-    *("cuLaunchKernel", "cuMemcpyHtoDAsync", "cuMemcpyDtoDAsync", "cuMemsetD32Async"),
+    *("cuCtxPushCurrent", "cuGraphLaunch", "cuEventRecord", "cuEventQuery"),
+    "cuEventSynchronize",
 }
 
 
-@pytest.mark.parametrize("capability", [75, 86, 90, 120])
-def test_nvrtc_compiles_the_kernels(tiny_engine, capability):
-    engine = Engine(tiny_engine)
-    assert b"sample" in sampler_source(engine.buckets, 50257).compile(capability)
-    assert b"look_up" in sampler_source(replace(engine.buckets, proposals=4), 99).compile(
-        capability
-    )
-    assert b"move_row" in kernel_source(engine).compile(capability)
+@pytest.mark.parametrize("capability", [80, 86, 90, 120])
+def test_nvrtc_compiles_the_kernels(capability):
+    for name, recipe in step_recipes(50257).items():
+        assert name.encode() in recipe.build(Target("", capability, 1, 0)).code
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_nothing_is_allocated_compiled_or_reshaped_after_warm_up(tiny_engine):
-    """It watches every driver call and every Python file while all shapes and options run."""
+    """It watches every driver call and every Python file while all buckets and options run."""
     calls, files, packages, graphs = set(), set(), set(), set()
 
     def watch(frame, event, _):
         files.add(frame.f_code.co_filename)
         packages.add(frame.f_globals.get("__name__", "").partition(".")[0])
         if event == "call" and frame.f_code is driver.call.__code__:
-            calls.add(name := frame.f_locals["function"].__name__)
+            assert frame.f_locals["function"].__name__ == "cuEventSynchronize"  # it frees the GIL
+            calls.add(frame.f_locals["function"].__name__)
+        if event == "call" and frame.f_code is driver.quickly.__code__:
+            calls.add(name := frame.f_locals["name"])
             if name == "cuGraphLaunch":
-                graphs.add(int(frame.f_locals["arguments"][0]))
+                graphs.add(frame.f_locals["handles"][0])
 
     mixes = [
         {},
@@ -62,18 +61,30 @@ def test_nothing_is_allocated_compiled_or_reshaped_after_warm_up(tiny_engine):
         used = memory_in_use()
         sys.setprofile(watch)
         try:
-            for length in range(1, 600, 13):
+            for length in (2, *range(1, 600, 13)):
                 for rows, options in enumerate(mixes, 1):
-                    prompt = random_tokens(length, seed=length + rows)
-                    generator.generate([prompt] * rows, max_new_tokens=20, **options)
-            for length in (200, 300, 500):  # each goes on from the cache of the one before
-                generator.generate(random_tokens(length), max_new_tokens=2)
+                    prompts = [
+                        random_tokens(length, 9 * length + 3 * rows + n) for n in range(rows)
+                    ]
+                    generator.generate(prompts, max_new_tokens=20, **options)
         finally:
             sys.setprofile(None)
         assert memory_in_use() == used
     assert calls <= STEADY_CALLS
-    assert len(graphs) == len(Engine(tiny_engine).buckets.shapes) - 1  # all but the scoring graph
+    assert len(graphs) > len(generator._loop.executor.limits.buckets)
     assert "torch" not in packages and tensorrt.__file__ not in files
+
+
+@pytest.mark.gpu
+def test_messages_wrap_around_the_ring_and_wait_for_room(tiny_engine, model, monkeypatch):
+    """Each request's penalties are a message of their own, and together they overfill the ring."""
+    monkeypatch.setattr(inbox, "SMALLEST_RING", 1)
+    prompts, bias = [random_tokens(70, seed) for seed in range(200)], dict.fromkeys(range(211), 1)
+    with Generator(tiny_engine, "cuda", max_batch=64) as generator:
+        results = generator.generate(prompts, max_new_tokens=4, logit_bias=bias)
+        assert (own := generator._loop.executor._inbox).sent > 3 * own._size
+    for prompt, result in zip(prompts[::7], results[::7], strict=True):
+        assert_greedy(model, prompt, result.token_ids)
 
 
 @pytest.mark.gpu
@@ -84,7 +95,7 @@ def test_a_long_prompt_repeats_to_the_bit_in_layers_of_real_size(family, tmp_pat
     sizes |= {"num_key_value_heads": 8} if family == "llama" else {}
     model = tiny_model(family, num_hidden_layers=3, std=0.02, **sizes)
     engine = build(save(model, tmp_path / "model"), max_context=576, max_batch=1)
-    with Generator(engine, "cuda") as generator:
+    with Generator(engine, "cuda", reuse_cache=False) as generator:
         first, *others = generator.generate([random_tokens(512)] * 30, max_new_tokens=2, logprobs=5)
     assert others == [first] * 29
 
@@ -122,6 +133,7 @@ def test_ctrl_c_while_restoring_fast_launches_leaves_no_context_behind(monkeypat
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_closing_or_dropping_a_generator_frees_the_gpu(tiny_engine):
     with closing(driver.Gpu(0)) as gpu, gpu:
         for _ in range(2):  # TensorRT keeps the kernels of new plans, and of saved ones
@@ -138,6 +150,7 @@ def test_closing_or_dropping_a_generator_frees_the_gpu(tiny_engine):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.parametrize("given", ["file", "object"])
 def test_closing_an_export_frees_the_weights_in_its_plan(given, tiny_engine, tmp_path):
     original = tiny_model("gpt2", vocab_size=200_000)  # 49 MiB

@@ -1,0 +1,127 @@
+"""The device runs on while the host's Python is held up."""
+
+import gc
+import sys
+import threading
+import time
+from collections import deque
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from tests.core.simulation import StrictExecutor, text
+from trtgen.core import stalls
+from trtgen.core.loop import Loop
+from trtgen.core.sequence import Sequence
+from trtgen.executor.limits import Limits
+from trtgen.sampling_params import SamplingParams
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="the alarm is a timer of Linux")
+
+
+class ClockedExecutor(StrictExecutor):
+    """Each step ends a millisecond after the one before it, or after it was submitted."""
+
+    device = "clocked"
+
+    def __init__(self):
+        self.ends = deque()
+        super().__init__(Limits(1024, 4, blocks=64), depth=512, step=1e-3)
+
+    def submit(self, batch):
+        super().submit(batch)
+        self.ends.append(max([time.perf_counter(), *list(self.ends)[-1:]]) + self.step)
+
+    def ready(self):
+        return time.perf_counter() >= self.ends[0]
+
+    def wait(self):
+        time.sleep(max(0, self.ends[0] - time.perf_counter()))
+
+    def collect(self):
+        self.ends.popleft()
+        return super().collect()
+
+
+@pytest.fixture
+def loop():
+    with closing(Loop(ClockedExecutor())) as loop:
+        yield loop
+
+
+def started(loop, limit):
+    loop.submit(sequence := Sequence(text(5), SamplingParams(), limit))
+    loop.wait_for_a_step()
+    return sequence
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+@linux
+def test_a_sequence_finishes_while_nobody_drives_the_loop(loop):
+    sequence = started(loop, 100)
+    assert eventually(lambda: sequence.finished)
+    assert eventually(
+        lambda: not any(isinstance(c, stalls.BeforeCollections) for c in gc.callbacks)
+    )
+
+
+@linux
+def test_closing_ends_the_thread():
+    before = set(threading.enumerate())
+    with closing(Loop(ClockedExecutor())) as loop:
+        started(loop, 500)
+    assert eventually(lambda: set(threading.enumerate()) <= before)
+
+
+def test_the_queue_is_filled_before_a_full_collection(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "other")  # so that no thread steps in
+    monkeypatch.setattr(sys, "getallocatedblocks", lambda: 10**6)  # a collection of 0.1 s
+    with closing(Loop(executor := ClockedExecutor())) as loop:
+        started(loop, 500)
+        gc.collect(1)
+        assert len(executor.ends) < 100
+        gc.collect()
+        assert len(executor.ends) > 150
+
+
+def test_the_queue_deepens_after_a_late_wake_and_then_shortens(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(stalls, "perf_counter", lambda: now[0])
+    lateness = stalls.Lateness()
+    lateness.note(0.0002)
+    assert lateness.queue_seconds == stalls.SHORTEST_QUEUE
+    lateness.note(0.005)
+    lateness.note(0.001)
+    assert lateness.queue_seconds == pytest.approx(0.02)
+    lateness.note(9)
+    assert lateness.queue_seconds == stalls.LONGEST_QUEUE
+    now[0] = 10
+    assert lateness.queue_seconds == stalls.SHORTEST_QUEUE
+
+
+def test_a_driver_that_wakes_late_deepens_the_queue(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "other")
+    with closing(Loop(executor := ClockedExecutor())) as loop:
+        monkeypatch.setattr(executor, "wait", lambda: time.sleep(0.02))
+        monkeypatch.setattr(executor, "step", 5e-3)
+        started(loop, 500)
+        before = len(executor.batches)
+        loop.wait_for_a_step()
+        assert len(executor.batches) - before > 5
+
+
+def test_tokens_leave_nothing_for_a_full_collection_to_visit(tiny):
+    stream = tiny.stream([5], max_new_tokens=550, logprobs=2)
+    counts = []
+    for index, _ in enumerate(stream):
+        if index in (20, 520):
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+    assert np.diff(counts)[0] < 100

@@ -78,6 +78,8 @@ def run(model: Model, arguments: argparse.Namespace, report: Report) -> None:
             if "ITL p99" in row and "ITL p99" in quiet:
                 row["p99 / quiet"] = row["ITL p99"] / quiet["ITL p99"]
             report.add(BESIDE, named | {"beside": kind} | row | {"they got": bad.receive()})
+            if kind != kinds[-1]:  # a stall must not reach into the next row
+                pool.streams(Traffic(kind, [16], [8], requests=1), 1, seconds=10)
 
 
 def main() -> None:

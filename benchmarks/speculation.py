@@ -83,7 +83,11 @@ def main() -> None:
         for pair in arguments.models:
             model, *drafts = map(command.model, pair.split("="))
             proposals, source = (drafts[0].name, drafts[0].source) if drafts else ("ngram", "ngram")
-            settings = model.settings | {"max_context": CONTEXT, "reuse_cache": False}
+            settings = model.settings | {
+                "max_context": CONTEXT,
+                "max_batch": 1,
+                "reuse_cache": False,
+            }
             chats = read_conventions(model.source, Path(model.source)).chat_template is not None
             with (
                 Generator(model.source, model.device, **settings) as plain,

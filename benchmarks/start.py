@@ -41,10 +41,11 @@ def main() -> None:
     command.add("--keep", action="store_true", help="leave what was built to the other benchmarks")
     with command.run() as (arguments, report):
         for model in map(command.model, arguments.models):
-            if arguments.keep and default_folder(model.source, **model.settings).exists():
+            ours = model.settings if arguments.dtype else {}
+            if arguments.keep and default_folder(model.source, **ours).exists():
                 command.parser.error(f"{model.name} has an engine, so --keep gives no first start")
             for peer, python in command.peers().items():
-                settings = arguments.vllm_settings if peer == "vllm" else model.settings
+                settings = arguments.vllm_settings if peer == "vllm" else ours
                 with tempfile.TemporaryDirectory() as scratch:
                     caches = CACHES if arguments.keep and peer != "baseline" else CACHES + KEPT
                     empty = python._replace(variables={n: f"{scratch}/{n}" for n in caches})

@@ -17,7 +17,7 @@ from harness.checkpoints import write_random_checkpoint
 from harness.report import Report, Table
 from harness.steps import Case, Outcome
 from harness.traffic import Outcome as Answer
-from harness.traffic import highest_rate
+from harness.traffic import highest_rate, summarize
 from harness.worker import Python, Worker
 
 ROOT = Path(__file__).parents[1]
@@ -71,8 +71,8 @@ def test_jitter_runs_every_condition_and_all_peers_agree(run, bigcode, tmp_path)
 
 
 def test_a_peer_that_fails_costs_only_its_own_rows(run, llama):
-    choices = f"--peers by-hand trtgen --gaps 5 --conditions quiet quota --quota {os.cpu_count()}"
-    loading, quiet, quota = run("jitter", llama, choices)
+    choices = "--peers trtgen-on-export trtgen --gaps 5 --conditions quiet quota --quota"
+    loading, quiet, quota = run("jitter", llama, f"{choices} {os.cpu_count()}")
     assert "GPT-2 and GPTBigCode models only" in loading["error"] and quiet["count"] == 5
     assert "needs a host with more" in quota["error"]
 
@@ -80,15 +80,22 @@ def test_a_peer_that_fails_costs_only_its_own_rows(run, llama):
 def test_speed_runs_small_and_all_peers_agree(run, llama):
     rows = run("speed", llama, f"--cases 1@60 3@1100 1@9000 --seconds 0 --baseline {ROOT}")
     assert {(row["batch"], row["position"]) for row in rows} == {(1, 60), (3, 550)}
-    assert len(rows) == 2 * len(speed.PEERS) - 1 and all(row["step"] > 0 for row in rows)
-    for row in (row for row in rows if row["peer"] not in ("transformers", "floor")):
+    assert sum(row.get("step", 0) > 0 for row in rows) == 2 * len(speed.PEERS) - 1
+    checked = [row for row in rows if "step" not in row]
+    assert len(checked) == 11
+    for row in checked:
         assert row["logit error"] < (0.1 if row["peer"] == "trtgen-int8" else 1e-3)
 
 
-def test_speed_reports_no_time_for_wrong_logits():
+def test_speed_does_not_count_the_time_of_wrong_logits():
     right, wrong = (Outcome([1.0], x) for x in np.random.default_rng(0).normal(size=(2, 500)))
-    assert speed.summarize("trtgen", Case(1, 60), right, right)["step"] == 1000
-    assert list(speed.summarize("trtgen", Case(1, 60), wrong, right)) == ["error"]
+    assert speed.verdict("trtgen", right, right) == {"logit error": 0}
+    assert "does not count" in speed.verdict("trtgen", wrong, right)["error"]
+
+
+def test_a_stall_counts_when_the_client_leaves_during_it():
+    stalled = Answer(0, ended=3, times=[0.5, 0.75, 1], endings=["cancelled"])
+    assert summarize([stalled])["ITL max"] == 2000
 
 
 def test_the_prompts_of_a_batch_share_no_block(llama):
@@ -110,7 +117,7 @@ def test_what_runs_beside_vllm_needs_no_trtgen():
 
 
 def test_start_times_a_first_and_a_later_load(run, llama):
-    first, later = run("start", llama, "")
+    first, later = run("start", llama, "--dtype float32")
     assert (first["start"], later["start"]) == ("first", "later")
     assert first["seconds"] > 0 and later["host MiB"] > 20
 

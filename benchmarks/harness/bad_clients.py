@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import socket
+import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 from itertools import islice
@@ -17,6 +18,7 @@ from harness.traffic import Request, Traffic, clients
 
 BODY_BYTES = 2**21 - 4096  # just within the server's limit
 MOST_REQUESTS = 40  # for each client
+HEAD_START = 0.1  # the share of the time in which the well-behaved streams get going
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HEAD = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
 
@@ -63,6 +65,8 @@ class BadClients(Clients):
 
     def burden(self, seconds: float) -> str:
         """Returns how the server answered them."""
+        time.sleep(seconds * HEAD_START)
+        seconds *= 1 - HEAD_START
         answers = self.run((self._silent if self.kind in SILENT else self._posting)(seconds))
         return ", ".join(f"{answer} x{count}" for answer, count in Counter(answers).items())
 

@@ -44,13 +44,15 @@ class Clients:
         gc.disable()  # a client's own pauses would count as the server's
 
     async def send(self, request: Request) -> AsyncGenerator[tuple[None, str | None], None]:
-        async with self.session.post("/v1/completions", json=body_of(request)) as response:
-            if response.status != 200:
-                raise Refused
-            async for line in response.content:
-                if line.startswith(b"data: {"):
-                    choices = json.loads(line[6:]).get("choices")
-                    yield None, choices[0]["finish_reason"] if choices else "error"
+        try:
+            async with self.session.post("/v1/completions", json=body_of(request)) as response:
+                response.raise_for_status()
+                async for line in response.content:
+                    if line.startswith(b"data: {"):
+                        choices = json.loads(line[6:]).get("choices")
+                        yield None, choices[0]["finish_reason"] if choices else "error"
+        except aiohttp.ClientError as error:
+            raise Refused from error
 
     def streams(self, traffic: Traffic, count: int, seconds: float) -> list[Outcome]:
         return self.run(clients(self.send, traffic.generate(), count, seconds))

@@ -109,8 +109,9 @@ async def poisson(send: Send, traffic: Traffic, rate: float, seconds: float) -> 
 
 def summarize(outcomes: list[Outcome]) -> Row:
     """In ms, over the pooled raw gaps. A request without a token counts with the time it waited."""
-    taken = [outcome for outcome in outcomes if outcome.endings != ["refused"]]
-    row: Row = {"requests": len(outcomes), "refused": len(outcomes) - len(taken) or None}
+    taken = [o for o in outcomes if o.times or o.endings != ["refused"]]
+    failed = sum(o.endings in (["refused"], ["error"]) for o in outcomes)
+    row: Row = {"requests": len(outcomes), "failed": failed or None}
     if not any(outcome.times for outcome in taken):
         return row | {"error": f"None of {len(outcomes)} requests got a token."}
     seconds = max(o.ended for o in taken) - min(o.sent for o in taken)
@@ -118,8 +119,9 @@ def summarize(outcomes: list[Outcome]) -> Row:
     firsts = [((o.times or [o.ended])[0] - o.sent) * 1e3 for o in taken]
     row |= zip(("TTFT p50", "TTFT p99"), np.percentile(firsts, [50, 99]).tolist(), strict=True)
     if len(gaps := np.concatenate([np.diff(o.times) for o in taken]) * 1e3):
-        names = "ITL p50", "ITL p99", "ITL max"
-        row |= zip(names, np.percentile(gaps, [50, 99, 100]).tolist(), strict=True)
+        row |= zip(("ITL p50", "ITL p99"), np.percentile(gaps, [50, 99]).tolist(), strict=True)
+        stalls = (o.ended - o.times[-1] for o in taken if o.times)  # that the client left in
+        row["ITL max"] = max(float(gaps.max()), max(stalls) * 1e3)
     return row
 
 
@@ -136,7 +138,7 @@ def highest_rate(
         rate, traffic = math.sqrt(low * high), Traffic(f"{name} {index}", prompts, range(32, 129))
         probes.append(row := {"rate": rate} | summarize(send_at(traffic, rate)))
         steady = row.get("ITL p99", math.inf) < 3 * lone["ITL p50"]
-        if steady and row["TTFT p99"] < 500 and not row["refused"]:
+        if steady and row["TTFT p99"] < 500 and not row["failed"]:
             low, best = rate, row
         else:
             high = rate

@@ -4,6 +4,7 @@ import os
 import pkgutil
 import subprocess
 import sys
+import time
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
@@ -106,7 +107,13 @@ def kill_tree(child: subprocess.Popen[bytes]) -> None:
         with suppress(psutil.Error):
             process.kill()
     child.wait()
-    psutil.wait_procs(tree[1:], timeout=3)
+    end = time.monotonic() + 10
+    for process in tree[1:]:  # these are not ours to wait for, so they may stay as zombies
+        with suppress(psutil.Error):
+            while time.monotonic() < end and (
+                process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+            ):
+                time.sleep(0.01)
 
 
 def serve(descriptor: int) -> None:

@@ -16,7 +16,6 @@ Tokens = AsyncGenerator[tuple[int, str | None], None]
 
 ENGINES = {"trtgen": "peers.engines:Trtgen", "vllm": "peers.engines:Vllm"}
 VLLM_CONTEXT = 32768  # a longer one would only cost it time
-VLLM_EXTRAS = "flashinfer", "deep_gemm"
 
 
 class Trtgen:
@@ -76,7 +75,7 @@ class Vllm:
         return {
             "settings": " ".join(f"{name}={getattr(scheduler, name)}" for name in names),
             "version": __version__,
-            "without": ", ".join(name for name in VLLM_EXTRAS if not find_spec(name)) or None,
+            "without": None if find_spec("flashinfer") else "FlashInfer",
         }
 
     async def send(self, request: Request) -> Tokens:

@@ -11,6 +11,8 @@ from trtgen import Generator
 from harness.models import GREEDY
 from harness.steps import FED, STEPS, Case, Outcome, Setup
 
+SPARE_TOKENS = 128  # in the KV cache, for each sequence
+
 
 class Trtgen:
     """With default settings, but for a KV cache that holds every case."""
@@ -19,10 +21,11 @@ class Trtgen:
 
     def __init__(self, setup: Setup) -> None:
         self.setup, model = setup, setup.model
-        tokens = max(model.positions, *(case.batch * setup.window(case) for case in setup.cases))
-        memory = 2 * tokens * model.token_bytes
-        settings = model.settings | {"quantize": self.quantize, "kv_cache_memory": memory}
-        self.generator = Generator(model.source, model.device, **settings)
+        context = setup.max_context if self.quantize else None  # both must fit on the GPU
+        needs = (case.batch * (setup.window(case) + SPARE_TOKENS) for case in setup.cases)
+        memory = max((context or model.positions) + SPARE_TOKENS, *needs) * model.token_bytes
+        settings = {"quantize": self.quantize, "max_context": context, "kv_cache_memory": memory}
+        self.generator = Generator(model.source, model.device, **settings, **model.settings)
 
     def run(self, case: Case) -> Outcome:
         """The first call also leaves the prompts in the prefix cache, so later ones are quick."""

@@ -29,6 +29,13 @@ def run_in_child(
     )
 
 
+def start_child(
+    function: Callable[..., None], *arguments: str, **options: Any
+) -> "subprocess.Popen[bytes]":
+    """`options` are those of Popen."""
+    return subprocess.Popen([*_command(function), *arguments], env=_environment({}), **options)
+
+
 def failure(child: subprocess.CompletedProcess[bytes]) -> str:
     """Why a child failed."""
     message = child.stderr.decode(errors="replace").strip()[-2000:]

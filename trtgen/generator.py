@@ -1,19 +1,18 @@
 """The public object."""
 
 import asyncio
-import secrets
 import time
 import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from collections.abc import Generator as Stream
 from contextlib import aclosing
-from dataclasses import replace
 from numbers import Real
 from typing import Any, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.core.inputs import InputProcessor, ModelInfo
 from trtgen.core.loop import Loop
 from trtgen.core.output_queue import OutputQueue, not_finite
 from trtgen.core.sequence import Sequence as Request
@@ -27,7 +26,7 @@ from trtgen.loading import Loader
 from trtgen.outputs import Chunk, Result
 from trtgen.reporting import traced
 from trtgen.sampling_params import GivenParams, SamplingParams
-from trtgen.text.tokenizer import Messages, Prompt, Tokenizer, is_batch
+from trtgen.text.tokenizer import Messages, Prompt, is_batch
 
 
 class Generator:
@@ -79,8 +78,9 @@ class Generator:
         self._finalizer = weakref.finalize(self._streams, self._loop.close)
         self.device, self._vocabulary = executor.device, executor.vocabulary
         self.max_context, self.max_batch = executor.limits.max_context, executor.limits.max_batch
-        self._tokenizer = Tokenizer(conventions, self._vocabulary, self.max_context)
-        self._defaults = self._tokenizer.generation
+        model = ModelInfo(conventions, self._vocabulary, self.max_context, self.max_batch)
+        self._inputs = InputProcessor(model)
+        self._tokenizer = self._inputs.tokenizer
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a str is a sequence of str
@@ -182,16 +182,13 @@ class Generator:
     ) -> list[OutputQueue]:
         started = time.perf_counter()
         self._loop.check_open()
-        options = SamplingParams.resolve(given, self._defaults, self._vocabulary)
-        stop_ids = options.stop_token_ids | self._tokenizer.special_ids(options.stop)
-        queues, seeded = [], given.get("seed") is not None
-        for tokens in [self.encode(prompt)] if streamed else self._tokenizer.encode_all(prompt):
-            seed = options.seed if seeded else secrets.randbits(64)
-            limit = min(options.max_new_tokens, self.max_context - len(tokens))
-            own = replace(options, seed=seed, stop_token_ids=stop_ids)
-            request = Request(tokens, own, limit, streamed, seeded and own.temperature > 0)
-            queues.append(OutputQueue(request, self._tokenizer, started))
-        return queues
+        inputs = self._inputs.process(prompt, given, streamed)
+        return [OutputQueue(each.sequence(), self._tokenizer, started) for each in inputs]
+
+
+def core_of(generator: Generator) -> tuple[Loop, ModelInfo]:
+    """For the server, which makes the inputs and reads the outputs in other processes."""
+    return generator._loop, generator._inputs.model
 
 
 def _results(prompt: Prompt, queues: list[OutputQueue]) -> Result | list[Result]:

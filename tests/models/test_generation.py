@@ -40,7 +40,7 @@ def test_the_tokens_of_transformers(fields, greedy, tiny, model, monkeypatch, ca
     stored = {"max_new_tokens": 8, "pad_token_id": 0} | fields(greedy)
     expected = model.generate(torch.tensor([PROMPT]), GenerationConfig(**stored))[0, 3:].tolist()
     generation = json.loads(json.dumps(read_generation([{}, stored]), allow_nan=False))
-    monkeypatch.setattr(tiny, "_defaults", generation)
+    monkeypatch.setattr(tiny._tokenizer, "generation", generation)
     assert tiny.generate(PROMPT).token_ids == expected
     assert "does not apply" not in caplog.text
 

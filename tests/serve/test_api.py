@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.checkpoints import ABC, HI, HI_NEXT, NUM
-from trtgen.serve.handler import MAX_BODY
+from trtgen.serve.settings import MAX_BODY
 
 GREEDY = {"model": "model", "temperature": 0}
 

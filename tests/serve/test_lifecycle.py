@@ -1,6 +1,5 @@
-"""Queues, disconnects, signals and a failing device."""
+"""Signals, and parts that die."""
 
-import json
 import socket
 import subprocess
 import sys
@@ -13,72 +12,30 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from tests.serve.conftest import KEY, eventually, serving
-
-REQUEST = {"model": "model", "prompt": [5], "max_tokens": 590, "extra_body": {"ignore_eos": True}}
-
-# The real command, but its steps wait while the file `hold` exists, and fail once `fail` does.
-STEERED = """
-import pathlib, sys, time
-import trtgen.cli
-from trtgen import DeviceError
-from trtgen.core.loop import Loop
-
-folder, advance = pathlib.Path(sys.argv.pop(1)), Loop._advance
-
-def steered(self, wait=True):
-    time.sleep(0.002)
-    if (folder / "fail").exists():
-        raise DeviceError("It fell off the bus.")
-    elif (folder / "hold").exists():
-        return
-    advance(self, wait)
-
-Loop._advance = steered
-trtgen.cli.main()
-"""
+from tests.serve.conftest import REQUEST, eventually, post, running, serving
 
 
-@pytest.fixture
-def small(tiny_engine, device, tmp_path):
-    """It has room for three running choices and two that wait."""
-    program = "-c", STEERED, tmp_path
-    with serving(tiny_engine, device, tmp_path, "--max-queue", "2", program=program) as server:
-        yield server
+def test_sigterm_lets_running_requests_finish(tiny_engine, device, tmp_path):
+    with serving(tiny_engine, device, tmp_path, limits={}) as server:
+        next(stream := server.client().completions.create(stream=True, **REQUEST))
+        for process in [server.process, *(children := server.children())]:  # as systemd does
+            process.terminate()
+        assert [chunk.choices[0].finish_reason for chunk in stream] == [None] * 588 + ["length"]
+        assert server.process.wait(60) == 0
+        eventually(lambda: not running(children))
 
 
-def test_a_full_queue_refuses_and_disconnects_free_it(small, tmp_path):
-    client, address = small.client(), urlsplit(small.url)
-    next(stream := client.completions.create(stream=True, **REQUEST))
-    (tmp_path / "hold").touch()
-    waiting = []
-    for streamed in (True, False):
-        body = json.dumps({"model": "model", "prompt": [5], "n": 2, "stream": streamed})
-        head = f"Authorization: Bearer {KEY}\r\nContent-Type: application/json\r\nHost: a\r\n"
-        waiting.append(socket.create_connection((address.hostname, address.port)))
-        request = f"POST /v1/completions HTTP/1.1\r\n{head}Content-Length: {len(body)}\r\n\r\n"
-        waiting[-1].sendall((request + body).encode())
-    eventually(lambda: small.metric("open_choices") == 5)
-    with pytest.raises(openai.RateLimitError, match="queue is full"):
-        client.completions.create(**REQUEST)
-    with pytest.raises(openai.BadRequestError, match="at most 5"):
-        client.completions.create(n=6, **REQUEST)
-
-    for connection in (stream, *waiting):
-        connection.close()
-    eventually(lambda: small.metric("requests_total", ending="cancelled") == 3)
-    (tmp_path / "hold").unlink()
-    assert (
-        client.completions.create(n=5, **REQUEST | {"max_tokens": 2}).usage.completion_tokens == 10
-    )
-    assert small.metric("open_choices") == 0 and "Traceback" not in small.log.read_text()
-
-
-def test_sigterm_lets_running_requests_finish(small):
-    next(stream := small.client().completions.create(stream=True, **REQUEST))
-    small.process.terminate()
-    assert [chunk.choices[0].finish_reason for chunk in stream] == [None] * 588 + ["length"]
-    assert small.process.wait(60) == 0
+def test_no_process_outlives_a_front_end_that_is_killed(chat_engine, tmp_path):
+    with serving(chat_engine, "cpu", tmp_path, limits={"WORK_SECONDS": 3}) as server:
+        next(stream := server.client().completions.create(stream=True, **REQUEST))
+        children, workers = server.children(), server.workers()
+        before = sum(worker.cpu_times().user for worker in workers)
+        messages = [{"role": "user", "content": "power"}]
+        with stream, server.connect(post("chat/completions", messages=messages)):
+            eventually(lambda: sum(worker.cpu_times().user for worker in workers) > before + 0.3)
+            server.process.kill()
+        assert len(children) >= 4
+        eventually(lambda: not running(children), 30)
 
 
 def test_an_idle_connection_stays_open_and_does_not_delay_shutdown(tiny_engine, tmp_path):
@@ -96,30 +53,44 @@ def test_an_idle_connection_stays_open_and_does_not_delay_shutdown(tiny_engine, 
         assert server.process.wait(60) == 0
 
 
-def test_after_a_fatal_error_every_request_ends_and_health_fails(small, tmp_path):
-    client = small.client()
-    next(stream := client.completions.create(stream=True, **REQUEST))
-    (tmp_path / "hold").touch()
-    with ThreadPoolExecutor(4) as pool:
-        others = [pool.submit(client.completions.create, stream=n < 2, **REQUEST) for n in range(4)]
-        eventually(lambda: small.metric("open_choices") == 5)
-        assert small.fetch("/health")[0] == 200
-        (tmp_path / "fail").touch()
-        with pytest.raises(openai.APIError, match=r"bus|ILLEGAL_ADDRESS"):
-            list(stream)
-        for other in others:
-            with pytest.raises(openai.APIError, match=r"bus|ILLEGAL_ADDRESS"):
-                list(other.result())
-    assert small.fetch("/health")[0] == 503
-    with pytest.raises(openai.InternalServerError, match="must be restarted"):
-        client.completions.create(**REQUEST)
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda server: server.log.with_name("fail").touch(), "fell off the bus"),
+        (lambda server: server.loop().kill(), "process that runs the model died"),
+        (lambda server: server.loop().suspend(), "not finished a step in 4 seconds"),
+    ],
+    ids=["device", "killed", "stuck"],
+)
+def test_when_the_loop_fails_every_request_ends_and_health_says_why(
+    fault, words, tiny_engine, tmp_path
+):
+    with serving(tiny_engine, "cpu", tmp_path, limits={"STEP_SECONDS": 4}) as server:
+        create, loop = server.client().completions.create, server.loop()
+        next(stream := create(stream=True, **REQUEST))
+        with ThreadPoolExecutor(4) as pool, server.steering("hold"):
+            others = [pool.submit(create, stream=n < 2, **REQUEST) for n in range(4)]
+            eventually(lambda: server.metric("open_choices") == 5)
+            assert server.fetch("/health")[0] == 200
+            fault(server)
+            with pytest.raises(openai.APIError, match=words):
+                list(stream)
+            for other in others:
+                with pytest.raises(openai.APIError, match=words):
+                    list(other.result())
+        status, text = server.fetch("/health")
+        assert status == 503 and words in text
+        with pytest.raises(openai.InternalServerError, match="must be restarted"):
+            create(**REQUEST)
+        eventually(lambda: not running([loop]))
 
 
-def test_a_taken_port_or_an_empty_key_is_refused_before_loading():
+def test_what_keeps_the_server_from_starting_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for options, words in [
             (("--port", str(taken.getsockname()[1])), "Cannot listen on 127.0.0.1"),
             (("--api-key", ""), "The API key is empty"),
+            (("--port", "0", "--device", "tpu"), "device must be"),  # found by the loop's process
         ]:
             command = sys.executable, "-m", "trtgen", "serve", "no-such-engine", *options
             done = subprocess.run(command, capture_output=True, text=True)

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.serve.conftest import KEY, Server, eventually
+from tests.serve.conftest import KEY, Server, eventually, running
 
 REQUEST = {"model": "model", "prompt": [5], "temperature": 0, "extra_body": {"ignore_eos": True}}
 
@@ -87,7 +87,7 @@ def test_a_replica_that_dies_under_load_hangs_nothing_and_is_replaced(cluster):
     with pytest.raises(openai.AuthenticationError):
         cluster.client("wrong").models.list()
 
-    victim = replicas(cluster)[0]
+    orphans = (victim := replicas(cluster)[0]).children()
     with ThreadPoolExecutor(10) as pool:
         try:
             for _ in range(10):
@@ -97,6 +97,7 @@ def test_a_replica_that_dies_under_load_hangs_nothing_and_is_replaced(cluster):
             eventually(lambda: "error" in endings)
         finally:
             stop.set()
+    assert len(orphans) >= 4 and eventually(lambda: not running(orphans))
     assert set(endings) == {"length", "error"}
     assert [count(3) for _ in range(10)] == [3] * 10
     eventually(lambda: len(replicas(cluster)) == 2 and victim not in replicas(cluster), 300)

@@ -10,7 +10,7 @@ import pytest
 from tests.checkpoints import random_tokens
 from tests.serve.conftest import serving
 from trtgen.kernels.span import BLOCK_SIZE
-from trtgen.serve.settings import for_serving
+from trtgen.serve.loop_process import for_serving
 
 SHARED = 4 * BLOCK_SIZE
 OTHERS = {
@@ -32,8 +32,10 @@ def cached(server, address="127.0.0.1", headers=(), **fields):
     headers = {"Content-Type": "application/json", "Authorization": "Bearer one", **dict(headers)}
     with closing(HTTPConnection(urlsplit(server.url).netloc, source_address=(address, 0))) as http:
         http.request("POST", "/v1/completions", json.dumps(body), headers)
-        assert (response := http.getresponse()).status == 200 and response.read()
-    return server.metric("tokens_total", kind="cached") - before
+        details = json.load(http.getresponse())["usage"]["prompt_tokens_details"]
+    found = server.metric("tokens_total", kind="cached") - before
+    assert details["cached_tokens"] == (0 if "n" in fields else found)  # of the first choice
+    return found
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,7 @@ def test_who_shares_a_prefix(options, sharing, tiny_engine, tmp_path):
         found = {name: cached(server, **other) for name, other in OTHERS.items()}
         assert found == {name: SHARED * (name in sharing) for name in OTHERS}
         assert cached(server, n=3, cache_salt="b") == 2 * SHARED
-        assert cached(server, n=3, cache_salt="c", seed=1, max_tokens=8) == 2 * SHARED
+        assert cached(server, n=3, cache_salt="c", seed=1) == 2 * SHARED
 
 
 def test_only_a_gpu_gives_most_of_its_memory(device):

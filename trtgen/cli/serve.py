@@ -6,7 +6,6 @@ from typer import Option
 
 from trtgen.cli.flags import LoadSettings, Model
 from trtgen.errors import TrtgenError
-from trtgen.generator import Generator
 from trtgen.serve import settings as serving
 
 
@@ -40,12 +39,6 @@ def serve(
     except ImportError as error:
         raise TrtgenError(f"{error}. Run: pip install 'trtgen[serve]'") from error
     key = serving.api_key(api_key)
-    with (
-        server.reserve(host, port) as listener,
-        Generator(
-            engine, gap_budget=gap_budget, reuse_cache=reuse_cache, **serving.for_serving(settings)
-        ) as generator,
-    ):
-        server.run(
-            service.Service(generator, name or engine, max_queue, cache_scope), listener, key
-        )
+    arguments = {"engine": engine, "gap_budget": gap_budget, "reuse_cache": reuse_cache, **settings}
+    with server.reserve(host, port) as listener:
+        server.run(service.Service(arguments, name, max_queue, cache_scope), listener, key)

@@ -6,7 +6,25 @@ from concurrent.futures import ThreadPoolExecutor
 
 from trtgen.core.loop import Loop
 
-Waiters = dict[asyncio.Future[None], Callable[[], bool]]
+
+class Waiters(dict[asyncio.Future[None], Callable[[], bool]]):
+    """The tasks of one event loop that wait, each with its condition."""
+
+    def until(self, ready: Callable[[], bool]) -> asyncio.Future[None]:
+        self[future := asyncio.get_running_loop().create_future()] = ready
+        return future
+
+    def wake(self) -> None:
+        for future in [f for f, ready in self.items() if f.done() or ready()]:
+            del self[future]
+            if not future.done():
+                future.set_result(None)
+
+    def fail(self, error: Exception) -> None:
+        for future in self:
+            if not future.done():
+                future.set_exception(error)
+        self.clear()
 
 
 class AsyncLoop:
@@ -23,10 +41,8 @@ class AsyncLoop:
     async def wait_until(self, ready: Callable[[], bool]) -> None:
         events = asyncio.get_running_loop()
         if events not in self._drivers or self._drivers[events][1].done():
-            self._drivers[events] = {}, events.create_task(self._run(events))
-        future = events.create_future()
-        self._drivers[events][0][future] = ready
-        await future
+            self._drivers[events] = Waiters(), events.create_task(self._run(events))
+        await self._drivers[events][0].until(ready)
 
     async def _run(self, events: asyncio.AbstractEventLoop) -> None:
         waiters, _ = self._drivers[events]
@@ -36,15 +52,10 @@ class AsyncLoop:
                     self._loop.poll()
                 else:
                     await events.run_in_executor(self._threads, self._loop.wait_for_a_step)
-                for future in [f for f, ready in waiters.items() if f.done() or ready()]:
-                    del waiters[future]
-                    if not future.done():
-                        future.set_result(None)
+                waiters.wake()
                 await asyncio.sleep(0)  # those who were woken run, and most then wait again
         except Exception as error:
-            for future in waiters:
-                if not future.done():
-                    future.set_exception(error)
+            waiters.fail(error)
         finally:
             del self._drivers[events]
             for future in waiters:

@@ -4,10 +4,13 @@ from itertools import pairwise
 
 from trtgen.core.sequence import Sequence
 from trtgen.errors import TrtgenError
+from trtgen.kernels.sampling.sampler import Sample
 from trtgen.outputs import Chunk, FinishReason, Result, Timings
 from trtgen.reporting import traced
 from trtgen.text.stream import StopStrings
 from trtgen.text.tokenizer import Tokenizer
+
+FORGOTTEN = Sample(0, 0.0), 0.0
 
 
 class OutputQueue:
@@ -23,6 +26,10 @@ class OutputQueue:
     @property
     def finished(self) -> bool:
         return bool(self.finish_reason or self.error)
+
+    @property
+    def text(self) -> str:
+        return "".join(self._texts)
 
     def ready(self) -> bool:
         return len(self._texts) < len(self._samples) and not self.finished
@@ -54,6 +61,12 @@ class OutputQueue:
             sample.top_logprobs,
         )
 
+    def take(self) -> Chunk:
+        """`read`, keeping only the text. Neither `result` nor a Loop can use the sequence then."""
+        chunk = self.read()
+        self._samples[len(self._texts) - 1] = FORGOTTEN
+        return chunk
+
     def catch_up(self) -> None:
         """Read all that has arrived. An error is kept, so that it stops no other request."""
         try:
@@ -76,7 +89,7 @@ class OutputQueue:
         )
         wanted = sequence.params.logprobs is not None
         return Result(
-            text="".join(self._texts),
+            text=self.text,
             token_ids=[sample.token for sample in samples],
             finish_reason=self.finish_reason,
             prompt_tokens=len(sequence.prompt),

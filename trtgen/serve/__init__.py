@@ -1,1 +1,5 @@
-"""An HTTP server with OpenAI's API, on a Generator's public methods."""
+"""An HTTP server with OpenAI's API, in three kinds of process.
+
+The front end speaks HTTP and turns samples into events (`handler`). Workers turn bodies into inputs
+(`intake`). One process has the device and runs the loop (`loop_process`).
+"""

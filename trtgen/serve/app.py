@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from trtgen.serve.errors import ApiError
+from trtgen.serve.errors import ApiError, check_model
 from trtgen.serve.handler import RequestHandler
 from trtgen.serve.requests import ChatRequest, CompletionRequest
 from trtgen.serve.responses import ChatResponse, CompletionResponse, Json
@@ -44,7 +44,7 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
 
     @guarded.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Json:
-        service.check_model(name)
+        check_model(name, service.name)
         return model
 
     @guarded.get("/metrics")

@@ -2,10 +2,11 @@
 
 from typing import Any, Self
 
-from fastapi.responses import JSONResponse
 from pydantic import ValidationError
+from starlette.responses import JSONResponse
 
 from trtgen.errors import PromptTooLong, TrtgenError
+from trtgen.reporting import log
 
 KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -17,6 +18,9 @@ class ApiError(TrtgenError):
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.status, str(self), self.param, self.code)
+
     @classmethod
     def of(cls, error: BaseException) -> Self:
         if isinstance(error, cls):
@@ -25,6 +29,7 @@ class ApiError(TrtgenError):
             return cls(400, str(error), code="context_length_exceeded")
         if isinstance(error, TrtgenError):
             return cls(400 if isinstance(error, ValueError) else 500, str(error))
+        log.error("A request failed.", exc_info=error)
         return cls(500, f"The server failed with {type(error).__name__}. Its log has the details.")
 
     def body(self) -> dict[str, Any]:
@@ -36,6 +41,12 @@ class ApiError(TrtgenError):
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status)
+
+
+def check_model(name: str, served: str) -> None:
+    if name != served:
+        message = f"There is no model {name!r:.80} here, only {served!r}."
+        raise ApiError(404, message, "model", "model_not_found")
 
 
 def invalid_body(invalid: ValidationError) -> ApiError:

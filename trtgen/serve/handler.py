@@ -2,32 +2,31 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Iterator
 from contextlib import aclosing
-from typing import Any, TypeVar
 
 from fastapi import Request, Response
-from pydantic_core import to_json
+from msgspec.json import encode
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from trtgen.errors import DeviceError, TrtgenError
-from trtgen.reporting import log
-from trtgen.sampling_params import GivenParams
+from trtgen.core.output_queue import OutputQueue
+from trtgen.outputs import Chunk
+from trtgen.serve import settings
 from trtgen.serve.errors import ApiError
+from trtgen.serve.intake import Accepted, Job
+from trtgen.serve.outbox import Holding, Outbox
 from trtgen.serve.requests import RequestBody
-from trtgen.serve.responses import Json, Part, ResponseBody, usage
+from trtgen.serve.responses import Json, ResponseBody, event, usage
 from trtgen.serve.service import Service
-from trtgen.serve.sharing import cache_salt, client_of
+from trtgen.serve.sharing import client_of
 
-T = TypeVar("T")
-
-MAX_BODY, BODY_SECONDS = 2 * 2**20, 30
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+NO_ROOM = Chunk("", 0, 0.0, "length")  # stands for the tokens of a choice that can have none
 
 
 class RequestHandler(Response):
@@ -39,145 +38,152 @@ class RequestHandler(Response):
         super().__init__()
         self._service, self._metrics = service, service.metrics
         self._request_type, self._response_type = request, response
-        self._arrived, self._streaming, self._new_tokens = time.perf_counter(), False, 0
-        self._starting = asyncio.Lock()
-        self._choices: dict[int, Json] = {}  # of a response that is not streamed
+        self._arrived, self._new_tokens, self._ending = time.perf_counter(), 0, "cancelled"
+        self._queues: list[OutputQueue] = []  # by choice
+        self._holding = Holding(service)
+        self._outbox = Outbox(self._holding)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, ending = send, "cancelled"
+        answering = asyncio.create_task(self._answer(Request(scope, receive)))
         try:
-            request = self._request_type.parse(await _body(Request(scope, receive)))
-            self._service.check_model(request.model)
-            client = client_of(Request(scope), self._service.cache_scope)
-            labels = request.prompt_cache_key, request.user
-            request.cache_salt = cache_salt(client, request.cache_salt, *labels)
-            with self._service.admitted(request.choices):
-                last = await _while_connected(self._run(request), receive)
-            ending = "finished"
-        except ClientDisconnect:
-            return
-        except Exception as raised:
-            error = self._noted(raised)
-            ending = "failed" if error.status >= 500 else "refused"
-            last = _event(error.body()) if self._streaming else error.response()
+            await self._outbox.drain(send)
         finally:
-            self._metrics.requests.labels(ending).inc()
-            self._metrics.tokens.labels("completion").inc(self._new_tokens)
-        if isinstance(last, bytes):
-            await send({"type": "http.response.body", "body": last})
-        else:
-            await last(scope, receive, send)
+            answering.cancel()
+            await asyncio.wait([answering])
+            self._holding.release()
 
-    async def _run(self, request: RequestBody) -> bytes | Response:
-        """Returns the end of the stream, or the whole response."""
-        generator, n = self._service.generator, request.n or 1
-        prompts = await asyncio.to_thread(list, map(generator.encode, request.prompts))
-        self._metrics.tokens.labels("prompt").inc(prompt_tokens := sum(map(len, prompts)))
-        response = self._response_type(
-            request.model, bool(request.stream), self._service.token_bytes
-        )
-        if with_usage := bool(request.stream_options and request.stream_options.include_usage):
-            response.head["usage"] = None
-
-        options = request.options(generator.max_context)
-        choice = self._stream if request.stream else self._generate
-        async with asyncio.TaskGroup() as group:
-            for index in range(request.choices):
-                own = options | {"seed": None if request.seed is None else request.seed + index % n}
-                group.create_task(choice(response, index, prompts[index // n], own))
-                await asyncio.sleep(0)  # starting many at once would hold up other streams
-        counts = usage(prompt_tokens, self._new_tokens)
-        if request.stream:
-            closing = _event(response.head | {"choices": []} | counts) if with_usage else b""
-            return closing + b"data: [DONE]\n\n"
-        choices = [self._choices[index] for index in range(request.choices)]
-        return Response(
-            to_json(response.head | {"choices": choices} | counts), media_type="application/json"
-        )
-
-    async def _generate(
-        self, response: ResponseBody, index: int, prompt: list[int], options: GivenParams
-    ) -> None:
-        waited = time.perf_counter() - self._arrived
-        result = await self._service.generator.agenerate(prompt, **options)
-        self._new_tokens += len(result.token_ids)
-        self._metrics.tokens.labels("cached").inc(result.cached_tokens)
-        if result.timings.time_to_first_token is not None:
-            self._metrics.first_tokens.observe(waited + result.timings.time_to_first_token)
-        for gap in result.timings.gaps:
-            self._metrics.gaps.observe(gap)
-        self._choices[index] = response.choice(index, Part.of_result(result))
-
-    async def _stream(
-        self, response: ResponseBody, index: int, prompt: list[int], options: GivenParams
-    ) -> None:
-        before, first = self._arrived, True
-        async with aclosing(self._service.generator.astream(prompt, **options)) as chunks:
-            async for chunk in chunks:
-                now = time.perf_counter()
-                (self._metrics.first_tokens if first else self._metrics.gaps).observe(now - before)
-                before, first = now, False
-                self._new_tokens += 1
-                await self._emit(response, index, Part.of_chunk(chunk))
-        if first:  # there was no room for a token
-            await self._emit(response, index, Part("", "length", None))
-
-    async def _emit(self, response: ResponseBody, index: int, part: Part) -> None:
-        if not self._streaming:
-            async with self._starting:
-                if not self._streaming:
-                    await self._send(
-                        {"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS}
-                    )
-                    self._streaming = True
-        event = _event(response.head | {"choices": [response.choice(index, part)]})
-        await self._send({"type": "http.response.body", "body": event, "more_body": True})
-
-    def _noted(self, error: BaseException) -> ApiError:
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        if isinstance(error, DeviceError) and not self._service.failure:
-            self._service.failure = str(error)
-            log.error(f"The server must be restarted: {error}")
-        elif not isinstance(error, TrtgenError):
-            log.error("A request failed.", exc_info=error)
-        return ApiError.of(error)
-
-
-async def _body(request: Request) -> bytes:
-    # This also keeps web pages out: a browser sends that type only to a server that allows it.
-    if not request.headers.get("content-type", "").lower().startswith("application/json"):
-        raise ApiError(415, "Send the header Content-Type: application/json.")
-    too_large, body = ApiError(413, f"The body is over {MAX_BODY} bytes."), bytearray()
-    if int(request.headers.get("content-length", 0)) > MAX_BODY:
-        raise too_large
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > MAX_BODY:
-                    raise too_large
-    except TimeoutError:
-        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
-    return bytes(body)
-
-
-async def _while_connected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
+    async def _answer(self, http: Request) -> None:
+        watching = None
+        try:
+            body = await self._body(http)
+            watching = asyncio.create_task(_cancel_on_disconnect(http, asyncio.current_task()))
+            client = client_of(http, self._service.cache_scope)
+            self._service.check_room(1)
+            request = await self._service.accept(Job(self._request_type, body, client))
+            del body
+            self._holding.release()
+            await self._respond(request)
+            self._ending = "finished"
+        except ClientDisconnect:
             pass
-        task.cancel()
+        except Exception as raised:
+            self._refuse(ApiError.of(raised))
+        finally:
+            if watching:
+                watching.cancel()
+            self._outbox.close()
+            self._count()
 
-    task, watcher = asyncio.create_task(work), asyncio.create_task(watch())
-    try:
-        return await task
-    except asyncio.CancelledError:
-        if watcher.done():
-            raise ClientDisconnect from None
-        raise
-    finally:
-        watcher.cancel()
+    async def _body(self, http: Request) -> bytes:
+        # This also keeps web pages out: a browser sends that type only to a server that allows it.
+        if not http.headers.get("content-type", "").lower().startswith("application/json"):
+            raise ApiError(415, "Send the header Content-Type: application/json.")
+        _check_size(int(http.headers.get("content-length", 0)))
+        body, seconds = bytearray(), settings.BODY_SECONDS
+        try:
+            async with asyncio.timeout(seconds):
+                async for piece in http.stream():
+                    body += piece
+                    _check_size(len(body))
+                    self._holding.add(len(piece))
+                    self._holding.check()
+        except TimeoutError:
+            raise ApiError(408, f"The body did not arrive within {seconds} seconds.") from None
+        return bytes(body)
+
+    async def _respond(self, request: Accepted) -> None:
+        service, choices = self._service, len(request.inputs)
+        service.check_room(choices)
+        response = self._response_type(service.name, request, service.spellings)
+        self._metrics.tokens.labels("prompt").inc(_prompt_tokens(request))
+        service.open_choices += choices
+        try:
+            await self._generate(request, response)
+        finally:
+            service.open_choices -= choices
+
+        if request.streamed:
+            empty = (index for index, each in enumerate(request.inputs) if not each.limit)
+            self._stream([response.event(index, NO_ROOM) for index in empty])
+            self._stream([response.last_events(self._usage(request))])
+            return
+        before, after = response.around_choices(self._usage(request))
+        pieces: list[bytes | bytearray] = [before]
+        for index, queue in enumerate(self._queues):
+            pieces += response.whole_choice(index, queue.text, queue.finish_reason)
+            await asyncio.sleep(0)
+        self._send_whole(200, [*pieces, after])
+
+    async def _generate(self, request: Accepted, response: ResponseBody) -> None:
+        metrics, holding = self._metrics, self._holding
+        latest = [0.0] * len(request.inputs)  # when each choice had a token
+        async with aclosing(self._service.loop.read(self._open_queues(request))) as reading:
+            async for arrivals in reading:
+                now = time.perf_counter()
+                for index, _ in arrivals:
+                    if latest[index]:
+                        metrics.gaps.observe(now - latest[index])
+                    else:
+                        metrics.first_tokens.observe(now - self._arrived)
+                    latest[index] = now
+                self._new_tokens += len(arrivals)
+                if request.streamed:
+                    self._stream([response.event(index, chunk) for index, chunk in arrivals])
+                else:
+                    holding.add(sum(response.keep(index, chunk) for index, chunk in arrivals))
+                holding.check()
+
+    def _open_queues(self, request: Accepted) -> Iterator[list[OutputQueue]]:
+        """For one prompt at a time, as each choice copies it."""
+        for first in range(0, len(request.inputs), request.n):
+            self._queues += (
+                OutputQueue(each.sequence(), self._service.tokenizer, self._arrived)
+                for each in request.inputs[first : first + request.n]
+            )
+            yield self._queues[first:]
+
+    def _stream(self, events: list[bytes]) -> None:
+        self._outbox.headers = EVENT_HEADERS
+        self._outbox.put(b"".join(events))
+
+    def _send_whole(self, status: int, pieces: list[bytes | bytearray]) -> None:
+        length = b"%d" % sum(map(len, pieces))
+        self._outbox.headers = [(b"content-type", b"application/json"), (b"content-length", length)]
+        self._outbox.status = status
+        self._holding.release()
+        for piece in pieces:
+            self._outbox.put(piece)
+
+    def _refuse(self, error: ApiError) -> None:
+        self._ending = "failed" if error.status >= 500 else "refused"
+        if self._outbox.headers:
+            self._stream([event(error.body())])
+        else:
+            self._send_whole(error.status, [encode(error.body())])
+
+    def _usage(self, request: Accepted) -> Json:
+        cached = sum(queue.sequence.cached_tokens for queue in self._queues[:: request.n])
+        return usage(_prompt_tokens(request), cached, self._new_tokens)
+
+    def _count(self) -> None:
+        self._metrics.requests.labels(self._ending).inc()
+        self._metrics.tokens.labels("completion").inc(self._new_tokens)
+        cached = sum(queue.sequence.cached_tokens for queue in self._queues)
+        self._metrics.tokens.labels("cached").inc(cached)
+        self._queues.clear()
 
 
-def _event(content: Json) -> bytes:
-    return b"data: " + to_json(content) + b"\n\n"
+def _prompt_tokens(request: Accepted) -> int:
+    return sum(len(each.prompt) for each in request.inputs[:: request.n])
+
+
+def _check_size(size: int) -> None:
+    if size > settings.MAX_BODY:
+        raise ApiError(413, f"The body is over {settings.MAX_BODY} bytes.")
+
+
+async def _cancel_on_disconnect(http: Request, task: "asyncio.Task[None] | None") -> None:
+    while (await http.receive())["type"] != "http.disconnect":
+        pass
+    assert task
+    task.cancel()

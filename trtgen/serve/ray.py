@@ -1,13 +1,11 @@
-"""The same API as a Ray Serve application, with a Generator in each replica."""
+"""The same API as a Ray Serve application. Each replica is the front end of a server."""
 
-import gc
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 
 from trtgen.executor.limits import DEFAULT_BATCH
-from trtgen.generator import Generator
 from trtgen.reporting import log
 from trtgen.serve import settings
 from trtgen.serve.app import create_app
@@ -15,26 +13,24 @@ from trtgen.serve.service import Service
 
 
 class Replica:
-    def __init__(
+    async def __init__(  # type: ignore[misc]  # Ray awaits it, in the event loop of the requests
         self,
-        engine: str,
         name: str | None = None,
         max_queue: int = settings.MAX_QUEUE,
         cache_scope: settings.CacheScope = "client",
-        **others: Any,
+        **arguments: Any,
     ) -> None:
         self._key = settings.api_key()
         if not self._key:
             log.warning(settings.NO_KEY)
-        generator = Generator(engine, **settings.for_serving({"device": "cuda"} | others))
-        self._service = Service(generator, name or engine, max_queue, cache_scope)
-        gc.freeze()
+        self._service = Service({"device": "cuda"} | arguments, name, max_queue, cache_scope)
+        await self._service.start()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._service, self._key)
 
     async def check_health(self) -> None:
-        """Ray replaces a replica whose GPU has failed."""
+        """Ray replaces a replica whose loop has failed."""
         self._service.check_health()
 
 

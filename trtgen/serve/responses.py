@@ -1,104 +1,146 @@
-"""Responses in the two formats of OpenAI's API."""
+"""Responses in the two formats of OpenAI's API.
+
+Each token is encoded as it arrives, streamed or not, so that no response takes long at its end.
+"""
 
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
-from trtgen.outputs import Chunk, FinishReason, Result
+from msgspec import Raw
+from msgspec.json import encode
+
+from trtgen.outputs import Chunk, FinishReason
+from trtgen.serve.intake import Accepted
+from trtgen.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
+SLOT = Raw(b"\0")  # where a JSON text is cut open, as it cannot hold this byte
 
-class Part(NamedTuple):
-    """A whole choice, or what one event of a stream adds to it."""
 
-    text: str
-    finish_reason: FinishReason | None
-    scored: list[tuple[int, float, dict[int, float]]] | None  # token, logprob, the best tokens'
+class Spellings(dict[int, tuple[str, Raw]]):
+    """Each token's text, and its bytes as JSON."""
 
-    @classmethod
-    def of_chunk(cls, chunk: Chunk) -> Self:
-        scored = (
-            None
-            if chunk.logprob is None
-            else [(chunk.token_id, chunk.logprob, chunk.top_logprobs or {})]
-        )
-        return cls(chunk.text, chunk.finish_reason, scored)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
 
-    @classmethod
-    def of_result(cls, result: Result) -> Self:
-        if result.logprobs is None or result.top_logprobs is None:
-            return cls(result.text, result.finish_reason, None)
-        scored = zip(result.token_ids, result.logprobs, result.top_logprobs, strict=True)
-        return cls(result.text, result.finish_reason, list(scored))
+    def __missing__(self, token: int) -> tuple[str, Raw]:
+        data = self._tokenizer.token_bytes(token)
+        self[token] = data.decode(errors="replace"), Raw(encode(list(data)))
+        return self[token]
 
 
 class ResponseBody(ABC):
     prefix: str
     objects: tuple[str, str]  # of a whole response, and of an event
+    lists: ClassVar[tuple[str, ...]]  # in `logprobs`, each with an item for every token
+    beside_lists: ClassVar[Json] = {}
 
-    def __init__(self, model: str, streamed: bool, token_bytes: Callable[[int], bytes]) -> None:
-        self.streamed, self.token_bytes = streamed, token_bytes
-        self.head: Json = {
+    def __init__(self, model: str, request: Accepted, spellings: Spellings) -> None:
+        self._request, self._spellings = request, spellings
+        self._head: Json = {
             "id": f"{self.prefix}-{uuid.uuid4().hex}",
-            "object": self.objects[streamed],
+            "object": self.objects[request.streamed],
             "created": int(time.time()),
             "model": model,
         }
-        self.progress = Counter[int]()  # by choice
+        frame = self._head | {"choices": [SLOT]} | ({"usage": None} if request.with_usage else {})
+        self._before, self._after = event(frame).split(bytes(SLOT))
+        self._progress = [0] * len(request.inputs)  # by choice
+        self._scored = request.inputs[0].params.logprobs is not None
+        self._kept = [[bytearray() for _ in self.lists] for _ in request.inputs]
 
-    def choice(self, index: int, part: Part) -> Json:
-        return {"index": index, **self.content(index, part), "finish_reason": part.finish_reason}
+    def event(self, index: int, chunk: Chunk) -> bytes:
+        lists = None if chunk.logprob is None else [[item] for item in self._items(index, chunk)]
+        choice = self._choice(index, chunk.text, chunk.finish_reason, lists)
+        return self._before + encode(choice) + self._after
 
-    def token_text(self, token: int) -> str:
-        return self.token_bytes(token).decode(errors="replace")
+    def last_events(self, usage: Json) -> bytes:
+        counts = event(self._head | {"choices": [], "usage": usage})
+        return counts * self._request.with_usage + b"data: [DONE]\n\n"
+
+    def keep(self, index: int, chunk: Chunk) -> int:
+        """For a response that is not streamed. Returns the bytes that this takes."""
+        size = len(chunk.text)
+        if chunk.logprob is not None:
+            for kept, item in zip(self._kept[index], self._items(index, chunk), strict=True):
+                kept += (encoded := b"," * bool(kept) + encode(item))
+                size += len(encoded)
+        return size
+
+    def whole_choice(
+        self, index: int, text: str, ending: FinishReason | None
+    ) -> Iterator[bytes | bytearray]:
+        lists = [[SLOT]] * len(self.lists) if self._scored else None
+        first, *others = encode(self._choice(index, text, ending, lists)).split(bytes(SLOT))
+        yield b"," * bool(index) + first
+        for pair in zip(self._kept[index], others, strict=False):
+            yield from pair
+
+    def around_choices(self, usage: Json) -> list[bytes]:
+        return encode(self._head | {"choices": [SLOT], "usage": usage}).split(bytes(SLOT))
+
+    def _choice(
+        self, index: int, text: str, ending: FinishReason | None, lists: list[Any] | None
+    ) -> Json:
+        logprobs = lists and dict(zip(self.lists, lists, strict=True)) | self.beside_lists
+        content = self._content(index, text)
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": ending}
 
     @abstractmethod
-    def content(self, index: int, part: Part) -> Json: ...
+    def _content(self, index: int, text: str) -> Json: ...
+
+    @abstractmethod
+    def _items(self, index: int, chunk: Chunk) -> tuple[Any, ...]:
+        """The chunk's item for each of `lists`."""
 
 
 class CompletionResponse(ResponseBody):
     prefix, objects = "cmpl", ("text_completion", "text_completion")
+    lists = "tokens", "token_logprobs", "top_logprobs", "text_offset"
 
-    def content(self, index: int, part: Part) -> Json:
-        if part.scored is None:
-            return {"text": part.text, "logprobs": None}
-        lists: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, best in part.scored:
-            text, top = self.token_text(token), dict[str, float]()
-            for other, value in (best | {token: logprob}).items():  # the best of equal texts stays
-                top.setdefault(self.token_text(other), value)
-            lists["tokens"].append(text)
-            lists["token_logprobs"].append(logprob)
-            lists["top_logprobs"].append(top)
-            lists["text_offset"].append(self.progress[index])
-            self.progress[index] += len(text)
-        return {"text": part.text, "logprobs": lists}
+    def _content(self, index: int, text: str) -> Json:
+        return {"text": text}
+
+    def _items(self, index: int, chunk: Chunk) -> tuple[Any, ...]:
+        (text, _), offset, top = self._spellings[chunk.token_id], self._progress[index], Json()
+        for token, logprob in (chunk.top_logprobs or {}).items():
+            top.setdefault(self._spellings[token][0], logprob)  # the best of equal texts stays
+        top.setdefault(text, chunk.logprob)
+        self._progress[index] += len(text)
+        return text, chunk.logprob, top, offset
 
 
 class ChatResponse(ResponseBody):
     prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    lists = ("content",)
+    beside_lists: ClassVar[Json] = {"refusal": None}
 
-    def content(self, index: int, part: Part) -> Json:
-        role = {} if self.progress[index] else {"role": "assistant", "refusal": None}
-        self.progress[index] += 1
-        content: Json = {"delta" if self.streamed else "message": role | {"content": part.text}}
-        if part.scored is None:
-            return content | {"logprobs": None}
-        entries = [
-            self._entry(token, logprob) | {"top_logprobs": [self._entry(*e) for e in best.items()]}
-            for token, logprob, best in part.scored
-        ]
-        return content | {"logprobs": {"content": entries, "refusal": None}}
+    def _content(self, index: int, text: str) -> Json:
+        role = {} if self._progress[index] else {"role": "assistant", "refusal": None}
+        self._progress[index] += 1
+        return {"delta" if self._request.streamed else "message": role | {"content": text}}
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        encoded = list(self.token_bytes(token))
-        return {"token": self.token_text(token), "logprob": logprob, "bytes": encoded}
+    def _items(self, index: int, chunk: Chunk) -> tuple[Any, ...]:
+        best = [self._entry(*pair) for pair in (chunk.top_logprobs or {}).items()]
+        return (self._entry(chunk.token_id, chunk.logprob) | {"top_logprobs": best},)
+
+    def _entry(self, token: int, logprob: float | None) -> Json:
+        text, data = self._spellings[token]
+        return {"token": text, "logprob": logprob, "bytes": data}
 
 
-def usage(prompt_tokens: int, completion_tokens: int) -> Json:
-    counts = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
-    return {"usage": counts | {"total_tokens": prompt_tokens + completion_tokens}}
+def event(content: Json) -> bytes:
+    return b"data: " + encode(content) + b"\n\n"
+
+
+def usage(prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }

@@ -1,22 +1,21 @@
-"""Serving from this process, with uvicorn."""
+"""Serving with uvicorn."""
 
-import gc
+import asyncio
 import ipaddress
 import os
 import signal
 import socket
+import sys
+from functools import partial
 
 import uvicorn
 
 from trtgen.errors import TrtgenError
 from trtgen.reporting import log
+from trtgen.serve import settings
 from trtgen.serve.app import create_app
+from trtgen.serve.connection import Connection
 from trtgen.serve.service import Service
-from trtgen.serve.settings import NO_KEY
-
-SHUTDOWN_SECONDS = 120
-# Longer than clients keep an idle connection, or their next request is lost as we close it.
-IDLE_SECONDS = 120
 
 
 def reserve(host: str, port: int) -> socket.socket:
@@ -37,22 +36,37 @@ def reserve(host: str, port: int) -> socket.socket:
 
 def run(service: Service, listener: socket.socket, api_key: str | None) -> None:
     """Until SIGTERM or Ctrl-C, after which the requests that are open may finish."""
-    host, port, *_ = listener.getsockname()
-    if not (api_key or ipaddress.ip_address(host).is_loopback):
-        log.warning(NO_KEY)
+    if sys.platform == "linux":  # it allows 1,024 open files unless it is asked
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     config = uvicorn.Config(
         create_app(service, api_key),
-        log_level="warning",
+        http=partial(Connection, service, {}),  # type: ignore[arg-type]
         ws="none",
-        proxy_headers=False,
         lifespan="off",
-        timeout_keep_alive=IDLE_SECONDS,
-        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=settings.IDLE_SECONDS,
+        timeout_graceful_shutdown=settings.SHUTDOWN_SECONDS,
     )
     server = uvicorn.Server(config)
-    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again when it is done
-        signal.signal(number, server.handle_exit)
-    gc.collect()
-    gc.freeze()  # a full collection would stall every stream while it visits all modules
-    log.info(f"Serving {service.name} on http://{f'[{host}]' if ':' in host else host}:{port}")
-    server.run([listener])
+    host, port, *_ = listener.getsockname()
+    if not (api_key or ipaddress.ip_address(host).is_loopback):
+        log.warning(settings.NO_KEY)
+
+    async def serve() -> None:
+        try:
+            await service.start()
+            for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again at its end
+                signal.signal(number, server.handle_exit)
+            address = f"[{host}]" if ":" in host else host
+            log.info(f"Serving {service.name} on http://{address}:{port}")
+            await server.serve([listener])
+        finally:
+            service.close()
+
+    with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+        runner.run(serve())

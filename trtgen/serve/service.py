@@ -1,51 +1,90 @@
-"""What the server's requests share: the generator, the limits and the health."""
+"""What the server's requests share: the other processes, the limits and the health."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
-from typing import get_args
+import asyncio
+import gc
+import pickle
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, get_args
 
-from trtgen.errors import ArgumentError, TrtgenError, whole_number
-from trtgen.generator import Generator
+from trtgen import host
+from trtgen.errors import ArgumentError, whole_number
+from trtgen.reporting import log
+from trtgen.serve import loop_process, settings
+from trtgen.serve.channel import Child
 from trtgen.serve.errors import ApiError
+from trtgen.serve.intake import Accepted, Job
 from trtgen.serve.metrics import Metrics
+from trtgen.serve.remote_loop import RemoteLoop
+from trtgen.serve.responses import Spellings
 from trtgen.serve.settings import CacheScope
+from trtgen.serve.workers import Workers
 
 
 class Service:
+    """`arguments` are Generator's."""
+
     def __init__(
-        self, generator: Generator, name: str, max_queue: int, cache_scope: CacheScope
+        self,
+        arguments: Mapping[str, Any],
+        name: str | None,
+        max_queue: int,
+        cache_scope: CacheScope,
     ) -> None:
         if cache_scope not in get_args(CacheScope):
             raise ArgumentError(f"cache_scope must be client, key or all, not {cache_scope!r:.80}.")
-        self.cache_scope = cache_scope
-        self.generator, self.name, self.metrics = generator, name, Metrics()
-        self.token_bytes = cache(generator.token_bytes)
-        self.failure: str | None = None  # of the device, after which nothing more is served
-        self._capacity = generator.max_batch + whole_number("max_queue", max_queue, 0)
-        self._open = 0
-        self.metrics.choices.set_function(lambda: self._open)
-        with suppress(TrtgenError):  # the first use of a chat template takes seconds
-            generator.encode([{"role": "user", "content": ""}])
+        self.name, self.cache_scope = name or str(arguments["engine"]), cache_scope
+        self._arguments, self._max_queue = arguments, whole_number("max_queue", max_queue, 0)
+        self.metrics = Metrics()
+        self.open_choices = 0  # that have a place
+        self.held = 0  # bytes of bodies and responses
+        self._failure: str | None = None  # after which nothing more is served
+        self._cleanup = ExitStack()
+        self.metrics.choices.set_function(lambda: self.open_choices)
+        self.metrics.held.set_function(lambda: self.held)
+
+    async def start(self) -> None:
+        child = await Child.start(loop_process.main)
+        self._cleanup.callback(child.kill)
+        self.loop = RemoteLoop(child)
+        model = await self.loop.open(self._arguments)
+        self.places, self.tokenizer = model.max_batch + self._max_queue, model.tokenizer()
+        self.spellings = Spellings(self.tokenizer)
+        self._cleanup.callback(asyncio.create_task(self._run_loop()).cancel)
+
+        setup = pickle.dumps((model, self.name, settings.WORK_SECONDS))
+        self._for_small = Workers(2, setup, self._fail)
+        self._for_large = Workers(min(max(host.visible_cores() // 8, 1), 4), setup, self._fail)
+        self._cleanup.callback(self._for_small.close)
+        self._cleanup.callback(self._for_large.close)
+        await asyncio.gather(self._for_small.start(), self._for_large.start())
+        gc.collect()
+        gc.freeze()  # a full collection would stall every stream while it visits all modules
+
+    def close(self) -> None:
+        self._cleanup.close()
 
     def check_health(self) -> None:
-        if self.failure:
-            raise ApiError(503, f"The server must be restarted: {self.failure}")
+        if self._failure:
+            raise ApiError(503, self._failure)
 
-    def check_model(self, name: str) -> None:
-        if name != self.name:
-            message = f"There is no model {name!r:.80} here, only {self.name!r}."
-            raise ApiError(404, message, "model", "model_not_found")
-
-    @contextmanager
-    def admitted(self, choices: int) -> Iterator[None]:
+    def check_room(self, choices: int) -> None:
         self.check_health()
-        if choices > self._capacity:
-            raise ApiError(400, f"This server takes at most {self._capacity} choices at once.", "n")
-        if self._open + choices > self._capacity:
+        if choices > self.places:
+            raise ApiError(400, f"This server takes at most {self.places} choices at once.", "n")
+        if self.open_choices + choices > self.places:
             raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
-        self._open += choices
-        try:
-            yield
-        finally:
-            self._open -= choices
+
+    async def accept(self, job: Job) -> Accepted:
+        """A small body never waits behind a large one."""
+        workers = self._for_small if len(job.body) <= settings.SMALL else self._for_large
+        return await workers.accept(job)
+
+    async def _run_loop(self) -> None:
+        self._fail(await self.loop.run())
+
+    def _fail(self, cause: str) -> None:
+        if not self._failure:
+            self._failure = f"The server must be restarted: {cause}"
+            log.error(self._failure)
+            self.loop.fail(self._failure)

@@ -1,12 +1,9 @@
-"""The server's defaults, which the command line reads without importing the server."""
+"""The server's defaults and limits, which the command line reads without importing the server."""
 
 import os
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from trtgen.errors import ArgumentError
-from trtgen.executor.devices import choose_gpu
-from trtgen.executor.limits import LARGEST_SHARE
 
 CacheScope = Literal["client", "key", "all"]
 
@@ -14,12 +11,24 @@ KEY_VARIABLE = "TRTGEN_API_KEY"
 NO_KEY = f"{KEY_VARIABLE} is not set, so anyone who reaches this server can use the model."
 MAX_QUEUE = 256
 
+# Connections.
+SPARE_CONNECTIONS = 4096  # beyond one for each place
+MAX_HEADER_BYTES, MAX_HEADERS, HEADER_SECONDS = 64 * 2**10, 100, 30
+MAX_BODY, MAX_BODY_CHUNKS, BODY_SECONDS = 2 * 2**20, 8192, 30
+MAX_PIPELINED = 16
+UNREAD_SECONDS = 30
+# Longer than clients keep an idle connection, or their next request is lost as we close it.
+IDLE_SECONDS = 120
+SHUTDOWN_SECONDS = 120
 
-def for_serving(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Generator's arguments. A server has its GPU to itself, but shares the host's memory."""
-    if choose_gpu(given.get("device", "auto")) is None:
-        return {**given, "device": "cpu"}
-    return {"kv_cache_memory": LARGEST_SHARE, **given}
+# Bodies that wait for a worker and responses that wait for their client, together.
+MAX_HELD = 512 * 2**20
+SMALL = 64 * 2**10  # a request may always hold this much, and such a body has workers of its own
+
+# The other processes.
+WORKER_WAIT_SECONDS, WORKER_START_SECONDS = 30, 120
+WORK_SECONDS, WORK_MEMORY = 10, 2**30  # for one body
+STEP_SECONDS = 300
 
 
 def api_key(given: str | None = None) -> str | None:

@@ -22,8 +22,7 @@ class Detokenizer:
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
         self._tokens = list(prompt[-MOST_TOKENS:])
-        self._trim()
-        self._given = decode(self._tokens)
+        self._given = self._trim()
 
     def push(self, token: int) -> str:
         self._tokens.append(token)
@@ -33,8 +32,7 @@ class Detokenizer:
                 self._tokens.pop()
             if len(self._tokens) < MOST_TOKENS:
                 return ""
-        self._trim()
-        self._given = self._decode(self._tokens).removesuffix(INCOMPLETE)
+        self._given = self._trim().removesuffix(INCOMPLETE)
         return new.removesuffix(INCOMPLETE)
 
     def flush(self) -> str:
@@ -47,14 +45,19 @@ class Detokenizer:
             given = given.rstrip(INCOMPLETE)
         return text[len(given) :]
 
-    def _trim(self) -> None:
-        """Keep the fewest tokens that start with a whole character, or else the last few."""
+    def _trim(self) -> str:
+        """Keep the fewest tokens that start with a whole character, or else the last few.
+
+        Returns their text.
+        """
+        text = ""
         del self._tokens[: -2 * CONTEXT]
         for count in range(1, len(self._tokens) + 1):
             text = self._decode(self._tokens[-count:])
             if text and not text.startswith(INCOMPLETE):
                 del self._tokens[:-count]
-                return
+                break
+        return text
 
 
 class TidyDetokenizer(Detokenizer):

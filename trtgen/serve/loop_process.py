@@ -60,6 +60,7 @@ class Relay:
         self._loop, self._parent = loop, parent
         self._open: dict[int, Sequence] = {}
         self._sent: dict[int, int] = {}  # how many samples of each
+        self._ended: list[Sequence] = []
 
     def run(self) -> None:
         messages, encode = self._parent.messages, msgspec.msgpack.Encoder().encode
@@ -68,6 +69,7 @@ class Relay:
                 try:
                     self._obey(messages.get(timeout=QUIET_SECONDS))
                 except Empty:
+                    self._ended.clear()
                     gc.collect()
             deadline = time.perf_counter() + INTAKE_SECONDS
             while not messages.empty() and time.perf_counter() < deadline:
@@ -96,13 +98,16 @@ class Relay:
         return news
 
     def _tidy(self, news: News) -> None:
+        """Memory is freed a little in each step, as much at once would stall the GPU."""
+        del self._ended[: 1 + len(self._ended) // 32]
         for number, samples, _ in news:
             for sample in samples:
-                if sample.top_logprobs:  # freeing a whole answer's at once would stall the GPU
+                if sample.top_logprobs:
                     sample.top_logprobs.clear()
             if self._open[number].finished:
                 self._end(number)
 
     def _end(self, number: int) -> None:
-        self._loop.cancel(self._open.pop(number))
+        self._loop.cancel(sequence := self._open.pop(number))
+        self._ended.append(sequence)
         del self._sent[number]

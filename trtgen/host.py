@@ -16,8 +16,21 @@ def visible_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def threads() -> int:
+    """For a pool that computes: one for each real core that we may use, or as for OpenMP's."""
+    if (named := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(named):
+        return int(named)
+    cores = min(visible_cores(), psutil.cpu_count(logical=False) or visible_cores())
+    return max(1, int(min(cores, cpu_quota() or cores)))
+
+
 def free_memory() -> int:
-    return int(psutil.virtual_memory().available)
+    """Within a container's limit, too."""
+    free, own = int(psutil.virtual_memory().available), cpu_cgroup()
+    with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+        limit = int(((own or CGROUPS) / "memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
 
 
 def cpu_cgroup() -> Path | None:

@@ -99,7 +99,7 @@ def test_the_queue_deepens_after_a_late_wake_and_then_shortens(monkeypatch):
     assert lateness.queue_seconds == stalls.SHORTEST_QUEUE
     lateness.note(0.005)
     lateness.note(0.001)
-    assert lateness.queue_seconds == pytest.approx(0.02)
+    assert lateness.queue_seconds == pytest.approx(0.015)
     lateness.note(9)
     assert lateness.queue_seconds == stalls.LONGEST_QUEUE
     now[0] = 10

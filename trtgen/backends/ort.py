@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 from numpy.typing import NDArray
 
+from trtgen import host
 from trtgen.errors import TrtgenError
 
 # Else importing ONNX Runtime starts an uploader, and writes a device id under the home folder.
@@ -24,6 +25,7 @@ class Session:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = False
+        options.intra_op_num_threads = host.threads()
         # Each piece has a session, and the idle ones must not compete with the one that runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(

@@ -141,9 +141,12 @@ class Loop:
             self._interrupted = False
         return finished
 
-    def _fill_queue(self, seconds: float) -> None:
+    def _fill_queue(self, seconds: float, hurry: bool = False) -> None:
+        """Unless we `hurry`, tokens that have arrived meanwhile go before a deeper queue."""
         queue, before = self._in_flight, len(self._in_flight)
         while len(queue) < self.executor.depth and (len(queue) < 2 or self._queued < seconds):
+            if not hurry and len(queue) > before + 1 and self.executor.ready():
+                break
             if not (step := self.scheduler.schedule()):
                 break
             self.executor.submit(step.batch)
@@ -171,7 +174,7 @@ class Loop:
             with suppress(Exception):
                 if not (self._interrupted or self._closed):
                     self._interrupted = True
-                    self._fill_queue(seconds)
+                    self._fill_queue(seconds, hurry=True)
                     self._interrupted = False
             self._busy.release()
             if self._closed:

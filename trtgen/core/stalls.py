@@ -30,7 +30,7 @@ class Lateness:
 
     @property
     def queue_seconds(self) -> float:
-        return min(max(4 * self._faded(), SHORTEST_QUEUE), LONGEST_QUEUE)
+        return min(max(3 * self._faded(), SHORTEST_QUEUE), LONGEST_QUEUE)
 
     def _faded(self) -> float:
         return float(self._seconds * 0.5 ** ((perf_counter() - self._noted) / HALF_LIFE))
@@ -63,8 +63,11 @@ class Alarm:
         self.set(1e-6)
 
     def _run(self, ring: Callable[[float], None]) -> None:
+        since = 0.0
         while os.read(self._timer, 8) and not self._closed:
-            ring(perf_counter() - self._due)
+            if (late := perf_counter() - max(self._due, since)) > 0:  # else it has been set again
+                ring(late)
+            since = perf_counter()
         os.close(self._timer)
 
 

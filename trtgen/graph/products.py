@@ -19,7 +19,8 @@ from trtgen.graph.builder import FLOAT32, Value
 from trtgen.graph.matrix import Matrix
 
 LONGEST_PIECE = 4096
-FEW_TOKENS, MANY_OUTPUTS, LONG_ROW = 64, 16384, 8192
+FEW_TOKENS, MANY_OUTPUTS, PART = 64, 16384, 1024
+TILE, ENOUGH_TILES = 128, 132
 HALVED_ROW = 2048  # of 8 bits: one warp takes such a row, and is quicker with its halves
 GRAIN = 64  # a row is cut only at multiples of this
 
@@ -60,13 +61,12 @@ class Reductions:
 
 @dataclass(frozen=True)
 class Matrices:
-    most_parts: int = 1
+    tokens: int | None = None  # without it, no product is cut
 
     def linear(self, x: Value, matrix: Matrix) -> Value:
         """The sum is cut into a batch of products, or much of the GPU would have no tile to do."""
         (n, k), weight = matrix.size, matrix.widened()
-        wanted = 2 if n >= MANY_OUTPUTS else 4 if k < LONG_ROW else 8
-        count = 1 if k % GRAIN else math.gcd(min(wanted, self.most_parts), k // GRAIN)
+        count = 1 if k % GRAIN else math.gcd(self._parts(n, k), k // GRAIN)
         if count == 1:
             return matrix_product("Gemm", x, weight, transB=1)
         x = x.reshape(-1, count, k // count).transpose(1, 0, 2)
@@ -76,14 +76,21 @@ class Matrices:
     def then(self, function: Callable[..., Value], *products: Value) -> Value:
         return function(*products)
 
+    def _parts(self, n: int, k: int) -> int:
+        tokens, by_length = self.tokens, min(8, 1 << ((k - 1) // PART).bit_length())
+        if tokens is None:
+            return 1
+        if tokens <= 8:
+            return 4 if by_length > 1 else 1
+        if tokens <= FEW_TOKENS:
+            return by_length if tokens <= 32 or (by_length > 2 and n < MANY_OUTPUTS) else 1
+        tiles = math.ceil(tokens / TILE) * math.ceil(n / TILE)
+        return 1 if k < 2 * n else next((p for p in (4, 2) if p * tiles <= ENOUGH_TILES), 1)
+
 
 def products_for(tokens: int | None) -> Products:
     """None is for the CPU, where cutting a product only costs time."""
-    if tokens is None:
-        return Matrices()
-    if tokens == 1:
-        return Reductions()
-    return Matrices(most_parts=8 if tokens <= FEW_TOKENS else 2)
+    return Reductions() if tokens == 1 else Matrices(tokens)
 
 
 def matrix_product(kind: str, x: Value, stored: Value, **attributes: Any) -> Value:

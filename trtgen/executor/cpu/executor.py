@@ -53,7 +53,9 @@ class CpuExecutor:
         for slot, adjustments in batch.adjustments.items():
             self._penalties[slot] = Penalties(self.vocabulary, adjustments)
         spans = [
-            replace(span, tokens=[self._last_sampled[span.slot]]) if span.tokens[0] < 0 else span
+            replace(span, tokens=[self._last_sampled[span.slot], *span.tokens[1:]])
+            if span.tokens[0] < 0
+            else span
             for span in batch.spans
         ]
         logits, samples = self.model.forward(spans), list[Sample]()

@@ -188,15 +188,14 @@ def _attend(
 ):  # fmt: skip
     """Add the keys from `begin` to `end` to a running softmax of queries at `positions`."""
     columns, dims = tl.arange(0, COLUMNS), tl.arange(0, WIDTH)[None, :]
+    offsets = columns[:, None] * DIM + dims
     for start in range(begin, end, COLUMNS):
-        known = (start + columns < end)[:, None]  # what lies past the end is stale, and may be NaN
-        if COLUMNS <= BLOCK:
-            places = _places(table, start, head, True, KV_HEADS, BLOCK) + columns[:, None]
-        else:
-            places = _places(table, start + columns[:, None], head, known, KV_HEADS, BLOCK)
-        mask = (dims < DIM) & known if MASKED else dims < DIM
-        k = tl.load(keys + places * DIM + dims, mask, 0.0)
-        v = tl.load(values + places * DIM + dims, mask, 0.0)
+        first = _places(table, start, head, True, KV_HEADS, BLOCK) * DIM
+        mask = dims < DIM
+        if MASKED:  # what lies past the end is stale, and may be NaN
+            mask = mask & (start + columns < end)[:, None]
+        k = tl.load(keys + first + offsets, mask, 0.0)
+        v = tl.load(values + first + offsets, mask, 0.0)
         scores = _score(tl.dot(q, tl.trans(k), input_precision="ieee"), scale, CAP)
         if MASKED:
             at = (start + columns)[None, :]

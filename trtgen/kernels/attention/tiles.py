@@ -9,7 +9,8 @@ from trtgen.kernels.compile import Target, TritonKernel
 from trtgen.kernels.span import BLOCK_SIZE, Span
 from trtgen.models.spec import Spec
 
-TILE_WORDS = 8
+TILE_WORDS, FEW_TILES = 8, 8
+WARPS, STAGES = 4, 5  # a block's number is loaded first, so this keeps two tiles of keys in flight
 MAX_CHUNKS = 32  # spans of several tokens in a step. The grids have a tile to spare for each.
 POINTERS = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32"}
 
@@ -23,16 +24,19 @@ class Tiling:
 
     rows: int
     columns: int  # keys in a turn of its loop
-    warps: int
-    stages: int
     kept: int  # the rows that are no padding, as a power of two
-    parts: int  # all keys of a step are split into about this many
+    parts: int  # all keys of a step are split into about this many, or for a few tiles twice that
     least: int  # keys that are worth a part
+
+    def most_parts(self, tiles: int) -> int:
+        """After splitting up to so many tiles."""
+        return max(min(tiles, FEW_TILES) + 2 * self.parts, tiles + self.parts)
 
     def words(self, tiles: list[Tile]) -> list[int]:
         """Each part is a tile, its number, the number of parts, and where they keep results."""
         tiles.sort(reverse=True)  # the longest start first
-        each = max(self.least, -(-sum(tile[0] for tile in tiles) // self.parts))
+        wanted = self.parts * (2 if len(tiles) <= FEW_TILES else 1)
+        each = max(self.least, -(-sum(tile[0] for tile in tiles) // wanted))
         words: list[int] = []
         partial = 0
         for tile in tiles:
@@ -59,10 +63,10 @@ class PagedAttention:
         kept = _power_of_two(group)
         # A row of 16 bits takes the tensor cores. In FP32 the products fill the registers.
         size = self._width * (1 if dtype.itemsize == 2 else 4)
-        columns, rows = max(16, min(BLOCK_SIZE, 8192 // size)), max(16, min(128, 16384 // size))
-        rows, each = max(rows, kept), max(1, target.multiprocessors // spec.kv_heads)
-        self.decode = Tiling(max(16, kept), columns, 4, 3, kept, min(4 * each, 128), 128)
-        self.prefill = Tiling(rows, columns, 8 if rows == 128 else 4, 3, rows, min(each, 32), 512)
+        columns, rows = (max(16, min(BLOCK_SIZE, most // size)) for most in (8192, 16384))
+        rows, parts = max(rows, kept), max(1, target.multiprocessors // spec.kv_heads)
+        self.decode = Tiling(max(16, kept), columns, kept, min(parts, 64), least=BLOCK_SIZE)
+        self.prefill = Tiling(rows, columns, rows, min(parts, 32), least=512)
         self._tokens = rows // group  # in a tile of `prefill`
 
     def work(self, spans: Sequence[Span], long_angles: int) -> Work:
@@ -87,7 +91,7 @@ class PagedAttention:
     def most_tiles(self, tokens: int, spans: int) -> tuple[int, int]:
         """For `decode` and for `prefill`, in a step of up to so many tokens and spans."""
         whole = tokens // self._tokens + min(tokens // 2, MAX_CHUNKS)
-        return min(tokens, spans) + self.decode.parts, whole + self.prefill.parts
+        return self.decode.most_parts(min(tokens, spans)), self.prefill.most_parts(whole)
 
     def launches(self, tokens: int, spans: int, mixed: bool) -> list[tuple[str, str, int]]:
         """A layer's kernels in order, each with the field of `Work` that it reads and its grid."""
@@ -99,8 +103,8 @@ class PagedAttention:
         """A tile is split only if it has a part's keys, so rounding at most doubles the parts."""
         tilings, heads = (self.decode, self.prefill), self._spec.kv_heads
         return {
-            "partials": max(2 * t.parts * heads * t.kept * (self._width + 4) * 4 for t in tilings),
-            "arrivals": max(2 * t.parts * heads * 4 for t in tilings),
+            "partials": max(4 * t.parts * heads * t.kept * (self._width + 4) * 4 for t in tilings),
+            "arrivals": max(4 * t.parts * heads * 4 for t in tilings),
         }
 
     def kernels(self) -> dict[str, TritonKernel]:
@@ -126,7 +130,7 @@ class PagedAttention:
                 "MERGED": max(1, min(16, 8192 // (tiling.kept * self._width))),
             }
             module = f"{__package__}.paged"
-            return TritonKernel(module, name, types, constants, tiling.warps, tiling.stages)
+            return TritonKernel(module, name, types, constants, WARPS, STAGES)
 
         tilings = {"decode": self.decode, "store": self.prefill, "prefill": self.prefill}
         return {name: kernel(name, tiling) for name, tiling in tilings.items()}

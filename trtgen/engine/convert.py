@@ -14,7 +14,7 @@ from trtgen.graph.inputs import Precision, scales_of, stored_tensors
 from trtgen.models.spec import Spec
 from trtgen.reporting import in_parallel
 
-WRITERS = 4
+WRITERS = 8
 BLOCK = 2**18  # weights that are converted at a time
 
 
@@ -33,7 +33,7 @@ def write_weights(
 
     def rounded(name: str, values: NDArray[Any]) -> NDArray[Any]:
         converted = np.ascontiguousarray(values, precision.dtype)
-        if np.isfinite(converted).all():
+        if _is_finite(converted):
             return converted
         if np.isfinite(values).all():
             raise TrtgenError(f"{name} overflows {precision.dtype}. Build with dtype bfloat16.")
@@ -55,6 +55,12 @@ def write_weights(
 
     in_parallel(write, list(spec.weight_shapes()), "Writing weights", WRITERS)
     return offsets
+
+
+def _is_finite(values: NDArray[Any]) -> bool:
+    """By their bits, as NumPy is ten times slower with floats of 16 bits."""
+    bits, infinity = (x.view(f"u{x.itemsize}") for x in (values, np.array(np.inf, values.dtype)))
+    return bool((bits << 1).max() < infinity << 1)
 
 
 def _blocks(tensor: NDArray[Any], mean: NDArray[Any] | None) -> Iterator[tuple[int, NDArray[Any]]]:

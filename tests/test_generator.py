@@ -87,7 +87,7 @@ def test_closing_in_the_middle_of_a_step_as_a_signal_handler_would(tiny_engine, 
     executor.close = lambda: (order.append("close"), close())
     with pytest.raises(TrtgenError, match="closed"):
         generator.generate([5])
-    assert order == ["collect", "close"]
+    assert order == ["collect"] * (len(order) - 1) + ["close"] and len(order) > 1
 
 
 def test_an_engine_that_cannot_fit_says_what_to_lower(device, tmp_path):

@@ -20,10 +20,21 @@ from trtgen.kernels.span import BLOCK_SIZE
 
 
 def test_only_a_rare_and_finite_error_is_an_outlier():
-    assert without_outliers([0.1, 9, 0.2]) == 0.2
-    assert without_outliers([0.1] * 990 + [9] * 10) == 0.1
-    assert without_outliers([0.1] * 989 + [9] * 11) == 9
-    assert np.isnan(without_outliers([0.1] * 999 + [np.inf]))
+    assert without_outliers(enumerate([0.1, 9, 0.2])) == 0.2
+    assert without_outliers(enumerate([0.1] * 990 + [9] * 10)) == 0.1
+    assert without_outliers(enumerate([0.1] * 989 + [9] * 11)) == 9
+    assert np.isnan(without_outliers(enumerate([0.1] * 999 + [np.inf])))
+    assert without_outliers([(7, 9), (7, 8), (8, 0.1), (9, 0.2)]) == 0.2
+
+
+def test_outliers_that_meet_in_a_step_refuse_no_plan(tiny_engine):
+    engine = Engine(tiny_engine)
+    engine.reference.logits[-4:] *= 2  # under a hundredth of the text, and much of a mixed step
+    with opened(LOADERS["cpu"], engine, BUCKETS) as executor:
+        check_engine(executor, engine, new_plans=True)
+        engine.reference.logits[-40:] *= 2
+        with pytest.raises(TrtgenError, match="refused"):
+            check_engine(executor, engine, new_plans=True)
 
 
 def test_the_check_reaches_late_positions(tiny_engine):

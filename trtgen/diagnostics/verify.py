@@ -164,9 +164,9 @@ def _compare(
         theirs = logits[position]
         p, q = (x - np.logaddexp.reduce(x.astype(np.float64)) for x in (theirs, ours))
         errors = np.abs(ours - theirs).max(), relative_error(ours, theirs)
-        rows.append((*errors, ours.argmax() == theirs.argmax(), np.exp(p) @ (p - q)))
-    absolute, errors, agreements, divergences = np.transpose(rows)
-    error, divergence = without_outliers(errors), divergences.mean()
+        rows.append((position, *errors, ours.argmax() == theirs.argmax(), np.exp(p) @ (p - q)))
+    positions, absolute, errors, agreements, divergences = np.transpose(rows)
+    error, divergence = without_outliers(zip(positions, errors, strict=True)), divergences.mean()
     passed = bool(error <= relative and divergence <= kl)
     return Comparison(step, len(rows), absolute.max(), error, agreements.mean(), divergence, passed)
 

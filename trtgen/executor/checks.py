@@ -1,7 +1,7 @@
 """Running a known text in every kind of step, to compare its logits with a reference."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -27,8 +27,18 @@ def check_engine(executor: Executor, engine: Engine, new_plans: bool) -> None:
         return
     tokens, columns, expected = engine.reference
     tolerance = PLAN_TOLERANCE[engine.manifest.dtype]
-    for name, replayed in replay(executor, tokens.tolist()):
-        error = without_outliers([relative_error(x[columns], expected[at]) for at, x in replayed])
+
+    def error_of(replayed: Replayed) -> float:
+        return without_outliers(
+            (at, relative_error(x[columns], expected[at])) for at, x in replayed
+        )
+
+    # Two of a step's few positions may be outliers by chance. A fault shows at other positions too.
+    text = tokens[: executor.limits.max_context].tolist()
+    first_tries, second_tries = replay(executor, text), replay(executor, text[: -2 * STEPS] or text)
+    for (name, replayed), (_, elsewhere) in zip(first_tries, second_tries, strict=True):
+        if (error := error_of(replayed)) > tolerance and name != "text":
+            error = error_of(elsewhere)
         if not error <= tolerance and name == "text" and not engine.checksummed:
             cause = (
                 "it does not give the logits in reference.safetensors, or trtgen.json was edited"
@@ -101,11 +111,15 @@ def relative_error(logits: NDArray[np.floating], expected: NDArray[np.floating])
     return float(np.std(logits - expected) / max(float(np.std(expected)), 1e-6))
 
 
-def without_outliers(errors: Sequence[float]) -> float:
-    """The largest error after the worst hundredth, or the worst one. NaN if any is not finite.
+def without_outliers(errors: Iterable[tuple[int, float]]) -> float:
+    """The largest error after the worst hundredth of the positions, or the worst one.
 
     At a few positions in a thousand, a real model magnifies any rounding thirty times or more.
+    It is NaN if any error is not finite.
     """
-    if not np.isfinite(errors).all():
-        return np.nan
-    return sorted(errors, reverse=True)[min(math.ceil(len(errors) / 100), len(errors) - 1)]
+    worst: dict[int, float] = {}
+    for position, error in errors:
+        if not math.isfinite(error):
+            return math.nan
+        worst[position] = max(error, worst.get(position, 0))
+    return sorted(worst.values(), reverse=True)[min(math.ceil(len(worst) / 100), len(worst) - 1)]

@@ -46,7 +46,7 @@ def check_export(
         errors, starts = [], min(count, shape.past + 1)
         for step in range(1, STEPS + 1):
             given = logits_in(Probe(shape), *(-(step + row) % starts for row in range(shape.rows)))
-            errors += [relative_error(logits, expected[at]) for at, logits in given.items()]
+            errors += [(at, relative_error(logits, expected[at])) for at, logits in given.items()]
         if not (error := without_outliers(errors)) <= tolerance:
             raise cannot_drive(
                 f"its logits change by {error:.2g} of their spread with the length of the past "

@@ -1,6 +1,7 @@
 """The NumPy sampler against transformers and theory, and the GPU's sampler against NumPy's."""
 
 from array import array
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from trtgen.engine.folder import Engine
 from trtgen.executor.protocol import Batch
 from trtgen.kernels.attention.tiles import MAX_CHUNKS
 from trtgen.kernels.sampling.reference import Penalties, sample
-from trtgen.kernels.sampling.sampler import Sampler
+from trtgen.kernels.sampling.sampler import Sampler, mask_words
 from trtgen.kernels.span import Span
 from trtgen.sampling_params import SamplingParams
 
@@ -37,10 +38,15 @@ MIXES = [
 ]
 
 
-def sampled(params, logits, prompt, output, drafts=()):
+def sampled(params, logits, prompt, output, drafts=(), mask=None):
     """The next sample, from nothing but the sequence's history."""
     penalties = Penalties(len(logits), Sampler.of(params).adjustments(prompt, output))
-    return sample(params, logits, len(prompt) + len(output) + len(drafts), penalties, drafts)
+    return sample(params, logits, len(prompt) + len(output) + len(drafts), penalties, drafts, mask)
+
+
+def mask_of(tokens, vocabulary):
+    allowed = np.isin(np.arange(32 * mask_words(vocabulary)), tokens)
+    return np.packbits(allowed, bitorder="little").tobytes()
 
 
 def draws(logits, count, **options):
@@ -95,6 +101,18 @@ def test_penalties_and_bans_count_drafts_as_generated(output, drafts):
     assert best([1, 0, 9], banned={2: 2}) == 2
 
 
+def test_a_mask_is_the_same_as_leaving_the_other_tokens_out():
+    logits, allowed = np.random.default_rng(0).normal(size=70).astype(np.float32), [7, 8, 33, 69]
+    only = np.where(np.isin(np.arange(70), allowed), logits, np.float32(-1e4))
+    mask = mask_of(allowed, 70)
+    for mix in MIXES[:6]:
+        for at in range(1, 30):
+            params = SamplingParams(**mix)
+            assert sample(params, logits, at, mask=mask).token == sample(params, only, at).token
+    against = SamplingParams(temperature=1, banned={7: 9}, logit_bias={7: -np.inf, 8: np.inf})
+    assert sampled(against, logits, [0], [], mask=mask_of([7], 70)).token == 7
+
+
 @pytest.mark.parametrize(
     ("way", "vocabulary", "rows", "sizes"),
     [
@@ -113,15 +131,41 @@ def test_an_executor_samples_what_numpy_samples(way, vocabulary, rows, sizes, tm
             mixes = (MIXES[(first + slot) % len(MIXES)] for slot in range(rows))
             params = [SamplingParams(**mix, seed=2**63 + slot) for slot, mix in enumerate(mixes)]
             check_sequences(executor, params)
+        check_targets(executor)
+
+
+def check_targets(executor):
+    """A scored chunk with as many rows as there is room for, and then one with a single row."""
+    count, params = min(62, executor.limits.max_rows), SamplingParams(logprobs=2)
+    tokens = np.random.default_rng(0).integers(executor.vocabulary, size=count + 2).tolist()
+    for start, end in (0, count), (count, count + 1):
+        span = Span(tokens[start:end], start, array("i", [0]), end - start, 0, Sampler.of(params))
+        span.targets = tokens[start + 1 : end + 1]
+        executor.submit(Batch([span], wants_logits=True))
+        for target, ours, logits in zip(span.targets, *executor.collect(), strict=True):
+            logprobs = torch.tensor(logits).log_softmax(0)
+            best = {token: logprobs[token].item() for token in logprobs.topk(2).indices.tolist()}
+            assert ours.token == target
+            assert ours.logprob == pytest.approx(logprobs[target].item(), abs=1e-4)
+            assert ours.top_logprobs == pytest.approx(best, abs=1e-4)
 
 
 def check_sequences(executor, params):
-    """Prompts, and then decoding. Steps with drafts in between must leave no trace in a slot."""
+    """Prompts, and then decoding. Steps with drafts in between must leave no trace in a slot.
+
+    In the masked steps, two of three slots have masks, which allow from one token to most.
+    """
     slots, samplers = range(len(params)), [Sampler.of(each) for each in params]
     prompts, outputs = [[slot, 7] for slot in slots], [[] for _ in slots]
+    maskable, chance = {slot for slot in slots if slot % 3 < 2}, np.random.default_rng(0)
+    adjusting = [Sampler.of(replace(p, logit_bias={0: 0, **p.logit_bias})) for p in params]
 
-    def step(group, drafts=()):
-        batch = Batch(wants_logits=True)
+    def random_mask(vocabulary=executor.vocabulary):
+        allowed = chance.integers(vocabulary, size=chance.choice([0, 3, vocabulary]))
+        return mask_of([*allowed, chance.choice([7, 8, vocabulary - 1])], vocabulary)
+
+    def step(group, drafts=(), masked=False):
+        batch = Batch(wants_logits=True, masked=masked)
         for slot in group:
             if outputs[slot]:
                 tokens = [outputs[slot][-1], *drafts] if drafts else [~slot]
@@ -131,11 +175,16 @@ def check_sequences(executor, params):
                 batch.adjustments[slot] = samplers[slot].adjustments(prompts[slot], [])
             table = array("i", [slot])
             batch.spans.append(Span(tokens, start, table, 1 + len(drafts), slot, samplers[slot]))
+            if masked and slot in maskable:
+                batch.spans[-1].masked, batch.spans[-1].sampler = True, adjusting[slot]
         executor.submit(batch)
         places = [(slot, count) for slot in group for count in range(1 + len(drafts))]
-        for (slot, count), ours, logits in zip(places, *executor.collect(), strict=True):
-            expected = sampled(params[slot], logits, prompts[slot], outputs[slot], drafts[:count])
-            assert ours.token == expected.token, (params[slot], outputs[slot], drafts[:count])
+        masks = [random_mask() if masked and slot in maskable else None for slot, _ in places]
+        if masked:
+            executor.sample({row: mask for row, mask in enumerate(masks) if mask})
+        for (slot, n), mask, ours, logits in zip(places, masks, *executor.collect(), strict=True):
+            expected = sampled(params[slot], logits, prompts[slot], outputs[slot], drafts[:n], mask)
+            assert ours.token == expected.token, (params[slot], outputs[slot], drafts[:n], masked)
             assert ours.logprob == pytest.approx(expected.logprob, abs=1e-4)
             assert ours.top_logprobs == pytest.approx(expected.top_logprobs, abs=1e-4)
             outputs[slot] += [] if drafts else [ours.token]
@@ -148,4 +197,5 @@ def check_sequences(executor, params):
     for count in range(1, 28):
         for group in groups if count in drafts_after else ():
             step(group, drafts_after[count])
-        step(slots)
+            step(group, drafts_after[count], masked=True)
+        step(slots, masked=count in (4, 5, 11, 12, 22))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.executor.limits import Limits
-from trtgen.kernels.sampling.sampler import Adjustments, Sample
+from trtgen.kernels.sampling.sampler import Adjustments, Masks, Sample
 from trtgen.kernels.span import Span
 
 Wait = Literal["spin", "sleep"]
@@ -25,6 +25,7 @@ class Batch:
     spans: list[Span] = field(default_factory=list)
     adjustments: dict[int, Adjustments] = field(default_factory=dict)  # to set first, by slot
     wants_logits: bool = False
+    masked: bool = False  # some span is, so the step's samples wait for `Executor.sample`
 
 
 class StepOutput(NamedTuple):
@@ -42,6 +43,12 @@ class Executor(Protocol):
 
     def submit(self, batch: Batch) -> None:
         """Queue a step. The batch is not read again after this."""
+
+    def sample(self, masks: Masks) -> None:
+        """Queue the sampler of a masked batch, once the steps before it have been collected.
+
+        Until then, that step may not be waited for, and no other may be submitted.
+        """
 
     def collect(self) -> StepOutput:
         """Wait for the oldest step."""

@@ -31,6 +31,8 @@ class Span(msgspec.Struct, gc=False):
     slot: int = 0  # where the device keeps the sequence's last token and penalties
     sampler: Sampler = GREEDY
     long: bool = False  # the sequence has passed the threshold of `longrope`
+    masked: bool = False  # each of its samples gets a mask. Its sampler must be one that `adjusts`.
+    targets: Sequence[int] = ()  # if any: each sample's token, which is scored and not chosen
 
 
 class Flat(NamedTuple):

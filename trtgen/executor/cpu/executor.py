@@ -14,7 +14,7 @@ from trtgen import host
 from trtgen.executor.limits import Limits
 from trtgen.executor.protocol import Batch, Model, StepOutput
 from trtgen.kernels.sampling.reference import Penalties, sample
-from trtgen.kernels.sampling.sampler import Sample
+from trtgen.kernels.sampling.sampler import Masks, Sample
 from trtgen.kernels.span import Span
 
 # Nothing is padded, so these only bound a step and its checks.
@@ -38,6 +38,7 @@ class CpuExecutor:
         self._last_sampled: dict[int, int] = {}
         self._penalties: dict[int, Penalties] = {}
         self._outputs: deque[StepOutput] = deque()
+        self._unsampled: tuple[list[Span], NDArray[np.float32], bool, float] | None = None
         # The seconds of a step with one token, by each of the latest steps. One may have been late.
         self._units = deque([1e-3], maxlen=5)
 
@@ -58,12 +59,21 @@ class CpuExecutor:
             else span
             for span in batch.spans
         ]
-        logits, samples = self.model.forward(spans), list[Sample]()
+        logits = self.model.forward(spans)
+        self._unsampled = spans, logits, batch.wants_logits, time.perf_counter() - started
+        if not batch.masked:
+            self.sample({})
+
+    def sample(self, masks: Masks) -> None:
+        assert self._unsampled
+        (spans, logits, wants_logits, seconds), self._unsampled = self._unsampled, None
+        started, samples = time.perf_counter(), list[Sample]()
         for span in spans:
-            samples += self._sample(span, logits[len(samples) :])
-        self._outputs.append(StepOutput(samples, logits.copy() if batch.wants_logits else None))
+            rows = range(len(samples), len(samples) + span.samples)
+            samples += self._sample(span, logits[len(samples) :], [masks.get(row) for row in rows])
+        self._outputs.append(StepOutput(samples, logits.copy() if wants_logits else None))
         cost = _cost(sum(len(span.tokens) for span in spans))
-        self._units.append((time.perf_counter() - started) / cost)
+        self._units.append((seconds + time.perf_counter() - started) / cost)
 
     def collect(self) -> StepOutput:
         return self._outputs.popleft()
@@ -79,17 +89,21 @@ class CpuExecutor:
 
     def reset(self) -> None:
         self._outputs.clear()
+        self._unsampled = None
 
     def close(self) -> None:
         vars(self).pop("model", None)
 
-    def _sample(self, span: Span, logits: NDArray[np.float32]) -> list[Sample]:
+    def _sample(
+        self, span: Span, logits: NDArray[np.float32], masks: list[bytes | None]
+    ) -> list[Sample]:
         penalties = self._penalties[span.slot] if span.samples and span.sampler.adjusts else None
         first = len(span.tokens) - span.samples + 1
-        samples = [
-            sample(span.sampler.params, row, span.start + end, penalties, span.tokens[first:end])
-            for row, end in zip(logits, range(first, len(span.tokens) + 1), strict=False)
-        ]
+        params, samples = span.sampler.params, []
+        for row, mask in enumerate(masks):
+            position, drafts = span.start + first + row, span.tokens[first : first + row]
+            target = span.targets[row] if span.targets else None
+            samples.append(sample(params, logits[row], position, penalties, drafts, mask, target))
         if span.samples == 1:
             self._last_sampled[span.slot] = token = max(samples[0].token, 0)
             if penalties:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -22,6 +23,7 @@ from trtgen.executor.devices import MIN_CAPABILITY
 from trtgen.executor.limits import Limits, bucket_for
 from trtgen.executor.protocol import Batch, Model, StepOutput, Wait
 from trtgen.kernels.sampling.layout import sampling_source
+from trtgen.kernels.sampling.sampler import Masks
 from trtgen.kernels.span import Span, own_blocks
 from trtgen.reporting import traced
 
@@ -60,6 +62,7 @@ class CudaExecutor:
         self.device, self.gpu = f"cuda:{ordinal}", Gpu(ordinal)
         self._in_flight: deque[InFlight] = deque()
         self._submitted = 0
+        self._postponed: Message = {}  # the sampler's rows of a masked batch
         try:
             if (capability := self.gpu.target.capability) < MIN_CAPABILITY:
                 raise TrtgenError(
@@ -92,6 +95,10 @@ class CudaExecutor:
         with self._allocating():
             self.model.capture(limits, self._inbox, self._sampler)
             self._adjust = capture(self.gpu, self._sampler.adjust)
+            self._masked_samplers = {
+                rows: capture(self.gpu, partial(self._sampler.sample_masked, rows))
+                for rows in limits.row_buckets
+            }
             self._inbox.reset()  # those runs have fetched empty messages
             self.gpu.restore_fast_launches()
         self._seconds = {size: self._time(size) for size in limits.buckets}
@@ -102,6 +109,8 @@ class CudaExecutor:
     def submit(self, batch: Batch) -> None:
         gpu, place, logits = self.gpu, self._submitted % len(self._events), None
         sampling, expected = self._sampler.sampling(batch.spans, place)
+        if batch.masked:  # without rows, the sampler in the model's graph does nothing
+            self._postponed, sampling = self._sampler.postponed(batch.spans, sampling), {}
         with gpu:
             for slot, adjustments in batch.adjustments.items():
                 self._inbox.send(self._sampler.adjusting(slot, adjustments))
@@ -112,6 +121,16 @@ class CudaExecutor:
                 logits = gpu.download(self._sampler.logits, len(expected), self.vocabulary)
         self._submitted += 1
         self._in_flight.append(InFlight(place, expected, self._inbox.sent, logits))
+
+    @traced("launch")
+    def sample(self, masks: Masks) -> None:
+        (step,) = self._in_flight
+        self._sampler.set_masks(masks)
+        with self.gpu:
+            self._inbox.send(self._postponed)
+            self._masked_samplers[bucket_for(len(step.expected), self.limits.row_buckets)]()
+            quickly("cuEventRecord", self._events[step.place], self.gpu.stream)
+        self._in_flight[0] = step._replace(sent=self._inbox.sent)
 
     def collect(self) -> StepOutput:
         self.wait()

@@ -7,8 +7,8 @@ from trtgen.executor.cuda.inbox import WORD, Inbox, Message
 from trtgen.executor.cuda.programs import Module
 from trtgen.executor.limits import Limits
 from trtgen.kernels.sampling.layout import EXCHANGE_BYTES, PARTS, ROW, SAMPLE, SAMPLE_START, THREADS
-from trtgen.kernels.sampling.sampler import Adjustments, Sample
-from trtgen.kernels.span import Span
+from trtgen.kernels.sampling.sampler import Adjustments, Masks, Sample, mask_words
+from trtgen.kernels.span import Span, flatten
 from trtgen.sampling_params import MAX_LOGPROBS
 
 Expected = list[int | None]  # for each sample of a step, its option `logprobs`
@@ -28,15 +28,39 @@ class CudaSampler:
         self.logits, scores = (gpu.zeros(self._rows * vocabulary * 4) for _ in range(2))
         self._adjustments = gpu.zeros(limits.max_batch * vocabulary * 8)
         ring, self._ring = gpu.pinned(steps * self._rows * SAMPLE.size)
+        self._mask_words = words = mask_words(vocabulary)
+        on_host, self._masks = gpu.pinned(self._rows * words * WORD)
+        masks = gpu.zeros(self._rows * words * WORD)
+        self._mask_arguments = inbox.at["samples"], on_host, masks
         self._arguments = (
             *(inbox.at["samples"], inbox.at["tokens"], self.logits, scores),
             *(gpu.zeros(self._rows * EXCHANGE_BYTES), self._adjustments, inbox.last_sampled, ring),
+            masks,
         )
 
     def sample(self, rows: int) -> None:
         """Queue the kernel for a bucket of rows."""
         parts = max(1, min(PARTS, self._gpu.target.multiprocessors // rows))
         self._module.launch("sample", (parts, rows), THREADS, *self._arguments, together=parts > 1)
+
+    def sample_masked(self, rows: int) -> None:
+        """Queue the kernels that take the message of `postponed`, and the masks."""
+        self._inbox.fetch()
+        grid = -(-self._mask_words // THREADS), rows
+        self._module.launch("fetch_masks", grid, THREADS, *self._mask_arguments)
+        self.sample(rows)
+
+    def postponed(self, spans: Sequence[Span], sampling: Message) -> Message:
+        """`sampling` as a message of its own. Penalties read the drafts among a step's tokens."""
+        if any(span.samples > 1 and span.sampler.adjusts for span in spans):
+            return {"tokens": flatten(spans).tokens, **sampling}
+        return sampling
+
+    def set_masks(self, masks: Masks) -> None:
+        """No step that is queued may still need the last ones."""
+        size = self._mask_words * WORD
+        for row, mask in masks.items():
+            self._masks[row * size : (row + 1) * size] = mask
 
     def adjust(self) -> None:
         """Queue the kernels that take the message of `adjusting`."""
@@ -54,13 +78,20 @@ class CudaSampler:
         expected: Expected = []
         end, first = 0, place * self._rows
         for span in spans:
-            count, sampler = len(span.tokens), span.sampler
+            count, sampler, behind = len(span.tokens), span.sampler, span.samples
             end += count
-            for behind in range(span.samples - 1, -1, -1):
-                position, result = span.start + count - behind, first + len(rows)
-                drafts = span.samples - 1 - behind if span.samples > 1 else -1
+            while (behind := behind - 1) >= 0:
                 rows.append(
-                    ROW.pack(position, result, span.slot, drafts, end - behind, sampler.packed)
+                    ROW.pack(
+                        span.start + count - behind,
+                        first + len(rows),
+                        span.slot,
+                        span.samples - 1 - behind if span.samples > 1 else -1,
+                        end - behind,
+                        span.masked,
+                        span.targets[~behind] if span.targets else -1,
+                        sampler.packed,
+                    )
                 )
                 expected.append(sampler.params.logprobs)
         return {"samples": b"".join(rows)}, expected

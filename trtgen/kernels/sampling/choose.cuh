@@ -23,6 +23,7 @@ struct Sample {
 
 constexpr u64 NOT_FINITE = ~0ull;
 constexpr float BANNED = -1e35f;          // below any score that a bias and the penalties can give
+constexpr float MASKED = -1e36f;
 constexpr float MASS_UNIT = 1ull << 40;   // probabilities are summed in fixed point
 constexpr float DEPTH_UNIT = 1ull << 26;  // 32 bits reach 64 nats below the best; noise spans 48
 
@@ -60,13 +61,15 @@ __device__ float gumbel(u64 key, int token) {
 // A token that is generated is banned no longer.
 __device__ int counted(int seen) { return max(seen, seen & 1) + 2; }
 
-// A sequence's biases, bans and penalties. The drafts before `position` count as generated.
+// A sequence's mask, biases, bans and penalties. The drafts before `position` count as generated.
 struct Penalties {
   const Adjustment* adjustments;
   const int* drafts;
   int count, position;
+  const u32* mask;  // or null
 
   __device__ float apply(const Sampler& sampler, float logit, int token) const {
+    if (mask && !(mask[token / 32] >> token % 32 & 1)) return MASKED;
     auto [bias, seen] = adjustments[token];
     for (int index = 0; index < count; index++)
       if (drafts[index] == token) seen = counted(seen);

@@ -4,13 +4,13 @@ import struct
 from pathlib import Path
 
 from trtgen.kernels.compile import CudaSource
-from trtgen.kernels.sampling.sampler import GREEDY
+from trtgen.kernels.sampling.sampler import GREEDY, mask_words
 from trtgen.sampling_params import MAX_LOGPROBS
 
 THREADS, PARTS, BINS = 1024, 16, 256
 EXCHANGE_BYTES = 8 * (2 * PARTS * BINS + 1)
 
-ROW = struct.Struct(f"<5i{len(GREEDY.packed)}s")
+ROW = struct.Struct(f"<7i{len(GREEDY.packed)}s")
 SAMPLE = struct.Struct(f"<Qif{MAX_LOGPROBS}i{MAX_LOGPROBS}f")
 SAMPLE_START = struct.Struct("<Qi")  # the time and the token
 
@@ -19,6 +19,7 @@ def sampling_source(vocabulary: int) -> CudaSource:
     files = (Path(__file__).with_name(name) for name in ("team.cuh", "choose.cuh", "sample.cu"))
     constants = {
         "VOCABULARY": vocabulary,
+        "MASK_WORDS": mask_words(vocabulary),
         "ROW_BYTES": ROW.size,
         "SAMPLE_BYTES": SAMPLE.size,
         "EXCHANGE_BYTES": EXCHANGE_BYTES,

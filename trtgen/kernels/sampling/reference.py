@@ -17,6 +17,7 @@ from trtgen.sampling_params import SamplingParams
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 BANNED = -1e35  # a score below any that a bias and the penalties can give
+MASKED = -1e36
 
 
 class Penalties:
@@ -51,21 +52,32 @@ def sample(
     position: int,
     penalties: Penalties | None = None,
     drafts: Sequence[int] = (),
+    mask: bytes | None = None,
+    target: int | None = None,
 ) -> Sample:
-    """The token that goes at `position`."""
+    """The token that goes at `position`. A `target` is that token, whatever the scores."""
     if not np.isfinite(logits).all():
         return Sample(NOT_FINITE, time.perf_counter())
     scores = penalties.apply(params, logits, position, drafts) if penalties else logits
+    if mask is not None:
+        allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(scores), bitorder="little")
+        scores = np.where(allowed, scores, MASKED)
     if params.temperature > 0:
         scores = (scores.astype(np.float64) - scores.max()) / params.temperature
         noisy = scores + _gumbel(params.seed, position, len(scores))
         scores = np.where(scores >= _floor(params, scores), noisy, -np.inf)
-    token = int(scores.argmax())
+    token = int(scores.argmax()) if target is None else target
     if params.logprobs is None:
         return Sample(token, time.perf_counter())
     logprobs = logits - np.logaddexp.reduce(logits.astype(np.float64))
-    best = {int(t): float(logprobs[t]) for t in np.argsort(-logits, stable=True)[: params.logprobs]}
+    best = {int(t): float(logprobs[t]) for t in _best(logits, params.logprobs)}
     return Sample(token, time.perf_counter(), float(logprobs[token]), best)
+
+
+def _best(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """The likeliest tokens in order, and of equal ones the lowest first."""
+    (tokens,) = np.nonzero(logits >= np.partition(logits, -(at := max(count, 1)))[-at])
+    return tokens[np.argsort(-logits[tokens], stable=True)[:count]]
 
 
 def _count(seen: NDArray[np.int32], token: int) -> None:

@@ -2,7 +2,7 @@
 
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,6 +19,14 @@ MAX_BIAS = 1e30
 # twice the times that it was generated, or minus twice the first position at which it may go.
 ADJUSTMENT = np.dtype([("token", "i4"), ("bias", "f4"), ("seen", "i4")])
 Adjustments = NDArray[np.void]
+
+# A mask has a bit for each token, from the lowest bit of its first byte on. Those with a 1 may be
+# sampled, and if bans leave none of them, the mask wins.
+Masks = Mapping[int, bytes]  # by the number of the sample in its step
+
+
+def mask_words(vocabulary: int) -> int:
+    return -(-vocabulary // 32)
 
 
 class Sample(msgspec.Struct, array_like=True, gc=False):
@@ -46,13 +54,13 @@ class Sampler:
 
     def adjustments(self, prompt: Sequence[int], output: Sequence[int]) -> Adjustments:
         """For each token that has any, once the request has generated `output`."""
-        params, seen = self.params, Counter[int]()
+        params, seen, counts = self.params, Counter[int](), Counter(output)
         if params.repetition_penalty != 1:
             seen.update(set(prompt))
         for token, count in params.banned_after(len(prompt)).items():
-            if count > len(output):
+            if count > len(output) and token not in counts:  # a mask may have overruled the ban
                 seen[token] -= 2 * min(len(prompt) + count, 2**30)
-        seen.update({token: 2 * count for token, count in Counter(output).items()})
+        seen.update({token: 2 * count for token, count in counts.items()})
         biases = {t: max(-MAX_BIAS, min(bias, MAX_BIAS)) for t, bias in params.logit_bias.items()}
         return np.array([(t, biases.get(t, 0), seen[t]) for t in {*seen, *biases}], ADJUSTMENT)
 

@@ -58,12 +58,15 @@ def run(tmp_path, tmp_path_factory):
 def test_jitter_runs_every_condition_and_all_peers_agree(run, bigcode, tmp_path):
     small = "--gaps 20 --seconds 0.1 --prompt-tokens 580 --new-tokens 12 --quota 0.5"
     rows = run("jitter", bigcode, f"{small} --peers trtgen by-hand trtgen-on-export transformers")
-    assert len(rows) == 4 * 5 + 7
+    assert len(rows) == 4 * 5 + 7 + 2 * 2
     for row in rows:
         if "error" in row:
-            assert row["condition"] == "quota" and "docker run --cpus" in row["error"]
+            assert row["condition"].endswith("quota") and "docker run --cpus" in row["error"]
             continue
-        assert row["peer"] == "trtgen" or row["same tokens"] == 12
+        if row["condition"].startswith("reported"):
+            assert row["peer"] == "by-hand" or (row["same tokens"] == 200 and row["of by-hand"] > 0)
+        else:
+            assert row["peer"] == "trtgen" or row["same tokens"] == 12
         assert row["count"] == len(row["gaps"]) and round(row["max"], 4) == max(row["gaps"])
         assert row["max"] > 100 or not row["condition"].startswith("pause")
     assert next(tmp_path.glob("out/*.png")).read_bytes().startswith(b"\x89PNG")

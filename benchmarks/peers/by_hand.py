@@ -12,7 +12,7 @@ import torch
 from trtgen.backends import tensorrt
 from trtgen.models.spec import Spec
 
-from peers.usual_export import past_shape
+from peers.usual_export import PAST, past_shape
 
 Tensors = dict[str, torch.Tensor]
 
@@ -28,6 +28,7 @@ class OnTensorRT:
             never = trt.DynamicShapesKernelSpecializationStrategy.NONE
             config.dynamic_shapes_kernel_specialization_strategy = never
         self.stream = torch.cuda.Stream()
+        self.nothing = torch.empty(1, device="cuda")  # TensorRT wants an address for an empty past
         self.contexts = [engine.create_execution_context(*self.settings) for _ in range(2)]
         self.contexts[1].set_optimization_profile_async(1, self.stream.cuda_stream)
         self.stream.synchronize()
@@ -38,7 +39,7 @@ class OnTensorRT:
         for name, tensor in on_gpu.items():
             if name in inputs:
                 context.set_input_shape(name, tuple(tensor.shape))
-            context.set_tensor_address(name, tensor.data_ptr())
+            context.set_tensor_address(name, tensor.data_ptr() or self.nothing.data_ptr())
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.synchronize()
         start.record(self.stream)
@@ -68,21 +69,25 @@ class OnOnnxRuntime:
 class ByHand:
     def __init__(self, path: Path, spec: Spec, dtype: str) -> None:
         self.spec, self.dtype = spec, getattr(torch, dtype)
+        self.reported = path.stem == "reported"
         self.execute = OnOnnxRuntime(path) if path.suffix == ".onnx" else OnTensorRT(path)
 
     def stream(self, prompt: list[int], count: int, deliver: Callable[..., None]) -> None:
-        old, tokens = 1, prompt  # the past starts with one column that is always masked
-        past = torch.zeros(past_shape(self.spec, old), dtype=self.dtype)
+        spec, reported, (past_name, present_name) = self.spec, self.reported, PAST[self.reported]
+        masked = 0 if reported else 1  # the usual past starts with a column that is always masked
+        old, tokens = masked, prompt
+        past = torch.zeros(past_shape(spec, old, 1, reported), dtype=self.dtype)
         for _ in range(count):
             new = len(tokens)
+            mask = (torch.arange(new if reported else old + new) >= masked).long()
             inputs = {
                 "input_ids": torch.tensor([tokens]),
-                "position_ids": torch.arange(old - 1, old - 1 + new)[None],
-                "attention_mask": torch.arange(old + new).clamp(max=1)[None],
-                "past": past,
+                "position_ids": torch.arange(old - masked, old - masked + new)[None],
+                "attention_mask": mask[None],
+                past_name: past,
             }
-            past = torch.zeros(past_shape(self.spec, old := old + new), dtype=self.dtype)
-            logits = torch.zeros((1, new, self.spec.vocabulary), dtype=self.dtype)
-            seconds = self.execute(inputs, {"logits": logits, "present": past})
+            past = torch.zeros(past_shape(spec, old := old + new, 1, reported), dtype=self.dtype)
+            logits = torch.zeros((1, new, spec.vocabulary), dtype=self.dtype)
+            seconds = self.execute(inputs, {"logits": logits, present_name: past})
             tokens = [int(logits[0, -1].float().softmax(-1).argmax())]
             deliver(tokens[0], seconds)

@@ -1,4 +1,8 @@
-"""A GPT-2 or GPTBigCode model as people export it: constant weights and one growing past."""
+"""A GPT-2 or GPTBigCode model as people export it: constant weights and one growing past.
+
+With `reported` it has the form in NVIDIA/TensorRT issue 3085: time is the past's last axis, and the
+mask covers only the new tokens.
+"""
 
 from pathlib import Path
 
@@ -11,12 +15,18 @@ from trtgen.graph.builder import FLOAT32, Graph, Value
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.spec import Spec
 
+PAST = {False: ("past", "present"), True: ("past_key_values_in", "past_key_values_out")}
 
-def past_shape(spec: Spec, time: int | str, batch: int | str = 1) -> tuple[int | str, ...]:
+
+def past_shape(
+    spec: Spec, time: int | str, batch: int | str = 1, reported: bool = False
+) -> tuple[int | str, ...]:
+    if reported:
+        return spec.layers, 2, batch, spec.kv_heads * spec.head_dim, time
     return 2 * spec.layers, batch, spec.kv_heads, time, spec.head_dim
 
 
-def export(checkpoint: Checkpoint, dtype: np.dtype, path: Path) -> None:
+def export(checkpoint: Checkpoint, dtype: np.dtype, path: Path, reported: bool = False) -> None:
     spec, graph = checkpoint.spec, Graph("usual")
     if spec.rope or spec.activation != "gelu_tanh":
         raise ValueError("The hand-written loop runs GPT-2 and GPTBigCode models only.")
@@ -45,10 +55,21 @@ def export(checkpoint: Checkpoint, dtype: np.dtype, path: Path) -> None:
     ids, positions = (
         graph.input(n, np.int64, ["batch", "new"]) for n in ("input_ids", "position_ids")
     )
-    mask = graph.input("attention_mask", np.int64, ["batch", "total"])
-    past = graph.input("past", dtype, past_shape(spec, "old", "batch"))
+    mask = graph.input("attention_mask", np.int64, ["batch", "new" if reported else "total"])
+    past_name, present_name = PAST[reported]
+    past = graph.input(past_name, dtype, past_shape(spec, "old", "batch", reported))
+
+    def cached(layer: int, part: int) -> Value:
+        if not reported:
+            return past.take(graph.constant(2 * layer + part))
+        lines = past.take(graph.constant(layer)).take(graph.constant(part))
+        return lines.op("Reshape", by_head, allowzero=1).transpose(0, 1, 3, 2)
 
     zero, one = graph.constant(0), graph.constant(1)
+    if reported:
+        batch, old = (past.op("Shape").slice(0, axis, axis + 1) for axis in (2, 4))
+        by_head = batch.concat(0, graph.constant([kv_heads, dim]), old)
+        mask = one.op("Expand", batch.concat(0, old)).concat(1, mask)
     total = mask.op("Shape").take(one)
     queries_at = (total - ids.op("Shape").take(one)).op("Range", total, one)
     causal = zero.op("Range", total, one).op("LessOrEqual", queries_at.expand(1), dtype=bool)
@@ -63,7 +84,7 @@ def export(checkpoint: Checkpoint, dtype: np.dtype, path: Path) -> None:
         qkv = by_token(qkv, heads + 2 * kv_heads, dim).transpose(0, 2, 1, 3)
         for part in (0, 1):
             new = qkv.slice(1, heads + part * kv_heads, heads + (part + 1) * kv_heads)
-            present.append(past.take(graph.constant(2 * index + part)).concat(2, new))
+            present.append(cached(index, part).concat(2, new))
         keys, values = present[-2:]
         queries = qkv.slice(1, 0, heads) * spec.attention_scales[index]
         scores = queries.op("MatMul", keys.transpose(0, 1, 3, 2))
@@ -76,13 +97,18 @@ def export(checkpoint: Checkpoint, dtype: np.dtype, path: Path) -> None:
     logits = by_token(norm(x, "final_norm").op("Gemm", head, transB=1), spec.vocabulary)
     graph.output(logits.op("Identity", name="logits"), ["batch", "new", spec.vocabulary])
     first, *others = (tensor.expand(0) for tensor in present)
-    graph.output(
-        first.op("Concat", *others, name="present", axis=0), past_shape(spec, "total", "batch")
-    )
+    stacked = first.concat(0, *others)
+    if reported:
+        size = graph.constant([spec.layers, 2]).concat(
+            0, batch, graph.constant([kv_heads * dim, -1])
+        )
+        stacked = stacked.transpose(0, 1, 2, 4, 3).op("Reshape", size)
+    stacked = stacked.op("Identity", name=present_name)
+    graph.output(stacked, past_shape(spec, "total", "batch", reported))
     onnx.save(graph.model, path)
 
 
-def build_plan(path: Path, spec: Spec, prompt: int, total: int) -> bytes:
+def build_plan(path: Path, spec: Spec, prompt: int, total: int, reported: bool = False) -> bytes:
     """One profile for a prompt and one for single tokens, as that is the fastest."""
     trt = tensorrt.library()
     logger = trt.Logger(trt.Logger.ERROR)
@@ -91,12 +117,14 @@ def build_plan(path: Path, spec: Spec, prompt: int, total: int) -> bytes:
     parser, config = trt.OnnxParser(network, logger), builder.create_builder_config()
     if not parser.parse_from_file(str(path)):
         raise RuntimeError(parser.get_error(0).desc())
-    for new, olds in (prompt, [1, 1, total - prompt]), (1, [1, (prompt + total) // 2, total - 1]):
+    least = 0 if reported else 1
+    prompts, singles = [least, least, total - prompt], [least, (prompt + total) // 2, total - 1]
+    for new, olds in (prompt, prompts), (1, singles):
         profile = builder.create_optimization_profile()
         for name in ("input_ids", "position_ids"):
             profile.set_shape(name, *[(1, new)] * 3)
-        profile.set_shape("attention_mask", *((1, old + new) for old in olds))
-        profile.set_shape("past", *(past_shape(spec, old) for old in olds))
+        profile.set_shape("attention_mask", *((1, new if reported else old + new) for old in olds))
+        profile.set_shape(PAST[reported][0], *(past_shape(spec, old, 1, reported) for old in olds))
         config.add_optimization_profile(profile)
     if (plan := builder.build_serialized_network(network, config)) is None:
         raise RuntimeError("TensorRT could not build the engine.")

@@ -164,22 +164,13 @@ def test_other_types_and_only_the_last_logits(source, original, device, tmp_path
         ]
 
 
-def no_positions(graph):
-    graph.input.remove(value(graph, "position_ids"))
-
-
 def an_unknown_input(graph):
-    graph.input.append(helper.make_tensor_value_info("use_cache_branch", TensorProto.BOOL, [1]))
+    graph.input.append(helper.make_tensor_value_info("token_type_ids", TensorProto.INT64, [1]))
 
 
 def a_fixed_past(graph):
     for axis in value(graph, "past").type.tensor_type.shape.dim:
         axis.dim_value = axis.dim_value or 1
-
-
-def a_mask_that_is_ignored(graph):
-    ones = helper.make_node("Max", ["attention_mask", "one"], ["ones"])
-    replace_input(graph, "attention_mask", constant("one", 1), ones)
 
 
 def positions_from_the_length_of_the_past(graph):
@@ -193,29 +184,15 @@ def positions_from_the_length_of_the_past(graph):
     )
 
 
-def a_sliding_window(graph):
-    index, causal = next((n, x) for n, x in enumerate(graph.node) if x.op_type == "LessOrEqual")
-    (columns, queries), (name,) = causal.input, causal.output
-    causal.output[0] = "before"
-    nodes = (
-        constant("window", 20),
-        helper.make_node("Add", [columns, "window"], ["reach"]),
-        helper.make_node("Greater", ["reach", queries], ["near"]),
-        helper.make_node("And", ["before", "near"], [name]),
-    )
-    for node in reversed(nodes):
-        graph.node.insert(index + 1, node)
-
-
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        (no_positions, "needs an input position_ids"),
-        (an_unknown_input, "use_cache_branch is not a past"),
+        (an_unknown_input, "token_type_ids is not a past"),
         (a_fixed_past, "needs one for time"),
-        (a_mask_that_is_ignored, "attention_mask does not hide"),
-        (positions_from_the_length_of_the_past, "ignores position_ids"),
-        (a_sliding_window, "sliding window"),
+        (
+            positions_from_the_length_of_the_past,
+            "ignores position_ids.*cached steps differ from a prompt",
+        ),
     ],
 )
 def test_an_export_that_cannot_be_driven_is_refused(path, edit, reason, device, tmp_path):

@@ -25,6 +25,7 @@ CURE = (
 DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 DTYPES |= {name: name.lower() for name in ("INT8", "UINT8", "INT32", "INT64", "BOOL")}
 
+PARSE = "parse the graph"
 TF32 = "NVIDIA_TF32_OVERRIDE"
 
 _loading = threading.RLock()
@@ -86,25 +87,44 @@ def loading(exact_fp32: bool) -> Iterator[None]:
                 os.environ.pop(TF32, None)
 
 
-def build_plan(graph: bytes | Path, profiles: Sequence[Mapping[str, Size]] = ()) -> bytes:
-    """Compile an ONNX graph. TensorRT-RTX needs no GPU for this."""
+def build_plan(
+    graph: bytes | Path,
+    profiles: Sequence[Mapping[str, Size]] = (),
+    ranges: Sequence[Profile] = (),
+    origin: Path | None = None,
+) -> bytes:
+    """Compile an ONNX graph. TensorRT-RTX needs no GPU for this.
+
+    Each of `profiles` is a fixed shape, unless `ranges` widens it. The weights of a graph in bytes
+    may lie beside the file `origin`.
+    """
     trt = library()
     builder = _checked(trt.Builder(_logger()), "start")
     typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if typed is None else 1 << int(typed))
     parser = trt.OnnxParser(network, _logger())
-    if not (parser.parse_from_file(str(graph)) if isinstance(graph, Path) else parser.parse(graph)):
-        _errors.lines = [parser.get_error(index).desc() for index in range(parser.num_errors)]
-        _checked(False, "parse the graph")
+    if isinstance(graph, Path):
+        parsed = parser.parse_from_file(str(graph))
+    else:
+        parsed = parser.parse(graph, origin and str(origin))
+    if not parsed:
+        errors = map(parser.get_error, range(parser.num_errors))
+        causes = {error.node_operator(): error.desc() for error in errors}
+        _errors.lines = [
+            f"It lacks the operator {name}, or this use of it ({cause})." if name else cause
+            for name, cause in causes.items()
+        ]
+        _checked(False, PARSE)
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)
     config.max_aux_streams = 0  # a step is one chain of kernels
     if is_rtx() and not profiles:  # capturing needs it. With dynamic shapes, 1.6 would crash.
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
-    for sizes in profiles:
+    for index, sizes in enumerate(profiles):
         profile = builder.create_optimization_profile()
         for name, size in sizes.items():
-            profile.set_shape(name, size, size, size)
+            least, most = ranges[index][name] if ranges else (size, size)
+            profile.set_shape(name, least, size, most)
         config.add_optimization_profile(profile)
     return bytes(_checked(builder.build_serialized_network(network, config), "build a plan"))
 
@@ -114,21 +134,18 @@ class Loaded:
 
     def __init__(self, plan: Plan, ordinal: int) -> None:
         trt = library()
-        self._runtime = self._kernels = None
+        self._runtime = None
+        self._kernels: Any = None
         self._engine: Any = plan.engine
         if isinstance(plan.engine, bytes):
             self._runtime = runtime = _checked(trt.Runtime(_logger()), "start")
             self._engine = _checked(runtime.deserialize_cuda_engine(plan.engine), "load a plan")
         if not isinstance(self._engine, trt.ICudaEngine):
             raise TrtgenError(f"The engine is not from {version()}, which trtgen uses here.")
-        self._config = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._configs: dict[bool, Any] = {}
         if is_rtx():
-            config = self._engine.create_runtime_config()
-            config.set_execution_context_allocation_strategy(self._config)
-            config.cuda_graph_strategy = trt.CudaGraphStrategy.DISABLED  # we capture our own
-            eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-            config.dynamic_shapes_kernel_specialization_strategy = eager
-            self._config, self._kernels = config, _runtime_cache(config, plan, ordinal)
+            self._configs[True] = config = self._runtime_config("EAGER")
+            self._kernels = _runtime_cache(config, plan, ordinal)
             config.set_runtime_cache(self._kernels)
         self._contexts: list[Context] = []
 
@@ -164,8 +181,16 @@ class Loaded:
             for n in range(engine.num_optimization_profiles)
         ]
 
-    def context(self) -> "Context":
-        made = _checked(self._engine.create_execution_context(self._config), "use the GPU")
+    def context(self, specialised: bool = True) -> "Context":
+        """TensorRT-RTX takes about a second to compile specialised kernels for a shape.
+
+        Its fallback kernels are slower, and run any shape at once.
+        """
+        if is_rtx() and specialised not in self._configs:
+            self._configs[False] = config = self._runtime_config("NONE")
+            config.set_runtime_cache(self._kernels)
+        config = self._configs.get(specialised, _user_managed())
+        made = _checked(self._engine.create_execution_context(config), "use the GPU")
         self._contexts.append(Context(made, list(self._engine), self.scratch_bytes))
         return self._contexts[-1]
 
@@ -177,7 +202,16 @@ class Loaded:
         """Free TensorRT's objects, each before the ones that it was made from."""
         for context in self._contexts:
             context.close()
-        self._config = self._kernels = self._engine = self._runtime = None
+        self._configs.clear()
+        self._kernels = self._engine = self._runtime = None
+
+    def _runtime_config(self, specialisation: str) -> Any:
+        trt, config = library(), self._engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(_user_managed())
+        config.cuda_graph_strategy = trt.CudaGraphStrategy.DISABLED  # we capture our own
+        strategy = getattr(trt.DynamicShapesKernelSpecializationStrategy, specialisation)
+        config.dynamic_shapes_kernel_specialization_strategy = strategy
+        return config
 
 
 class Context:
@@ -186,9 +220,18 @@ class Context:
 
     def fix_shapes(self, profile: int, inputs: Mapping[str, Size], stream: int) -> dict[str, Size]:
         """For a plan with dynamic shapes. It returns the size of every tensor."""
+        self.use_profile(profile, stream)
+        self.reshape(inputs)
+        return self.sizes()
+
+    def use_profile(self, profile: int, stream: int) -> None:
         _checked(self._context.set_optimization_profile_async(profile, stream), "use a profile")
+
+    def reshape(self, inputs: Mapping[str, Size]) -> None:
         for name, size in inputs.items():
             _checked(self._context.set_input_shape(name, size), f"give {name} the shape {size}")
+
+    def sizes(self) -> dict[str, Size]:
         sizes = {name: self._context.get_tensor_shape(name) for name in self._tensors}
         known = all(size.__len__() >= 0 and min(size, default=0) >= 0 for size in sizes.values())
         _checked(known, "work out the shapes of the outputs from those of the inputs")
@@ -204,6 +247,10 @@ class Context:
 
     def close(self) -> None:
         self._context = None
+
+
+def _user_managed() -> Any:
+    return library().ExecutionContextAllocationStrategy.USER_MANAGED
 
 
 def _runtime_cache(config: Any, plan: Plan, ordinal: int) -> Any:

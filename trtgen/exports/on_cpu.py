@@ -1,84 +1,28 @@
-"""A user's ONNX export as the CPU executor's model. It is the reference for past.cu."""
-
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+"""A user's ONNX export as the CPU executor's model."""
 
 from trtgen.backends.ort import open_file
 from trtgen.errors import TrtgenError
-from trtgen.executor.limits import Limits
-from trtgen.executor.protocol import Executor
 from trtgen.exports.export import Export
-from trtgen.exports.probe import check_export
-from trtgen.exports.shapes import Row
-from trtgen.exports.signature import IDS, LOGITS, MASK, POSITIONS, Shape
-from trtgen.kernels.span import BLOCK_SIZE, Span
+from trtgen.exports.modes import first_mode, try_out
+from trtgen.exports.on_host import Arrays, OnHost
+from trtgen.exports.shapes import Mode, Shapes
+from trtgen.exports.signature import Shape
 
 
-class ExportOnCpu:
+class ExportOnCpu(OnHost):
     def __init__(self, export: Export) -> None:
         if not (export.path and export.onnx):
             raise TrtgenError(
                 "A TensorRT engine runs only on a GPU. On the CPU, use its ONNX file."
             )
-        self._signature = signature = export.onnx
-        self._shapes = export.shapes(signature, [signature.anything])
-        self.vocabulary, self.limits = signature.vocabulary, self._shapes.limits
-        self.block_bytes = BLOCK_SIZE * signature.position_bytes
-        self._run = open_file(export.path)
+        signature, session = export.onnx, open_file(export.path)
 
-    def allocate(self, limits: Limits) -> None:
-        self._caches = [
-            np.zeros((past.outer, past.inner, limits.blocks * BLOCK_SIZE, past.width), past.dtype)
-            for past in self._signature.pasts
-        ]
+        def run(shape: Shape, inputs: Arrays) -> Arrays:
+            return session(inputs | export.flags)
 
-    def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        logits = np.empty((sum(span.samples for span in spans), self.vocabulary), np.float32)
-        for shape, rows in self._shapes.passes(spans):
-            results = self._run(self._inputs(shape, rows))
-            self._signature.check_outputs(shape, {name: x.shape for name, x in results.items()})
-            for index, row in enumerate(rows):
-                self._keep(shape, results, index, row)
-                own = results[LOGITS].reshape(shape.rows, shape.tokens, -1)[index, : row.length]
-                logits[row.logits : row.logits + row.samples] = own[row.length - row.samples :]
-        return logits
+        def attempt(mode: Mode) -> Shapes:
+            shapes = export.shapes(signature, [signature.anything], mode)
+            try_out(signature, shapes, run)
+            return shapes
 
-    def check(self, executor: Executor) -> None:
-        check_export(executor, self._shapes, self._shapes.decodes[-1:], self._signature)
-
-    def _inputs(self, shape: Shape, rows: list[Row]) -> dict[str, NDArray[Any]]:
-        """A chunk's padding repeats its last token in the same position, so it cannot overflow."""
-        signature, sizes = self._signature, self._signature.input_shapes(shape)
-        inputs = {
-            name: np.zeros(size, signature.inputs[name].dtype) for name, size in sizes.items()
-        }
-        inputs[MASK][:, shape.past :] = 1
-        for index, row in enumerate(rows):
-            real = np.arange(shape.tokens).clip(max=row.length - 1)
-            inputs[IDS][index], inputs[POSITIONS][index] = (
-                np.take(row.tokens, real),
-                row.start + real,
-            )
-            inputs[MASK][index, : row.start] = 1
-            for past, cache in zip(signature.pasts, self._caches, strict=True):
-                theirs = inputs[past.name].reshape(
-                    past.outer, shape.rows, past.inner, -1, past.width
-                )
-                theirs[:, index, :, : row.filled] = cache[:, :, _places(row, 0, row.filled)]
-        return inputs
-
-    def _keep(self, shape: Shape, results: dict[str, NDArray[Any]], index: int, row: Row) -> None:
-        places = _places(row, row.start, row.start + row.length)
-        for past, cache in zip(self._signature.pasts, self._caches, strict=True):
-            present = results[past.present].reshape(
-                past.outer, shape.rows, past.inner, -1, past.width
-            )
-            cache[:, :, places] = present[:, index, :, shape.past : shape.past + row.length]
-
-
-def _places(row: Row, start: int, end: int) -> NDArray[Any]:
-    blocks, offsets = np.divmod(np.arange(start, end), BLOCK_SIZE)
-    return np.asarray(np.take(row.span.block_table, blocks) * BLOCK_SIZE + offsets)
+        super().__init__(signature, first_mode(attempt), run)

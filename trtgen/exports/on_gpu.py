@@ -1,12 +1,15 @@
-"""A user's export as the CUDA executor's model. Two kernels around it keep its shapes fixed."""
+"""A user's export as the CUDA executor's model. Two kernels around it move its cache."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from trtgen import host
+from trtgen.backends.tensorrt import Context
 from trtgen.executor.cuda.capture import capture
 from trtgen.executor.cuda.driver import Gpu
 from trtgen.executor.cuda.executor import step_recipes
@@ -14,12 +17,16 @@ from trtgen.executor.cuda.inbox import Inbox, Message
 from trtgen.executor.cuda.sampler import CudaSampler
 from trtgen.executor.limits import Limits, bucket_for
 from trtgen.executor.protocol import Executor
+from trtgen.exports.bound import Bound
 from trtgen.exports.export import Export
-from trtgen.exports.plan import load_export
-from trtgen.exports.probe import check_export
-from trtgen.exports.signature import IDS, LOGITS, MASK, POSITIONS, Shape, Signature
+from trtgen.exports.modes import first_mode, try_out
+from trtgen.exports.plan import Plans
+from trtgen.exports.probe import Logits, check_export
+from trtgen.exports.shapes import Mode, Shapes
+from trtgen.exports.signature import BRANCH, IDS, LOGITS, MASK, POSITIONS, Shape, Signature
 from trtgen.kernels.compile import CudaSource
 from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for
+from trtgen.reporting import log
 
 BLOCKS, THREADS, ROW_WORDS = 64, 256, 7
 BITS = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
@@ -29,14 +36,15 @@ def word_bytes(signature: Signature) -> int:
     return math.gcd(16, *(past.width * past.dtype.itemsize for past in signature.pasts))
 
 
-def kernel_source(signature: Signature) -> CudaSource:
-    tensors = {"ID": IDS, "POSITION": POSITIONS, "MASK": MASK}
-    dtypes = {macro: signature.inputs[name].dtype for macro, name in tensors.items()}
+def kernel_source(signature: Signature, masks_past: bool = True) -> CudaSource:
+    tensors, ids = {"ID": IDS, "POSITION": POSITIONS, "MASK": MASK}, signature.inputs[IDS]
+    dtypes = {macro: signature.inputs.get(name, ids).dtype for macro, name in tensors.items()}
     dtypes["LOGIT"] = signature.outputs[LOGITS].dtype
     constants = {
         **{macro: BITS[dtype.itemsize] for macro, dtype in dtypes.items()},
         "WORD": BITS[word_bytes(signature)],
         "MASK_ONE": int.from_bytes(np.ones(1, dtypes["MASK"]).tobytes(), "little"),
+        "MASKS_PAST": int(masks_past),
         "BFLOAT": int(dtypes["LOGIT"].name == "bfloat16"),
         "PASTS": len(signature.pasts),
         "VOCABULARY": signature.vocabulary,
@@ -46,41 +54,37 @@ def kernel_source(signature: Signature) -> CudaSource:
 
 
 class ExportOnGpu:
-    """Each pass of a step is a graph, and one more samples."""
+    """Each pass of a step is a graph if its shape has one, and one more graph samples."""
 
-    attention_share = 0.0  # its attention reads a fixed window
+    attention_share = 0.0  # a pass takes about as long at any length
 
     def __init__(self, gpu: Gpu, export: Export) -> None:
-        self._gpu, (self.programs, loaded) = gpu, load_export(gpu, export)
-        self._signature = signature = export.onnx or Signature(*loaded.tensors())
-        profiles = loaded.profiles()
-        self._shapes = shapes = export.shapes(
-            signature, [signature.anything] if export.onnx else profiles
-        )
+        self._gpu, self._plans = gpu, (plans := Plans(gpu, export))
+        self.programs = plans.programs
+        self._signature = signature = export.onnx or Signature(*plans.loaded().tensors())
+        profiles = [signature.anything] if export.onnx else plans.loaded().profiles()
+
+        def attempt(mode: Mode) -> tuple[Mode, Shapes, Bound, Logits]:
+            shapes = export.shapes(signature, profiles, mode)
+            with ExitStack() as cleanup:
+                bound = Bound(gpu, plans.loaded(mode), signature, shapes, cleanup)
+                logits = try_out(signature, shapes, bound.run)
+                gpu.on_close(cleanup.pop_all().close)
+            return mode, shapes, bound, logits
+
+        self._mode, shapes, self._bound, self._logits = first_mode(attempt, plans.modes())
+        self._shapes, past = shapes, kernel_source(signature, self._mode.masks_past)
         self.vocabulary, self.limits = signature.vocabulary, shapes.limits
         self.block_bytes = BLOCK_SIZE * signature.position_bytes
-        self.programs.load({"past": kernel_source(signature), **step_recipes(self.vocabulary)})
+        self.programs.load({"past": past, **step_recipes(self.vocabulary)})
         self.sections = {
             "tokens": max(shapes.chunk, shapes.max_batch),
             "rows": shapes.max_batch * ROW_WORDS,
             "tables": shapes.max_batch * blocks_for(shapes.max_context),
         }
 
-        self._contexts = {shape: loaded.context() for shape in shapes.all}
-        counts: dict[str, int] = {}  # all contexts share one buffer for each tensor
-        for shape, context in self._contexts.items():
-            profile, inputs = signature.find_profile(shape, profiles), signature.input_shapes(shape)
-            sizes = context.fix_shapes(profile or 0, inputs, gpu.stream)
-            signature.check_outputs(shape, sizes)
-            counts = {n: max(math.prod(size), counts.get(n, 1)) for n, size in sizes.items()}
-        tensors = {**signature.inputs, **signature.outputs}
-        self._at = {name: gpu.zeros(counts[name] * x.dtype.itemsize) for name, x in tensors.items()}
-        scratch = gpu.zeros(loaded.scratch_bytes)
-        for context in self._contexts.values():
-            context.bind(self._at.__getitem__, scratch)
-
     def capture(self, limits: Limits, inbox: Inbox, sampler: CudaSampler) -> None:
-        gpu, at, signature, self._inbox = self._gpu, self._at, self._signature, inbox
+        gpu, at, signature, self._inbox = self._gpu, self._bound.at, self._signature, inbox
         table = []  # of past.cu's struct Past
         for past in signature.pasts:
             column = past.width * past.dtype.itemsize
@@ -89,7 +93,7 @@ class ExportOnGpu:
             table.append((cache, at[past.name], at[past.present], past.outer, past.inner, words))
         shared = gpu.uploaded(np.array(table, np.uint64)), inbox.at["rows"], inbox.at["tables"]
 
-        def run(shape: Shape) -> None:
+        def run(shape: Shape, context: Context) -> None:
             def launch(name: str, *arguments: int) -> None:
                 grid, sizes = (BLOCKS, shape.rows, len(table) + 1), (shape.tokens, shape.past)
                 self.programs.modules["past"].launch(
@@ -97,15 +101,19 @@ class ExportOnGpu:
                 )
 
             inbox.fetch()
-            launch("before", inbox.at["tokens"], at[IDS], at[POSITIONS], at[MASK])
-            self._contexts[shape].enqueue(gpu.stream)
+            launch("before", inbox.at["tokens"], at[IDS], at.get(POSITIONS, 0), at.get(MASK, 0))
+            context.enqueue(gpu.stream)
             launch("after", at[LOGITS], sampler.logits)
 
         def sample(rows: int) -> None:
             inbox.fetch()
             sampler.sample(rows)
 
-        self._passes = {shape: capture(gpu, partial(run, shape)) for shape in self._contexts}
+        self._run = run
+        self._passes = {
+            shape: capture(gpu, partial(run, shape, self._bound.context(shape, for_a_graph=True)))
+            for shape in self._to_capture()
+        }
         self._samplers = {rows: capture(gpu, partial(sample, rows)) for rows in limits.row_buckets}
 
     def launch(self, spans: Sequence[Span], sampling: Message) -> None:
@@ -118,10 +126,29 @@ class ExportOnGpu:
                 tokens += row.tokens
                 tables += row.span.block_table
             self._inbox.send({**message})
-            self._passes[shape]()
+            if graph := self._passes.get(shape):
+                graph()
+            else:
+                self._run(shape, self._bound.context(shape))
         self._inbox.send(sampling)
         self._samplers[bucket_for(sum(span.samples for span in spans), self.limits.row_buckets)]()
 
     def check(self, executor: Executor) -> None:
-        check_export(executor, self._shapes, self._shapes.all, self._signature)
-        self.programs.save()
+        check_export(executor, self._shapes, self._shapes.all, self._signature, self._logits)
+        self._plans.save(self._mode)
+
+    def _to_capture(self) -> Iterator[Shape]:
+        """Graphs may take half of the memory that is left, on the GPU and on the host."""
+        if BRANCH in self._signature.inputs:  # TensorRT takes a branch on the host
+            return
+        on_gpu, on_host = self._gpu.free_bytes() // 2, host.free_memory() // 2
+        for shape in self._shapes.prepared:
+            if self._mode.exact and (
+                self._gpu.free_bytes() < on_gpu or host.free_memory() < on_host
+            ):
+                log.warning(
+                    f"Memory is short, so the tokens from position {shape.past} on run without a "
+                    "CUDA graph, which is slower and less steady."
+                )
+                return
+            yield shape

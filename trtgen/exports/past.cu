@@ -1,4 +1,4 @@
-// Drives an export with a growing cache through a past of fixed length. on_cpu.py is the reference.
+// Drives an export with a growing cache from the blocks of ours. on_host.py is the reference.
 // Every grid is [any, rows, PASTS + 1], and its last plane handles the other tensors.
 // The constants in capitals come from on_gpu.py. WORD is the widest type that tiles every column.
 
@@ -37,15 +37,17 @@ struct Past {
 
 #define PASS const Past *pasts, const Row *rows, const int *tables, u64 count, u64 old
 
+// An input that the export lacks is null.
 extern "C" __global__ void before(PASS, const int* tokens, ID* ids, POSITION* positions, MASK* mask) {
   const Row row = rows[blockIdx.y];
   if (blockIdx.z == PASTS) {
     FOR_EACH(i, count) {
       const u32 real = min(i, max(row.length, 1u) - 1);
       ids[blockIdx.y * count + i] = tokens[row.token + real];
-      positions[blockIdx.y * count + i] = row.start + real;
+      if (positions) positions[blockIdx.y * count + i] = row.start + real;
     }
-    FOR_EACH(i, old + count) mask[blockIdx.y * (old + count) + i] = i < row.start || i >= old ? MASK_ONE : 0;
+    const u32 masked = MASKS_PAST ? old : 0, columns = mask ? masked + count : 0;
+    FOR_EACH(i, columns) mask[blockIdx.y * columns + i] = i < row.start || i >= masked ? MASK_ONE : 0;
     return;
   }
   const Past p = pasts[blockIdx.z];

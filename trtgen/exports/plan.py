@@ -1,19 +1,26 @@
 """Getting a user's export onto the GPU: as it is if it is an engine, or else by building it."""
 
+import hashlib
+import os
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import onnx
+
 from trtgen.backends import tensorrt
 from trtgen.backends.tensorrt import Loaded, Plan, Rejected
-from trtgen.engine.compiler import Built, PlanRecipe, Recipe
+from trtgen.backends.tensors import Profile, Size
+from trtgen.engine.compiler import Built, Recipe, _use_gpu
 from trtgen.engine.folder import PLANS
 from trtgen.engine.locations import default_folder
 from trtgen.errors import TrtgenError
 from trtgen.executor.cuda.driver import Gpu
 from trtgen.executor.cuda.programs import Programs
 from trtgen.exports.export import Export
+from trtgen.exports.merged import take_the_past_branch
+from trtgen.exports.shapes import MODES, PADDED, ExactShapes, Mode
 from trtgen.kernels.compile import Target
-from trtgen.models.digests import digest
 
 NAME = "export"
 OBJECTS = "engine objects"  # they have no file to name a folder after. No hub id has a space.
@@ -31,33 +38,103 @@ class UsersPlan(NamedTuple):
         return Plan(b"")
 
 
-def export_recipe(export: Export) -> Recipe:
-    """An ONNX file gets a profile for each shape, as kernels for fixed shapes are the fastest."""
-    identity = repr([digest(file) for file in export.files]).encode()
+class OnnxRecipe(NamedTuple):
+    path: Path
+    identity: bytes
+    merged: bool
+    profiles: list[dict[str, Size]]
+    ranges: list[Profile]  # none, if each profile is one fixed shape
+
+    def key(self) -> bytes:
+        setting = f"{tensorrt.version()} {os.getenv(tensorrt.TF32)} {self.profiles} {self.ranges}"
+        return setting.encode() + self.identity
+
+    def build(self, target: Target) -> Plan:
+        reached = _use_gpu(target)
+        graph: bytes | Path = self.path
+        if self.merged:
+            take_the_past_branch((model := onnx.load(self.path, load_external_data=False)).graph)
+            graph = model.SerializeToString()
+        plan = Plan(tensorrt.build_plan(graph, self.profiles, self.ranges, self.path))
+        if not reached:  # then the caller's process compiles the kernels, as it loads the plan
+            return plan
+        with suppress(TrtgenError), closing(Loaded(plan, target.ordinal)) as loaded:
+            context = loaded.context(specialised=not self.ranges)
+            for index, sizes in enumerate(self.profiles):
+                context.fix_shapes(index, sizes, stream=0)
+            plan = plan._replace(kernels=loaded.kernels())
+        return plan
+
+
+def export_recipe(export: Export, mode: Mode = PADDED) -> Recipe:
+    """A padded past gets a profile for each shape, as kernels for fixed shapes are the fastest.
+
+    At the exact length there is one for single tokens, and one for chunks.
+    """
     if not (export.path and export.onnx):
-        return UsersPlan(identity)
-    shapes = export.shapes(export.onnx, [export.onnx.anything]).all
-    return PlanRecipe(export.path, identity, list(map(export.onnx.input_shapes, shapes)))
+        return UsersPlan(export.identity)
+    shapes, sizes = (
+        export.shapes(export.onnx, [export.onnx.anything], mode),
+        export.onnx.input_shapes,
+    )
+    usual, ranges = shapes.all, []
+    if isinstance(shapes, ExactShapes):
+        ends = [shapes.decodes, shapes.prefills] if shapes.chunk > 1 else [shapes.decodes]
+        usual = [shapes.at((a.past + b.past) // 2, a.tokens) for a, b in ends]
+        ranges = [{name: (x, sizes(b)[name]) for name, x in sizes(a).items()} for a, b in ends]
+    return OnnxRecipe(
+        export.path, export.identity, bool(export.flags), [*map(sizes, usual)], ranges
+    )
 
 
-def load_export(gpu: Gpu, export: Export) -> tuple[Programs, Loaded]:
-    path = export.path
-    programs = Programs(gpu, default_folder(str(path or OBJECTS)) / PLANS, weight_bytes=0)
-    if path is None:
-        return programs, programs.add_plan(NAME, Plan(export.engine))
+class Plans:
+    """An engine is one plan for all modes. An ONNX file is built for each mode that is tried."""
 
-    def use(name: str, built: Built) -> None:
-        programs.add_plan(name, Plan(built[0] or _read(path), built[1]))
+    def __init__(self, gpu: Gpu, export: Export) -> None:
+        self._export, folder = export, default_folder(str(export.path or OBJECTS)) / PLANS
+        self.programs = Programs(gpu, folder, weight_bytes=0)
+        self._note = self.programs.cache.folder / f"{NAME}.mode"
+        if export.path is None:
+            self.programs.add_plan(NAME, Plan(export.engine))
+        elif not export.onnx:
+            try:
+                self._load(export.path, export_recipe(export))
+            except Rejected as error:
+                raise TrtgenError(
+                    f"{export.path}: {error.args[0]}\nA plan runs only on the TensorRT flavour and "
+                    "version that built it. Install that one, build it again with this one, or "
+                    "give trtgen its ONNX file."
+                ) from error
 
-    try:
-        programs.cache.load({NAME: export_recipe(export)}, use)
-    except Rejected as error:
-        raise TrtgenError(
-            f"{path}: {error.args[0]}\nA plan runs only on the TensorRT flavour and version "
-            "that built it. Install that one, build it again with this one, or give trtgen its "
-            "ONNX file."
-        ) from error
-    return programs, programs.plans[NAME]
+    def loaded(self, mode: Mode = PADDED) -> Loaded:
+        if self._export.path and self._export.onnx:
+            if refused := self.programs.plans.pop(NAME, None):
+                refused.close()
+            self._load(self._export.path, export_recipe(self._export, mode))
+        return self.programs.plans[NAME]
+
+    def modes(self) -> list[Mode]:
+        """The one that worked last time comes first, so that no other is built again."""
+        with suppress(OSError):
+            noted = self._note.read_bytes()
+            return sorted(MODES, key=lambda mode: self._fingerprint(mode) != noted)
+        return list(MODES)
+
+    def save(self, mode: Mode) -> None:
+        self.programs.save()
+        if self._export.onnx:
+            with suppress(OSError):
+                self._note.write_bytes(self._fingerprint(mode))
+
+    def _fingerprint(self, mode: Mode) -> bytes:
+        setting = f"{tensorrt.version()} {self._export!r} {mode}".encode()
+        return hashlib.sha256(setting + self._export.identity).digest()
+
+    def _load(self, path: Path, recipe: Recipe) -> None:
+        def use(name: str, built: Built) -> None:
+            self.programs.add_plan(name, Plan(built[0] or _read(path), built[1]))
+
+        self.programs.cache.load({NAME: recipe}, use)
 
 
 def _read(path: Path) -> bytes:

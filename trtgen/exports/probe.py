@@ -1,56 +1,133 @@
-"""Finding out by experiment whether an export works with a past of fixed length."""
+"""Finding out by experiment whether an export works in the shapes that it is given."""
+
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trtgen.executor.checks import relative_error, run, without_outliers
 from trtgen.executor.protocol import Executor
-from trtgen.exports.shapes import Probe, Shapes
-from trtgen.exports.signature import WAY_OUT, Shape, Signature, cannot_drive
+from trtgen.exports.shapes import ExactShapes, Probe, Shapes
+from trtgen.exports.signature import POSITIONS, WAY_OUT, CannotDrive, Shape, Signature
 from trtgen.kernels.span import Span, own_blocks
 
 TOKENS, STEPS = 8, 4  # few, so that each of them matters
 NO_EFFECT = 1e-5
 
+Logits = dict[int, NDArray[np.float32]]  # by position
+
+
+class Inconsistent(CannotDrive):
+    """The export reads a prompt in order, and its cached steps give other logits."""
+
+
+class Text:
+    """A few random tokens, with the KV cache to themselves."""
+
+    def __init__(self, executor: Executor, shapes: Shapes) -> None:
+        self._executor, self._shapes = executor, shapes
+        self.count = count = min(TOKENS, shapes.max_context)
+        self.tokens = np.random.default_rng(0).integers(executor.vocabulary, size=count).tolist()
+
+    def read(self, *cuts: int) -> Logits:
+        """A step from each cut to the next."""
+        steps = ([self._span(start, end)] for start, end in pairwise(cuts))
+        return dict(run(self._executor, *steps))
+
+    def probe(self, probe: Probe, *starts: int) -> Logits:
+        self._shapes.probe = probe
+        try:
+            spans = [self._span(start, start + probe.shape.tokens) for start in starts]
+            return dict(run(self._executor, spans))
+        finally:
+            self._shapes.probe = None
+
+    def _span(self, start: int, end: int) -> Span:
+        tokens = self.tokens[start:end]
+        return Span(tokens, start, own_blocks(self.count), len(tokens))
+
 
 def check_export(
-    executor: Executor, shapes: Shapes, tried: list[Shape], signature: Signature
+    executor: Executor,
+    shapes: Shapes,
+    tried: list[Shape],
+    signature: Signature,
+    earlier: Logits | None = None,
+) -> Logits:
+    """It returns the logits of its text. They must be those of an `earlier` check."""
+    tolerance = 0.3 if signature.pasts[0].dtype.name == "bfloat16" else 0.1
+    text = Text(executor, shapes)
+    cuts = range(text.count + 1) if isinstance(shapes, ExactShapes) else (0, text.count)
+    expected = text.read(*cuts)
+    if not all(np.isfinite(logits).all() for logits in expected.values()):
+        raise CannotDrive("its logits are not finite")
+    if earlier and not _error(expected, earlier) <= tolerance:
+        raise CannotDrive("its logits change when it runs in CUDA graphs")
+    if isinstance(shapes, ExactShapes):
+        _check_exact(text, shapes, expected, tolerance)
+    else:
+        _check_padded(text, shapes, tried, expected, tolerance)
+    return expected
+
+
+def _check_exact(text: Text, shapes: ExactShapes, expected: Logits, tolerance: float) -> None:
+    """Chunks must give the logits that single tokens get."""
+    count, first = text.count, shapes.mode.least_past
+    error = partial(_error, expected=expected)
+
+    if error(text.probe(Probe(shapes.at(count - 1), 0), count - 1)) <= NO_EFFECT:
+        raise CannotDrive("it does not read its past")
+    if first:
+        text.read(0, 1)
+        own_column = Probe(shapes.at(1), 1)
+        if not error(text.probe(own_column, 0)) <= NO_EFFECT:
+            raise CannotDrive("its first token does not settle on a past of one")
+        text.tokens[1], second = text.tokens[0], text.tokens[1]
+        if relative_error(text.probe(own_column, 1)[1], expected[0]) <= NO_EFFECT:
+            raise CannotDrive(f"it ignores {POSITIONS}")
+        text.tokens[1] = second
+    if shapes.chunk == 1:
+        return
+
+    short, whole = text.read(0, first + 2), text.read(0, count)
+    if not relative_error(short[first], whole[first]) <= tolerance / 10:
+        raise CannotDrive("the tokens of a chunk see those after them")
+    if not (off := error(whole)) <= tolerance:
+        raise Inconsistent(f"its cached steps differ from a prompt by {off:.2g} of their spread")
+    if not error(text.read(count // 2, count)) <= tolerance:
+        raise CannotDrive("a chunk does not follow on from its past")
+
+
+def _check_padded(
+    text: Text, shapes: Shapes, tried: list[Shape], expected: Logits, tolerance: float
 ) -> None:
     """Each of `tried` must give the logits that a prompt gets."""
-    tolerance = 0.3 if signature.pasts[0].dtype.name == "bfloat16" else 0.1
-    count = min(TOKENS, shapes.max_context)
-    tokens = np.random.default_rng(0).integers(executor.vocabulary, size=count).tolist()
-    table = own_blocks(count)
-    expected = dict(run(executor, [Span(tokens, 0, table, count)]))
-    if not all(np.isfinite(logits).all() for logits in expected.values()):
-        raise cannot_drive("its logits are not finite")
-
-    def logits_in(probe: Probe, *starts: int) -> dict[int, np.typing.NDArray[np.float32]]:
-        chunks = ((start, tokens[start : start + probe.shape.tokens]) for start in starts)
-        shapes.probe = probe
-        try:
-            return dict(run(executor, [Span(c, start, table, len(c)) for start, c in chunks]))
-        finally:
-            shapes.probe = None
+    count = text.count
 
     def effect_of_the_past(at: int) -> float:
         longest = Shape(1, 1, shapes.max_context)
-        empty, full = (logits_in(Probe(longest, filled), at)[at] for filled in (0, count - 1))
+        empty, full = (text.probe(Probe(longest, filled), at)[at] for filled in (0, count - 1))
         return relative_error(full, empty)
 
     if not effect_of_the_past(0) <= NO_EFFECT:
-        raise cannot_drive("its attention_mask does not hide the unused part of the past")
+        raise CannotDrive("its attention_mask does not hide the unused part of the past")
     if shapes.chunk == 1 and effect_of_the_past(count - 1) <= NO_EFFECT:
-        raise cannot_drive("it does not read the start of its past", "Try a lower max_context.")
+        raise CannotDrive("it does not read the start of its past", "Try a lower max_context.")
 
     for shape in tried:
         errors, starts = [], min(count, shape.past + 1)
         for step in range(1, STEPS + 1):
-            given = logits_in(Probe(shape), *(-(step + row) % starts for row in range(shape.rows)))
+            given = text.probe(Probe(shape), *(-(step + row) % starts for row in range(shape.rows)))
             errors += [relative_error(logits, expected[at]) for at, logits in given.items()]
         if not (error := without_outliers(errors)) <= tolerance:
-            raise cannot_drive(
+            raise CannotDrive(
                 f"its logits change by {error:.2g} of their spread with the length of the past "
                 f"(in {shape}). It ignores position_ids, loses precision, or has a sliding "
                 "window",
                 f"For a sliding window, lower max_context to its size. {WAY_OUT}",
             )
+
+
+def _error(given: Logits, expected: Logits) -> float:
+    return without_outliers([relative_error(logits, expected[at]) for at, logits in given.items()])

@@ -1,9 +1,9 @@
-"""The fixed shapes that an export is driven in, and how a batch is cut into passes of them."""
+"""The shapes that an export is driven in, and how a batch is cut into passes of them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from trtgen.executor.limits import BUCKETS, Limits
 from trtgen.exports.signature import Shape
@@ -12,6 +12,26 @@ from trtgen.kernels.span import Span
 FIRST_WINDOW = 256
 BATCHES = (1, 4, 8, 16, 24, 32, 48, 64, 128, 256, 512)
 STEP_TOKENS = 256  # passes run one after another, so a longer step would gain nothing
+
+
+class Mode(NamedTuple):
+    """A way to drive an export."""
+
+    exact: bool = False  # the past has its exact length. Or else it is padded, and masked.
+    chunks: Literal["anywhere", "first", "never"] = "anywhere"  # "first": on the shortest past
+    masks_past: bool = True
+    least_past: int = 0
+
+
+PADDED = Mode()
+MODES = (  # the fastest first
+    PADDED,
+    *(Mode(True, "anywhere", masks_past) for masks_past in (True, False)),
+    *(Mode(True, "first", masks_past) for masks_past in (True, False)),
+    *(Mode(True, "never", masks_past) for masks_past in (True, False)),
+    Mode(True, "anywhere", masks_past=False, least_past=1),
+    Mode(True, "never", masks_past=False, least_past=1),
+)
 
 
 class Row(NamedTuple):
@@ -42,10 +62,12 @@ class Probe(NamedTuple):
 
 @dataclass
 class Shapes:
+    """With a padded past, a few shapes serve every length."""
+
     max_batch: int
     max_context: int
     chunk: int  # prompts come in chunks of this one size
-    probe: Probe | None = None
+    probe: Probe | None = field(default=None, kw_only=True)
 
     @property
     def limits(self) -> Limits:
@@ -67,6 +89,11 @@ class Shapes:
     def all(self) -> list[Shape]:
         return list(dict.fromkeys(self.decodes + self.prefills))
 
+    @property
+    def prepared(self) -> list[Shape]:
+        """Those that a GPU captures, the most needed first."""
+        return self.all
+
     def passes(self, spans: Sequence[Span]) -> Iterator[tuple[Shape, list[Row]]]:
         """The chunks first, as single tokens may read their blocks."""
         together, logits = [], 0
@@ -78,18 +105,23 @@ class Shapes:
             logits += span.samples
         for first in range(0, len(together), self.max_batch):
             rows = together[first : first + self.max_batch]
-            yield self.probe.shape if self.probe else _fitting(self.decodes, rows), rows
+            yield self.probe.shape if self.probe else self._fitting(rows), rows
 
-    def _chunks(self, span: Span, logits: int) -> Iterator[tuple[Shape, list[Row]]]:
+    def _chunks(self, span: Span, logits: int, first: int = 0) -> Iterator[tuple[Shape, list[Row]]]:
         """A chunk cannot start past the end of the longest past. From there, tokens go singly."""
-        first, last_start = 0, self.prefills[-1].past - span.start
+        last_start = self.prefills[-1].past - span.start
         while left := len(span.tokens) - first:
             count = min(left, self.chunk) if first <= last_start else 1
             if first < last_start < first + count < len(span.tokens):
                 count = last_start - first
             rows = [self._row(span, first, count, logits)]
-            yield _fitting(self.prefills if count > 1 else self.decodes, rows), rows
+            yield self._fitting(rows), rows
             first += count
+
+    def _fitting(self, rows: list[Row]) -> Shape:
+        shapes = self.prefills if rows[0].length > 1 else self.decodes
+        past = max(row.start for row in rows)
+        return next(shape for shape in shapes if shape.rows >= len(rows) and shape.past >= past)
 
     def _row(self, span: Span, first: int, count: int, logits: int) -> Row:
         unsampled, filled = len(span.tokens) - span.samples, self.probe and self.probe.filled
@@ -103,6 +135,52 @@ class Shapes:
         return [*(window for window in doublings if window < self.max_context), self.max_context]
 
 
-def _fitting(shapes: list[Shape], rows: list[Row]) -> Shape:
-    past = max(row.start for row in rows)
-    return next(shape for shape in shapes if shape.rows >= len(rows) and shape.past >= past)
+@dataclass
+class ExactShapes(Shapes):
+    """Each length of the past is a shape, so each sequence has a pass of its own.
+
+    Of the shapes, `decodes` and `prefills` hold only the shortest and the longest.
+    """
+
+    mode: Mode
+    last_start: int  # of a chunk
+    layers: int  # at least as many as the export has
+
+    def at(self, past: int, tokens: int = 1) -> Shape:
+        return Shape(1, tokens, past + tokens, self.mode.masks_past)
+
+    @cached_property
+    def decodes(self) -> list[Shape]:
+        return [self.at(self.mode.least_past), self.at(self.max_context - 1)]
+
+    @cached_property
+    def prefills(self) -> list[Shape]:
+        return [self.at(past, self.chunk) for past in (self.mode.least_past, self.last_start)]
+
+    @property
+    def prepared(self) -> list[Shape]:
+        singles = map(self.at, range(self.mode.least_past, self.max_context))
+        return list(dict.fromkeys([self.prefills[0], *singles]))
+
+    def passes(self, spans: Sequence[Span]) -> Iterator[tuple[Shape, list[Row]]]:
+        if self.probe:
+            yield from super().passes(spans)
+            return
+        logits = 0
+        for span in spans:
+            if lacks_a_past := span.start < self.mode.least_past:
+                yield from self._first_token(self._row(span, 0, 1, logits))
+            yield from self._chunks(span, logits, first=int(lacks_a_past))
+            logits += span.samples
+
+    def _first_token(self, row: Row) -> Iterator[tuple[Shape, list[Row]]]:
+        """For an export whose past can be neither empty nor hidden.
+
+        Attending to a token and to a copy of it is the same as attending to it alone. So the token
+        gets its own column as its past. Each pass makes that column right for one more layer.
+        """
+        for filled in (0, *[1] * self.layers):
+            yield self.at(1), [row._replace(filled=filled)]
+
+    def _fitting(self, rows: list[Row]) -> Shape:
+        return self.at(rows[0].start, self.chunk if rows[0].length > 1 else 1)

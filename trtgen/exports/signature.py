@@ -9,6 +9,7 @@ from trtgen.errors import TrtgenError
 from trtgen.graph.builder import DTYPES, DType
 
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
+BRANCH = "use_cache_branch"  # of a merged decoder. Its branch with a past serves every step.
 WAY_OUT = (
     "Export it with `optimum-cli export onnx --task text-generation-with-past`, "
     "or give trtgen the checkpoint instead."
@@ -21,6 +22,7 @@ class Shape(NamedTuple):
     rows: int
     tokens: int
     window: int
+    masks_past: bool = True  # or else the mask covers only the new tokens
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.tokens}-window{self.window}"
@@ -46,34 +48,35 @@ class Past(NamedTuple):
         return tuple(free.pop(0) if n == DYNAMIC else n for n in self.size)
 
 
-def cannot_drive(reason: str, way_out: str = WAY_OUT) -> TrtgenError:
-    return TrtgenError(f"trtgen cannot drive this export: {reason}. {way_out}")
+class CannotDrive(TrtgenError):
+    def __init__(self, reason: str, way_out: str = WAY_OUT) -> None:
+        super().__init__(reason, way_out)
+        self.reason, self.way_out = reason, way_out
+
+    def __str__(self) -> str:
+        return f"trtgen cannot drive this export: {self.reason}. {self.way_out}"
 
 
 class Signature:
     def __init__(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
         self.inputs, self.outputs = inputs, outputs
-        for name, why in {
-            IDS: "to take tokens",
-            MASK: "to hide the unused part of a past of fixed length",
-            POSITIONS: "as the length of a fixed past does not tell a token's position",
-        }.items():
+        for name in (IDS, *(name for name in (POSITIONS, MASK) if name in inputs)):
             if name not in inputs or len(inputs[name].size) != 2:
-                raise cannot_drive(f"it needs an input {name} of [batch, tokens], {why}")
+                raise CannotDrive(f"it needs an input {name} of [batch, tokens]")
             if name != MASK and inputs[name].dtype not in ("int32", "int64"):
-                raise cannot_drive(f"{name} is {inputs[name].dtype}, not int32 or int64")
+                raise CannotDrive(f"{name} is {inputs[name].dtype}, not int32 or int64")
         logits = outputs.get(LOGITS)
         if logits is None or len(logits.size) not in (2, 3) or logits.size[-1] == DYNAMIC:
-            raise cannot_drive(f"it needs an output {LOGITS} whose last axis has a fixed size")
+            raise CannotDrive(f"it needs an output {LOGITS} whose last axis has a fixed size")
         if logits.dtype not in DTYPES.values():
-            raise cannot_drive(f"its logits are {logits.dtype}, not one of {', '.join(DTYPES)}")
+            raise CannotDrive(f"its logits are {logits.dtype}, not one of {', '.join(DTYPES)}")
         self.vocabulary = logits.size[-1]
         # Without every token's logits, the last real token of a padded chunk has none.
         self.takes_chunks = len(logits.size) == 3 and logits.size[1] != 1
 
-        names = [name for name in inputs if name not in (IDS, MASK, POSITIONS)]
+        names = [name for name in inputs if name not in (IDS, MASK, POSITIONS, BRANCH)]
         if not names:
-            raise cannot_drive("it has no input for a past")
+            raise CannotDrive("it has no input for a past")
         self.pasts = [self._past(name, alone=len(names) == 1) for name in names]
         self.takes_batches = all(past.size.count(DYNAMIC) == 2 for past in self.pasts)
 
@@ -83,18 +86,30 @@ class Signature:
         return sum(p.outer * p.inner * p.width * p.dtype.itemsize for p in self.pasts)
 
     @property
+    def most_layers(self) -> int:
+        """A stacked past has its layers on one of its first two axes."""
+        return len(self.pasts) if len(self.pasts) > 1 else max(1, *self.pasts[0].size[:2])
+
+    @property
     def anything(self) -> Profile:
         """The limits of the graph itself, before a profile narrows them."""
         return {
-            name: (tuple(map(abs, size)), tuple(2**31 if n == DYNAMIC else n for n in size))
+            name: (
+                tuple(max(n, 0) for n in size),
+                tuple(2**31 if n == DYNAMIC else n for n in size),
+            )
             for name, (_, size) in self.inputs.items()
         }
 
     def input_shapes(self, shape: Shape) -> dict[str, Size]:
-        rows, tokens, window = shape
+        rows, tokens, window, masks_past = shape
         sizes: dict[str, Size] = {IDS: (rows, tokens), POSITIONS: (rows, tokens)}
-        sizes[MASK] = rows, window
-        return sizes | {past.name: past.sized(rows, window - tokens) for past in self.pasts}
+        sizes[MASK] = rows, window if masks_past else tokens
+        sizes = {name: size for name, size in sizes.items() if name in self.inputs}
+        sizes |= {past.name: past.sized(rows, shape.past) for past in self.pasts}
+        if BRANCH in self.inputs:
+            sizes[BRANCH] = (1,) * len(self.inputs[BRANCH].size)
+        return sizes
 
     def find_profile(self, shape: Shape, profiles: list[Profile]) -> int | None:
         sizes = self.input_shapes(shape)
@@ -107,12 +122,12 @@ class Signature:
         return None
 
     def check_outputs(self, shape: Shape, sizes: Mapping[str, Size]) -> None:
-        rows, tokens, window = shape
+        rows, tokens, window, _ = shape
         expected = {past.present: past.sized(rows, window) for past in self.pasts}
         expected[LOGITS] = *(rows, tokens)[: len(sizes[LOGITS]) - 1], self.vocabulary
         for name, size in expected.items():
             if sizes[name] != size:
-                raise cannot_drive(
+                raise CannotDrive(
                     f"for a past of {window - tokens} and {tokens} new tokens, {name} is "
                     f"{list(sizes[name])} and not {list(size)}"
                 )
@@ -124,10 +139,10 @@ class Signature:
         guesses += others if alone and len(others) == 1 else []
         present = next((guess for guess in guesses if guess in others), None)
         if present is None or self.outputs[present].dtype != dtype:
-            raise cannot_drive(f"its input {name} is not a past with a matching present")
+            raise CannotDrive(f"its input {name} is not a past with a matching present")
         free = [axis for axis, n in enumerate(size) if n == DYNAMIC]
         if len(free) not in (1, 2):
-            raise cannot_drive(
+            raise CannotDrive(
                 f"{name} is {list(size)}, where -1 is a dynamic axis. It needs one for time, and "
                 "may have one before that for the batch"
             )

@@ -1,0 +1,277 @@
+"""Exports whose past cannot be padded, and merged decoders."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+
+from tests.checkpoints import H100, assert_greedy, logits_of, random_tokens, save, tiny_model
+from tests.exports.test_exports import constant, edited, replace_input, value
+from trtgen import Generator, TrtgenError
+from trtgen.backends import tensorrt
+from trtgen.backends.ort import open_file
+from trtgen.engine import compiler
+from trtgen.executor.checks import relative_error
+from trtgen.exports.export import Export
+from trtgen.exports.merged import take_the_past_branch
+from trtgen.exports.modes import first_mode
+from trtgen.exports.shapes import PADDED, Mode
+from trtgen.exports.signature import Shape
+from trtgen.graph.builder import FLOAT32
+from trtgen.models.checkpoint import Checkpoint
+
+from peers import usual_export
+
+CONTEXT, PAST = 24, "past_key_values_in"
+EXACT, NEW_TOKENS = Mode(exact=True), Mode(exact=True, masks_past=False)
+node = helper.make_node
+
+
+@pytest.fixture(scope="module")
+def original():
+    return tiny_model("gpt_bigcode")
+
+
+@pytest.fixture(scope="module")
+def export_with(original, tmp_path_factory):
+    source = Checkpoint(str(save(original, tmp_path_factory.mktemp("checkpoint"))))
+
+    def export(*edits):
+        path = tmp_path_factory.mktemp("export") / "model.onnx"
+        usual_export.export(source, FLOAT32, path, reported=reported in edits)
+        for edit in edits:
+            path = edited(path, path.parent, edit)
+        return path
+
+    return export
+
+
+def reported(graph):
+    assert len(value(graph, PAST).type.tensor_type.shape.dim) == 5
+
+
+def no_mask(graph):
+    graph.input.remove(value(graph, "attention_mask"))
+    ones = node("Expand", ["one", "size"], ["attention_mask"])
+    for each in ones, node("Shape", ["input_ids"], ["size"]), constant("one", 1):
+        graph.node.insert(0, each)
+
+
+def no_positions(graph):
+    graph.input.remove(value(graph, "position_ids"))
+    replace_input(
+        graph,
+        "position_ids",
+        constant("1", 1),
+        node("Shape", ["past"], ["old"], start=3, end=4),
+        node("Shape", ["input_ids"], ["ids"]),
+        node("Expand", ["1", "ids"], ["each"]),
+        node("CumSum", ["each", "1"], ["count"], exclusive=1),
+        node("Add", ["count", "old"], ["counted"]),
+    )
+
+
+def merged(graph):
+    """As Optimum merges: the weights are outside, and the branches name their outputs alike."""
+    names = [output.name for output in graph.output]
+    with_past = helper.make_graph(graph.node, "with_past", [], graph.output)
+    without = helper.make_graph(graph.node, "no_past", [], graph.output)
+    without.node[-1].CopyFrom(node("Neg", without.node[-1].input, without.node[-1].output))
+    del graph.node[:]
+    graph.node.append(
+        node("If", ["use_cache_branch"], names, then_branch=with_past, else_branch=without)
+    )
+    graph.input.append(helper.make_tensor_value_info("use_cache_branch", TensorProto.BOOL, [1]))
+
+
+def causal_mask(graph, *nodes):
+    """The last of `nodes` is the new mask, from "before", "columns" and "queries"."""
+    index, causal = next((n, x) for n, x in enumerate(graph.node) if x.op_type == "LessOrEqual")
+    names = zip(causal.input, ("columns", "queries"), strict=True)
+    nodes = *(node("Identity", [a], [b]) for a, b in names), *nodes
+    nodes[-1].output[0], causal.output[0] = causal.output[0], "before"
+    for each in reversed(nodes):
+        graph.node.insert(index + 1, each)
+
+
+def traced_with_one_token(graph):
+    causal_mask(graph, node("Not", ["before"], ["after"]), node("Or", ["before", "after"], [""]))
+
+
+def chunks_count_from_zero(graph):
+    """Unless it has one token, a chunk sees as much as it would without a past."""
+    causal_mask(
+        graph,
+        node("ReduceMin", ["queries"], ["first"]),
+        node("ReduceMax", ["queries"], ["last"]),
+        node("Equal", ["first", "last"], ["single"]),
+        node("Sub", ["queries", "first"], ["early"]),
+        node("LessOrEqual", ["columns", "early"], ["seen"]),
+        node("Or", ["seen", "single"], [""]),
+    )
+
+
+def sliding_window(graph):
+    causal_mask(
+        graph,
+        constant("window", 10),
+        node("Add", ["columns", "window"], ["reach"]),
+        node("Greater", ["reach", "queries"], ["near"]),
+        node("And", ["before", "near"], [""]),
+    )
+
+
+def ignores_its_mask(graph):
+    ones = node("Max", ["attention_mask", "one"], ["ones"])
+    replace_input(graph, "attention_mask", constant("one", 1), ones)
+
+
+def needs_a_past(graph):
+    column = node("Gather", [PAST, "0"], ["column"], axis=4)
+    nothing = node("Mul", ["sum", "0.0"], ["nothing"])
+    total = node("ReduceSum", ["column"], ["sum"], keepdims=0)
+    constants = constant("0", 0), constant("0.0", np.float32(0))
+    same = node("Add", [PAST, "nothing"], ["same"])
+    replace_input(graph, PAST, *constants, column, total, nothing, same)
+
+
+FORMS = {
+    (reported,): NEW_TOKENS,
+    (no_positions,): EXACT,
+    (merged,): PADDED,
+    (no_positions, merged): EXACT,
+    (no_positions, traced_with_one_token, merged): Mode(True, "never"),
+    (reported, no_mask): EXACT,
+    (reported, chunks_count_from_zero): Mode(True, "first", masks_past=False),
+    (reported, needs_a_past): NEW_TOKENS._replace(least_past=1),
+    (ignores_its_mask,): EXACT,
+}
+
+
+def name_of(edits):
+    return "-".join(edit.__name__ for edit in edits)
+
+
+def assert_right(generator, original):
+    prompt = random_tokens(CONTEXT - 1)
+    assert relative_error(generator.logits(prompt), logits_of(original, prompt)) < 1e-2
+    prompts = [random_tokens(length, length) for length in (1, 15, 2, 12)]
+    for prompt, result in zip(prompts, generator.generate(prompts, max_new_tokens=99), strict=True):
+        assert len(prompt + result.token_ids) == CONTEXT
+        assert_greedy(original, prompt, result.token_ids)
+
+
+@pytest.mark.parametrize("edits", FORMS, ids=name_of)
+def test_each_form_gives_the_torch_models_tokens(edits, export_with, original):
+    with Generator(export_with(*edits), "cpu", max_context=CONTEXT, max_batch=3) as generator:
+        assert getattr(generator._loop.executor.model._shapes, "mode", PADDED) == FORMS[edits]
+        assert_right(generator, original)
+
+
+def test_long_prompts_and_cached_blocks(export_with, original):
+    prompt = random_tokens(290)
+    with Generator(export_with(reported), "cpu", max_context=300) as generator:
+        assert relative_error(generator.logits(prompt), logits_of(original, prompt)) < 1e-4
+        for _ in range(2):
+            result = generator.generate(prompt)
+            assert_greedy(original, prompt, result.token_ids)
+        assert result.cached_tokens == 256
+
+
+@pytest.mark.parametrize("config", ["{}", '{"sliding_window": 10}'])
+def test_a_sliding_window_counts_only_real_columns(config, export_with):
+    path, prompt = export_with(sliding_window), random_tokens(CONTEXT - 1)
+    path.with_name("config.json").write_text(config)
+    with Generator(path, "cpu", max_context=CONTEXT) as generator:
+        logits = generator.logits(prompt)
+    inputs = {"input_ids": [prompt], "position_ids": [range(len(prompt))]}
+    inputs["attention_mask"] = np.ones((1, len(prompt)), int)
+    (past,) = Export(path, None, CONTEXT, 1).onnx.pasts
+    inputs["past"] = np.zeros(past.sized(1, 0), FLOAT32)
+    fresh = open_file(path)({name: np.array(x) for name, x in inputs.items()})["logits"][0]
+    assert relative_error(logits, fresh) < 1e-4
+
+
+def test_profiles_set_the_limits(export_with):
+    path = export_with(reported)
+    path.with_name("config.json").write_text('{"n_positions": 600}')
+    export = Export(path, None, None, None)
+
+    def profile(tokens, pasts):
+        ends = zip(tokens, pasts, strict=True)
+        least, most = (export.onnx.input_shapes(Shape(1, n, n + past, False)) for n, past in ends)
+        return {name: (least[name], most[name]) for name in least}
+
+    profiles = [profile((1, 1), (100, 255)), profile((1, 50), (0, 99))]
+    shapes = export.shapes(export.onnx, profiles, NEW_TOKENS)
+    assert (shapes.max_context, shapes.chunk, shapes.last_start) == (256, 50, 99)
+    with pytest.raises(TrtgenError, match=r"no profile .*, 256\]"):
+        Export(path, None, 257, None).shapes(export.onnx, profiles, NEW_TOKENS)
+    with pytest.raises(TrtgenError, match=r"no profile .*, 0\]"):
+        export.shapes(export.onnx, profiles[:1], NEW_TOKENS)
+
+
+def test_folding_leaves_the_branch_with_a_past(export_with, original):
+    path = edited(path := export_with(no_positions, merged), path.parent, take_the_past_branch)
+    assert "If" not in {each.op_type for each in onnx.load(path).graph.node}
+    with Generator(path, "cpu", max_context=CONTEXT) as generator:
+        assert_right(generator, original)
+
+
+def recipe_for(path, mode):
+    pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
+    from trtgen.exports.plan import export_recipe
+
+    return export_recipe(Export(path, None, CONTEXT, 1), mode)
+
+
+@pytest.mark.parametrize("edits", [(reported,), (no_positions, merged)], ids=name_of)
+def test_a_plan_builds_for_every_length(edits, export_with):
+    assert recipe_for(export_with(*edits), FORMS[edits]).build(H100).engine
+
+
+def test_an_operator_that_tensorrt_lacks_is_refused_by_name(export_with):
+    def edit(graph):
+        fused = next(each for each in graph.node if each.op_type == "Softmax")
+        fused.op_type, fused.domain = "SparseAttention", "com.microsoft"
+
+    path, tried = export_with(no_positions, edit, merged), []
+
+    def attempt(mode):
+        recipe = recipe_for(path, mode)
+        tried.append(mode)
+        return compiler.build_all([recipe], H100, 1)
+
+    with pytest.raises(TrtgenError, match="lacks the operator SparseAttention"):
+        first_mode(attempt)
+    assert tried == [EXACT]
+
+
+@pytest.mark.gpu
+def test_a_merged_onnx_file_without_positions_on_the_gpu(export_with, original):
+    path = export_with(no_positions, merged)
+    with Generator(path, "cuda", max_context=CONTEXT) as generator:
+        assert len(generator._loop.executor.model._passes) == CONTEXT + 1
+        assert_right(generator, original)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("edits", "least_past", "graphs"),
+    [((reported,), 0, CONTEXT + 1), ((reported,), 1, CONTEXT), ((no_positions, merged), 0, 0)],
+    ids=["reported", "reported-from-one", "merged"],
+)
+def test_engines(edits, least_past, graphs, export_with, original):
+    path = export_with(*edits)
+    path.with_suffix(".engine").write_bytes(users_plan(path, FORMS[edits], least_past))
+    with Generator(path.with_suffix(".engine"), "cuda") as generator:
+        assert len(generator._loop.executor.model._passes) == graphs
+        assert_right(generator, original)
+
+
+def users_plan(path, mode, least_past):
+    """With one wide profile, and with the `If` of a merged decoder still in it."""
+    sizes = Export(path, None, CONTEXT, 1).onnx.input_shapes
+    ends = (1, least_past), (1, 9), (8, CONTEXT - 1)
+    least, usual, most = (sizes(Shape(1, n, n + past, mode.masks_past)) for n, past in ends)
+    return tensorrt.build_plan(path, [usual], [{name: (least[name], most[name]) for name in usual}])

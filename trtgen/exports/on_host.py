@@ -1,0 +1,79 @@
+"""Driving an export from arrays on the host. It is the reference for past.cu."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.executor.limits import Limits
+from trtgen.executor.protocol import Executor
+from trtgen.exports.probe import check_export
+from trtgen.exports.shapes import Row, Shapes
+from trtgen.exports.signature import BRANCH, IDS, LOGITS, MASK, POSITIONS, Shape, Signature
+from trtgen.kernels.span import BLOCK_SIZE, Span
+
+Arrays = dict[str, NDArray[Any]]
+Run = Callable[[Shape, Arrays], Arrays]  # from an export's inputs to its outputs
+
+
+class OnHost:
+    def __init__(self, signature: Signature, shapes: Shapes, run: Run) -> None:
+        self._signature, self._shapes, self._run = signature, shapes, run
+        self.vocabulary, self.limits = signature.vocabulary, shapes.limits
+        self.block_bytes = BLOCK_SIZE * signature.position_bytes
+
+    def allocate(self, limits: Limits) -> None:
+        self._caches = [
+            np.zeros((past.outer, past.inner, limits.blocks * BLOCK_SIZE, past.width), past.dtype)
+            for past in self._signature.pasts
+        ]
+
+    def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        logits = np.empty((sum(span.samples for span in spans), self.vocabulary), np.float32)
+        for shape, rows in self._shapes.passes(spans):
+            results = self._run(shape, self._inputs(shape, rows))
+            self._signature.check_outputs(shape, {name: x.shape for name, x in results.items()})
+            for index, row in enumerate(rows):
+                self._keep(shape, results, index, row)
+                own = results[LOGITS].reshape(shape.rows, shape.tokens, -1)[index, : row.length]
+                logits[row.logits : row.logits + row.samples] = own[row.length - row.samples :]
+        return logits
+
+    def check(self, executor: Executor) -> None:
+        check_export(executor, self._shapes, self._shapes.decodes[-1:], self._signature)
+
+    def _inputs(self, shape: Shape, rows: list[Row]) -> Arrays:
+        """A chunk's padding repeats its last token in the same position, so it cannot overflow."""
+        signature, sizes = self._signature, self._signature.input_shapes(shape)
+        inputs = {past.name: np.zeros(sizes[past.name], past.dtype) for past in signature.pasts}
+        ids, positions = np.zeros((2, shape.rows, shape.tokens), int)
+        mask = np.zeros((shape.rows, shape.window), int)
+        mask[:, shape.past :] = 1
+        for index, row in enumerate(rows):
+            real = np.arange(shape.tokens).clip(max=row.length - 1)
+            ids[index], positions[index] = np.take(row.tokens, real), row.start + real
+            mask[index, : row.start] = 1
+            for past, cache in zip(signature.pasts, self._caches, strict=True):
+                theirs = inputs[past.name].reshape(
+                    past.outer, shape.rows, past.inner, shape.past, past.width
+                )
+                theirs[:, index, :, : row.filled] = cache[:, :, _places(row, 0, row.filled)]
+        mask = mask if shape.masks_past else mask[:, shape.past :]
+        others = {IDS: ids, POSITIONS: positions, MASK: mask, BRANCH: np.ones(sizes.get(BRANCH, 1))}
+        for name in others.keys() & sizes:
+            inputs[name] = others[name].astype(signature.inputs[name].dtype, order="C")
+        return inputs
+
+    def _keep(self, shape: Shape, results: Arrays, index: int, row: Row) -> None:
+        places = _places(row, row.start, row.start + row.length)
+        for past, cache in zip(self._signature.pasts, self._caches, strict=True):
+            present = results[past.present].reshape(
+                past.outer, shape.rows, past.inner, -1, past.width
+            )
+            cache[:, :, places] = present[:, index, :, shape.past : shape.past + row.length]
+
+
+def _places(row: Row, start: int, end: int) -> NDArray[Any]:
+    blocks, offsets = np.divmod(np.arange(start, end), BLOCK_SIZE)
+    return np.asarray(np.take(row.span.block_table, blocks) * BLOCK_SIZE + offsets)

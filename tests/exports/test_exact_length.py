@@ -76,7 +76,10 @@ def merged(graph):
     names = [output.name for output in graph.output]
     with_past = helper.make_graph(graph.node, "with_past", [], graph.output)
     without = helper.make_graph(graph.node, "no_past", [], graph.output)
-    without.node[-1].CopyFrom(node("Neg", without.node[-1].input, without.node[-1].output))
+    whole = without.node.pop()  # without a past, the present holds only the new tokens
+    without.node.extend([node("Shape", ["past"], ["from"], start=3, end=4), constant("to", [9999])])
+    only_new = node("Slice", [*whole.input, "from", "to", "time"], whole.output)
+    without.node.extend([constant("time", [3]), only_new])
     del graph.node[:]
     graph.node.append(
         node("If", ["use_cache_branch"], names, then_branch=with_past, else_branch=without)
@@ -205,6 +208,8 @@ def test_profiles_set_the_limits(export_with):
     profiles = [profile((1, 1), (100, 255)), profile((1, 50), (0, 99))]
     shapes = export.shapes(export.onnx, profiles, NEW_TOKENS)
     assert (shapes.max_context, shapes.chunk, shapes.last_start) == (256, 50, 99)
+    with pytest.raises(TrtgenError, match="attention_mask is shorter than its past"):
+        export.shapes(export.onnx, profiles[1:])
     with pytest.raises(TrtgenError, match=r"no profile .*, 256\]"):
         Export(path, None, 257, None).shapes(export.onnx, profiles, NEW_TOKENS)
     with pytest.raises(TrtgenError, match=r"no profile .*, 0\]"):

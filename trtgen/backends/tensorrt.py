@@ -237,6 +237,12 @@ class Context:
         _checked(known, "work out the shapes of the outputs from those of the inputs")
         return {name: tuple(size) for name, size in sizes.items()}
 
+    def most_bytes(self, output: str) -> int:
+        """For an output whose shape the inputs' shapes do not tell."""
+        size = int(self._context.get_max_output_size(output))
+        _checked(size >= 0, f"bound the size of {output}")
+        return size
+
     def bind(self, address_of: Callable[[str], int], scratch: int) -> None:
         self._context.set_device_memory(scratch, self._scratch_bytes)
         for name in self._tensors:

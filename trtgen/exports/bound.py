@@ -39,14 +39,9 @@ class Bound:
                 self._fixed[shape] = context(self._profile(shape), specialised=True)
                 self._fixed[shape].reshape(signature.input_shapes(shape))
 
-        counts: dict[str, int] = {}
-        for shape in shapes.all:
-            signature.check_outputs(shape, sizes := self.context(shape).sizes())
-            counts = {n: max(math.prod(size), counts.get(n, 1)) for n, size in sizes.items()}
-        tensors = {**signature.inputs, **signature.outputs}
+        needs = [self._bytes(shape) for shape in shapes.all]
         self.at = {  # in whole words, for `run`
-            name: memory.zeros(4 * math.ceil(counts[name] * tensor.dtype.itemsize / 4))
-            for name, tensor in tensors.items()
+            name: memory.zeros(max(need[name] for need in needs) // 4 * 4 + 4) for name in needs[0]
         }
         if BRANCH in self.at:
             memory.fill(self.at[BRANCH], 1, 1)
@@ -70,14 +65,25 @@ class Bound:
             if array.size:
                 gpu.upload(self.at[name], array.reshape(-1).view("uint8"))
         context.enqueue(gpu.stream)
-        sizes, outputs = context.sizes(), {}
-        for name, (dtype, _) in self._signature.outputs.items():
-            count = math.prod(sizes[name])
+        outputs = {}
+        for name, size in self._signature.output_shapes(shape).items():
+            dtype, count = self._signature.outputs[name].dtype, math.prod(size)
             words = gpu.download(self.at[name], math.ceil(count * dtype.itemsize / 4))
-            outputs[name] = (
-                words.view("uint8")[: count * dtype.itemsize].view(dtype).reshape(sizes[name])
-            )
+            outputs[name] = words.view(dtype)[:count].reshape(size)
         return outputs
+
+    def _bytes(self, shape: Shape) -> dict[str, int]:
+        signature, context = self._signature, self.context(shape)
+        tensors, bounds = {**signature.inputs, **signature.outputs}, {}
+        if BRANCH in signature.inputs:  # the branch that is taken decides the outputs' shapes
+            sizes = signature.input_shapes(shape) | signature.output_shapes(shape)
+            bounds = {name: context.most_bytes(name) for name in signature.outputs}
+        else:
+            signature.check_outputs(shape, sizes := context.sizes())
+        return {
+            name: max(math.prod(sizes.get(name, ())) * tensor.dtype.itemsize, bounds.get(name, 0))
+            for name, tensor in tensors.items()
+        }
 
     def _profile(self, shape: Shape) -> int:
         return self._signature.find_profile(shape, self._profiles) or 0

@@ -101,6 +101,8 @@ class Export:
 
     def shapes(self, signature: Signature, profiles: list[Profile], mode: Mode = PADDED) -> Shapes:
         """For the limits that were asked for, or else the widest that the profiles allow."""
+        if mode.masks_past and not signature.can_mask_the_past(profiles):
+            raise CannotDrive(f"its {MASK} is shorter than its past")
         if mode.exact:
             return self._exact_shapes(signature, profiles, mode)
         if missing := next((n for n in (MASK, POSITIONS) if n not in signature.inputs), None):

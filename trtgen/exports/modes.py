@@ -32,13 +32,13 @@ def first_mode(attempt: Callable[[Mode], T], modes: Sequence[Mode] = MODES) -> T
             refusals[mode] = CannotDrive(str(error).removesuffix(CURE).strip().rstrip("."))
         log.debug("The export does not run in %s: %s.", mode, refusals[mode].reason)
 
-    # Of the exact modes, the plainest asks the least, so its refusal says the most.
-    plainest = refusals.get(Mode(True, "never"))
-    exact = next((e for e in refusals.values() if isinstance(e, Inconsistent)), plainest)
-    padded = refusals[PADDED]
-    assert exact
+    padded = refusals.pop(PADDED)
+    # Otherwise the plainest modes say the most, as they ask the least.
+    plainest = [e for mode, e in refusals.items() if mode.chunks == "never" and not mode.least_past]
+    exact = [e for e in refusals.values() if isinstance(e, Inconsistent)][:1] or plainest
+    reasons = "; or ".join(dict.fromkeys(error.reason for error in exact))
     raise CannotDrive(
-        f"with a padded past, {padded.reason}. At its exact length, {exact.reason}", exact.way_out
+        f"with a padded past, {padded.reason}. At its exact length, {reasons}", exact[-1].way_out
     )
 
 

@@ -111,6 +111,14 @@ class Signature:
             sizes[BRANCH] = (1,) * len(self.inputs[BRANCH].size)
         return sizes
 
+    def can_mask_the_past(self, profiles: list[Profile]) -> bool:
+        """Not if the profiles let the past grow longer than the mask."""
+        past = self.pasts[0]
+        time = max(axis for axis, n in enumerate(past.size) if n == DYNAMIC)
+        return MASK not in self.inputs or any(
+            profile[MASK][1][1] >= profile[past.name][1][time] for profile in profiles
+        )
+
     def find_profile(self, shape: Shape, profiles: list[Profile]) -> int | None:
         sizes = self.input_shapes(shape)
         for index, profile in enumerate(profiles):
@@ -121,14 +129,16 @@ class Signature:
                 return index
         return None
 
-    def check_outputs(self, shape: Shape, sizes: Mapping[str, Size]) -> None:
+    def output_shapes(self, shape: Shape) -> dict[str, Size]:
         rows, tokens, window, _ = shape
-        expected = {past.present: past.sized(rows, window) for past in self.pasts}
-        expected[LOGITS] = *(rows, tokens)[: len(sizes[LOGITS]) - 1], self.vocabulary
-        for name, size in expected.items():
+        logits = *(rows, tokens)[: len(self.outputs[LOGITS].size) - 1], self.vocabulary
+        return {past.present: past.sized(rows, window) for past in self.pasts} | {LOGITS: logits}
+
+    def check_outputs(self, shape: Shape, sizes: Mapping[str, Size]) -> None:
+        for name, size in self.output_shapes(shape).items():
             if sizes[name] != size:
                 raise CannotDrive(
-                    f"for a past of {window - tokens} and {tokens} new tokens, {name} is "
+                    f"for a past of {shape.past} and {shape.tokens} new tokens, {name} is "
                     f"{list(sizes[name])} and not {list(size)}"
                 )
 

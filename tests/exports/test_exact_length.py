@@ -155,13 +155,15 @@ def name_of(edits):
     return "-".join(edit.__name__ for edit in edits)
 
 
-def assert_right(generator, original):
+def assert_right(generator, original, tolerance=1e-4):
     prompt = random_tokens(CONTEXT - 1)
-    assert relative_error(generator.logits(prompt), logits_of(original, prompt)) < 1e-2
+    assert relative_error(generator.logits(prompt), logits_of(original, prompt)) < tolerance
     prompts = [random_tokens(length, length) for length in (1, 15, 2, 12)]
     for prompt, result in zip(prompts, generator.generate(prompts, max_new_tokens=99), strict=True):
         assert len(prompt + result.token_ids) == CONTEXT
-        assert_greedy(original, prompt, result.token_ids)
+        logits = logits_of(original, prompt + result.token_ids)[len(prompt) - 1 : -1]
+        chosen = logits[np.arange(len(logits)), result.token_ids]
+        np.testing.assert_allclose(chosen, logits.max(axis=1), atol=3 * tolerance)
 
 
 @pytest.mark.parametrize("edits", FORMS, ids=name_of)
@@ -271,7 +273,7 @@ def test_engines(edits, least_past, graphs, export_with, original):
     path.with_suffix(".engine").write_bytes(users_plan(path, FORMS[edits], least_past))
     with Generator(path.with_suffix(".engine"), "cuda") as generator:
         assert len(generator._loop.executor.model._passes) == graphs
-        assert_right(generator, original)
+        assert_right(generator, original, tolerance=1e-2)  # such an engine uses TF32
 
 
 def users_plan(path, mode, least_past):

@@ -76,7 +76,7 @@ def test_bad_options_are_named(name, value):
 def test_the_types_for_callers_and_the_docs_follow_the_declaration():
     assert list(GivenParams.__annotations__) == [*OPTIONS, *OVERRIDES, "pad_token_id", "use_cache"]
     for name, option in (OPTIONS | OVERRIDES).items():
-        if option.type in (int, float, bool, int | None, str | None):
+        if option.type in (int, float, bool, int | None, str | None) and name != "json_schema":
             assert GivenParams.__annotations__[name] == option.type | None
     page = (Path(__file__).parents[1] / "docs/api.md").read_text()
     table = page.partition("## Options")[2].partition("\n#")[0]

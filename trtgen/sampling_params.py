@@ -3,6 +3,7 @@
 The commands' flags and the server's request fields are derived from `OPTIONS`.
 """
 
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -15,6 +16,8 @@ from trtgen.errors import ArgumentError, whole_number
 from trtgen.reporting import log
 
 MAX_LOGPROBS = 20
+MAX_BAD_WORDS, MAX_BAD_WORD = 256, 64  # words, and characters in one
+STRUCTURES = "json_schema", "regex", "grammar", "choices"  # a request has at most one
 
 
 class Option(NamedTuple):
@@ -56,6 +59,14 @@ class SamplingParams:
     logprobs: Annotated[
         int | None, Option("How many of the best tokens to report.", 0, MAX_LOGPROBS, flag=False)
     ] = None
+    prompt_logprobs: Annotated[
+        int | None, Option("The same for the prompt's tokens.", 0, MAX_LOGPROBS, flag=False)
+    ] = None
+    json_schema: Annotated[str | None, Option("Answer in JSON that fits this schema.")] = None
+    regex: Annotated[str | None, Option("Answer with a text that matches this.")] = None
+    grammar: Annotated[str | None, Option("Answer with a text of this Lark grammar.")] = None
+    choices: Annotated[tuple[str, ...], Option("Answer with one of these texts.")] = ()
+    bad_words: Annotated[tuple[str, ...], Option("Never write this text.")] = ()
     cache_salt: Annotated[
         str | None, Option("Share cached prefixes only under the same salt.", flag=False)
     ] = None
@@ -70,6 +81,8 @@ class SamplingParams:
     ) -> Self:
         """Explicit values win over `generation`, the checkpoint's generation config."""
         explicit = _explicit(given, vocabulary)
+        if len(structures := [name for name in STRUCTURES if name in explicit]) > 1:
+            raise ArgumentError(f"Pass only one of {' and '.join(structures)}.")
         own = {name: explicit.pop(name) for name in OVERRIDES if name in explicit}
         generation = {**generation, **own}
         values = _defaults(generation, explicit, vocabulary) | explicit
@@ -104,6 +117,11 @@ class SamplingParams:
                 "Every token is banned, by logit_bias, min_new_tokens or the suppress lists."
             )
         return params
+
+    @property
+    def masked(self) -> bool:
+        """Whether the host decides, step by step, which tokens may come."""
+        return self.grammar is not None or bool(self.bad_words)
 
     def banned_after(self, prompt_length: int) -> Mapping[int, int]:
         """`banned`, with the end tokens that `min_length` holds back after such a prompt."""
@@ -144,6 +162,12 @@ class GivenParams(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     logprobs: int | None
+    prompt_logprobs: int | None
+    json_schema: Mapping[str, object] | type[object] | str | None
+    regex: str | None
+    grammar: str | None
+    choices: Sequence[str] | None
+    bad_words: str | Sequence[str] | None
     cache_salt: str | None
     # As in transformers.
     do_sample: bool | None
@@ -188,12 +212,14 @@ def _defaults(
 def checked(name: str, value: Any, vocabulary: int) -> Any:
     """An option's value as `SamplingParams` holds it. One that cannot be used is refused."""
     try:
-        value = _typed(name, value, vocabulary)
+        value = _schema_text(value) if name == "json_schema" else _typed(name, value, vocabulary)
+        if name in STRUCTURES or name == "bad_words":
+            _check_texts(name, value)
     except ArgumentError:
         raise
-    except (OverflowError, TypeError, ValueError) as error:  # such as an int too long to print
+    except (OverflowError, RecursionError, TypeError, ValueError) as error:  # as for a huge int
         raise ArgumentError(f"This {name} cannot be used: {error}") from error
-    if name in ("top_k", "logprobs") and value is not None:
+    if name in ("top_k", "logprobs", "prompt_logprobs") and value is not None:
         return min(value, vocabulary)
     return value % 2**64 if name == "seed" else value
 
@@ -203,7 +229,7 @@ def _typed(name: str, value: Any, vocabulary: int) -> Any:
         return whole_number(f"A token id in {name}", value, 0, vocabulary - 1)
 
     _, low, high, _, kind = OPTIONS.get(name) or OVERRIDES[name]
-    if name == "logprobs" and isinstance(value, bool):
+    if name in ("logprobs", "prompt_logprobs") and isinstance(value, bool):
         return 0 if value else None
     if name == "eos_token_id" and not isinstance(value, Iterable):
         value = [value]
@@ -229,6 +255,30 @@ def _typed(name: str, value: Any, vocabulary: int) -> Any:
         tuple[str, ...]: "a string or a list of strings, none of them empty",
     }
     raise ArgumentError(f"{name} must be {expected[kind]}, not {value!r:.80}.")
+
+
+def _schema_text(schema: Any) -> str:
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    elif isinstance(schema, str):
+        schema = json.loads(schema.removeprefix("\ufeff"))
+    if not isinstance(schema, Mapping):
+        raise ArgumentError(
+            f"json_schema must be a dict, its JSON or a pydantic model, not {schema!r:.80}."
+        )
+    return json.dumps(dict(schema), allow_nan=False)
+
+
+def _check_texts(name: str, texts: str | tuple[str, ...]) -> None:
+    "".join(texts).encode()  # a lone surrogate raises
+    if name == "choices" and not texts:
+        raise ArgumentError("choices must have at least one text.")
+    if name == "bad_words" and (
+        len(texts) > MAX_BAD_WORDS or any(len(word) > MAX_BAD_WORD for word in texts)
+    ):
+        raise ArgumentError(
+            f"bad_words takes up to {MAX_BAD_WORDS} words of up to {MAX_BAD_WORD} characters."
+        )
 
 
 def _number(name: str, value: object, low: float, high: float) -> float:

@@ -77,7 +77,7 @@ class BlockPool:
     def _find_prefix(self, sequence: Sequence) -> list[int]:
         """The last token is always computed, for its logits."""
         blocks: list[int] = []
-        wanted = self._prefix_caching and sequence.logits is None
+        wanted = self._prefix_caching and sequence.logits is None and not sequence.unscored
         for index in range((len(sequence.tokens) - 1) // BLOCK_SIZE if wanted else 0):
             if (block := self._blocks.get(_hash(sequence, index))) is None:
                 break

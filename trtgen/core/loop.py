@@ -2,7 +2,10 @@
 
 Whoever waits for a token drives it for everyone. A single stream therefore gets its tokens with no
 hand-over between threads, and a caller that is slow or gone holds nobody up. Only waiting for the
-device releases the GIL.
+device, and computing a grammar's mask, release the GIL.
+
+A step with masks needs the tokens of the step before it, but only for its sampler. So it is
+submitted without that, and the masks are computed while its forward pass runs.
 """
 
 import ctypes
@@ -42,6 +45,7 @@ class Loop:
         self._open: dict[Sequence, None] = {}  # all that is needed to start again, in order
         self._in_flight: deque[Step] = deque()
         self._queued = 0.0  # their seconds
+        self._needs_masks = False  # the last of them does, and nothing may be queued behind it
         self._interrupted = False
         self._busy = threading.Lock()  # held while the above and the scheduler change
 
@@ -134,6 +138,8 @@ class Loop:
                 step, finished = queue.popleft(), finished + 1
                 self._queued -= step.seconds
                 self.scheduler.update(step, self.executor.collect())
+                if self._needs_masks:
+                    self._send_masks()
             if queue_seconds:
                 self._fill_queue(queue_seconds)
             if self._collections:
@@ -147,13 +153,21 @@ class Loop:
         while len(queue) < self.executor.depth and (len(queue) < 2 or self._queued < seconds):
             if not hurry and len(queue) > before + 1 and self.executor.ready():
                 break
-            if not (step := self.scheduler.schedule()):
+            if self._needs_masks or not (step := self.scheduler.schedule()):
                 break
             self.executor.submit(step.batch)
             queue.append(step)
             self._queued += step.seconds
+            if step.batch.masked:
+                self._send_masks()
         if self._alarm and len(queue) > before:
             self._alarm.set(max(0.75 * self._queued, 1.5 * queue[0].seconds))
+
+    def _send_masks(self) -> None:
+        """Those of the last step, unless it has to wait for others."""
+        self._needs_masks = len(self._in_flight) > 1
+        if not self._needs_masks:
+            self.executor.sample(self._in_flight[0].masks())
 
     @property
     def _at_work(self) -> bool:
@@ -191,7 +205,7 @@ class Loop:
         if self._proposer:
             self._proposer.reset()
         self._in_flight.clear()
-        self._queued = 0.0
+        self._queued, self._needs_masks = 0.0, False
         with self._lock:
             self.scheduler = self._new_scheduler()
             for sequence in list(self._open):

@@ -73,11 +73,18 @@ class Scheduler:
     def update(self, step: Step, output: StepOutput) -> None:
         """Hand out the samples of the oldest step."""
         self._in_flight, self._verifying = self._in_flight - 1, False
+        for row, failure in step.failures:
+            output.samples[row] = Sample(failure, output.samples[row].device_time)
         now, row = time.perf_counter(), 0
         for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
             if not span.samples:
                 continue
             first, row = row, row + span.samples
+            if span.targets:
+                if not sequence.finished:  # after a preemption, it may have some of these
+                    known = len(sequence.scores) - span.start
+                    sequence.add_scores(output.samples[first + known : row], now)
+                continue
             sequence.pending -= 1
             if sequence.finished:  # this step ran ahead of a stop
                 continue
@@ -130,14 +137,18 @@ class Scheduler:
                 return
             if not (sequence := next(begun, None) or self._admit()):
                 return
-            start, left = sequence.computed, len(sequence.tokens) - sequence.computed
+            start, scoring = sequence.computed, sequence.unscored > 0
+            left = len(sequence.tokens) - start - scoring  # its last token then runs as a decode
             if (count := min(left, most_tokens(start) - step.tokens)) < 1:
                 return
             samples = int(count == left)
-            if sequence.logits is not None:
+            if scoring or sequence.logits is not None:
                 samples = count = min(count, rows)
-                step.batch.wants_logits = True
-            step.add(sequence, sequence.tokens[start : start + count], samples)
+                step.batch.wants_logits |= not scoring
+            if scoring:
+                step.add_scored(sequence, count)
+            else:
+                step.add(sequence, sequence.tokens[start : start + count], samples)
             step.pairs += count * start
             rows -= max(samples, 1)
             if count > 1:  # later spans of this batch may then share its blocks
@@ -192,3 +203,5 @@ class Scheduler:
         self.running.remove(sequence)
         self._slots.append(sequence.slot)
         self.pool.release(sequence, spoiled=sequence.tokens[-1] == NOT_FINITE)
+        if sequence.guide and sequence.finished:  # its matcher is large
+            sequence.guide.forget()

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from trtgen.kernels.sampling.sampler import NOT_FINITE, Adjustments, Sample, Sampler
 from trtgen.sampling_params import SamplingParams
+from trtgen.text.grammar_guide import Guide
 
 Ending = Literal["stop", "length", "not finite"]
 
@@ -25,9 +26,11 @@ class Sequence:
     streamed: bool = False  # someone sees its inter-token latency
     repeatable: bool = False  # it samples with a seed that the caller chose
     logits: NDArray[np.float32] | None = None  # to be filled, if it wants its prompt's logits
+    guide: Guide | None = None  # the loop needs one if its params are `masked`
 
     # What it has been given. The rest can be made anew from this.
     samples: list[tuple[Sample, float]] = field(default_factory=list)  # with the time of arrival
+    scores: list[Sample] = field(default_factory=list)  # of its prompt's tokens after the first
     scored: int = 0  # rows of `logits`
     cached_tokens: int = 0  # of its prompt, found in the prefix cache
     has_run: bool = False
@@ -57,6 +60,8 @@ class Sequence:
         """Forget all that lives on the device."""
         self.tokens = self.prompt + [sample.token for sample, _ in self.samples]
         self.block_table, self.hashes, self.computed, self.pending = array("i"), [], 0, 0
+        if self.guide:
+            self.guide.forget()
         if self.logits is None:
             self.finished = self.ending(len(self.samples)) is not None
         else:
@@ -74,6 +79,20 @@ class Sequence:
         self.scored = start + len(logits)
         self.finished = self.scored == len(self.prompt)
 
+    @property
+    def unscored(self) -> int:
+        """How many `scores` are still to come. They come before any sample."""
+        wanted = self.params.prompt_logprobs is not None
+        return len(self.prompt) - 1 - len(self.scores) if wanted else 0
+
+    def add_scores(self, scores: list[Sample], arrival: float) -> None:
+        for score in scores:
+            if score.token == NOT_FINITE:
+                self.append(score, arrival)
+                break
+            self.scores.append(score)
+        self.finished = self.ending(len(self.samples)) is not None
+
     def append(self, sample: Sample, arrival: float) -> None:
         self.samples.append((sample, arrival))
         self.tokens.append(sample.token)
@@ -81,8 +100,9 @@ class Sequence:
 
     def ending(self, count: int) -> Ending | None:
         """Why it ends after its first `count` samples, if it does."""
-        token = self.samples[count - 1][0].token if count else None
-        if token == NOT_FINITE:
+        if not count:
+            return None if self.limit or self.unscored else "length"
+        if (token := self.samples[count - 1][0].token) < 0:
             return "not finite"
         if token in self.params.stop_token_ids:
             return "stop"

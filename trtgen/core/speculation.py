@@ -44,7 +44,14 @@ class Speculation:
         price = self._price(decoding, counts) if counts else 0
         for sequence in decoding:
             _earn(sequence, -price if sequence in counts else ALLOWANCE)
-        return self.proposer.propose(counts) if counts else {}
+        if not counts:
+            return {}
+        drafts = self.proposer.propose(counts)
+        for sequence, tokens in drafts.items():
+            if sequence.guide:
+                sequence.guide.follow(sequence.tokens, len(sequence.prompt))
+                drafts[sequence] = sequence.guide.possible(tokens)
+        return {sequence: tokens for sequence, tokens in drafts.items() if tokens}
 
     def settle(self, sequence: Sequence, proposed: int, accepted: int) -> None:
         sequence.proposed += proposed

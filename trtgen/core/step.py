@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 
 from trtgen.core.sequence import Sequence
 from trtgen.executor.protocol import Batch
+from trtgen.kernels.sampling.sampler import Masks, Sampler
 from trtgen.kernels.span import Span
+from trtgen.sampling_params import SamplingParams
 
 
 @dataclass(slots=True)
@@ -14,6 +16,7 @@ class Step:
     tokens: int = 0
     pairs: int = 0  # of a prompt's token and a position before its chunk
     seconds: float = 0  # an estimate
+    failures: tuple[tuple[int, int], ...] = ()  # samples without a mask, and what replaces each
 
     def add(self, s: Sequence, tokens: list[int], samples: int) -> None:
         """From here on, the sequence counts these tokens as computed."""
@@ -26,3 +29,28 @@ class Step:
             s.pending += 1
             if s.needs_adjustments:
                 self.batch.adjustments[s.slot], s.needs_adjustments = s.adjustments(), False
+            if s.guide:
+                span.masked = self.batch.masked = True
+
+    def add_scored(self, s: Sequence, count: int) -> None:
+        """A chunk of a prompt, each of whose tokens has a next one to score."""
+        start, end = s.computed, s.computed + count
+        self.add(s, s.tokens[start:end], 0)
+        span = self.batch.spans[-1]
+        span.samples, span.targets = count, s.tokens[start + 1 : end + 1]
+        span.sampler = Sampler.of(SamplingParams(logprobs=s.params.prompt_logprobs))
+
+    def masks(self) -> Masks:
+        """The sequences must have the samples of all earlier steps."""
+        masks, end = {}, 0
+        for s, span in zip(self.sequences, self.batch.spans, strict=True):
+            end += span.samples
+            if span.masked and s.guide and not s.finished:
+                s.guide.follow(s.tokens, len(s.prompt))
+                drafts = span.tokens[1:] if span.samples > 1 else ()
+                for row, mask in enumerate(s.guide.masks(drafts), end - span.samples):
+                    if isinstance(mask, int):
+                        self.failures += ((row, mask),)
+                    else:
+                        masks[row] = mask
+        return masks

@@ -3,7 +3,10 @@
 import gc
 import pickle
 import time
+from collections import deque
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from queue import Empty
 from typing import Any
 
@@ -19,12 +22,16 @@ from trtgen.generator import Generator, core_of
 from trtgen.kernels.sampling.sampler import Sample
 from trtgen.reporting import log
 from trtgen.serve.channel import Parent
+from trtgen.text.grammar_compiler import GrammarCompiler
 
-News = list[tuple[int, list[Sample], int]]  # sequences' numbers, new samples and cached tokens
+# Sequences' numbers, new samples and cached tokens. A prompt's scores come first, apart.
+News = list[tuple[int, list[Sample], int]]
 StepMessage = News | str  # or why the loop failed
 
 QUIET_SECONDS = 1  # without work, after which it collects garbage and gives a sign of life
 INTAKE_SECONDS = 0.001  # between two steps, for taking new sequences in
+COMPILERS = 2  # threads
+NO_ORDERS = pickle.dumps({})
 
 
 def main(*channel: str) -> None:
@@ -34,12 +41,15 @@ def main(*channel: str) -> None:
     except TrtgenError as error:
         return parent.send(pickle.dumps(str(error)))
     loop, model = core_of(generator)
+    grammars = GrammarCompiler(model.conventions, model.vocabulary)
+    with suppress(TrtgenError):  # the workers then refuse what needs it
+        grammars.prepare()
     gc.collect()
     gc.freeze()
     gc.set_threshold(*gc.get_threshold()[:2], 2**30)  # a full collection would stall the GPU
     parent.send(pickle.dumps(model))
     try:
-        Relay(loop, parent).run()
+        Relay(loop, parent, grammars).run()
     except Exception as error:
         if not isinstance(error, TrtgenError):
             log.exception("The loop failed.")
@@ -56,16 +66,19 @@ def for_serving(given: Mapping[str, Any]) -> dict[str, Any]:
 class Relay:
     """The other end of a RemoteLoop."""
 
-    def __init__(self, loop: Loop, parent: Parent) -> None:
-        self._loop, self._parent = loop, parent
+    def __init__(self, loop: Loop, parent: Parent, grammars: GrammarCompiler) -> None:
+        self._loop, self._parent, self._grammars = loop, parent, grammars
+        self._compilers = ThreadPoolExecutor(COMPILERS)
+        self._compiled = deque[Future[list[Sequence]]]()
         self._open: dict[int, Sequence] = {}
         self._sent: dict[int, int] = {}  # how many samples of each
+        self._scores_sent: dict[int, int] = {}  # of those that have more to send
         self._ended: list[Sequence] = []
 
     def run(self) -> None:
         messages, encode = self._parent.messages, msgspec.msgpack.Encoder().encode
         while True:
-            if not self._open:
+            if not self._loop.load:
                 try:
                     self._obey(messages.get(timeout=QUIET_SECONDS))
                 except Empty:
@@ -74,7 +87,9 @@ class Relay:
             deadline = time.perf_counter() + INTAKE_SECONDS
             while not messages.empty() and time.perf_counter() < deadline:
                 self._obey(messages.get())
-            if self._open:
+            while self._compiled:
+                self._submit(self._compiled.popleft().result())
+            if self._loop.load:
                 self._loop.wait_for_a_step()
             self._parent.send(encode(news := self._news()))
             self._tidy(news)
@@ -82,15 +97,44 @@ class Relay:
     def _obey(self, message: bytes) -> None:
         """Each number comes with an input to submit, or with None to cancel."""
         orders: dict[int, Input | None] = pickle.loads(message)
+        new = []
         for number, given in orders.items():
             if given:
-                self._open[number], self._sent[number] = given.sequence(), 0
-                self._loop.submit(self._open[number])
+                new.append(sequence := given.sequence())
+                self._open[number], self._sent[number] = sequence, 0
+                if sequence.unscored:
+                    self._scores_sent[number] = 0
             elif number in self._open:
                 self._end(number)
+        if any(sequence.params.masked for sequence in new):
+            self._compilers.submit(self._compile, new).add_done_callback(self._wake)
+        else:
+            self._submit(new)
+
+    def _compile(self, sequences: list[Sequence]) -> list[Sequence]:
+        """In another thread, while steps go on."""
+        for sequence in sequences:
+            if not sequence.cancelled:
+                sequence.guide = self._grammars.guide(sequence.params)
+        return sequences
+
+    def _wake(self, compiled: Future[list[Sequence]]) -> None:
+        self._compiled.append(compiled)
+        self._parent.messages.put(NO_ORDERS)
+
+    def _submit(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if not sequence.cancelled:
+                self._loop.submit(sequence)
 
     def _news(self) -> News:
-        news = []
+        news: News = []
+        for number, sent in list(self._scores_sent.items()):
+            if scores := (sequence := self._open[number]).scores[sent:]:
+                news.append((number, scores, sequence.cached_tokens))
+                self._scores_sent[number] += len(scores)
+                if not sequence.unscored:
+                    del self._scores_sent[number]
         for number, sequence in self._open.items():
             if new := sequence.samples[self._sent[number] :]:
                 self._sent[number] += len(new)
@@ -104,10 +148,11 @@ class Relay:
             for sample in samples:
                 if sample.top_logprobs:
                     sample.top_logprobs.clear()
-            if self._open[number].finished:
+            if number in self._open and self._open[number].finished:
                 self._end(number)
 
     def _end(self, number: int) -> None:
         self._loop.cancel(sequence := self._open.pop(number))
         self._ended.append(sequence)
         del self._sent[number]
+        self._scores_sent.pop(number, None)

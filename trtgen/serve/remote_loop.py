@@ -108,6 +108,9 @@ class RemoteLoop:
                         for number, samples, cached_tokens in step:
                             if sequence := self._open.get(number):
                                 sequence.cached_tokens = cached_tokens
+                                if not sequence.samples and sequence.unscored:
+                                    sequence.add_scores(samples, now)
+                                    continue
                                 for sample in samples:
                                     sequence.append(sample, now)
                         self._waiters.wake()

@@ -58,6 +58,7 @@ class RequestBody(Options):  # type: ignore[misc, valid-type]
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
     stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_LISTED_TOKENS)] | None = None
+    prompt_logprobs: None = None  # responses have no place for them
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -70,13 +71,9 @@ class RequestBody(Options):  # type: ignore[misc, valid-type]
     def _check(self) -> Self:
         if self.stream_options and not self.stream:
             raise ValueError("stream_options needs stream to be true")
-        if self.choices > MAX_CHOICES:
+        if len(self.prompts) * (self.n or 1) > MAX_CHOICES:
             raise ValueError(f"The prompts times n may be at most {MAX_CHOICES}")
         return self
-
-    @property
-    def choices(self) -> int:
-        return len(self.prompts) * (self.n or 1)
 
     @cached_property
     @abstractmethod

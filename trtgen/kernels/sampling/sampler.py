@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from trtgen.sampling_params import SamplingParams
 
-NOT_FINITE = -1  # in place of a token
+# In place of a token: a logit is not finite, a mask allows nothing, or it could not be computed.
+NOT_FINITE, DEAD_END, TOO_COMPLEX = -1, -2, -3
 MAX_BIAS = 1e30
 
 # `struct Adjustment` in choose.cuh, behind its token. `seen` is 1 for a token of the prompt, plus
@@ -41,13 +42,14 @@ class Sample(msgspec.Struct, array_like=True, gc=False):
 @dataclass(frozen=True, slots=True)
 class Sampler:
     params: SamplingParams
-    adjusts: bool  # whether it has biases, bans or penalties
+    adjusts: bool  # whether it has masks, biases, bans or penalties
     packed: bytes  # `struct Sampler` in choose.cuh
 
     @classmethod
     def of(cls, p: SamplingParams) -> Self:
         penalties = p.repetition_penalty, p.presence_penalty, p.frequency_penalty
-        adjusts = penalties != (1, 0, 0) or bool(p.logit_bias or p.banned or p.min_length)
+        bans = p.banned or p.min_length or p.masked
+        adjusts = penalties != (1, 0, 0) or bool(p.logit_bias or bans)
         numbers = p.temperature, p.top_p, p.min_p, *penalties
         integers = p.top_k, -1 if p.logprobs is None else p.logprobs, adjusts
         return cls(p, adjusts, struct.pack("<Q6f3i", p.seed, *numbers, *integers))

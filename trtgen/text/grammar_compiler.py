@@ -1,0 +1,138 @@
+"""Checking and compiling grammars and bad words, for one tokenizer."""
+
+import re
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import tokenizers
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from trtgen.errors import ArgumentError
+from trtgen.models.conventions import Conventions
+from trtgen.sampling_params import STRUCTURES, SamplingParams
+from trtgen.text.bad_words import BadWords, Spellings
+from trtgen.text.grammar import answer_rule
+from trtgen.text.grammar_guide import Guide
+from trtgen.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR = 2**18  # characters
+CACHED = 64  # grammars, and lists of bad words
+FOREVER = 2**30  # tokens
+
+# llguidance's defaults bound the work of compiling, and that of each mask.
+LIMITS = LLParserLimits(verbose_errors=False)
+# llguidance needs one end token. Each request has its own, so it gets one that no model has.
+END = "<|end of the grammar|>"
+
+
+class Vocabulary(NamedTuple):
+    tokenizer: LLTokenizer
+    special: dict[str, int]  # the model's tokens that have no text
+
+
+class GrammarCompiler:
+    """Compiling lets other threads run. Reading the tokenizer, which happens once, does not."""
+
+    def __init__(self, conventions: Conventions, vocabulary: int) -> None:
+        self._content, self._size = conventions.tokenizer, vocabulary
+        self._matcher = lru_cache(CACHED)(self._compile)
+        self._bad_words = lru_cache(CACHED)(lambda words: BadWords(words, self._spellings))
+
+    def prepare(self) -> None:
+        """Read the tokenizer now."""
+        self._bad_words(())
+
+    def constrain(
+        self, params: SamplingParams, tokenizer: Tokenizer, lark: str | None = None
+    ) -> SamplingParams:
+        """`params` with a checked `grammar` for their structure, or else for `lark`, if any.
+
+        No other option can then end an answer with "stop" where the grammar does not.
+        """
+        if params.bad_words:
+            self._bad_words(params.bad_words)
+        if (lark := lark or answer_rule("start", params)) is None:
+            return params
+        name = next((n for n in STRUCTURES if getattr(params, n) not in (None, ())), "tool schema")
+        self._check(name, lark)
+
+        stored = tokenizer.generation.get("stop_strings", ())
+        if any(stop not in stored and not tokenizer.special_ids([stop]) for stop in params.stop):
+            raise ArgumentError(f"stop cannot go with a {name}, as it could cut the answer short.")
+        stop_ids = params.stop_token_ids | tokenizer.special_ids(params.stop)
+        ends = tokenizer.generation["eos_token_id"] if params.ignore_eos else ()
+        ignored = {token: FOREVER for token in {*ends} - stop_ids if token < self._size}
+        if not (stop_ids or ignored):
+            raise ArgumentError(f"A {name} needs an end token. Pass one as stop_token_ids.")
+        return replace(
+            params,
+            json_schema=None,
+            regex=None,
+            choices=(),
+            grammar=lark,
+            stop=(),
+            stop_token_ids=stop_ids.union(ignored),
+            banned={**params.banned, **ignored},  # until the mask allows nothing else
+        )
+
+    def guide(self, params: SamplingParams) -> Guide | None:
+        """For one sequence, whose `params` come from `constrain`."""
+        if not params.masked:
+            return None
+        matcher = None if params.grammar is None else self._matcher(params.grammar)
+        words = self._bad_words(params.bad_words) if params.bad_words else None
+        end = self._vocabulary.tokenizer.eos_token
+        return Guide(matcher, end, words, params.stop_token_ids, self._size)
+
+    def _check(self, name: str, lark: str) -> None:
+        if len(lark) > MAX_GRAMMAR:
+            raise ArgumentError(
+                f"The {name} has {len(lark)} characters, and at most {MAX_GRAMMAR} are allowed."
+            )
+        matcher = self._matcher(lark)
+        if problems := [*filter(None, [matcher.get_error()]), *matcher.get_grammar_warnings()]:
+            raise ArgumentError(f"The {name} cannot be enforced: {_reworded(problems[0], name)}")
+
+    def _compile(self, lark: str) -> LLMatcher:
+        """Sequences take copies. The first mask is the slowest, and they inherit its work."""
+        grammar = LLMatcher.grammar_from_lark(lark)
+        matcher = LLMatcher(self._vocabulary.tokenizer, grammar, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()
+        return matcher
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        needs = "Structured output and bad_words need a byte-level or SentencePiece tokenizer"
+        if self._content is None:
+            raise ArgumentError(f"{needs}, and the model came without one.")
+        backend = tokenizers.Tokenizer.from_buffer(self._content)
+        backend.no_truncation()
+        backend.no_padding()
+        added = backend.get_added_tokens_decoder().items()
+        special = {token.content: n for n, token in added if token.special and n < self._size}
+        backend.add_special_tokens([END])
+        (end,) = (n for n, t in backend.get_added_tokens_decoder().items() if t.content == END)
+        size = max(self._size, end + 1)
+        try:
+            return Vocabulary(LLTokenizer(backend.to_str(), size, end), special)
+        except ValueError as error:
+            raise ArgumentError(f"{needs}, and this one is neither ({error!s:.200}).") from None
+
+    @cached_property
+    def _spellings(self) -> Spellings:
+        tokenizer, special = self._vocabulary
+        blank = {*special.values(), *range(tokenizer.eos_token, self._size)}
+        texts = [b"" if n in blank else tokenizer.decode_bytes([n]) for n in range(self._size)]
+        return Spellings(texts, special)
+
+
+def _reworded(problem: str, name: str) -> str:
+    """Without the places in a Lark text that the caller has not written."""
+    if name != "grammar":
+        problem = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| .*", "", problem, flags=re.DOTALL)
+    problem = problem.replace("failed to compile JSON schema: regex", 'in a "pattern", regex')
+    problem = problem.replace("failed to compile JSON schema: ", "")
+    problem = problem.replace("Unimplemented keys:", "these keywords are not supported:")
+    problem = re.sub("Enable 'coerce_one_of.*", "Use anyOf, or cases that cannot overlap.", problem)
+    return problem[:1000].strip()

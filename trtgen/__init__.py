@@ -3,7 +3,7 @@
 from trtgen.engine.build import build
 from trtgen.errors import BatchError, DeviceError, TrtgenError
 from trtgen.generator import Generator
-from trtgen.outputs import Chunk, Result, Timings
+from trtgen.outputs import Chunk, Result, Timings, ToolCall, ToolCallDelta
 
 __all__ = [
     "BatchError",
@@ -12,6 +12,8 @@ __all__ = [
     "Generator",
     "Result",
     "Timings",
+    "ToolCall",
+    "ToolCallDelta",
     "TrtgenError",
     "build",
 ]

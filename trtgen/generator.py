@@ -3,7 +3,7 @@
 import asyncio
 import time
 import weakref
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from collections.abc import Generator as Stream
 from contextlib import aclosing
 from numbers import Real
@@ -12,21 +12,25 @@ from typing import Any, Self, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.core.inputs import InputProcessor, ModelInfo
+from trtgen.core.inputs import InputProcessor, ModelInfo, Options, PromptOptions, own_options
 from trtgen.core.loop import Loop
 from trtgen.core.output_queue import OutputQueue, not_finite
 from trtgen.core.sequence import Sequence as Request
 from trtgen.core.streams import Streams
 from trtgen.engine.locations import Location
 from trtgen.engine.manifest import Settings
-from trtgen.errors import ArgumentError, BatchError, whole_number
+from trtgen.errors import ArgumentError, BatchError, TrtgenError, whole_number
 from trtgen.executor.devices import choose_gpu
 from trtgen.executor.protocol import Wait
 from trtgen.loading import Loader
+from trtgen.models.conventions import read_template
 from trtgen.outputs import Chunk, Result
 from trtgen.reporting import traced
-from trtgen.sampling_params import GivenParams, SamplingParams
+from trtgen.sampling_params import SamplingParams
 from trtgen.text.tokenizer import Messages, Prompt, is_batch
+
+Single = str | Sequence[int] | Messages
+Batch = Sequence[Single | Mapping[str, Any]]
 
 
 class Generator:
@@ -45,6 +49,8 @@ class Generator:
 
     `speculate` is "ngram", or a smaller model with the same tokenizer. Steps then verify several
     draft tokens at once, where that pays. Only rounding differs, and tokens come in bursts.
+
+    `chat_template` is a Jinja file that replaces the checkpoint's template.
 
     `engine` may also be your own export: an ONNX file, a plan file or an ICudaEngine. Only then
     `tokenizer` (a hub id, a folder or a transformers tokenizer) may be given.
@@ -66,9 +72,11 @@ class Generator:
         kv_cache_memory: float | None = None,
         dtype: str | None = None,
         quantize: str | None = None,
+        chat_template: Location | None = None,
     ) -> None:
         if gap_budget is not None and not (isinstance(gap_budget, Real) and gap_budget >= 0):
             raise ArgumentError(f"gap_budget must be 0 or more seconds, not {gap_budget!r:.80}.")
+        template = None if chat_template is None else read_template(chat_template)
         gpu, settings = choose_gpu(device), Settings(dtype, quantize, max_context, max_batch)
         loader = Loader(gpu, settings, kv_cache_memory, wait)
         conventions, executor, proposer = loader.load(engine, tokenizer, speculate)
@@ -78,56 +86,64 @@ class Generator:
         self._finalizer = weakref.finalize(self._streams, self._loop.close)
         self.device, self._vocabulary = executor.device, executor.vocabulary
         self.max_context, self.max_batch = executor.limits.max_context, executor.limits.max_batch
+        conventions = conventions.with_template(template)
         model = ModelInfo(conventions, self._vocabulary, self.max_context, self.max_batch)
         self._inputs = InputProcessor(model)
         self._tokenizer = self._inputs.tokenizer
 
     @overload
+    def generate(self, prompt: Any, *, n: int, **options: Unpack[Options]) -> list[Result]: ...
+    @overload
     def generate(  # type: ignore[overload-overlap]  # a str is a sequence of str
-        self, prompt: str | Sequence[int] | Messages, **options: Unpack[GivenParams]
+        self, prompt: Single, **options: Unpack[Options]
     ) -> Result: ...
     @overload
-    def generate(
-        self, prompt: Sequence[str | Sequence[int] | Messages], **options: Unpack[GivenParams]
-    ) -> list[Result]: ...
+    def generate(self, prompt: Batch, **options: Unpack[Options]) -> list[Result]: ...
     @overload
-    def generate(self, prompt: Any, **options: Unpack[GivenParams]) -> Any: ...
-    def generate(self, prompt: Prompt, **options: Unpack[GivenParams]) -> Result | list[Result]:
-        """Continue a text or token ids. A list of prompts runs as a batch and gives a list."""
-        self._streams.read_all(queues := self._queues(prompt, options))
-        return _results(prompt, queues)
+    def generate(self, prompt: Any, **options: Unpack[Options]) -> Any: ...
+    def generate(self, prompt: Prompt, **options: Any) -> Result | list[Result]:
+        """Continue a text or token ids. A list of prompts runs as a batch and gives a list.
 
+        A prompt such as {"prompt": "a", "seed": 1} has options of its own. With `n`, each prompt
+        gets that many results, all in one list.
+        """
+        self._streams.read_all(queues := self._queues(prompt, options))
+        return _results(prompt, options, queues)
+
+    @overload
+    async def agenerate(
+        self, prompt: Any, *, n: int, **options: Unpack[Options]
+    ) -> list[Result]: ...
     @overload
     async def agenerate(  # type: ignore[overload-overlap]
-        self, prompt: str | Sequence[int] | Messages, **options: Unpack[GivenParams]
+        self, prompt: Single, **options: Unpack[Options]
     ) -> Result: ...
     @overload
-    async def agenerate(
-        self, prompt: Sequence[str | Sequence[int] | Messages], **options: Unpack[GivenParams]
-    ) -> list[Result]: ...
+    async def agenerate(self, prompt: Batch, **options: Unpack[Options]) -> list[Result]: ...
     @overload
-    async def agenerate(self, prompt: Any, **options: Unpack[GivenParams]) -> Any: ...
-    async def agenerate(
-        self, prompt: Prompt, **options: Unpack[GivenParams]
-    ) -> Result | list[Result]:
+    async def agenerate(self, prompt: Any, **options: Unpack[Options]) -> Any: ...
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Result | list[Result]:
         """`generate` for asyncio. Cancelling the task cancels the request."""
         await self._streams.aread_all(queues := await self._aqueues(prompt, options))
-        return _results(prompt, queues)
+        return _results(prompt, options, queues)
 
-    def chat(self, messages: Messages, **options: Unpack[GivenParams]) -> Result:
+    @overload
+    def chat(self, messages: Messages, *, n: int, **options: Unpack[Options]) -> list[Result]: ...
+    @overload
+    def chat(self, messages: Messages, **options: Unpack[Options]) -> Result: ...
+    def chat(self, messages: Messages, **options: Any) -> Any:
         """Answer a conversation, through the checkpoint's chat template."""
-        if not (
-            isinstance(messages, list | tuple) and messages and isinstance(messages[0], Mapping)
-        ):
+        listed = isinstance(messages, list | tuple) and not is_batch(messages)
+        if not (listed and isinstance(messages[0], Mapping)):
             raise ArgumentError('chat takes messages such as [{"role": "user", "content": "Hi"}].')
         return self.generate(messages, **options)
 
-    def stream(self, prompt: Prompt, **options: Unpack[GivenParams]) -> Stream[Chunk, None, None]:
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream[Chunk, None, None]:
         """Yield a chunk for each new token. Leaving the loop early cancels the request."""
         return self._streams.stream(*self._queues(prompt, options, streamed=True))
 
     async def astream(
-        self, prompt: Prompt, **options: Unpack[GivenParams]
+        self, prompt: Prompt, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio."""
         queues = await self._aqueues(prompt, options, streamed=True)
@@ -135,9 +151,11 @@ class Generator:
             async for chunk in chunks:
                 yield chunk
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, **options: Unpack[PromptOptions]) -> list[int]:
         """The token ids that a prompt runs as. One that is too long is refused."""
-        return self._tokenizer.encode(prompt)
+        if unknown := options.keys() - PromptOptions.__annotations__:
+            raise ArgumentError(f"encode takes no option {min(unknown)}.")
+        return self._inputs.encode(*own_options(prompt, options))[0]
 
     def token_bytes(self, token_id: int) -> bytes:
         """One token's UTF-8, which may be part of a character. A special token gives its name."""
@@ -170,7 +188,7 @@ class Generator:
         self.close()
 
     async def _aqueues(
-        self, prompt: Prompt, given: GivenParams, streamed: bool = False
+        self, prompt: Prompt, given: Mapping[str, Any], streamed: bool = False
     ) -> list[OutputQueue]:
         """Tokenizing takes longer than a step, so it is kept out of the event loop."""
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
@@ -178,11 +196,13 @@ class Generator:
         return await asyncio.to_thread(self._queues, prompt, given, streamed)
 
     def _queues(
-        self, prompt: Prompt, given: GivenParams, streamed: bool = False
+        self, prompt: Prompt, given: Mapping[str, Any], streamed: bool = False
     ) -> list[OutputQueue]:
         started = time.perf_counter()
         self._loop.check_open()
         inputs = self._inputs.process(prompt, given, streamed)
+        if streamed and len(inputs) > 1:
+            raise ArgumentError("A stream has one answer. Pass n to generate.")
         return [OutputQueue(each.sequence(), self._tokenizer, started) for each in inputs]
 
 
@@ -191,8 +211,18 @@ def core_of(generator: Generator) -> tuple[Loop, ModelInfo]:
     return generator._loop, generator._inputs.model
 
 
-def _results(prompt: Prompt, queues: list[OutputQueue]) -> Result | list[Result]:
-    if not is_batch(prompt):
+def outcomes_of(
+    generator: Generator, prompts: Iterable[Prompt], options: Mapping[str, Any]
+) -> Iterator[Result | TrtgenError]:
+    """For the commands: `generate` for any number of prompts, with each outcome once it is in."""
+    queues = (queue for prompt in prompts for queue in generator._queues(prompt, options))
+    return (queue.error or queue.result() for queue in generator._streams.in_order(queues))
+
+
+def _results(
+    prompt: Prompt, options: Mapping[str, Any], queues: list[OutputQueue]
+) -> Result | list[Result]:
+    if not is_batch(prompt) and own_options(prompt, options)[1].get("n") is None:
         return queues[0].result()
     if any(queue.error for queue in queues):
         raise BatchError([queue.error or queue.result() for queue in queues])

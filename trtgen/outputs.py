@@ -1,9 +1,26 @@
 """What a Generator gives back."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str = field(compare=False)
+    name: str
+    arguments: str  # a JSON object, which only the finish reason "length" can leave incomplete
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """A piece of a call. The first has its id and name, and the arguments of all join up."""
+
+    index: int  # of the call in its answer
+    id: str | None = field(compare=False)
+    name: str | None
+    arguments: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +33,8 @@ class Chunk:
     finish_reason: FinishReason | None = None  # set on the last chunk
     logprob: float | None = None  # these two with the option `logprobs`
     top_logprobs: dict[int, float] | None = None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallDelta, ...] = ()
 
     def __str__(self) -> str:
         return self.text
@@ -43,6 +62,23 @@ class Result:
     timings: Timings = field(compare=False)
     logprobs: list[float] | None = None  # these two with the option `logprobs`
     top_logprobs: list[dict[int, float]] | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the next message of its conversation."""
+        return assistant_message(self.text, self.reasoning, self.tool_calls)
 
     def __str__(self) -> str:
         return self.text
+
+
+def assistant_message(text: str, reasoning: str | None, calls: list[ToolCall]) -> dict[str, Any]:
+    """In the form of OpenAI's API, which chat templates take too."""
+    tool_calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        for c in calls
+    ]
+    extras = {"reasoning_content": reasoning, "tool_calls": tool_calls}
+    return {"role": "assistant", "content": text} | {k: v for k, v in extras.items() if v}

@@ -114,7 +114,7 @@ def test_logit_bias_and_our_own_options(client):
         ("completions", {"cache_salt": 5}, "cache_salt"),
         ("completions", {"max_new_tokens": 5}, "max_new_tokens is not supported"),
         ("completions", {"max_tokens": "5"}, "max_tokens"),
-        ("completions", {"stop": list("abcde")}, "stop: .* at most 4"),
+        ("completions", {"stop": ["a"] * 65}, "stop: .* at most 64"),
         ("completions", {"stream_options": {"include_usage": True}}, "needs stream"),
         ("chat/completions", {"tools": [{"type": "function"}]}, "tools is not supported"),
         ("chat/completions", {"response_format": {"type": "json_object"}}, "not supported"),

@@ -52,7 +52,7 @@ def test_rows_that_do_not_look_padded_run_whole(generator):
 
 def test_without_a_pad_token_the_end_token_counts_as_one():
     with pytest.raises(ValueError, match="pad token 2"):
-        ours_for(make("metaspace", eos_token="<|im_end|>")).encode_all([[2, 5], [6, 7]])
+        ours_for(make("metaspace", eos_token="<|im_end|>")).prompts_in([[2, 5], [6, 7]])
 
 
 def test_the_configs_pad_token_counts_for_an_array(tiny):

@@ -1,13 +1,30 @@
 """From a prompt and its options to what the loop runs. The server does this in other processes."""
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trtgen.core.sequence import Sequence
+from trtgen.errors import ArgumentError, whole_number
 from trtgen.models.conventions import Conventions
 from trtgen.sampling_params import GivenParams, SamplingParams
-from trtgen.text.tokenizer import Prompt, Tokenizer
+from trtgen.text import infill
+from trtgen.text.chat import ChatIds
+from trtgen.text.messages import Chat, ChatOptions
+from trtgen.text.tokenizer import Prompt, Tokenizer, has_options
+
+MAX_N = 2**16
+
+
+class PromptOptions(ChatOptions, total=False):
+    """The options that shape a prompt."""
+
+    suffix: str | None
+
+
+class Options(GivenParams, PromptOptions, total=False):
+    """All options of one answer. Besides these, `n` asks for several."""
 
 
 class ModelInfo(NamedTuple):
@@ -43,17 +60,69 @@ class InputProcessor:
     def __init__(self, model: ModelInfo) -> None:
         self.model, self.tokenizer = model, model.tokenizer()
 
-    def process(
-        self, prompt: Prompt, given: GivenParams, streamed: bool, n: int = 1
-    ) -> list[Input]:
+    def process(self, prompt: Prompt, given: Mapping[str, Any], streamed: bool) -> list[Input]:
         """`n` for each prompt of a batch. With a seed, they get that seed and those after it."""
-        tokenizer, seeded, inputs = self.tokenizer, given.get("seed") is not None, []
-        options = SamplingParams.resolve(given, tokenizer.generation, self.model.vocabulary)
-        stop_ids = options.stop_token_ids | tokenizer.special_ids(options.stop)
-        for tokens in [tokenizer.encode(prompt)] if streamed else tokenizer.encode_all(prompt):
-            limit = min(options.max_new_tokens, self.model.max_context - len(tokens))
-            for choice in range(n):
-                seed = (options.seed + choice) % 2**64 if seeded else secrets.randbits(64)
-                own = replace(options, seed=seed, stop_token_ids=stop_ids)
-                inputs.append(Input(tokens, own, limit, streamed, seeded and own.temperature > 0))
+        shared, inputs = None, []
+        prompts = [prompt] if streamed else self.tokenizer.prompts_in(prompt)
+        for item in prompts:
+            item, options = own_options(item, given)
+            if options is given:
+                params = shared = shared or self._params(given)
+            else:
+                params = self._params(options)
+            inputs += self._inputs(item, options, params, streamed)
+        if not prompts:
+            self._params(given)  # a bad option is refused all the same
         return inputs
+
+    def encode(self, prompt: Prompt, given: Mapping[str, Any]) -> tuple[list[int], Chat]:
+        if (suffix := given.get("suffix")) not in (None, ""):
+            prompt = infill.infill_prompt(prompt, suffix, self.tokenizer.added)
+        chat = Chat.of(given)
+        tokens = self.tokenizer.encode(prompt, chat)
+        if chat != Chat() and not isinstance(tokens, ChatIds):
+            name = next(name for name in ChatOptions.__annotations__ if given.get(name) is not None)
+            raise ArgumentError(f"{name} needs chat messages as the prompt.")
+        return tokens, chat
+
+    def _params(self, given: Mapping[str, Any]) -> SamplingParams:
+        tokenizer, others = self.tokenizer, {"n", *PromptOptions.__annotations__}
+        sampling = {name: value for name, value in given.items() if name not in others}
+        params = SamplingParams.resolve(sampling, tokenizer.generation, self.model.vocabulary)
+        ends = tokenizer.special_ids(params.stop)
+        if given.get("suffix") and not params.ignore_eos:
+            ends |= {tokenizer.added[name] for name in infill.ENDS if name in tokenizer.added}
+        return replace(params, stop_token_ids=params.stop_token_ids | ends)
+
+    def _inputs(
+        self, prompt: Prompt, given: Mapping[str, Any], params: SamplingParams, streamed: bool
+    ) -> list[Input]:
+        n = 1 if given.get("n") is None else whole_number("n", given["n"], 1, MAX_N)
+        tokens, chat = self.encode(prompt, given)
+        if isinstance(tokens, ChatIds):
+            params = self._for_chat(tokens, chat, params)
+        limit = min(params.max_new_tokens, self.model.max_context - len(tokens))
+        seeded = given.get("seed") is not None
+        seeds = ((params.seed + k) % 2**64 if seeded else secrets.randbits(64) for k in range(n))
+        repeatable = seeded and params.temperature > 0
+        return [Input(tokens, replace(params, seed=s), limit, streamed, repeatable) for s in seeds]
+
+    def _for_chat(self, tokens: ChatIds, chat: Chat, params: SamplingParams) -> SamplingParams:
+        """Tell the prompt how its answer is parsed, and fit the options to that."""
+        if tools := chat.tools:
+            enforced = tools.required or any(tool.strict for tool in tools.allowed)
+            tokens.answer = self.tokenizer.formats.with_tools(tokens.answer, tools, enforced)
+        if not (answer := tokens.answer):
+            return params
+        markers = {token for token, name in answer.tokens.items() if name in params.stop}
+        return replace(params, stop_token_ids=params.stop_token_ids | markers)
+
+
+def own_options(item: Prompt, shared: Mapping[str, Any]) -> tuple[Prompt, Mapping[str, Any]]:
+    """An item's prompt, and its own options over the `shared` ones."""
+    if not has_options(item):
+        return item, shared
+    if "prompt" in item and "messages" in item:
+        raise ArgumentError('A prompt with options has either "prompt" or "messages", not both.')
+    own = {k: v for k, v in item.items() if k not in ("prompt", "messages") and v is not None}
+    return item.get("prompt", item.get("messages")), {**shared, **own} if own else shared

@@ -5,8 +5,10 @@ from itertools import pairwise
 from trtgen.core.sequence import Sequence
 from trtgen.errors import TrtgenError
 from trtgen.kernels.sampling.sampler import Sample
-from trtgen.outputs import Chunk, FinishReason, Result, Timings
+from trtgen.outputs import Chunk, FinishReason, Result, Timings, ToolCall, ToolCallDelta
 from trtgen.reporting import traced
+from trtgen.text.chat import ChatIds
+from trtgen.text.parser import AnswerParser, Parts
 from trtgen.text.stream import StopStrings
 from trtgen.text.tokenizer import Tokenizer
 
@@ -20,8 +22,12 @@ class OutputQueue:
         self.error: TrtgenError | None = None  # which ended it instead
         self._started = started
         self._detokenizer = tokenizer.detokenizer(sequence.prompt)
-        self._stops = StopStrings(sequence.params.stop)
+        self._stops = StopStrings(sequence.params.stop) if sequence.params.stop else None
+        answer = sequence.prompt.answer if isinstance(sequence.prompt, ChatIds) else None
+        self._parser = AnswerParser(answer) if answer else None
         self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._deltas: list[list[ToolCallDelta]] = []  # for each call
 
     @property
     def finished(self) -> bool:
@@ -30,6 +36,17 @@ class OutputQueue:
     @property
     def text(self) -> str:
         return "".join(self._texts)
+
+    @property
+    def reasoning(self) -> str | None:
+        return "".join(self._thoughts) or None
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [
+            ToolCall(call[0].id or "", call[0].name or "", "".join(d.arguments for d in call))
+            for call in self._deltas
+        ]
 
     def ready(self) -> bool:
         return len(self._texts) < len(self._samples) and not self.finished
@@ -49,8 +66,17 @@ class OutputQueue:
         text = "" if ending == "stop" else self._detokenizer.push(sample.token)
         if ending:
             text += self._detokenizer.flush()
-        text = self._stops.push(text, last=ending is not None)
-        self.finish_reason = "stop" if self._stops.found else ending
+        self.finish_reason, reasoning = ending, ""
+        calls: tuple[ToolCallDelta, ...] = ()
+        if self._parser:
+            token = None if ending == "stop" else sample.token
+            text, reasoning, calls = self._parse(self._parser, token, text)
+        if self._stops:
+            text = self._stops.push(text, self.finish_reason is not None)
+            if self._stops.found:
+                self.finish_reason = "stop"
+        if self._deltas and self.finish_reason == "stop":
+            self.finish_reason = "tool_calls"
         self._texts.append(text)
         return Chunk(
             text,
@@ -59,10 +85,25 @@ class OutputQueue:
             self.finish_reason,
             sample.logprob,
             sample.top_logprobs,
+            reasoning,
+            calls,
         )
 
+    def _parse(self, parser: AnswerParser, token: int | None, text: str) -> Parts:
+        parts = parser.push(token, text, self.finish_reason is not None)
+        self._thoughts.append(parts.reasoning)
+        for delta in parts.calls:
+            if delta.id:
+                self._deltas.append([])
+            self._deltas[delta.index].append(delta)
+        if parser.ended and self.finish_reason != "length":
+            self.finish_reason = "stop"
+        if parser.idle:
+            self._parser = None
+        return parts
+
     def take(self) -> Chunk:
-        """`read`, keeping only the text. Neither `result` nor a Loop can use the sequence then."""
+        """`read`, keeping no sample. Neither `result` nor a Loop can use the sequence then."""
         chunk = self.read()
         self._samples[len(self._texts) - 1] = FORGOTTEN
         return chunk
@@ -97,6 +138,8 @@ class OutputQueue:
             timings=timings,
             logprobs=[sample.logprob or 0.0 for sample in samples] if wanted else None,
             top_logprobs=[sample.top_logprobs or {} for sample in samples] if wanted else None,
+            reasoning=self.reasoning,
+            tool_calls=self.tool_calls,
         )
 
 

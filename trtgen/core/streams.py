@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from contextlib import closing
+from itertools import islice
 from time import perf_counter
 
 from trtgen.core.async_loop import AsyncLoop
@@ -65,6 +66,22 @@ class Streams:
             for ready in conditions:
                 await self._async_loop.wait_until(ready)
 
+    def in_order(self, queues: Iterable[OutputQueue]) -> Generator[OutputQueue, None, None]:
+        """Yield each queue as soon as it and all before it are finished."""
+        begun = deque[OutputQueue]()
+
+        def noted() -> Iterable[OutputQueue]:
+            for queue in queues:
+                begun.append(queue)
+                yield queue
+
+        with closing(self._reading(noted())) as conditions:
+            for ready in conditions:
+                while begun and begun[0].finished:
+                    yield begun.popleft()
+                self._loop.wait_until(ready)
+        yield from begun
+
     def _read(self, queue: OutputQueue, pacer: Pacer) -> tuple[Chunk, float]:
         """The next chunk, and the time until which it is held."""
         chunk = queue.read()
@@ -74,18 +91,22 @@ class Streams:
             self._loop.cancel(queue.sequence)
         return chunk, pacer.release_time(chunk.device_time, queue.arrival) if paced else 0
 
-    def _reading(self, queues: list[OutputQueue]) -> Generator[Callable[[], bool], None, None]:
+    def _reading(self, queues: Iterable[OutputQueue]) -> Generator[Callable[[], bool], None, None]:
         """Read to the end, and yield what to wait for.
 
         It keeps the batch full, but submits no more than that, so that other callers get a turn.
         """
-        waiting = deque(queue for queue in queues if not queue.finish_reason)
+        waiting = (queue for queue in queues if not queue.finish_reason)
         active: list[OutputQueue] = []
         try:
-            while waiting or active:
-                while waiting and len(active) < 2 * self._loop.executor.limits.max_batch:
-                    active.append(waiting.popleft())
-                    self._loop.submit(active[-1].sequence)
+            while True:
+                for queue in islice(
+                    waiting, 2 * self._loop.executor.limits.max_batch - len(active)
+                ):
+                    active.append(queue)
+                    self._loop.submit(queue.sequence)
+                if not active:
+                    return
                 yield lambda: any(map(OutputQueue.ready, active))
                 for queue in active:
                     queue.catch_up()

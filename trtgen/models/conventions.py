@@ -1,9 +1,11 @@
 """What a checkpoint says about text: its tokenizer, chat template and defaults for generating."""
 
+import re
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trtgen.errors import TrtgenError
+from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.models.generation import read_generation
 from trtgen.models.source import read_json
 from trtgen.models.tokenizer import load_tokenizer, tokenizer_settings
@@ -16,6 +18,28 @@ class Conventions(NamedTuple):
     tokenizer: bytes | None  # as JSON for the tokenizers library
     chat_template: str | None
     special_tokens: dict[str, str]  # such as bos_token, for the template
+
+    def with_template(self, template: str | None) -> "Conventions":
+        """With another chat template for every use, if one is given."""
+        if template is None:
+            return self
+        generation = {k: v for k, v in self.generation.items() if k != "tool_use_template"}
+        return self._replace(generation=generation, chat_template=template)
+
+
+def read_template(path: str | PathLike[str]) -> str:
+    from jinja2 import Environment, TemplateSyntaxError
+
+    try:
+        template = Path(path).read_text("utf-8-sig")
+        kinds = {kind for _, kind, _ in Environment().lex(template)}
+    except (OSError, TypeError, ValueError, TemplateSyntaxError) as error:
+        raise ArgumentError(
+            f"Cannot read the chat template {path!s:.200}: {error!s:.200}"
+        ) from error
+    if "variable_begin" not in kinds or re.match(r'\s*\{\s*"', template):
+        raise ArgumentError(f"{path} is no chat template. It must hold only the Jinja text.")
+    return template
 
 
 def read_configs(folder: Path) -> list[dict[str, Any]]:
@@ -41,5 +65,8 @@ def conventions_of(source: str, tokenizer: Any, configs: list[dict[str, Any]]) -
         raise TrtgenError(f"The tokenizers library cannot run a {type(tokenizer).__name__}.")
     generation |= tokenizer_settings(tokenizer)
     content, template = tokenizer.backend_tokenizer.to_str().encode(), tokenizer.chat_template
-    template = template.get("default") if isinstance(template, dict) else template
+    if isinstance(template, dict):
+        if "tool_use" in template:
+            generation["tool_use_template"] = template["tool_use"]
+        template = template.get("default")
     return Conventions(source, generation, content, template, tokenizer.special_tokens_map)

@@ -13,7 +13,7 @@ VOCABULARY_FILES = ["tokenizer.json", *MODEL_FILES, "tekken.json", "vocab.json",
 TOKENIZER_FILES = [
     *VOCABULARY_FILES,
     *("tokenizer*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    "chat_template.*",
+    *("chat_template.*", "additional_chat_templates/tool_use.jinja"),
 ]
 
 
@@ -45,7 +45,7 @@ def load_tokenizer(folder: Path) -> Any:
 
 def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
     """Those that are on, of the settings that transformers keeps outside tokenizer.json."""
-    names = ["split_special_tokens", "chat_control_tokens"]
+    names = ["split_special_tokens", "chat_control_tokens", "response_template"]
     if type(tokenizer.backend_tokenizer.model).__name__ != "BPE":  # there, it is ignored
         names.append("clean_up_tokenization_spaces")
     return {name: value for name in names if (value := getattr(tokenizer, name, None))}

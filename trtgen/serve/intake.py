@@ -64,8 +64,8 @@ def _accept(job: Job, processor: InputProcessor, name: str) -> Accepted:
     labels = request.prompt_cache_key, request.user
     options["cache_salt"] = cache_salt(job.client, request.cache_salt, *labels)
     inputs = []
-    for tokens in map(processor.tokenizer.encode, request.prompts):
-        inputs += processor.process(tokens, options, bool(streamed), n)
+    for prompt in request.prompts:
+        inputs += processor.process({"prompt": prompt}, {**options, "n": n}, bool(streamed))
     if sum(len(each.prompt) for each in inputs) > MAX_PROMPT_TOKENS:
         raise ApiError(400, f"The prompts' tokens times n may be at most {MAX_PROMPT_TOKENS}.", "n")
     with_usage = request.stream_options and request.stream_options.include_usage

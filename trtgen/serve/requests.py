@@ -11,7 +11,7 @@ from trtgen.serve.errors import invalid_body
 from trtgen.text.tokenizer import Prompt
 
 MAX_CHOICES, MAX_MESSAGES, MAX_PROMPT_TOKENS = 128, 4096, 2**21
-MAX_STOPS, MAX_STOP_LENGTH, MAX_LISTED_TOKENS = 4, 256, 1024
+MAX_STOPS, MAX_STOP_LENGTH, MAX_LISTED_TOKENS = 64, 256, 1024
 
 Count = Annotated[int, Field(ge=0)]
 Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]

@@ -1,1 +1,1 @@
-"""Text in and text out: tokenizing, incremental detokenizing and stop strings."""
+"""Text in and text out: tokenizing, chat templates, detokenizing, and parsing answers."""

@@ -1,6 +1,8 @@
 """Turning chat messages into token ids. Only the template can write a control token."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from inspect import signature
 from itertools import count
 from typing import Any
 
@@ -8,13 +10,19 @@ import tokenizers
 
 from trtgen.errors import ArgumentError
 from trtgen.models.conventions import Conventions
+from trtgen.text.formats import AnswerFormat, Formats
 from trtgen.text.markers import Markers
+from trtgen.text.messages import Chat, for_template
 
 STAND_INS = 0x20000  # rare ideographs start here: they have no case, and JSON and repr keep them
 
 
 class ChatIds(list[int]):
     """The ids of a conversation. What follows them is a text of its own, not a continuation."""
+
+    def __init__(self, ids: Iterable[int] = (), answer: AnswerFormat | None = None) -> None:
+        super().__init__(ids)
+        self.answer = answer  # how to parse that text, unless it is plain
 
 
 class ChatTemplate:
@@ -24,6 +32,7 @@ class ChatTemplate:
         self,
         conventions: Conventions,
         backend: tokenizers.Tokenizer | None,
+        formats: Formats,
         check: Callable[[str], None],
     ) -> None:
         if backend is None or conventions.chat_template is None:
@@ -35,49 +44,87 @@ class ChatTemplate:
 
         self._templater = PreTrainedTokenizerFast(
             tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()),
-            chat_template=conventions.chat_template,
             **conventions.special_tokens,
         )
+        self._template = conventions.chat_template
+        self._tool_template = conventions.generation.get("tool_use_template", self._template)
         declared = conventions.generation.get("chat_control_tokens", ())
-        self._markers = Markers(backend, conventions.chat_template, declared)
-        self._backend, self._check = backend, check
+        self._markers = Markers(backend, self._template + self._tool_template, declared)
+        self._backend, self._formats, self._check = backend, formats, check
+        self._source = conventions.source
+        arguments = signature(self._templater.apply_chat_template).parameters
+        self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
 
-    def encode(self, messages: list[Any]) -> ChatIds:
-        """The messages are also rendered in disguise, with a stand-in for each character that can
-        start a marker. However the template trims or joins them, the markers left are its own.
-        """
-        for message in messages:
-            fields = message if isinstance(message, Mapping) else {}
-            if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
-                raise ArgumentError(
-                    f"A message needs a role and a content as text: {message!r:.80}"
+    def encode(self, given: list[Any], chat: Chat) -> ChatIds:
+        messages = [for_template(message, self._formats.call_id) for message in given]
+        if reserved := self._reserved & chat.variables.keys():
+            raise ArgumentError(f"chat_template_kwargs cannot set {min(reserved)}.")
+        has_calls = any("tool_calls" in message for message in messages)
+        template = self._tool_template if chat.tools or has_calls else self._template
+        if has_calls and "tool_calls" not in template:
+            raise self._drops("the tool_calls of a message")
+        variables = dict(chat.variables)
+        if chat.tools:
+            variables["tools"] = [tool.definition for tool in chat.tools.offered]
+        elif template != self._template:
+            variables["tools"] = []  # a template for tools counts on them
+
+        def render(messages: list[Any], variables: Mapping[str, Any]) -> str:
+            try:
+                text: str = self._templater.apply_chat_template(
+                    messages,
+                    chat_template=template,
+                    tokenize=False,
+                    add_generation_prompt=chat.add_generation_prompt,
+                    continue_final_message=chat.continue_final_message,
+                    **variables,
                 )
-        text = self._render(messages)
+            except Exception as error:  # a template can raise anything
+                raise ArgumentError(f"The chat template refused the messages: {error}") from error
+            self._check(text)
+            return text
+
+        text, without_tools = render(messages, variables), None
+        if chat.tools:
+            with suppress(ArgumentError):
+                without_tools = render(messages, chat.variables)
+        if text == without_tools:
+            raise self._drops("the tools")
+        begun = messages[-1]["content"] if chat.continue_final_message else None
+        ids = self._ids(text, messages, variables, render)
+        return ChatIds(ids, self._formats.after(text, begun))
+
+    def _ids(
+        self, text: str, messages: list[Any], variables: Any, render: Callable[[Any, Any], str]
+    ) -> list[int]:
+        """All is also rendered in disguise, with a stand-in for each character that can start a
+        marker. However the template trims or joins the texts, the markers left are its own.
+        """
         characters = {*text}
         unused = (c for c in map(chr, count(STAND_INS)) if c not in characters)
         stand_ins = {ord(c): next(unused) for c in self._markers.initials(characters)}
-        disguised = [_disguised(message, stand_ins) for message in messages]
+        disguised, others = _disguised([messages, variables], stand_ins)
 
-        if disguised != messages:
-            own = self._markers.names_in(safe := self._render(disguised))
+        if (disguised, others) != (messages, variables):
+            own = self._markers.names_in(safe := render(disguised, others))
             if self._markers.names_in(text) != own:
                 # A template may look for a marker in earlier answers, to cut their reasoning off.
-                pairs = zip(messages, disguised, strict=True)
-                partly = self._render([m if m["role"] == "assistant" else d for m, d in pairs])
+                mixed = [
+                    d | {"content": m["content"]} if m["role"] == "assistant" else d
+                    for m, d in zip(messages, disguised, strict=True)
+                ]
+                partly = render(mixed, others)
                 safe = partly if self._markers.names_in(partly) == own else safe
                 originals = {ord(stand_in): chr(code) for code, stand_in in stand_ins.items()}
-                return ChatIds(self._markers.encode(safe, originals))
+                return self._markers.encode(safe, originals)
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
-        return ChatIds(encoding.ids)
+        return list(encoding.ids)
 
-    def _render(self, messages: list[Any]) -> str:
-        try:
-            render = self._templater.apply_chat_template
-            text = str(render(messages, tokenize=False, add_generation_prompt=True))
-        except Exception as error:  # a template can raise anything
-            raise ArgumentError(f"The chat template refused the messages: {error}") from error
-        self._check(text)
-        return text
+    def _drops(self, what: str) -> ArgumentError:
+        return ArgumentError(
+            f"The chat template of {self._source} would leave out {what}. "
+            "Use a model that is tuned for tools, or give it another chat template."
+        )
 
 
 def _disguised(value: Any, stand_ins: dict[int, str]) -> Any:

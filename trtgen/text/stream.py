@@ -1,6 +1,7 @@
 """Turning tokens into text as they arrive."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 INCOMPLETE = "\ufffd"  # what a character decodes to while some of its bytes are still to come
@@ -84,23 +85,36 @@ def _tidied(text: str) -> str:
 
 
 class StopStrings:
-    """Passes text through up to the first stop string, and holds back what may start one."""
+    """Passes text through up to the first stop string, and holds back what may start one.
+
+    The work for a character hardly grows with the number of the strings or with their length.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
+        self._initials = {stop[0] for stop in stops}
+        self._by_final: dict[str, tuple[str, ...]] = {}
+        for stop in stops:
+            self._by_final[stop[-1]] = (*self._by_final.get(stop[-1], ()), stop)
         self._held = ""
         self.found = False
 
-    def push(self, text: str, last: bool) -> str:
-        if not self._stops:
-            return text
-        text = self._held + text
-        if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.found = True
-            return text[: min(matches)]
-        starts = (
-            at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)
-        )
-        cut = len(text) if last else next(starts, len(text))
+    def push(self, new: str, last: bool) -> str:
+        if not self._held and self._initials.isdisjoint(new):
+            return new
+        text = self._held + new
+        for end, final in enumerate(new, len(self._held) + 1):
+            if final in self._by_final and text.endswith(self._by_final[final], 0, end):
+                self.found = True
+                return text[: min(at for stop in self._stops if (at := text.find(stop)) >= 0)]
+        cut = len(text) if last else self._first_start(text)
         self._held = text[cut:]
         return text[:cut]
+
+    def _first_start(self, text: str) -> int:
+        for at, initial in enumerate(text):
+            if initial in self._initials:
+                index = bisect_left(self._stops, rest := text[at:])
+                if index < len(self._stops) and self._stops[index].startswith(rest):
+                    return at
+        return len(text)

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from importlib import import_module
+from typing import Any, TypeGuard
 
 import tokenizers
 
@@ -11,6 +12,8 @@ from trtgen.errors import ArgumentError, PromptTooLong, TrtgenError, whole_numbe
 from trtgen.models.conventions import Conventions
 from trtgen.reporting import traced
 from trtgen.text.chat import ChatIds, ChatTemplate
+from trtgen.text.formats import Formats
+from trtgen.text.messages import Chat
 from trtgen.text.padding import is_encoding, refuse_padding, unpadded
 from trtgen.text.stream import INCOMPLETE, Detokenizer, TidyDetokenizer
 
@@ -45,26 +48,31 @@ class Tokenizer:
             self._backend.encode_special_tokens = bool(
                 conventions.generation.get("split_special_tokens")
             )
+        added = self._backend.get_added_tokens_decoder() if self._backend else {}
+        self.added: dict[str, int] = {a.content: t for t, a in added.items() if t < vocabulary}
+        self.formats = Formats(conventions, {token: name for name, token in self.added.items()})
+        if "response_template" in conventions.generation:  # or the first tool call would stall
+            import_module("transformers.utils.chat_parsing")
 
         stored = conventions.generation.get("eos_token_id", [])
         ends = {*([stored] if isinstance(stored, int) else stored), *self._named("eos_token")}
         # The defaults for generating, with the end tokens of both the configs and the tokenizer.
         self.generation: dict[str, Any] = conventions.generation | {"eos_token_id": sorted(ends)}
 
-    def encode_all(self, prompt: Prompt) -> list[list[int]]:
-        """The ids of each prompt of a batch, or of a single one."""
+    def prompts_in(self, prompt: Prompt) -> list[Prompt]:
+        """Each prompt of a batch without its padding, or the single one."""
         if not is_batch(prompt):
-            return [self.encode(prompt)]
+            return [prompt]
         rows = list(map(plain, plain(prompt)))
         masked = is_encoding(prompt) and prompt.get("attention_mask") is not None
         if not masked and (self._backend or not isinstance(prompt, list | tuple)):
             # People pad with the end token when a tokenizer has no pad token.
             pads = self._named("pad_token") or self.generation["eos_token_id"]
             refuse_padding(rows, [*pads, self.generation.get("pad_token_id", -1)])
-        return list(map(self.encode, rows))
+        return rows
 
     @traced("tokenize")
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, chat: Chat | None = None) -> list[int]:
         """The ids of a text, of chat messages or of ids, checked against the engine's limits."""
         if is_batch(prompt):
             if is_encoding(prompt) and len(rows := plain(prompt)) == 1:
@@ -79,7 +87,7 @@ class Tokenizer:
                 f"A prompt is text, token ids or chat messages, not {prompt!r:.80}."
             )
         elif prompt and isinstance(prompt[0], Mapping):
-            tokens = self._template.encode(prompt)
+            tokens = self._template.encode(prompt, chat or Chat())
         else:
             tokens = prompt
 
@@ -156,7 +164,7 @@ class Tokenizer:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._conventions, self._backend, self._check)
+        return ChatTemplate(self._conventions, self._backend, self.formats, self._check)
 
 
 def plain(prompt: Prompt) -> Any:
@@ -165,7 +173,7 @@ def plain(prompt: Prompt) -> Any:
         ids, mask = plain(prompt["input_ids"]), plain(prompt.get("attention_mask"))
         return ids if mask is None else unpadded(ids, mask)
     if isinstance(prompt, ChatIds):
-        return ChatIds(prompt)
+        return ChatIds(prompt, prompt.answer)
     if hasattr(prompt, "tolist"):
         return prompt.tolist()
     return list(prompt) if isinstance(prompt, list | tuple | range) else prompt
@@ -174,4 +182,12 @@ def plain(prompt: Prompt) -> Any:
 def is_batch(prompt: Prompt) -> bool:
     """Whether this is a list of prompts. An empty list is one."""
     prompt = plain(prompt)
-    return isinstance(prompt, list) and (not prompt or isinstance(plain(prompt[0]), str | list))
+    if not (isinstance(prompt, list) and prompt):
+        return isinstance(prompt, list)
+    return isinstance(plain(prompt[0]), str | list) or has_options(prompt[0])
+
+
+def has_options(prompt: Prompt) -> TypeGuard[Mapping[str, Any]]:
+    """Whether this is a prompt with options of its own, such as {"prompt": "a", "seed": 1}."""
+    keys = prompt.keys() if isinstance(prompt, Mapping) else ()
+    return "role" not in keys and ("prompt" in keys or "messages" in keys)

@@ -1,0 +1,141 @@
+"""How models write their reasoning and their tool calls, and telling that from a checkpoint."""
+
+import re
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any, Literal, NamedTuple
+
+from trtgen.errors import ArgumentError
+from trtgen.models.conventions import Conventions
+from trtgen.text import declared
+from trtgen.text.calls import Types, parameter_types
+from trtgen.text.tools import Tools
+
+ID_LENGTH = 9  # of a call. Mistral's templates take no other.
+
+
+class CallFormat(NamedTuple):
+    signs: tuple[str, ...]  # a template that has all of these writes this format
+    body: Literal["json", "named", "xml", "declared"]  # what stands between the two markers
+    opening: str  # without one, a call is the whole answer
+    call: str = ""  # as the template spells it
+    closing: str = ""
+    between: str | None = ""  # two calls, or None if an answer has only one
+    listed: bool = False  # one opening is followed by a JSON array of all calls
+
+
+JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
+CALL_FORMATS = {
+    "Qwen XML": CallFormat(
+        ("<tool_call>", "<function=", "<parameter="),
+        "xml",
+        "<tool_call>",
+        "\n<function=NAME>\nARGUMENTS</function>\n",
+        "</tool_call>",
+        between="\n",
+    ),
+    "Hermes": CallFormat(
+        ("<tool_call>", '"arguments'),
+        "json",
+        "<tool_call>",
+        f"\n{JSON_CALL}\n",
+        "</tool_call>",
+        between="\n",
+    ),
+    "Mistral with ids": CallFormat(
+        ("[TOOL_CALLS]", "[CALL_ID]"), "named", "[TOOL_CALLS]", "NAME[CALL_ID]NUMBER[ARGS]ARGUMENTS"
+    ),
+    "Mistral": CallFormat(
+        ("[TOOL_CALLS]", "[ARGS]"), "named", "[TOOL_CALLS]", "NAME[ARGS]ARGUMENTS"
+    ),
+    "Mistral list": CallFormat(
+        ("[TOOL_CALLS]",), "json", "[TOOL_CALLS]", JSON_CALL, between=", ", listed=True
+    ),
+    "Llama 3": CallFormat(
+        ("<|start_header_id|>", '"parameters"'),
+        "json",
+        "",
+        '{"name": "NAME", "parameters": ARGUMENTS}',
+        between=None,
+    ),
+}
+REASONING_FORMATS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+
+
+class AnswerFormat(NamedTuple):
+    """All that parsing one answer takes. It is plain data, which travels with the prompt."""
+
+    tokens: Mapping[int, str]  # the markers that are tokens. Spelled out, they are only text.
+    reasoning: tuple[str, str] | None = None  # its markers
+    thinking: bool = False  # the prompt has opened the reasoning
+    calls: CallFormat | None = None
+    tools: Mapping[str, Types] = {}
+    parallel: bool = True
+    enforced: bool = False  # a grammar sees to it that a call which starts is valid
+    declared: Mapping[str, Any] | None = None  # the checkpoint's response template
+    prefix: str = ""  # what the prompt has of the answer, for that template
+
+
+class Formats:
+    """Those of one checkpoint. `added` are its tokenizer's added tokens."""
+
+    def __init__(self, conventions: Conventions, added: Mapping[int, str]) -> None:
+        self._source, generation = conventions.source, conventions.generation
+        template = generation.get("tool_use_template") or conventions.chat_template or ""
+        known = (form for form in CALL_FORMATS.values() if all(s in template for s in form.signs))
+        self._calls = next(known, None)
+        names = {*added.values()}
+        pairs = (pair for pair in REASONING_FORMATS if pair[1] in template or names >= {*pair})
+        self._reasoning = next(pairs, None)
+
+        self._declared = generation.get("response_template")
+        self._streams = not self._declared or declared.is_plain(self._declared)
+        if self._declared:
+            self._reasoning = declared.reasoning_markers(self._declared) or self._reasoning
+        spelled = repr((self._calls, self._reasoning, self._declared)).replace("\\", "")
+        self._tokens = {
+            token: name
+            for token, name in added.items()
+            if name in spelled and re.fullmatch(r"[<\[].+[>\]]", name)
+        }
+
+    def after(self, prompt: str, begun: str | None) -> AnswerFormat | None:
+        """For a rendered prompt, with any message that it continues. None is plain text."""
+        if self._declared and not self._streams:
+            prefix = "" if begun else declared.prefix(self._declared, prompt)
+            whole = CallFormat((), "declared", "")
+            return AnswerFormat(self._tokens, calls=whole, declared=self._declared, prefix=prefix)
+        if not self._reasoning:
+            return None
+        (opening, closing), end = self._reasoning, prompt.rstrip()
+        if end.endswith(opening) or (begun and begun.rfind(opening) > begun.rfind(closing)):
+            return AnswerFormat(self._tokens, self._reasoning, thinking=True)
+        return (
+            None if begun or end.endswith(closing) else AnswerFormat(self._tokens, self._reasoning)
+        )
+
+    def with_tools(self, answer: AnswerFormat | None, tools: Tools, enforced: bool) -> AnswerFormat:
+        calls, answer = self._calls, answer or AnswerFormat(self._tokens)
+        if self._declared and "tool_calls" in self._declared["fields"] and not enforced:
+            opening = declared.call_opening(self._declared) if self._streams else ""
+            calls = CallFormat((), "declared", opening)
+            answer = answer._replace(declared=self._declared)
+        elif not calls or not self._streams:
+            task = "enforce a required, named or strict call" if self._declared else "read a call"
+            raise ArgumentError(
+                f"trtgen cannot {task} of {self._source}, as its chat template writes none of "
+                f"these formats: {', '.join(CALL_FORMATS)}."
+            )
+        typed = calls.body in ("xml", "declared")
+        return answer._replace(
+            calls=calls,
+            tools={t.name: parameter_types(t, enforced) if typed else {} for t in tools.allowed},
+            parallel=tools.parallel and calls.between is not None,
+            enforced=enforced and bool(calls.opening or tools.required),
+        )
+
+    def call_id(self, given: Any) -> Any:
+        """An id that the template takes, for one that may come from another model."""
+        if self._calls and "[TOOL_CALLS]" in self._calls.signs and len(str(given)) != ID_LENGTH:
+            return sha256(ascii(given).encode()).hexdigest()[:ID_LENGTH]
+        return given

@@ -1,0 +1,90 @@
+"""Checking a conversation and its options, and putting them as chat templates expect them."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypedDict
+
+from trtgen.errors import ArgumentError
+from trtgen.text.tools import Tools, checked_tools, function_of
+
+EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+
+
+class ChatOptions(TypedDict, total=False):
+    """The options that only messages take. None is the default."""
+
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+
+
+class Chat(NamedTuple):
+    """The checked `ChatOptions`."""
+
+    tools: Tools | None = None
+    variables: Mapping[str, Any] = {}  # of the template
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        parallel, adds, continues = (
+            _flag(name, given.get(name))
+            for name in ("parallel_tool_calls", "add_generation_prompt", "continue_final_message")
+        )
+        if adds and continues:
+            raise ArgumentError("Set only one of add_generation_prompt and continue_final_message.")
+        variables = given.get("chat_template_kwargs") or {}
+        if not (isinstance(variables, Mapping) and all(isinstance(k, str) for k in variables)):
+            raise ArgumentError(f"chat_template_kwargs must be a dict, not {variables!r:.80}.")
+        if (effort := given.get("reasoning_effort")) is not None:
+            if effort not in EFFORTS:
+                raise ArgumentError(
+                    f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {effort!r:.80}."
+                )
+            variables = {
+                "reasoning_effort": effort,
+                "enable_thinking": effort != "none",
+                **variables,
+            }
+        tools = checked_tools(given.get("tools"), given.get("tool_choice"), parallel)
+        return cls(tools, variables, adds is not False and not continues, bool(continues))
+
+
+def for_template(message: Any, call_id: Callable[[Any], Any]) -> dict[str, Any]:
+    """Templates take a field that is there for one that is set, and a call's arguments parsed."""
+    given = message if isinstance(message, Mapping) else {}
+    fields = {key: value for key, value in given.items() if value is not None}
+    if calls := fields.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise ArgumentError(f"A message's tool_calls must be a list, not {calls!r:.80}.")
+        fields["tool_calls"] = [_call(call, call_id) for call in calls]
+        fields.setdefault("content", "")
+    if "tool_call_id" in fields:
+        fields["tool_call_id"] = call_id(fields["tool_call_id"])
+    if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
+        raise ArgumentError(f"A message needs a role and a content as text: {message!r:.80}")
+    return fields
+
+
+def _call(call: Any, call_id: Callable[[Any], Any]) -> dict[str, Any]:
+    function = function_of(call)
+    name, arguments = function.get("name"), function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"The arguments of a call of {name} are not JSON: {error}.") from error
+    if not (isinstance(name, str) and isinstance(arguments, Mapping)):
+        raise ArgumentError(f"A tool call needs a name, and an object as arguments: {call!r:.80}")
+    named = {} if call.get("id") is None else {"id": call_id(call["id"])}
+    return named | {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _flag(name: str, value: Any) -> bool | None:
+    if value is None or isinstance(value, bool):
+        return value
+    raise ArgumentError(f"{name} must be True or False, not {value!r:.80}.")

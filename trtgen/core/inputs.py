@@ -10,9 +10,13 @@ from trtgen.errors import ArgumentError, whole_number
 from trtgen.models.conventions import Conventions
 from trtgen.sampling_params import GivenParams, SamplingParams
 from trtgen.text import infill
+from trtgen.text.answer_grammar import STRUCTURE, answer_grammar
 from trtgen.text.chat import ChatIds
+from trtgen.text.grammar import answer_rule
+from trtgen.text.grammar_compiler import GrammarCompiler
 from trtgen.text.messages import Chat, ChatOptions
 from trtgen.text.tokenizer import Prompt, Tokenizer, has_options
+from trtgen.text.tools import Tools
 
 MAX_N = 2**16
 
@@ -59,6 +63,7 @@ class Input(NamedTuple):
 class InputProcessor:
     def __init__(self, model: ModelInfo) -> None:
         self.model, self.tokenizer = model, model.tokenizer()
+        self.grammars = GrammarCompiler(model.conventions, model.vocabulary)
 
     def process(self, prompt: Prompt, given: Mapping[str, Any], streamed: bool) -> list[Input]:
         """`n` for each prompt of a batch. With a seed, they get that seed and those after it."""
@@ -99,23 +104,31 @@ class InputProcessor:
     ) -> list[Input]:
         n = 1 if given.get("n") is None else whole_number("n", given["n"], 1, MAX_N)
         tokens, chat = self.encode(prompt, given)
-        if isinstance(tokens, ChatIds):
-            params = self._for_chat(tokens, chat, params)
+        if isinstance(tokens, ChatIds) and (tokens.answer or chat.tools):
+            params = self._for_parsing(tokens, chat.tools, params)
+        else:
+            params = self.grammars.constrain(params, self.tokenizer)
         limit = min(params.max_new_tokens, self.model.max_context - len(tokens))
         seeded = given.get("seed") is not None
         seeds = ((params.seed + k) % 2**64 if seeded else secrets.randbits(64) for k in range(n))
         repeatable = seeded and params.temperature > 0
         return [Input(tokens, replace(params, seed=s), limit, streamed, repeatable) for s in seeds]
 
-    def _for_chat(self, tokens: ChatIds, chat: Chat, params: SamplingParams) -> SamplingParams:
+    def _for_parsing(
+        self, tokens: ChatIds, tools: Tools | None, params: SamplingParams
+    ) -> SamplingParams:
         """Tell the prompt how its answer is parsed, and fit the options to that."""
-        if tools := chat.tools:
-            enforced = tools.required or any(tool.strict for tool in tools.allowed)
-            tokens.answer = self.tokenizer.formats.with_tools(tokens.answer, tools, enforced)
-        if not (answer := tokens.answer):
-            return params
+        structure = None if tools and tools.required else answer_rule(STRUCTURE, params)
+        enforced = bool(structure or (tools and tools.enforced))
+        answer = tokens.answer = self.tokenizer.formats.answer(tokens.answer, tools, enforced)
         markers = {token for token, name in answer.tokens.items() if name in params.stop}
-        return replace(params, stop_token_ids=params.stop_token_ids | markers)
+        params = replace(params, stop_token_ids=params.stop_token_ids | markers)
+        lark = answer_grammar(answer, tools, structure) if enforced else None
+        if structure or markers or not lark:
+            return self.grammars.constrain(params, self.tokenizer, lark)
+        # Stop strings are sought only in the text, so they cannot cut a call short.
+        constrained = self.grammars.constrain(replace(params, stop=()), self.tokenizer, lark)
+        return replace(constrained, stop=params.stop)
 
 
 def own_options(item: Prompt, shared: Mapping[str, Any]) -> tuple[Prompt, Mapping[str, Any]]:

@@ -83,9 +83,9 @@ def is_bare(schema: Any) -> bool:
     )
 
 
-def parameter_types(tool: Tool, enforced: bool) -> Types:
+def parameter_types(tool: Tool, exact: bool) -> Types:
     schemas = tool.parameters.get("properties", {})
-    if enforced:
+    if exact:
         return {key: ["string"] for key, schema in schemas.items() if is_bare(schema)}
     return {key: _types(schema, tool.parameters, set()) for key, schema in schemas.items()}
 

@@ -114,8 +114,13 @@ class Formats:
             None if begun or end.endswith(closing) else AnswerFormat(self._tokens, self._reasoning)
         )
 
-    def with_tools(self, answer: AnswerFormat | None, tools: Tools, enforced: bool) -> AnswerFormat:
+    def answer(
+        self, answer: AnswerFormat | None, tools: Tools | None, enforced: bool
+    ) -> AnswerFormat:
+        """What `after` gave, completed by the tools and by whether a grammar holds the answer."""
         calls, answer = self._calls, answer or AnswerFormat(self._tokens)
+        if not tools:
+            return answer._replace(calls=None) if enforced else answer
         if self._declared and "tool_calls" in self._declared["fields"] and not enforced:
             opening = declared.call_opening(self._declared) if self._streams else ""
             calls = CallFormat((), "declared", opening)
@@ -126,10 +131,13 @@ class Formats:
                 f"trtgen cannot {task} of {self._source}, as its chat template writes none of "
                 f"these formats: {', '.join(CALL_FORMATS)}."
             )
-        typed = calls.body in ("xml", "declared")
+        types = {
+            tool.name: parameter_types(tool, exact=tool.strict or tools.required)
+            for tool in tools.allowed
+        }
         return answer._replace(
             calls=calls,
-            tools={t.name: parameter_types(t, enforced) if typed else {} for t in tools.allowed},
+            tools=types if calls.body in ("xml", "declared") else {name: {} for name in types},
             parallel=tools.parallel and calls.between is not None,
             enforced=enforced and bool(calls.opening or tools.required),
         )

@@ -24,6 +24,10 @@ class Tools(NamedTuple):
     required: bool
     parallel: bool
 
+    @property
+    def enforced(self) -> bool:
+        return self.required or any(tool.strict for tool in self.allowed)
+
 
 def checked_tools(tools: Any, choice: Any, parallel: bool | None) -> Tools | None:
     """None if the model is to call none."""

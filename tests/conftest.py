@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from tests.checkpoints import DISTILGPT2, gpt2_for, real, save, tiny_model
 from tests.shared import built_once
+from tests.text import kinds
 from trtgen import Generator, build
 from trtgen.engine import compiler
 from trtgen.engine.folder import is_engine
@@ -146,3 +147,17 @@ def tiny(tiny_engine, device):
         if device == "cpu":  # run ahead as the GPU does
             generator._loop.executor.depth = 4
         yield generator
+
+
+@pytest.fixture(scope="session")
+def spelling_model():
+    return tiny_model("llama", vocab_size=301)
+
+
+@pytest.fixture(scope="session")
+def spelling_engine(spelling_model, tmp_path_factory):
+    """It has a token for each byte, and ids to spare. Only its tokenizer knows the end token."""
+    folder = save(spelling_model, tmp_path_factory.mktemp("spelling"))
+    settings = {"eos_token": "<|im_end|>", "clean_up_tokenization_spaces": True}
+    kinds.make("byte level", **settings).save_pretrained(folder)
+    return build(folder, tmp_path_factory.mktemp("engine"), dtype="float32", max_batch=3)

@@ -26,7 +26,7 @@ from trtgen.loading import Loader
 from trtgen.models.conventions import read_template
 from trtgen.outputs import Chunk, Result
 from trtgen.reporting import traced
-from trtgen.sampling_params import SamplingParams
+from trtgen.sampling_params import STRUCTURES, SamplingParams
 from trtgen.text.tokenizer import Messages, Prompt, is_batch
 
 Single = str | Sequence[int] | Messages
@@ -190,8 +190,9 @@ class Generator:
     async def _aqueues(
         self, prompt: Prompt, given: Mapping[str, Any], streamed: bool = False
     ) -> list[OutputQueue]:
-        """Tokenizing takes longer than a step, so it is kept out of the event loop."""
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
+        """Tokenizing and compiling take longer than a step, so they stay out of the event loop."""
+        compiles = not given.keys().isdisjoint([*STRUCTURES, "bad_words"])
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], int) and not compiles:
             return self._queues(prompt, given, streamed)
         return await asyncio.to_thread(self._queues, prompt, given, streamed)
 
@@ -200,10 +201,14 @@ class Generator:
     ) -> list[OutputQueue]:
         started = time.perf_counter()
         self._loop.check_open()
-        inputs = self._inputs.process(prompt, given, streamed)
-        if streamed and len(inputs) > 1:
+        requests = [each.sequence() for each in self._inputs.process(prompt, given, streamed)]
+        if streamed and len(requests) > 1:
             raise ArgumentError("A stream has one answer. Pass n to generate.")
-        return [OutputQueue(each.sequence(), self._tokenizer, started) for each in inputs]
+        for request in requests:
+            if streamed and request.params.prompt_logprobs is not None:
+                raise ArgumentError("A stream has no place for prompt_logprobs. Use generate.")
+            request.guide = self._inputs.grammars.guide(request.params)
+        return [OutputQueue(request, self._tokenizer, started) for request in requests]
 
 
 def core_of(generator: Generator) -> tuple[Loop, ModelInfo]:

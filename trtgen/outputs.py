@@ -62,6 +62,9 @@ class Result:
     timings: Timings = field(compare=False)
     logprobs: list[float] | None = None  # these two with the option `logprobs`
     top_logprobs: list[dict[int, float]] | None = None
+    # These two with the option `prompt_logprobs`. The prompt's first token has None in each.
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
 

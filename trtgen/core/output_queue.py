@@ -3,8 +3,8 @@
 from itertools import pairwise
 
 from trtgen.core.sequence import Sequence
-from trtgen.errors import TrtgenError
-from trtgen.kernels.sampling.sampler import Sample
+from trtgen.errors import ArgumentError, TrtgenError
+from trtgen.kernels.sampling.sampler import DEAD_END, NOT_FINITE, Sample
 from trtgen.outputs import Chunk, FinishReason, Result, Timings, ToolCall, ToolCallDelta
 from trtgen.reporting import traced
 from trtgen.text.chat import ChatIds
@@ -18,10 +18,13 @@ FORGOTTEN = Sample(0, 0.0), 0.0
 class OutputQueue:
     def __init__(self, sequence: Sequence, tokenizer: Tokenizer, started: float) -> None:
         self.sequence, self._samples = sequence, sequence.samples
-        self.finish_reason: FinishReason | None = None if sequence.limit else "length"
+        self.finish_reason: FinishReason | None = "length" if sequence.finished else None
         self.error: TrtgenError | None = None  # which ended it instead
         self._started = started
-        self._detokenizer = tokenizer.detokenizer(sequence.prompt)
+        self._only_scores = not sequence.limit
+        # A chat's answer may be tidied, which could break a grammar or put a bad word together.
+        context = list(sequence.prompt) if sequence.params.masked else sequence.prompt
+        self._detokenizer = tokenizer.detokenizer(context)
         self._stops = StopStrings(sequence.params.stop) if sequence.params.stop else None
         answer = sequence.prompt.answer if isinstance(sequence.prompt, ChatIds) else None
         self._parser = AnswerParser(answer) if answer else None
@@ -49,6 +52,9 @@ class OutputQueue:
         ]
 
     def ready(self) -> bool:
+        """Whether there is a chunk to read, or the scores of a request that gets no chunks."""
+        if self._only_scores:
+            return self.sequence.finished and not self.finished
         return len(self._texts) < len(self._samples) and not self.finished
 
     @property
@@ -61,8 +67,8 @@ class OutputQueue:
         index = len(self._texts)
         sample, _ = self._samples[index]
         ending = self.sequence.ending(index + 1)
-        if ending == "not finite":
-            raise not_finite(len(self.sequence.prompt) + index - 1)
+        if ending == "error":
+            raise self._failure(sample.token, index)
         text = "" if ending == "stop" else self._detokenizer.push(sample.token)
         if ending:
             text += self._detokenizer.flush()
@@ -112,7 +118,10 @@ class OutputQueue:
         """Read all that has arrived. An error is kept, so that it stops no other request."""
         try:
             while self.ready():
-                self.read()
+                if self._samples:
+                    self.read()
+                else:
+                    self.finish_reason = "length"
         except TrtgenError as error:
             self.error = error
 
@@ -129,6 +138,7 @@ class OutputQueue:
             acceptance_rate=sequence.accepted / sequence.proposed if sequence.proposed else None,
         )
         wanted = sequence.params.logprobs is not None
+        scored, scores = sequence.params.prompt_logprobs is not None, sequence.scores
         return Result(
             text=self.text,
             token_ids=[sample.token for sample in samples],
@@ -140,6 +150,21 @@ class OutputQueue:
             top_logprobs=[sample.top_logprobs or {} for sample in samples] if wanted else None,
             reasoning=self.reasoning,
             tool_calls=self.tool_calls,
+            prompt_logprobs=[None, *(score.logprob for score in scores)] if scored else None,
+            prompt_top_logprobs=[None, *(s.top_logprobs for s in scores)] if scored else None,
+        )
+
+    def _failure(self, kind: int, index: int) -> TrtgenError:
+        if kind == NOT_FINITE:
+            return not_finite(len(self.sequence.prompt) - self.sequence.unscored + index - 1)
+        if kind == DEAD_END:
+            return ArgumentError(
+                f"No token is allowed after {self.text[-80:]!r}. The answer is not complete, and "
+                "the grammar, bad_words or stop_token_ids rule out every way to go on."
+            )
+        return ArgumentError(
+            f"After {self.text[-80:]!r}, the grammar has no way to go on, or too many to search. "
+            "Make it simpler or less ambiguous."
         )
 
 

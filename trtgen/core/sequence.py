@@ -11,7 +11,7 @@ from trtgen.kernels.sampling.sampler import NOT_FINITE, Adjustments, Sample, Sam
 from trtgen.sampling_params import SamplingParams
 from trtgen.text.grammar_guide import Guide
 
-Ending = Literal["stop", "length", "not finite"]
+Ending = Literal["stop", "length", "error"]
 
 FIRST_CREDIT = 2.0  # see speculation.py
 
@@ -103,7 +103,7 @@ class Sequence:
         if not count:
             return None if self.limit or self.unscored else "length"
         if (token := self.samples[count - 1][0].token) < 0:
-            return "not finite"
+            return "error"
         if token in self.params.stop_token_ids:
             return "stop"
         return "length" if count >= self.limit else None

@@ -83,7 +83,10 @@ class RemoteLoop:
                 arrivals: Arrivals = []
                 for index, queue in list(active.items()):
                     while queue.ready():
-                        arrivals.append((index, queue.take()))
+                        if queue.sequence.samples:
+                            arrivals.append((index, queue.take()))
+                        else:  # it wanted only its prompt's scores
+                            queue.catch_up()
                         if queue.finish_reason:
                             self.cancel(active.pop(index).sequence)
                         if len(arrivals) == BURST:

@@ -144,6 +144,7 @@ def test_a_grammar_that_is_too_ambiguous_fails_its_request(spelling):
         ({"json_schema": {"type": "string", "pattern": "(?=a)"}}, '"pattern"'),
         ({"json_schema": {"type": "string", "format": "ship"}}, "format: ship"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json_schema": {"$ref": "#"}}, "allows no text"),
         ({"json_schema": {"const": math.nan}}, "json_schema"),
         ({"json_schema": {"const": {1}}}, "json_schema"),
         ({"json_schema": "{"}, "json_schema"),

@@ -13,6 +13,7 @@ from trtgen.executor.cpu.executor import CpuExecutor
 from trtgen.executor.limits import Limits, bucket_for
 from trtgen.kernels.attention.tiles import MAX_CHUNKS
 from trtgen.kernels.sampling.reference import Penalties, sample
+from trtgen.kernels.sampling.sampler import DEAD_END
 from trtgen.kernels.span import BLOCK_SIZE, blocks_for
 from trtgen.sampling_params import SamplingParams
 from trtgen.speculative.draft import DraftProposer
@@ -71,6 +72,28 @@ class HashModel:
         self.kv_cache[np.take(span.block_table, blocks), places] = self._entries(span)
 
 
+def mask_after(output):
+    """A hash too. Now and then it allows nothing."""
+    number = zlib.crc32(bytes(output))
+    return (number % 31 + 1).to_bytes(4, "little") if number % 150 != 1 else DEAD_END
+
+
+class HashGuide:
+    """It lets some drafts through that its masks forbid, as a grammar's does."""
+
+    def forget(self):
+        self.output = []
+
+    def follow(self, tokens, prompt_length):
+        self.output += tokens[prompt_length + len(self.output) :]
+
+    def possible(self, drafts):
+        return drafts[: len(self.output) % 5]
+
+    def masks(self, drafts):
+        return [mask_after([*self.output, *drafts[:n]]) for n in range(len(drafts) + 1)]
+
+
 class StrictExecutor(CpuExecutor):
     """It refuses what a GPU could not run, keeps its batches, and has a clock without noise."""
 
@@ -80,13 +103,18 @@ class StrictExecutor(CpuExecutor):
         self.start(limits)
 
     def submit(self, batch):
-        assert len(self._outputs) < self.depth
+        assert len(self._outputs) < self.depth and not self._unsampled
         assert_within(self.limits, batch)
         self.batches.append(batch)
         super().submit(batch)
 
+    def sample(self, masks):
+        assert not (masks and self._outputs)
+        super().sample(masks)
+
     def ready(self):
         """As on a GPU that the host keeps up with, a step ends only when it is waited for."""
+        assert self._outputs
         return self.ended
 
     def wait(self):
@@ -111,6 +139,7 @@ def assert_within(limits, batch):
         assert span.start < end <= limits.max_context and span.samples <= len(span.tokens)
         assert blocks_for(end) <= len(table) <= blocks_for(limits.max_context)
         assert 0 <= span.slot < limits.max_batch and max(table) < limits.blocks
+        assert not span.masked or (batch.masked and span.sampler.adjusts)
         assert min(span.tokens) >= 0 or span.tokens == [~span.slot]
 
 
@@ -145,7 +174,9 @@ class Simulation:
     def submit(self, prompt, limit=1, streamed=False, repeatable=False, **options):
         limit = min(limit, self.limits.max_context - len(prompt))
         params = SamplingParams(logprobs=0, **options)
-        self.loop.submit(sequence := Sequence(prompt, params, limit, streamed, repeatable))
+        guide = HashGuide() if params.masked else None
+        sequence = Sequence(prompt, params, limit, streamed, repeatable, guide=guide)
+        self.loop.submit(sequence)
         return sequence
 
     def submit_for_logits(self, prompt):
@@ -188,11 +219,21 @@ class Simulation:
             assert sequence.logits[: sequence.scored].tolist() == [x.tolist() for x in expected]
             assert sequence.cancelled or sequence.scored == len(prompt)
             return
+        assert sequence.cancelled or not sequence.unscored
+        history = entries(prompt, None, len(prompt) > stable)
+        for end, score in enumerate(sequence.scores, 1):
+            logits = logits_after(history[:end]).astype(np.float64)
+            assert score.token == prompt[end]
+            assert abs(score.logprob - logits[prompt[end]] + np.logaddexp.reduce(logits)) < 1e-5
         tokens, ended = list(prompt), not sequence.limit
         penalties = Penalties(VOCABULARY, sequence.sampler.adjustments(prompt, []))
         for given, _ in sequence.samples:
             logits = logits_after(entries(tokens, params.cache_salt, len(tokens) > stable))
-            expected = sample(params, logits, len(tokens), penalties)
+            mask = mask_after(tokens[len(prompt) :]) if params.masked else None
+            if mask == DEAD_END:
+                assert given is sequence.samples[-1][0] and (given.token, ended) == (mask, False)
+                return
+            expected = sample(params, logits, len(tokens), penalties, mask=mask)
             assert (given.token, given.logprob, ended) == (expected.token, expected.logprob, False)
             tokens.append(given.token)
             penalties.count(given.token)

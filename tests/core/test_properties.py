@@ -39,7 +39,8 @@ def submit_random(simulation, chance, earlier):
         limit=chance.choice([0, 1, 2, 10, 40, 80]),
         streamed=chance.random() < 0.5,
         repeatable=chance.random() < 0.2,
-        cache_salt=chance.choice([None, None, None, "a"]),
+        grammar=chance.choice([None, None, None, "hash"]),
+        **chance.choice([{}, {}, {"cache_salt": "a"}, {"prompt_logprobs": 0}]),
         stop_token_ids=frozenset(chance.sample(range(VOCABULARY), chance.random() < 0.2)),
         **chance.choice([{}, {}, {"temperature": 0.8, "seed": chance.getrandbits(9)}]),
         **chance.choice([{}, {"frequency_penalty": 0.1}, {"logit_bias": {1: 3}}]),
@@ -72,6 +73,9 @@ def test_each_request_gets_what_it_gets_alone(first, monkeypatch):
         print("seed", seed)
         for sequence in run_workload(seed):
             seen["cached"] += sequence.cached_tokens > 0
+            seen["masked drafts"] += sequence.accepted > 0 and sequence.params.masked
+            seen["dead end"] += sequence.tokens[-1] < 0
             seen["accepted"] += sequence.accepted > 0
             seen["rejected"] += sequence.accepted < sequence.proposed
     assert min(seen[kind] for kind in ("preempt", "cached", "accepted", "rejected")) >= 5, seen
+    assert seen["masked drafts"] and seen["dead end"], seen

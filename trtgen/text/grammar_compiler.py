@@ -1,6 +1,8 @@
 """Checking and compiling grammars and bad words, for one tokenizer."""
 
 import re
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -17,6 +19,9 @@ from trtgen.text.grammar_guide import Guide
 from trtgen.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR = 2**18  # characters
+MAX_SECONDS = 8
+# llguidance recurses along references, and the longest chain that fits above overflows 8 MiB.
+STACK_BYTES = 250 * 2**20
 CACHED = 64  # grammars, and lists of bad words
 FOREVER = 2**30  # tokens
 
@@ -24,6 +29,8 @@ FOREVER = 2**30  # tokens
 LIMITS = LLParserLimits(verbose_errors=False)
 # llguidance needs one end token. Each request has its own, so it gets one that no model has.
 END = "<|end of the grammar|>"
+
+_stack_size_lock = threading.Lock()
 
 
 class Vocabulary(NamedTuple):
@@ -80,7 +87,7 @@ class GrammarCompiler:
         """For one sequence, whose `params` come from `constrain`."""
         if not params.masked:
             return None
-        matcher = None if params.grammar is None else self._matcher(params.grammar)
+        matcher = None if params.grammar is None else self._matcher(params.grammar).result()
         words = self._bad_words(params.bad_words) if params.bad_words else None
         end = self._vocabulary.tokenizer.eos_token
         return Guide(matcher, end, words, params.stop_token_ids, self._size)
@@ -90,20 +97,26 @@ class GrammarCompiler:
             raise ArgumentError(
                 f"The {name} has {len(lark)} characters, and at most {MAX_GRAMMAR} are allowed."
             )
-        matcher = self._matcher(lark)
+        try:
+            matcher = self._matcher(lark).result(MAX_SECONDS)
+        except TimeoutError:
+            raise ArgumentError(f"The {name} takes over {MAX_SECONDS} s to compile.") from None
         if problems := [*filter(None, [matcher.get_error()]), *matcher.get_grammar_warnings()]:
             raise ArgumentError(f"The {name} cannot be enforced: {_reworded(problems[0], name)}")
 
-    def _compile(self, lark: str) -> LLMatcher:
-        """Sequences take copies. The first mask is the slowest, and they inherit its work."""
-        grammar = LLMatcher.grammar_from_lark(lark)
-        matcher = LLMatcher(self._vocabulary.tokenizer, grammar, log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()
-        return matcher
+    def _compile(self, lark: str) -> Future[LLMatcher]:
+        tokenizer, thread = self._vocabulary.tokenizer, ThreadPoolExecutor(1)
+        with _stack_size_lock:
+            usual = threading.stack_size(STACK_BYTES)
+            try:
+                return thread.submit(_new_matcher, tokenizer, lark)
+            finally:
+                threading.stack_size(usual)
+                thread.shutdown(wait=False)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        needs = "Structured output and bad_words need a byte-level or SentencePiece tokenizer"
+        needs = "Structured output and bad_words need a tokenizer that can write every byte"
         if self._content is None:
             raise ArgumentError(f"{needs}, and the model came without one.")
         backend = tokenizers.Tokenizer.from_buffer(self._content)
@@ -117,7 +130,7 @@ class GrammarCompiler:
         try:
             return Vocabulary(LLTokenizer(backend.to_str(), size, end), special)
         except ValueError as error:
-            raise ArgumentError(f"{needs}, and this one is neither ({error!s:.200}).") from None
+            raise ArgumentError(f"{needs}: a byte-level one, or one with byte fallback.") from error
 
     @cached_property
     def _spellings(self) -> Spellings:
@@ -125,6 +138,13 @@ class GrammarCompiler:
         blank = {*special.values(), *range(tokenizer.eos_token, self._size)}
         texts = [b"" if n in blank else tokenizer.decode_bytes([n]) for n in range(self._size)]
         return Spellings(texts, special)
+
+
+def _new_matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
+    """Sequences take copies. The first mask is the slowest, and they inherit its work."""
+    matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()
+    return matcher
 
 
 def _reworded(problem: str, name: str) -> str:
@@ -135,4 +155,6 @@ def _reworded(problem: str, name: str) -> str:
     problem = problem.replace("failed to compile JSON schema: ", "")
     problem = problem.replace("Unimplemented keys:", "these keywords are not supported:")
     problem = re.sub("Enable 'coerce_one_of.*", "Use anyOf, or cases that cannot overlap.", problem)
-    return problem[:1000].strip()
+    problem = problem.replace("NoExtensionBias", "it allows no text.")
+    problem = problem.removesuffix("<non-verbose/>").strip()
+    return problem if len(problem) < 800 else f"{problem[:400]} ... {problem[-400:]}"

@@ -1,0 +1,58 @@
+"""When masks are computed, and how scoring fills its steps. test_properties checks the results."""
+
+import itertools
+from functools import partial
+
+import numpy as np
+
+from tests.core import simulation as parts
+from tests.core.simulation import Simulation, text
+from tests.core.test_loop import interrupted_at
+from trtgen.kernels.sampling.sampler import NOT_FINITE
+
+
+def test_only_the_sampler_waits_for_a_mask():
+    simulation = Simulation(depth=4)
+    sequence, ahead = simulation.submit(text(5), 6, grammar="hash"), []
+    masks = sequence.guide.masks
+    sequence.guide.masks = lambda drafts: ahead.append(len(simulation.batches)) or masks(drafts)
+    simulation.finish(sequence)
+    assert ahead == [1, 2, 3, 4, 5, 6]
+    assert all(batch.spans[0].tokens == [~0] for batch in simulation.batches[1:])
+
+
+def test_steps_are_plain_again_after_the_last_masked_sequence():
+    simulation = Simulation()
+    simulation.finish(simulation.submit(text(5), 3, grammar="hash"), simulation.submit([1], 9))
+    assert [batch.masked for batch in simulation.batches] == [True] * 3 + [False] * 6
+
+
+def test_scoring_takes_all_rows_and_leaves_the_logits_on_the_device():
+    simulation = Simulation(max_batch=256)
+    simulation.run(text(601), 0, prompt_logprobs=0)
+    assert not any(batch.wants_logits for batch in simulation.batches)
+    assert simulation.sizes() == [[256], [256], [88]]
+
+
+def test_a_score_that_is_not_finite_ends_the_sequence(monkeypatch):
+    def logits_after(history, _):
+        return parts.LOGITS[0] * (np.nan if len(history) == 70 else 1)
+
+    monkeypatch.setattr(parts, "logits_after", logits_after)
+    simulation = Simulation()
+    sequence = simulation.submit(text(200), 5, prompt_logprobs=0)
+    simulation.step(9)
+    assert sequence.finished and len(sequence.scores) == 69
+    assert [sample.token for sample, _ in sequence.samples] == [NOT_FINITE]
+
+
+def test_ctrl_c_amid_masks_and_scores_harms_no_request():
+    for line in itertools.count():
+        simulation = Simulation(2, "ngram", max_context=64, blocks=2)
+        sequences = [simulation.submit([1] * 9, 4, grammar="hash", prompt_logprobs=0)]
+        sequences.append(simulation.submit([2], 4, grammar="hash"))
+        interrupted = interrupted_at(line, simulation.loop, partial(simulation.step, 3))
+        simulation.finish(*sequences)
+        if not interrupted:
+            break
+    assert line > 100

@@ -1,0 +1,52 @@
+"""Grammars and prompt scores on their way to the loop's process and back."""
+
+import asyncio
+
+import pytest
+
+from trtgen import Generator
+from trtgen.core.inputs import InputProcessor
+from trtgen.core.output_queue import OutputQueue
+from trtgen.serve import loop_process
+from trtgen.serve.channel import Child
+from trtgen.serve.remote_loop import RemoteLoop
+
+PROMPT = "A text that takes more than one step to score. " * 3
+MIXES = [
+    {"regex": "[a-z]{7}", "prompt_logprobs": 0},
+    {"bad_words": ["a", "b"], "max_new_tokens": 5},
+    {"prompt_logprobs": 2, "max_new_tokens": 0},
+    {"max_new_tokens": 5},
+]
+
+
+def test_the_results_are_those_of_a_generator(spelling_engine, device):
+    async def remotely():
+        loop = RemoteLoop(child := await Child.start(loop_process.main))
+        try:
+            settings = {"engine": spelling_engine, "device": device, "kv_cache_memory": 3e7}
+            processor = InputProcessor(await loop.open(settings))
+            running = asyncio.create_task(loop.run())
+
+            def queue(**options):
+                (given,) = processor.process(PROMPT, options, streamed=False)
+                return OutputQueue(given.sequence(), processor.tokenizer, 0)
+
+            loop.submit(dropped := queue(choices=list(map(str, range(999)))).sequence)
+            loop.cancel(dropped)  # while it compiles
+            with pytest.raises(ValueError, match="No token is allowed after 'a'"):
+                [_ async for _ in loop.read([[queue(regex="ab", bad_words="b")]])]
+            queues = [queue(**mix) for mix in MIXES]
+            [_ async for _ in loop.read([each] for each in queues)]
+            assert not running.done()
+            return [each.result() for each in queues]
+        finally:
+            child.kill()
+
+    with Generator(spelling_engine, device) as generator:
+        for mix, ours in zip(MIXES, asyncio.run(asyncio.wait_for(remotely(), 300)), strict=True):
+            expected = generator.generate(PROMPT, **mix)
+            assert (ours.text, ours.finish_reason) == (expected.text, expected.finish_reason)
+            assert ours.prompt_logprobs == pytest.approx(expected.prompt_logprobs, abs=1e-3)
+            sizes = [[*map(len, (r.prompt_top_logprobs or [])[1:])] for r in (ours, expected)]
+            assert sizes[0] == sizes[1]

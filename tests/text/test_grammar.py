@@ -1,0 +1,109 @@
+"""Masks for tokenizers whose tokens have many bytes, and the limits of compiling."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from tests.text import kinds
+from trtgen.core.inputs import InputProcessor, ModelInfo
+from trtgen.errors import ArgumentError
+from trtgen.models.conventions import conventions_of
+from trtgen.text import grammar_compiler
+from trtgen.text.grammar import answer_rule, json_expression, literal
+
+PIECES = ["</s>", "<call>", "▁", "a", "b", "▁a", "ab", "ba", "aba", "▁ab", "é"]
+MERGES = [("▁", "a"), ("a", "b"), ("b", "a"), ("ab", "a"), ("▁a", "b")]
+
+
+def processor_for(tokenizer, vocabulary):
+    return InputProcessor(ModelInfo(conventions_of("It", tokenizer, []), vocabulary, 99, 1))
+
+
+@pytest.fixture(scope="module")
+def processor():
+    """SentencePiece, as Llama 2, Mistral and Gemma have it."""
+    pieces = {piece: n for n, piece in enumerate(PIECES + [f"<0x{n:02X}>" for n in range(256)])}
+    backend = Tokenizer(models.BPE(pieces, MERGES, byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    backend.add_special_tokens(PIECES[:2])
+    return processor_for(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>"), 280)
+
+
+def params_of(processor, **options):
+    return processor.process([3], options, streamed=False)[0].params
+
+
+def allowed(guide, tokens):
+    guide.follow(tokens, 0)
+    bits = np.unpackbits(np.frombuffer(next(guide.masks()), np.uint8), bitorder="little")
+    return np.flatnonzero(bits).tolist()
+
+
+def walk(processor, params, seed):
+    """The tokens of a random answer, without its end token."""
+    guide, tokens, chance = processor.grammars.guide(params), [], random.Random(seed)
+    while token := chance.choice(allowed(guide, tokens)):
+        tokens.append(token)
+    return tokens
+
+
+def test_the_text_is_the_grammars_also_at_a_leading_space(processor):
+    choices = ["ab", " ab", " a b", "é ß"]
+    params, decode = params_of(processor, choices=choices), processor.tokenizer.decode
+    assert {decode([3, *walk(processor, params, seed)])[1:] for seed in range(99)} == {*choices}
+
+
+def test_bad_words_ban_exactly_the_tokens_that_complete_one(processor):
+    words, chance = ["bab", "a a", "aé", "<call>", "s"], random.Random(0)
+    guide, tokens = processor.grammars.guide(params_of(processor, bad_words=words)), []
+    texts = [b"", b"", *map(processor.tokenizer.token_bytes, range(2, 280))]
+    for _ in range(150):
+        text = b"".join(texts[token] for token in tokens)
+        fine = [t for t in range(280) if not any(w.encode() in text + texts[t] for w in words)]
+        fine.remove(PIECES.index("<call>"))
+        assert allowed(guide, tokens) == fine
+        tokens.append(chance.choice([t for t in fine if 0 < t < 11 or texts[t] == b"\xc3"]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"regex": "ab"}, {"choices": ["ab"]}, {"grammar": 'start: answer "b"\nanswer: "a"'}],
+)
+def test_an_answer_can_be_part_of_a_larger_grammar(processor, options):
+    params = replace(params_of(processor), **options)
+    lark = f"start: <call> {json_expression({'const': 1})} {literal('|')} answer\n"
+    lark += answer_rule("answer", params)
+    tokens = walk(processor, processor.grammars.constrain(params, processor.tokenizer, lark), 0)
+    assert tokens[0] == 1 and processor.tokenizer.decode(tokens).replace(" ", "") == "1|ab"
+
+
+def test_a_tokenizer_may_have_more_tokens_than_the_model():
+    tokenizer = kinds.make("byte level", added=["zz", "zzz"], eos_token="<unk>")
+    processor = processor_for(tokenizer, len(tokenizer) - 1)
+    guide = processor.grammars.guide(params_of(processor, regex="z+|a"))
+    assert tokenizer.convert_ids_to_tokens(allowed(guide, [])) == ["a", "z", "zz"]
+
+
+def test_a_tokenizer_that_cannot_write_every_byte_is_refused():
+    with pytest.raises(ArgumentError, match="byte fallback"):
+        params_of(processor_for(kinds.make("wordpiece"), 200), regex="a")
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(processor):
+    links = {f"{n}": {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)} | {"5000": {"const": 7}}
+    params = params_of(processor, json_schema={"$defs": links, "$ref": "#/$defs/0"})
+    assert processor.tokenizer.decode(walk(processor, params, 0)).strip() == "7"
+
+
+def test_compiling_has_a_time_limit_and_a_cache(processor, monkeypatch):
+    params_of(processor, regex="known")
+    monkeypatch.setattr(grammar_compiler, "MAX_SECONDS", 0)
+    assert params_of(processor, regex="known").grammar == "start: /known/\n"
+    with pytest.raises(ArgumentError, match="over 0 s"):
+        params_of(processor, choices=list(map(str, range(9999))))

@@ -27,6 +27,12 @@ from harness.worker import Failed
 from peers.engines import Trtgen
 
 SAMPLED = {"temperature": 1}
+SHIP = {
+    "name": {"type": "string", "maxLength": 40},
+    "masts": {"type": "integer", "minimum": 0, "maximum": 9},
+    "kind": {"enum": ["ferry", "tanker", "yacht"]},
+}
+RECORD = {"type": "object", "properties": SHIP, "required": [*SHIP], "additionalProperties": False}
 OPTIONS: dict[str, Row] = {
     "temperature": SAMPLED,
     "seed": SAMPLED | {"seed": 1},
@@ -40,6 +46,16 @@ OPTIONS: dict[str, Row] = {
     "top-logprobs": {"logprobs": 20},
     "4-stops": {"stop": [f"<stop {n}>" for n in range(4)]},
     "200-stops": {"stop": [f"<stop {n}>" for n in range(200)]},
+    # The list outlasts every answer. Models with random weights have no end token of their own.
+    "schema": {
+        "json_schema": {"type": "array", "items": RECORD, "minItems": 999},
+        "stop_token_ids": [0],
+    },
+    "bad-words": {"bad_words": ["the ship", "harbour", "sail"]},
+}
+READINGS: dict[str, Callable[[Generator, list[int]], object]] = {
+    "logits": Generator.logits,
+    "scoring": partial(Generator.generate, prompt_logprobs=1, max_new_tokens=0),
 }
 SCALES = {"10x-prompts": (10, 1), "10x-tokens": (1, 10)}
 LOADS: dict[str, Row] = {
@@ -116,17 +132,17 @@ def timed(send: Callable[..., None], batch: int, feature: str, given: argparse.N
     return {"us": seconds * 1e6 / (batch * prompts * given.new_tokens * longer)}
 
 
-def logits_row(generator: Generator) -> Row:
+def reading_row(generator: Generator, name: str) -> Row:
     """Its plain path is the same text as a prompt."""
     length = min(LONG_TEXT, generator.max_context - 1)
-    texts = (request.prompt for request in Traffic("logits", [length], [1]).generate())
+    texts = (request.prompt for request in Traffic(name, [length], [1]).generate())
     plain = least_seconds(lambda: generator.generate(next(texts), max_new_tokens=1), 2)
-    seconds = least_seconds(lambda: generator.logits(next(texts)), 2)
+    seconds = least_seconds(lambda: READINGS[name](generator, next(texts)), 2)
     return {"us": seconds * 1e6 / length, "over plain": seconds / plain}
 
 
 def run(model: Model, arguments: argparse.Namespace) -> Iterator[tuple[str, int, str, Row]]:
-    features = ["plain", *(name for name in arguments.features if name != "logits")]
+    features = ["plain", *(name for name in arguments.features if name not in READINGS)]
     cases = list(product(arguments.batches, features))
     interfaces = [name for name in IN_PROCESS if name in arguments.interfaces]
     for load in ["plain", *arguments.loads] if interfaces else []:
@@ -135,8 +151,9 @@ def run(model: Model, arguments: argparse.Namespace) -> Iterator[tuple[str, int,
             for interface, (batch, feature) in product(interfaces, own):
                 send = partial(IN_PROCESS[interface], peer)
                 yield interface, batch, feature, timed(send, batch, feature, arguments)
-            if load == "plain" and "logits" in arguments.features:
-                yield "logits", 1, "a long text", logits_row(peer.generator)
+            for name in READINGS:
+                if load == "plain" and name in arguments.features:
+                    yield name, 1, "a long text", reading_row(peer.generator, name)
     if "http" in arguments.interfaces:
         with serving(model, min(8, max(arguments.batches))) as (_, pool):
             for batch, feature in cases:
@@ -147,7 +164,7 @@ def run(model: Model, arguments: argparse.Namespace) -> Iterator[tuple[str, int,
 def main() -> None:
     command = Command(__doc__, ["gpt2", "llama-1b"])
     command.choose("--interfaces", [*IN_PROCESS, "http"])
-    command.choose("--features", [*OPTIONS, *SCALES, "logits"])
+    command.choose("--features", [*OPTIONS, *SCALES, *READINGS])
     command.add("--loads", nargs="+", choices=LOADS, default=[], help="each loads the model again")
     command.add("--batches", nargs="+", type=int, default=[1, 128])
     command.add("--new-tokens", type=int, default=48)

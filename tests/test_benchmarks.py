@@ -152,7 +152,7 @@ def test_serving_runs_small_and_every_request_has_one_ending(run, llama):
 def test_features_run_through_every_interface(run, llama):
     rows = run("features", llama, "--batches 2 --new-tokens 3 --repeats 1 --loads ngram")
     failed = [(row["interface"], row["feature"]) for row in rows if "error" in row]
-    assert set(failed) <= {("http", "200-stops")} and len(rows) == 5 * 15 + 4 + 1
+    assert set(failed) <= {("http", "200-stops")} and len(rows) == 5 * 17 + 4 + 2
     assert all(row["over plain"] == 1 for row in rows if row["feature"] == "plain")
 
 

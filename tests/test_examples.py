@@ -8,10 +8,12 @@ from tests.checkpoints import ABC_NEXT, HI_NEXT, NUM_NEXT
 
 EXPECTED = {
     "chat.py": HI_NEXT,
+    "evaluate.py": "2 of 2 right",
     "generate.py": f"{ABC_NEXT}\n{NUM_NEXT} (length)",
     "many_streams.py": f"{ABC_NEXT}\n 5, 6, 7,",
     "measure_gaps.py": "on the device: p50",
     "nvtx_ranges.py": ABC_NEXT,
+    "typed_answer.py": "City(name='Paris'",
 }
 
 
@@ -19,7 +21,8 @@ EXPECTED = {
     "name", sorted(p.name for p in Path(__file__).parents[1].glob("examples/*.py"))
 )
 def test_example(name, real_engine, smollm_engine):
-    engine = smollm_engine if name == "chat.py" else real_engine("distilbert/distilgpt2")
+    chats = name in ("chat.py", "typed_answer.py")
+    engine = smollm_engine if chats else real_engine("distilbert/distilgpt2")
     command = [sys.executable, Path(__file__).parents[1] / "examples" / name, engine]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -180,3 +180,13 @@ def test_metrics_count_and_the_log_holds_no_prompt(server, client):
     assert [a - b for a, b in zip(counts(), before, strict=True)] == [2, 4, 2]
     assert 'gap_seconds_bucket{le="0.0003"}' in server.fetch("/metrics")[1]
     assert "secret" not in (log := server.log.read_text()) and "Traceback" not in log
+
+
+def test_structured_output_under_its_own_names(client):
+    def answer(**options):
+        return client.chat.completions.create(messages=HI, extra_body=options, **GREEDY).choices[0]
+
+    assert answer(choices=["Ahoy"]).message.content == "Ahoy"
+    assert json.loads(answer(json_schema={"const": [1]}).message.content) == [1]
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        answer(json_schema={"uniqueItems": True})

@@ -7,16 +7,15 @@ TF32. Triton stays out of the caller's process in the same way.
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from pathlib import Path
+from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol
 
 from trtgen import host
 from trtgen.backends import tensorrt
 from trtgen.backends.tensorrt import Loaded, Plan
-from trtgen.backends.tensors import Size
 from trtgen.child import Worker
 from trtgen.errors import TrtgenError, whole_number
 from trtgen.kernels.compile import Target
@@ -39,25 +38,27 @@ class Recipe(Protocol):
 
 
 class PlanRecipe(NamedTuple):
-    graph: bytes | Path
-    identity: bytes = b""  # of a file's content
-    profiles: Sequence[Mapping[str, Size]] = ()
+    graph: bytes
 
     def key(self) -> bytes:
-        setting = f"{tensorrt.version()} {os.getenv(tensorrt.TF32)} {self.profiles}".encode()
-        return setting + (self.graph if isinstance(self.graph, bytes) else self.identity)
+        return f"{tensorrt.version()} {os.getenv(tensorrt.TF32)}".encode() + self.graph
 
     def build(self, target: Target) -> Plan:
-        reached = _use_gpu(target)
-        plan = Plan(tensorrt.build_plan(self.graph, self.profiles))
-        if not reached:  # then the caller's process compiles the kernels, as it loads the plan
-            return plan
-        with suppress(TrtgenError), closing(Loaded(plan, target.ordinal)) as loaded:
-            context = loaded.context()
-            for index, sizes in enumerate(self.profiles):
-                context.fix_shapes(index, sizes, stream=0)
-            plan = plan._replace(kernels=loaded.kernels())
+        return build_with_kernels(partial(tensorrt.build_plan, self.graph), target)
+
+
+def build_with_kernels(
+    build: Callable[[], bytes], target: Target, use: Callable[[Loaded], object] = Loaded.context
+) -> Plan:
+    """A plan, and the kernels that are compiled as we `use` it."""
+    reached = _use_gpu(target)
+    plan = Plan(build())
+    if not reached:  # then the caller's process compiles them, as it loads the plan
         return plan
+    with suppress(TrtgenError), closing(Loaded(plan, target.ordinal)) as loaded:
+        use(loaded)
+        plan = plan._replace(kernels=loaded.kernels())
+    return plan
 
 
 def workers(target: Target, free_gpu_bytes: int, weight_bytes: int) -> int:

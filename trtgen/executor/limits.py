@@ -11,8 +11,9 @@ from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.graph.pieces import MAX_TOKENS
 from trtgen.kernels.span import BLOCK_SIZE, blocks_for
 
-# A step is padded to one of these numbers of tokens. Up to 256, reading the weights takes the time.
-BUCKETS = (1, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, MAX_TOKENS)
+# A step is padded to one of these numbers of tokens. Up to 256, reading the weights takes the time,
+# and the products that TensorRT picks for 32 tokens are slower than those for 64.
+BUCKETS = (1, 8, 16, 64, 128, 256, 384, 512, 768, 1024, 1536, MAX_TOKENS)
 FEWEST_ROWS = 64  # of logits: enough for `logits` and for speculation, whatever the batch
 
 DEFAULT_BATCH, DEFAULT_TOKENS = 256, 65536

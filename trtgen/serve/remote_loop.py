@@ -83,7 +83,10 @@ class RemoteLoop:
                 arrivals: Arrivals = []
                 for index, queue in list(active.items()):
                     while queue.ready():
-                        arrivals.append((index, queue.take()))
+                        if queue.sequence.samples:
+                            arrivals.append((index, queue.take()))
+                        else:  # it wanted only its prompt's scores
+                            queue.catch_up()
                         if queue.finish_reason:
                             self.cancel(active.pop(index).sequence)
                         if len(arrivals) == BURST:
@@ -108,6 +111,9 @@ class RemoteLoop:
                         for number, samples, cached_tokens in step:
                             if sequence := self._open.get(number):
                                 sequence.cached_tokens = cached_tokens
+                                if not sequence.samples and sequence.unscored:
+                                    sequence.add_scores(samples, now)
+                                    continue
                                 for sample in samples:
                                     sequence.append(sample, now)
                         self._waiters.wake()

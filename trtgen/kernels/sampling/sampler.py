@@ -2,7 +2,7 @@
 
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,13 +12,22 @@ from numpy.typing import NDArray
 
 from trtgen.sampling_params import SamplingParams
 
-NOT_FINITE = -1  # in place of a token
+# In place of a token: a logit is not finite, a mask allows nothing, or it could not be computed.
+NOT_FINITE, DEAD_END, TOO_COMPLEX = -1, -2, -3
 MAX_BIAS = 1e30
 
 # `struct Adjustment` in choose.cuh, behind its token. `seen` is 1 for a token of the prompt, plus
 # twice the times that it was generated, or minus twice the first position at which it may go.
 ADJUSTMENT = np.dtype([("token", "i4"), ("bias", "f4"), ("seen", "i4")])
 Adjustments = NDArray[np.void]
+
+# A mask has a bit for each token, from the lowest bit of its first byte on. Those with a 1 may be
+# sampled, and if bans leave none of them, the mask wins.
+Masks = Mapping[int, bytes]  # by the number of the sample in its step
+
+
+def mask_words(vocabulary: int) -> int:
+    return -(-vocabulary // 32)
 
 
 class Sample(msgspec.Struct, array_like=True, gc=False):
@@ -33,26 +42,27 @@ class Sample(msgspec.Struct, array_like=True, gc=False):
 @dataclass(frozen=True, slots=True)
 class Sampler:
     params: SamplingParams
-    adjusts: bool  # whether it has biases, bans or penalties
+    adjusts: bool  # whether it has masks, biases, bans or penalties
     packed: bytes  # `struct Sampler` in choose.cuh
 
     @classmethod
     def of(cls, p: SamplingParams) -> Self:
         penalties = p.repetition_penalty, p.presence_penalty, p.frequency_penalty
-        adjusts = penalties != (1, 0, 0) or bool(p.logit_bias or p.banned or p.min_length)
+        bans = p.banned or p.min_length or p.masked
+        adjusts = penalties != (1, 0, 0) or bool(p.logit_bias or bans)
         numbers = p.temperature, p.top_p, p.min_p, *penalties
         integers = p.top_k, -1 if p.logprobs is None else p.logprobs, adjusts
         return cls(p, adjusts, struct.pack("<Q6f3i", p.seed, *numbers, *integers))
 
     def adjustments(self, prompt: Sequence[int], output: Sequence[int]) -> Adjustments:
         """For each token that has any, once the request has generated `output`."""
-        params, seen = self.params, Counter[int]()
+        params, seen, counts = self.params, Counter[int](), Counter(output)
         if params.repetition_penalty != 1:
             seen.update(set(prompt))
         for token, count in params.banned_after(len(prompt)).items():
-            if count > len(output):
+            if count > len(output) and token not in counts:  # a mask may have overruled the ban
                 seen[token] -= 2 * min(len(prompt) + count, 2**30)
-        seen.update({token: 2 * count for token, count in Counter(output).items()})
+        seen.update({token: 2 * count for token, count in counts.items()})
         biases = {t: max(-MAX_BIAS, min(bias, MAX_BIAS)) for t, bias in params.logit_bias.items()}
         return np.array([(t, biases.get(t, 0), seen[t]) for t in {*seen, *biases}], ADJUSTMENT)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import ABC_NEXT, HI_NEXT, NUM_NEXT
+from tests.text.templates import tokenizer_for
 
 EXPECTED = {
     "chat.py": HI_NEXT,
@@ -13,6 +14,7 @@ EXPECTED = {
     "many_streams.py": f"{ABC_NEXT}\n 5, 6, 7,",
     "measure_gaps.py": "on the device: p50",
     "nvtx_ranges.py": ABC_NEXT,
+    "tool_loop.py": "}) gave 17:42",
     "typed_answer.py": "City(name='Paris'",
 }
 
@@ -20,10 +22,13 @@ EXPECTED = {
 @pytest.mark.parametrize(
     "name", sorted(p.name for p in Path(__file__).parents[1].glob("examples/*.py"))
 )
-def test_example(name, real_engine, smollm_engine):
+def test_example(name, real_engine, smollm_engine, tmp_path):
     chats = name in ("chat.py", "typed_answer.py")
     engine = smollm_engine if chats else real_engine("distilbert/distilgpt2")
     command = [sys.executable, Path(__file__).parents[1] / "examples" / name, engine]
+    if name == "tool_loop.py":  # this model's own template has no tools
+        (template := tmp_path / "tools.jinja").write_text(tokenizer_for("Hermes").chat_template)
+        command[-1:] = smollm_engine, template
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert EXPECTED[name] in done.stdout

@@ -216,11 +216,14 @@ def core_of(generator: Generator) -> tuple[Loop, ModelInfo]:
     return generator._loop, generator._inputs.model
 
 
-def outcomes_of(
-    generator: Generator, prompts: Iterable[Prompt], options: Mapping[str, Any]
-) -> Iterator[Result | TrtgenError]:
+def check_prompt(generator: Generator, prompt: Prompt, options: Mapping[str, Any]) -> None:
+    """For the commands: refuse what `generate` would refuse, without running anything."""
+    generator._inputs.process(prompt, options, streamed=False)
+
+
+def outcomes_of(generator: Generator, prompts: Iterable[Prompt]) -> Iterator[Result | TrtgenError]:
     """For the commands: `generate` for any number of prompts, with each outcome once it is in."""
-    queues = (queue for prompt in prompts for queue in generator._queues(prompt, options))
+    queues = (queue for prompt in prompts for queue in generator._queues(prompt, {}))
     return (queue.error or queue.result() for queue in generator._streams.in_order(queues))
 
 

@@ -1,11 +1,15 @@
 """`trtgen generate` with many prompts, in this process."""
 
 import json
+import subprocess
+import sys
+import time
 
 import pytest
 from typer.testing import CliRunner
 
 from tests.checkpoints import save, tiny_model
+from tests.text.kinds import make
 from trtgen import TrtgenError, build
 from trtgen.cli import app
 
@@ -52,3 +56,70 @@ def test_a_failed_prompt_is_reported_and_the_others_are_kept(engine, caplog):
     assert failed["input"] == [POISON] and "not finite" in failed["error"]
     assert (done.exit_code, str(done.exception)) == (1, "1 of 12 prompts failed.")
     assert "Line 2: The model gave a logit that is not finite" in caplog.text
+
+
+def test_a_lines_options_win_over_the_flags(tiny_engine):
+    lines = "[1]", '{"prompt": [1], "max_tokens": 3}', '{"prompt": [1], "n": 2, "logprobs": 0}'
+    written = list(map(json.loads, generate(tiny_engine, lines, "--jsonl").stdout.splitlines()))
+    assert [len(line["token_ids"]) for line in written] == [1, 3, 1, 1]
+    assert [line.get("index") for line in written] == [None, None, 0, 1]
+    assert ["logprobs" in line for line in written] == [False, False, True, True]
+    refused = generate(tiny_engine, ["[1]", '{"prompt": [1], "top_p": 7}'])
+    assert "Line 2: top_p must be" in str(refused.exception) and not refused.stdout
+
+
+LINES = [json.dumps({"prompt": [k + 1], "seed": k, "temperature": 1, "n": 2}) for k in range(4)]
+
+
+def test_a_run_that_was_cut_anywhere_resumes_to_the_same_file(tiny_engine, tmp_path):
+    flags = "--output", str(path := tmp_path / "results.jsonl"), "--resume"
+    assert generate(tiny_engine, LINES, *flags).stdout == ""
+    # A mark shows which lines are kept.
+    whole = path.read_bytes()
+    marked, lines = whole.replace(b'"length"', b'"LENGTH"'), whole.splitlines(keepends=True)
+    ends = [len(b"".join(lines[:count])) for count in range(9)]
+    for cut, kept in (3, 0), (ends[2] - 1, 0), (ends[3], 2), (ends[4] + 20, 4), (ends[8], 8):
+        path.write_bytes(marked[:cut])
+        assert generate(tiny_engine, LINES, *flags).exit_code == 0
+        assert path.read_bytes() == marked[: ends[kept]] + whole[ends[kept] :]
+
+
+def test_results_are_never_overwritten_or_mixed(tiny_engine, tmp_path):
+    flags = "--output", str(path := tmp_path / "results.jsonl")
+    generate(tiny_engine, LINES, *flags)
+    whole = path.read_bytes()
+    assert "Pass --resume" in str(generate(tiny_engine, LINES, *flags).exception)
+    for others, line in (LINES[:1] + LINES[2:], "Line 3"), (LINES[:3], "Line 7"):
+        assert f"{line} of" in str(generate(tiny_engine, others, *flags, "--resume").exception)
+    assert path.read_bytes() == whole
+    path.write_text("my notes")
+    assert "Line 1 of" in str(generate(tiny_engine, LINES, *flags, "--resume").exception)
+    assert path.read_text() == "my notes"
+
+
+def test_a_result_is_written_while_later_prompts_still_run(tiny_engine, tmp_path):
+    (prompts := tmp_path / "prompts.jsonl").write_text(
+        "[1]\n" + '{"prompt": [2], "max_tokens": 500}\n' * 200
+    )
+    path = tmp_path / "results.jsonl"
+    flags = "--file", prompts, "--output", path, "--device", "cpu", "-n", "1"
+    with subprocess.Popen([sys.executable, "-m", "trtgen", "generate", tiny_engine, *flags]) as run:
+        while run.poll() is None and not (path.exists() and path.stat().st_size):
+            time.sleep(0.01)
+        run.kill()
+    assert 1 <= path.read_text().count("\n") < 10
+
+
+def test_chat_and_a_template_from_a_file(tmp_path):
+    tokenizer = make("byte level")
+    tokenizer.save_pretrained(save(tiny_model("llama", vocab_size=300), tmp_path / "model"))
+    template = (
+        "{% for m in messages %}{{ m.content }}\r\n{% endfor %}{{ word }}{{ enable_thinking }}"
+    )
+    (path := tmp_path / "template.jinja").write_bytes(template.encode("utf-8-sig"))
+    flags = "--chat", "--system", "Hm", "--chat-template", str(path), "--reasoning-effort", "none"
+    flags += "--chat-template-kwargs", '{"word": "So"}', "--jsonl"
+    answered = json.loads(generate(tmp_path / "model", ['"Hi"'], *flags).stdout)
+    assert (answered["input"], answered["prompt_tokens"]) == ("Hi", len("Hm\nHi\nSoFalse"))
+    path.write_text(json.dumps({"chat_template": template}))
+    assert "no chat template" in str(generate(tmp_path / "model", ['"Hi"'], *flags).exception)

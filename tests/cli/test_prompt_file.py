@@ -46,7 +46,9 @@ def test_a_json_array(read):
         ("a.jsonl", b'"a"\n\n{"prompt": }', "Line 3 is not JSON"),
         ("a.jsonl", b'{"text": "a"}', 'Line 1 needs either "prompt" or "messages"'),
         ("a.jsonl", b'{"messages": "a"}', "Line 1 needs a list"),
-        ("a.ndjson", b'{"prompt": "a", "seed": 1}', "Line 1 sets seed"),
+        ("a.ndjson", b'{"prompt": "a", "n": 0}', "Line 1: n must be a whole number"),
+        ("a.jsonl", b'{"prompt": "a", "max_tokens": 1, "max_new_tokens": 2}', "another value"),
+        ("a.jsonl", b'{"prompt": "a", "response_format": "json"}', "Line 1: response_format"),
         ("a.jsonl", b'[\n"a"\n]', "Pass --input-format json"),
         ("a.json", b"[]", "holds no prompts"),
         ("a.json", b'["a", {}]', "Item 2 needs either"),
@@ -69,3 +71,12 @@ def test_text_is_taken_as_it_stands_when_asked_for_or_when_it_only_resembles_jso
     assert read("a.csv", b'["a"]', "text") == [("Line 1", '["a"]')]
     for line in "[INST] Hi", '{"name":', '"Yes"', "Write a prompt, please":
         assert read("a.txt", line.encode()) == [("Line 1", line)]
+
+
+def test_a_line_has_options_under_our_names_or_openais(tmp_path):
+    schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "null"}}}
+    line = {"prompt": "a", "id": 7, "model": "m", "seed": 1, "stop": None, "max_tokens": 0}
+    line |= {"logprobs": True, "top_logprobs": 2, "logit_bias": {"5": 1}, "response_format": schema}
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(line))
+    ours = {"seed": 1, "max_new_tokens": 0, "logprobs": 2, "logit_bias": {5: 1}}
+    assert read_prompts(path)[0].options == ours | {"json_schema": {"type": "null"}}

@@ -95,6 +95,19 @@ def test_stop_strings_however_the_text_is_cut():
         assert (text, stops.found) == (before, bool(found))
 
 
+def test_many_stop_strings_hold_back_no_more_than_they_must():
+    chance = random.Random(0)
+    for _ in range(200):
+        words = ["".join(chance.choices("abcdef", k=chance.randint(3, 6))) for _ in range(64)]
+        stops, seen, given = StopStrings(words), "", ""
+        while not stops.found:
+            seen += (piece := "".join(chance.choices("abcdefg", k=chance.randint(0, 3))))
+            given += stops.push(piece, last=False)
+            found = [seen.find(word) for word in words if word in seen]
+            begun = (n for n in range(len(seen) + 1) if any(w.startswith(seen[n:]) for w in words))
+            assert (given, stops.found) == (seen[: min(found or begun)], bool(found))
+
+
 def test_the_bytes_of_tokens_join_to_the_text(byte_level, sentencepiece):
     text = "a é語\U0001f600\ufffd\n"
     pieces = [256, *"é語".encode(), 258]

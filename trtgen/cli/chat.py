@@ -1,12 +1,12 @@
 """`trtgen chat`: a conversation in the terminal."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from trtgen.cli.flags import LoadSettings, Model
+from trtgen.cli.flags import ChatFlags, LoadSettings, Model
 from trtgen.cli.output import print_stream
 from trtgen.generator import Generator
 from trtgen.reporting import log
@@ -19,12 +19,14 @@ def chat(
     *,
     settings: LoadSettings,
     options: GivenParams,
+    chat_options: ChatFlags,
 ) -> None:
     """Chat with a model. /clear forgets the conversation, Ctrl-C drops an answer, Ctrl-D leaves."""
     opening = [] if system is None else [{"role": "system", "content": system}]
     messages = opening
+    given: dict[str, Any] = {**options, **chat_options}
     with Generator(engine, **settings) as generator:
-        generator.stream([*opening, {"role": "user", "content": ""}], **options)  # only checks them
+        generator.stream([*opening, {"role": "user", "content": ""}], **given)  # only checks them
         while True:
             typer.echo("> ", nl=False, err=True)
             if not (line := sys.stdin.readline()):
@@ -34,7 +36,7 @@ def chat(
             elif line.strip():
                 asked = [*messages, {"role": "user", "content": line.strip()}]
                 try:
-                    answer = print_stream(generator.stream(asked, **options))
+                    answer = print_stream(generator.stream(asked, **given))
                     messages = [*asked, {"role": "assistant", "content": answer}]
                 except KeyboardInterrupt:
                     print()

@@ -1,6 +1,7 @@
 """The flags that several commands share: the settings of a load, and the options of a request."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable
 from dataclasses import fields
@@ -52,6 +53,18 @@ class LoadSettings(EngineSettings, total=False):
         str, Option(help="Propose tokens with: ngram, or a smaller model of the same tokenizer.")
     ]
     tokenizer: Annotated[str, Option(help="For your own export: a hub id or a folder.")]
+    chat_template: Annotated[str, Option(help="A Jinja file, in place of the model's template.")]
+
+
+class ChatFlags(TypedDict, total=False):
+    """The options for chat templates."""
+
+    reasoning_effort: Annotated[
+        str, Option(help="none turns thinking off. Some templates know low, medium and high.")
+    ]
+    chat_template_kwargs: Annotated[
+        dict[str, Any], Option(help="The template's variables.", parser=json.loads, metavar="JSON")
+    ]
 
 
 def build_settings(given: EngineSettings) -> Settings:
@@ -76,6 +89,7 @@ def _unescaped(texts: list[str] | None) -> list[str] | None:
 GROUPS = {
     EngineSettings: EngineSettings.__annotations__,
     LoadSettings: LoadSettings.__annotations__,
+    ChatFlags: ChatFlags.__annotations__,
     GivenParams: {name: _option_flag(name) for name, option in OPTIONS.items() if option.flag},
 }
 

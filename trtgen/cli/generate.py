@@ -2,22 +2,24 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import islice
+from logging import LogRecord
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from trtgen.cli.flags import LoadSettings, Model
-from trtgen.cli.output import print_json, print_stream, print_text
+from trtgen.cli.flags import ChatFlags, LoadSettings, Model
+from trtgen.cli.output import json_lines, print_stream, print_text
 from trtgen.cli.prompt_file import Entry, Format, read_prompts
-from trtgen.errors import ArgumentError, BatchError, TrtgenError
-from trtgen.generator import Generator
+from trtgen.cli.results_file import ResultsFile
+from trtgen.errors import ArgumentError, TrtgenError
+from trtgen.generator import Generator, check_prompt, outcomes_of
 from trtgen.outputs import Result
 from trtgen.reporting import log, progress
 from trtgen.sampling_params import GivenParams
 from trtgen.text.tokenizer import is_batch
-
-BATCHES_AT_ONCE = 8  # more keep the batch fuller, and fewer give results sooner
 
 
 def generate(
@@ -30,63 +32,110 @@ def generate(
         Format | None, Option(help="Default: by the file's extension, else text.")
     ] = None,
     jsonl: Annotated[bool, Option("--jsonl", help="Write JSON Lines.")] = False,
+    output: Annotated[Path | None, Option(help="Write JSON Lines to this file.")] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Skip the prompts whose results the output has.")
+    ] = False,
+    chat: Annotated[bool, Option("--chat", help="Send each text as a user's message.")] = False,
+    system: Annotated[str | None, Option(help="With --chat, a system message before it.")] = None,
+    suffix: Annotated[str | None, Option(help="Fill in the middle, before this text.")] = None,
+    n: Annotated[int | None, Option("--n", min=1, help="Answers for each prompt.")] = None,
     *,
     settings: LoadSettings,
     options: GivenParams,
+    chat_options: ChatFlags,
 ) -> None:
     """Continue a prompt. Options default to the checkpoint's generation config."""
     if prompt is not None and (file or input_format):
         raise TrtgenError("Give either a prompt, or a file or standard input to read prompts from.")
     if prompt is None and file is None and (not sys.stdin or sys.stdin.isatty()):
         raise TrtgenError("Give a prompt, name a file with --file, or pipe prompts in.")
-    entries = read_prompts(file, input_format) if prompt is None else []
-    with Generator(engine, **settings) as generator:
-        if entries:
-            _print_all(generator, entries, options, jsonl)
-        elif jsonl:
-            print_json(prompt, generator.generate(prompt, **options))
+    if resume and not output:
+        raise TrtgenError("--resume needs --output, the file of results to go on with.")
+    if system is not None and not chat:
+        raise TrtgenError("--system needs --chat.")
+    given: dict[str, Any] = {**options, **chat_options, "suffix": suffix, "n": n}
+    shared = {name: value for name, value in given.items() if value is not None}
+    read = read_prompts(file, input_format) if prompt is None else [Entry("Prompt", prompt, prompt)]
+    entries = [entry._replace(options={**shared, **entry.options}) for entry in read]
+    if chat:
+        entries = [_as_chat(entry, system) for entry in entries]
+    results = ResultsFile(output, entries, resume) if output else None
+
+    with Generator(engine, **settings) as generator, _without_repeats():
+        if prompt is not None and not (jsonl or output or n):
+            print_stream(generator.stream(entries[0].prompt, **shared))
         else:
-            print_stream(generator.stream(prompt, **options))
+            check_prompt(generator, [0], options)
+            _run(generator, entries, jsonl, results, with_bar=prompt is None)
 
 
-def _print_all(
-    generator: Generator, entries: list[Entry], options: GivenParams, jsonl: bool
+@contextmanager
+def _without_repeats() -> Iterator[None]:
+    """Every prompt would give the same warning about its options."""
+    seen = set[str]()
+
+    def is_new(record: LogRecord) -> bool:
+        new = record.getMessage() not in seen
+        seen.add(record.getMessage())
+        return new
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
+def _as_chat(entry: Entry, system: str | None) -> Entry:
+    if not isinstance(entry.prompt, str):
+        return entry
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return entry._replace(prompt=[*opening, {"role": "user", "content": entry.prompt}])
+
+
+def _run(
+    generator: Generator,
+    entries: list[Entry],
+    jsonl: bool,
+    results: ResultsFile | None,
+    with_bar: bool,
 ) -> None:
-    _check(generator, entries, options)
-    outcomes = zip(entries, _outcomes(generator, entries, options), strict=True)
-    failures = 0
-    for entry, outcome in progress(outcomes, "Generating", len(entries)):
-        if isinstance(outcome, TrtgenError):
-            failures += 1
-            log.error(f"{entry.place}: {outcome}")
-        if jsonl:
-            print_json(entry.given, outcome)
-        elif isinstance(outcome, Result):
-            print_text(outcome, under=entry if len(entries) > 1 else None)
+    left, failures = (entries[results.done :], results.failed) if results else (entries, 0)
+    if len(left) < len(entries):
+        log.info(f"{len(entries) - len(left)} of {len(entries)} prompts are done already.")
+    for entry in left:
+        _check(generator, entry)
+    answered = _answered(generator, left)
+    with results.open() if results else nullcontext():
+        for entry, outcomes in progress(answered, "Generating", len(left) * with_bar):
+            if errors := [outcome for outcome in outcomes if isinstance(outcome, TrtgenError)]:
+                failures += 1
+                log.error(f"{entry.place}: {errors[0]}")
+            if results:
+                results.write(entry, outcomes)
+            elif jsonl:
+                print(json_lines(entry, outcomes), end="", flush=True)
+            else:
+                for result in (outcome for outcome in outcomes if isinstance(outcome, Result)):
+                    print_text(result, under=entry if entries[1:] or outcomes[1:] else None)
     if failures:
         raise TrtgenError(f"{failures} of {len(entries)} prompts failed.")
 
 
-def _check(generator: Generator, entries: list[Entry], options: GivenParams) -> None:
+def _check(generator: Generator, entry: Entry) -> None:
     """A bad prompt is refused before any is run."""
-    generator.stream([0], **options)  # a stream that is not read only checks its arguments
-    quiet: GivenParams = {**options, "temperature": 0}  # else each prompt repeats a warning
+    try:
+        if is_batch(entry.prompt):
+            raise ArgumentError("It must hold one prompt, and not a list of them.")
+        check_prompt(generator, {"prompt": entry.prompt}, entry.options)
+    except TrtgenError as error:
+        raise ArgumentError(f"{entry.place}: {error}") from error
+
+
+def _answered(
+    generator: Generator, entries: list[Entry]
+) -> Iterator[tuple[Entry, list[Result | TrtgenError]]]:
+    outcomes = outcomes_of(generator, ({"prompt": e.prompt, **e.options} for e in entries))
     for entry in entries:
-        try:
-            if is_batch(entry.prompt):
-                raise ArgumentError("It must hold one prompt, and not a list of them.")
-            generator.stream(entry.prompt, **quiet)
-        except TrtgenError as error:
-            raise ArgumentError(f"{entry.place}: {error}") from error
-
-
-def _outcomes(
-    generator: Generator, entries: list[Entry], options: GivenParams
-) -> Iterator[Result | TrtgenError]:
-    size = BATCHES_AT_ONCE * generator.max_batch
-    for start in range(0, len(entries), size):
-        try:
-            prompts = [entry.prompt for entry in entries[start : start + size]]
-            yield from generator.generate(prompts, **options)
-        except BatchError as error:
-            yield from error.results
+        yield entry, list(islice(outcomes, entry.options.get("n", 1)))

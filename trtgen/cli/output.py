@@ -1,6 +1,7 @@
 """How results look on standard output."""
 
 import json
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,12 +10,17 @@ from trtgen.errors import TrtgenError
 from trtgen.outputs import Chunk, Result
 
 JSON_FIELDS = "text", "finish_reason", "prompt_tokens", "token_ids"
+WHEN_PRESENT = "reasoning", "logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"
 HEADING_WIDTH = 60  # of the prompt in it
 
 
 def print_stream(chunks: Iterable[Chunk]) -> str:
-    texts = []
+    """Returns the text. Reasoning goes to standard error."""
+    texts, thinking = [], False
     for chunk in chunks:
+        if chunk.reasoning or thinking:
+            thinking = not (chunk.text or chunk.finish_reason)
+            print(chunk.reasoning, end="" if thinking else "\n\n", file=sys.stderr, flush=True)
         print(chunk.text, end="", flush=True)
         texts.append(chunk.text)
     print()
@@ -27,12 +33,22 @@ def print_text(result: Result, under: Entry | None) -> None:
         prompt = repr(under.prompt)
         cut = "..." if len(prompt) > HEADING_WIDTH else ""
         print(f"==> {under.place}: {prompt[:HEADING_WIDTH]}{cut} <==")
-    print(result.text, flush=True)
+    calls = [f"{call.name}({call.arguments})" for call in result.tool_calls]
+    print(*filter(None, [result.text, *calls]), sep="\n", flush=True)
 
 
-def print_json(given: Any, outcome: Result | TrtgenError) -> None:
-    if isinstance(outcome, Result):
-        fields = {name: getattr(outcome, name) for name in JSON_FIELDS}
-    else:
-        fields = {"error": str(outcome)}
-    print(json.dumps({"input": given} | fields, allow_nan=False), flush=True)
+def json_lines(entry: Entry, outcomes: list[Result | TrtgenError]) -> str:
+    lines = []
+    for index, outcome in enumerate(outcomes):
+        head = {"input": entry.given} | ({"index": index} if "n" in entry.options else {})
+        lines.append(json.dumps(head | _fields(outcome), allow_nan=False) + "\n")
+    return "".join(lines)
+
+
+def _fields(outcome: Result | TrtgenError) -> dict[str, Any]:
+    if not isinstance(outcome, Result):
+        return {"error": str(outcome)}
+    others = {name: getattr(outcome, name) for name in WHEN_PRESENT}
+    others["tool_calls"] = outcome.message.get("tool_calls")
+    fields = {name: getattr(outcome, name) for name in JSON_FIELDS}
+    return fields | {name: value for name, value in others.items() if value is not None}

@@ -5,13 +5,13 @@ import math
 import re
 import sys
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from trtgen.errors import TrtgenError
+from trtgen.cli.line_options import line_options
+from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.reporting import log
-from trtgen.sampling_params import GivenParams
 
 Format = Literal["text", "json", "jsonl"]
 
@@ -39,6 +39,7 @@ class Entry(NamedTuple):
     place: str  # such as "Line 3"
     given: Any  # its text or JSON value
     prompt: Any
+    options: Mapping[str, Any] = {}
 
 
 def read_prompts(path: Path | None, form: Format | None = None) -> list[Entry]:
@@ -128,8 +129,9 @@ def _entry(place: str, given: Any) -> Entry:
         return Entry(place, given, given)
     if len(keys := given.keys() & {"prompt", "messages"}) != 1:
         raise TrtgenError(f'{place} needs either "prompt" or "messages".')
-    if options := given.keys() & GivenParams.__annotations__:
-        raise TrtgenError(f"{place} sets {min(options)}. Give options on the command line.")
     if "messages" in keys and not isinstance(given["messages"], list):
         raise TrtgenError(f'{place} needs a list as its "messages".')
-    return Entry(place, given, given[keys.pop()])
+    try:
+        return Entry(place, given, given[keys.pop()], line_options(given))
+    except ArgumentError as error:
+        raise ArgumentError(f"{place}: {error}") from error

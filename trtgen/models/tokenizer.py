@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trtgen.errors import TrtgenError
+from trtgen.reporting import log
 
 # Patterns of file names. A folder has a tokenizer if it has one of VOCABULARY_FILES.
 MODEL_FILES = ["tokenizer.model", "tiktoken.model", "sp*.model", "sentencepiece*.model"]
@@ -45,7 +46,15 @@ def load_tokenizer(folder: Path) -> Any:
 
 def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
     """Those that are on, of the settings that transformers keeps outside tokenizer.json."""
-    names = ["split_special_tokens", "chat_control_tokens", "response_template"]
+    names = ["split_special_tokens", "chat_control_tokens"]
+    if template := getattr(tokenizer, "response_template", None):
+        from transformers.utils.chat_parsing.response_templates import load_response_template
+
+        try:
+            load_response_template(template)
+            names.append("response_template")
+        except ValueError as error:
+            log.warning(f"The tokenizer's response_template is not used: {error}")
     if type(tokenizer.backend_tokenizer.model).__name__ != "BPE":  # there, it is ignored
         names.append("clean_up_tokenization_spaces")
     return {name: value for name in names if (value := getattr(tokenizer, name, None))}

@@ -13,7 +13,7 @@ from trtgen.text.tools import Tool, Tools
 STRUCTURE = "structure"  # the name of the rule that the caller's schema becomes
 TERMINALS = f"""TEXT: /(?s:.+)/
 NO_OBJECT: /\\s*[^{{\\s](?s:.*)/
-SPACE: /[ \\n]{{1,4}}/
+BREAKS: /\\n{{1,2}}/
 NUMBER: /[a-zA-Z0-9]{{{ID_LENGTH}}}/
 """
 DEFINITIONS = "$defs", "definitions"
@@ -38,7 +38,7 @@ def answer_grammar(answer: AnswerFormat, tools: Tools | None, structure: str | N
     reasoning = ""
     if answer.reasoning:
         opening, closing = answer.reasoning
-        reasoning = f"{rules.through(closing)} SPACE?"
+        reasoning = f"{rules.through(closing)} BREAKS?"
         if not answer.thinking:
             reasoning = f"({rules.text(opening)} {reasoning})?"
     start = f"start: {reasoning} ({' | '.join(branches)})\n"

@@ -72,6 +72,7 @@ class AnswerFormat(NamedTuple):
     tools: Mapping[str, Types] = {}
     parallel: bool = True
     enforced: bool = False  # a grammar sees to it that a call which starts is valid
+    structured: bool = False  # a grammar may count on the spaces that start the text
     declared: Mapping[str, Any] | None = None  # the checkpoint's response template
     prefix: str = ""  # what the prompt has of the answer, for that template
 
@@ -119,6 +120,7 @@ class Formats:
     ) -> AnswerFormat:
         """What `after` gave, completed by the tools and by whether a grammar holds the answer."""
         calls, answer = self._calls, answer or AnswerFormat(self._tokens)
+        answer = answer._replace(structured=enforced)
         if not tools:
             return answer._replace(calls=None) if enforced else answer
         if self._declared and "tool_calls" in self._declared["fields"] and not enforced:

@@ -60,10 +60,10 @@ class AnswerParser:
         if self._form.reasoning:
             opening, closing = map(self._marked, self._form.reasoning)
             if (yield from self._skip(opening)) or self._form.thinking:
-                yield from self._skip("")
+                yield from self._strip()
                 yield from self._until(closing, self._reasoning)
                 yield from self._skip(closing)
-                yield from self._skip("")
+                yield from self._strip("\n" if self._form.structured else None)
         if self._form.calls:
             yield from self._text_and_calls(self._form.calls)
         self.idle = True
@@ -86,7 +86,7 @@ class AnswerParser:
                     yield from self._skip(self._marked(form.closing))
                 self.ended = not self._form.parallel
                 if not (wrote or self.ended):
-                    yield from self._skip("")
+                    yield from self._strip()
             else:
                 self._text += self._held
                 wrote = True
@@ -193,6 +193,12 @@ class AnswerParser:
         if found := (yield from self._sees(marker)):
             self._move(len(self._rest) - len(self._rest.lstrip()) + len(marker), self._held)
         return found
+
+    def _strip(self, spaces: str | None = None) -> Reading[None]:
+        while not (rest := self._rest.lstrip(spaces)) and not self._last:
+            self._rest = ""
+            yield
+        self._rest = rest
 
     def _until(self, marker: str, part: list[str]) -> Reading[bool]:
         """Move all that comes before the marker or the end, but for the spaces just before it."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,15 @@ from trtgen.kernels.compile import Binary
 SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 SCALARS = {"i32": np.int32, "fp32": np.float32}
 
+_loaded = cache(ObjectCode.from_cubin)  # cuda.core never unloads code, so a process loads it once
+
 
 class Module:
     """Compiled kernels. They are launched while a graph is captured, so speed does not matter."""
 
     def __init__(self, gpu: Gpu, binary: Binary) -> None:
         self._gpu, self._triton = gpu, json.loads(binary.launch or "{}")
-        self._code = ObjectCode.from_cubin(binary.code)
-        gpu.on_close(delattr, self, "_code")  # which unloads it
+        self._code = _loaded(binary.code)
 
     def launch(
         self,

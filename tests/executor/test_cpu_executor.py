@@ -12,7 +12,10 @@ def test_one_late_step_does_not_make_the_model_seem_slow(monkeypatch):
     executor = CpuExecutor(HashModel(limits := Limits(64, 1, blocks=1), mistakes=False))
     executor.start(limits)
     for seconds in (2, 2, 2, 2, 90):
-        clock = SimpleNamespace(perf_counter=iter([0, seconds]).__next__)
+        # The forward pass and the sampler take half each. The wait between does not count.
+        clock = SimpleNamespace(
+            perf_counter=iter([0, seconds / 2, 100, 100 + seconds / 2]).__next__
+        )
         monkeypatch.setattr("trtgen.executor.cpu.executor.time", clock)
         executor.submit(Batch([Span([1], 0, own_blocks(1), 1)]))
     assert executor.seconds(1) == 2

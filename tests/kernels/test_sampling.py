@@ -101,6 +101,11 @@ def test_penalties_and_bans_count_drafts_as_generated(output, drafts):
     assert best([1, 0, 9], banned={2: 2}) == 2
 
 
+def test_of_equal_logits_the_lowest_id_comes_first():
+    best = sample(SamplingParams(logprobs=3), np.array([0, 1, 2, 1, 2, 1], np.float32), 1)
+    assert (best.token, list(best.top_logprobs)) == (2, [2, 4, 1])
+
+
 def test_a_mask_is_the_same_as_leaving_the_other_tokens_out():
     logits, allowed = np.random.default_rng(0).normal(size=70).astype(np.float32), [7, 8, 33, 69]
     only = np.where(np.isin(np.arange(70), allowed), logits, np.float32(-1e4))
@@ -144,8 +149,10 @@ def check_targets(executor):
         executor.submit(Batch([span], wants_logits=True))
         for target, ours, logits in zip(span.targets, *executor.collect(), strict=True):
             logprobs = torch.tensor(logits).log_softmax(0)
-            best = {token: logprobs[token].item() for token in logprobs.topk(2).indices.tolist()}
-            assert ours.token == target
+            # 16-bit logits often tie. Then the lowest id is first, and `topk` may give any.
+            order = torch.tensor(logits).argsort(descending=True, stable=True)[:2].tolist()
+            best = {token: logprobs[token].item() for token in order}
+            assert (ours.token, list(ours.top_logprobs)) == (target, order)
             assert ours.logprob == pytest.approx(logprobs[target].item(), abs=1e-4)
             assert ours.top_logprobs == pytest.approx(best, abs=1e-4)
 

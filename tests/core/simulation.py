@@ -104,7 +104,7 @@ class StrictExecutor(CpuExecutor):
 
     def submit(self, batch):
         assert len(self._outputs) < self.depth and not self._unsampled
-        assert_within(self.limits, batch)
+        assert_within(self.limits, batch, self.spare_rows())
         self.batches.append(batch)
         super().submit(batch)
 
@@ -127,11 +127,23 @@ class StrictExecutor(CpuExecutor):
     def seconds(self, tokens, pairs=0):
         return self.step * (1 + bucket_for(tokens, self.limits.buckets) / 128 + pairs / 2**17)
 
+    def spare_rows(self):
+        """Two steps in flight may have them."""
+        in_flight = self.batches[len(self.batches) - len(self._outputs) :]
+        wide = sum(batch.wide for batch in in_flight)
+        return self.limits.max_tokens - self.limits.max_rows if wide < 2 else 0
 
-def assert_within(limits, batch):
+    def scoring_seconds(self, rows, logprobs):
+        return self.step * math.ceil(rows / self.limits.max_rows) * (1 + logprobs) / 2
+
+
+def assert_within(limits, batch, spare_rows=0):
     spans = batch.spans
     assert 0 < sum(len(span.tokens) for span in spans) <= limits.max_tokens
-    assert max(len(spans), sum(span.samples for span in spans)) <= limits.max_rows
+    scored = [bool(span.targets) for span in spans for _ in range(span.samples)]
+    assert len(spans) <= limits.max_rows and len(scored) <= limits.max_rows + spare_rows
+    assert all(scored[limits.max_rows :]) and (batch.wide or len(scored) <= limits.max_rows)
+    assert not batch.wide or (spare_rows and not batch.masked and not batch.wants_logits)
     assert sum(len(span.tokens) > 1 for span in spans) <= MAX_CHUNKS
     assert len({span.slot for span in spans}) == len(spans)
     for span in spans:

@@ -4,9 +4,10 @@ import itertools
 from functools import partial
 
 import numpy as np
+import pytest
 
 from tests.core import simulation as parts
-from tests.core.simulation import Simulation, text
+from tests.core.simulation import STEP, Simulation, text
 from tests.core.test_loop import interrupted_at
 from trtgen.kernels.sampling.sampler import NOT_FINITE
 
@@ -27,11 +28,31 @@ def test_steps_are_plain_again_after_the_last_masked_sequence():
     assert [batch.masked for batch in simulation.batches] == [True] * 3 + [False] * 6
 
 
-def test_scoring_takes_all_rows_and_leaves_the_logits_on_the_device():
+def test_scoring_fills_a_step_and_leaves_the_logits_on_the_device():
     simulation = Simulation(max_batch=256)
-    simulation.run(text(601), 0, prompt_logprobs=0)
+    lengths = 601, 101, 1001, 1001
+    simulation.finish(*(simulation.submit(text(n), 0, prompt_logprobs=0) for n in lengths))
     assert not any(batch.wants_logits for batch in simulation.batches)
-    assert simulation.sizes() == [[256], [256], [88]]
+    assert simulation.sizes() == [[600, 100, 1000, 348], [652]]
+
+
+def test_scoring_goes_on_in_narrow_steps_while_the_executor_has_no_spare_rows():
+    simulation = Simulation(depth=16, sizes=(1, 8, 64, 128))
+    simulation.run(text(385), 0, prompt_logprobs=0)
+    assert simulation.sizes() == [[128], [128], [64], [64]]
+
+
+@pytest.mark.parametrize(
+    ("budget", "logprobs", "chunk"),
+    [(0, 0, 63), (2 * STEP, 0, 127), (4 * STEP, 0, 255), (4 * STEP, 1, 127), (1, 5, 600)],
+)
+def test_scored_rows_count_against_the_gap_budget(budget, logprobs, chunk):
+    simulation = Simulation(depth=1, gap_budget=budget)
+    stream = simulation.submit([1], 30, streamed=True)
+    simulation.step(2)
+    simulation.sizes()
+    simulation.finish(stream, simulation.submit(text(601), 0, prompt_logprobs=logprobs))
+    assert simulation.sizes()[0] == [1, chunk]
 
 
 def test_a_score_that_is_not_finite_ends_the_sequence(monkeypatch):

@@ -62,7 +62,7 @@ def run_workload(seed):
     assert not scheduler.running and not scheduler.waiting
     assert scheduler.pool.free == limits.blocks
     assert sorted(scheduler._slots) == list(range(limits.max_batch))
-    return sequences
+    return sequences, simulation.batches
 
 
 @pytest.mark.parametrize("first", range(0, 60, 15))
@@ -71,11 +71,14 @@ def test_each_request_gets_what_it_gets_alone(first, monkeypatch):
     monkeypatch.setattr(Scheduler, "_preempt", lambda *a: (seen.update(["preempt"]), preempt(*a)))
     for seed in range(first, first + 15):
         print("seed", seed)
-        for sequence in run_workload(seed):
+        sequences, batches = run_workload(seed)
+        seen["wide"] += sum(batch.wide and len(batch.spans) > 1 for batch in batches)
+        for sequence in sequences:
             seen["cached"] += sequence.cached_tokens > 0
             seen["masked drafts"] += sequence.accepted > 0 and sequence.params.masked
             seen["dead end"] += sequence.tokens[-1] < 0
             seen["accepted"] += sequence.accepted > 0
             seen["rejected"] += sequence.accepted < sequence.proposed
-    assert min(seen[kind] for kind in ("preempt", "cached", "accepted", "rejected")) >= 5, seen
+    kinds = "preempt", "cached", "accepted", "rejected", "wide"
+    assert min(seen[kind] for kind in kinds) >= 5, seen
     assert seen["masked drafts"] and seen["dead end"], seen

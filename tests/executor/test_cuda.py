@@ -20,8 +20,11 @@ from peers import usual_export
 pytest.importorskip("cuda.bindings", reason="cuda-python has no build for this platform")
 
 from trtgen.executor.cuda import capture, driver, inbox
-from trtgen.executor.cuda.executor import step_recipes
+from trtgen.executor.cuda.executor import WIDE_STEPS, step_recipes
+from trtgen.executor.protocol import Batch
 from trtgen.kernels.compile import Target
+from trtgen.kernels.sampling.sampler import scorer
+from trtgen.kernels.span import Span, own_blocks
 
 STEADY_CALLS = {
     *("cuCtxPushCurrent", "cuGraphLaunch", "cuEventRecord", "cuEventQuery"),
@@ -85,6 +88,23 @@ def test_messages_wrap_around_the_ring_and_wait_for_room(tiny_engine, model, mon
         assert (own := generator._loop.executor._inbox).sent > 3 * own._size
     for prompt, result in zip(prompts[::7], results[::7], strict=True):
         assert_greedy(model, prompt, result.token_ids)
+
+
+@pytest.mark.gpu
+def test_a_full_queue_of_scoring_steps_loses_no_result(tiny_engine):
+    with Generator(tiny_engine, "cuda") as generator:
+        executor, queued = generator._loop.executor, []
+        assert 0 < executor.scoring_seconds(1, 0) < 1
+        for seed in range(3 * WIDE_STEPS):
+            if seed == 2 * WIDE_STEPS:  # one place is free again
+                assert [s.token for s in executor.collect().samples] == queued.pop(0)
+            wide = executor.spare_rows() > 0
+            assert wide == (seed < WIDE_STEPS or seed == 2 * WIDE_STEPS)
+            count = executor.limits.max_rows + 9 * wide
+            queued.append(tokens := random_tokens(count, seed))
+            span = Span(tokens, 0, own_blocks(count), count, 0, scorer(0), targets=tokens)
+            executor.submit(Batch([span], wide=wide))
+        assert [[s.token for s in executor.collect().samples] for _ in queued] == queued
 
 
 @pytest.mark.gpu

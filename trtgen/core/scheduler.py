@@ -67,7 +67,7 @@ class Scheduler:
         if not step.sequences:
             return None
         self._in_flight += 1
-        step.seconds = self._executor.seconds(step.tokens, step.pairs)
+        step.seconds += self._executor.seconds(step.tokens, step.pairs)
         return step
 
     def update(self, step: Step, output: StepOutput) -> None:
@@ -131,41 +131,61 @@ class Scheduler:
         most_tokens = partial(
             self._most_tokens, step.tokens, any(s.streamed for s in step.sequences)
         )
-        rows, begun = self._limits.max_rows - step.tokens, iter(prefilling)
+        batch, begun = step.batch, iter(prefilling)
+        rows, spare = self._limits.max_rows - step.tokens, 0  # only scoring may take spare ones
+        logprobs: int | None = None  # the largest `prompt_logprobs` of the chunks that are scored
         for _ in range(chunks):
-            if rows < 1 or step.tokens >= most_tokens(0):
+            if rows + spare < 1 or step.tokens >= most_tokens(0, logprobs):
                 return
             if not (sequence := next(begun, None) or self._admit()):
                 return
-            start, scoring = sequence.computed, sequence.unscored > 0
+            start, scoring, spare = sequence.computed, sequence.unscored > 0, 0
+            if scoring:
+                logprobs = max(logprobs or 0, sequence.params.prompt_logprobs or 0)
+                spare = 0 if batch.masked or batch.wants_logits else self._executor.spare_rows()
             left = len(sequence.tokens) - start - scoring  # its last token then runs as a decode
-            if (count := min(left, most_tokens(start) - step.tokens)) < 1:
+            count = min(left, most_tokens(start, logprobs) - step.tokens)
+            if count < 1 or rows + spare < 1:
                 return
             samples = int(count == left)
             if scoring or sequence.logits is not None:
-                samples = count = min(count, rows)
-                step.batch.wants_logits |= not scoring
-            if scoring:
-                step.add_scored(sequence, count)
-            else:
-                step.add(sequence, sequence.tokens[start : start + count], samples)
+                samples = count = min(count, rows + spare)
+                batch.wants_logits |= not scoring
             step.pairs += count * start
             rows -= max(samples, 1)
+            if scoring:
+                step.add_scored(sequence, count)
+                taken, batch.wide = self._limits.max_rows - rows, rows < 0
+                step.seconds = self._executor.scoring_seconds(taken, logprobs or 0)
+            else:
+                step.add(sequence, sequence.tokens[start : start + count], samples)
             if count > 1:  # later spans of this batch may then share its blocks
                 self.pool.offer(sequence, sequence.computed)
             if count < left:
                 return
 
-    def _most_tokens(self, decoding: int, streaming: bool, context: int) -> int:
-        """The largest bucket within the gap budget, for a chunk behind `context` positions."""
+    def _most_tokens(
+        self, decoding: int, streaming: bool, context: int, logprobs: int | None
+    ) -> int:
+        """The largest bucket within the gap budget, for a chunk behind `context` positions.
+
+        With `logprobs` the step scores, and each of its tokens is priced as a row of logits.
+        """
         buckets, seconds = self._limits.buckets, self._executor.seconds
         if not streaming:
             return buckets[-1]
         plain = seconds(decoding)
         allowed = plain + (plain if self._gap_budget is None else self._gap_budget)
         least = bucket_for(min(decoding + FEWEST_PROMPT_TOKENS, buckets[-1]), buckets)
-        larger = (size for size in reversed(buckets) if size > least)
-        return next((n for n in larger if seconds(n, (n - decoding) * context) <= allowed), least)
+        if logprobs is not None:  # a second pass of the head must fit the budget
+            least = min(least, self._limits.max_rows)
+        for size in reversed(buckets):
+            if size == least:
+                break
+            scoring = 0 if logprobs is None else self._executor.scoring_seconds(size, logprobs)
+            if seconds(size, (size - decoding) * context) + scoring <= allowed:
+                break
+        return size
 
     def _admit(self) -> Sequence | None:
         """The first in line, if there is a slot, and a spare block for each that runs."""

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 
 from trtgen.core.sequence import Sequence
 from trtgen.executor.protocol import Batch
-from trtgen.kernels.sampling.sampler import Masks, Sampler
+from trtgen.kernels.sampling.sampler import Masks, scorer
 from trtgen.kernels.span import Span
-from trtgen.sampling_params import SamplingParams
 
 
 @dataclass(slots=True)
@@ -38,7 +37,7 @@ class Step:
         self.add(s, s.tokens[start:end], 0)
         span = self.batch.spans[-1]
         span.samples, span.targets = count, s.tokens[start + 1 : end + 1]
-        span.sampler = Sampler.of(SamplingParams(logprobs=s.params.prompt_logprobs))
+        span.sampler = scorer(s.params.prompt_logprobs)
 
     def masks(self) -> Masks:
         """The sequences must have the samples of all earlier steps."""

@@ -20,12 +20,15 @@ class Batch:
     A span may read blocks that an earlier span of several tokens fills in the same batch. A span
     with one sample leaves its token in its slot, and counts it for the slot's penalties. One with
     more does neither.
+
+    A wide batch has no masks and wants no logits, and its samples past `max_rows` all have targets.
     """
 
     spans: list[Span] = field(default_factory=list)
     adjustments: dict[int, Adjustments] = field(default_factory=dict)  # to set first, by slot
     wants_logits: bool = False
     masked: bool = False  # some span is, so the step's samples wait for `Executor.sample`
+    wide: bool = False  # it takes some of the executor's `spare_rows`
 
 
 class StepOutput(NamedTuple):
@@ -61,6 +64,12 @@ class Executor(Protocol):
 
     def seconds(self, tokens: int, pairs: int = 0) -> float:
         """About what a step takes, whose prompt chunks have `pairs` of a query and a key."""
+
+    def spare_rows(self) -> int:
+        """How many samples beyond `max_rows` the next batch may have."""
+
+    def scoring_seconds(self, rows: int, logprobs: int) -> float:
+        """About what scoring adds to a step with so many samples, each with that option."""
 
     def reset(self) -> None:
         """After an exception in any method: wait for all steps, and forget them."""

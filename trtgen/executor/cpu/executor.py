@@ -87,6 +87,12 @@ class CpuExecutor:
     def seconds(self, tokens: int, pairs: int = 0) -> float:
         return median(self._units) * _cost(tokens)
 
+    def spare_rows(self) -> int:
+        return 0  # they would take more memory for logits, and save no time
+
+    def scoring_seconds(self, rows: int, logprobs: int) -> float:
+        return 0  # `seconds` follows the latest steps, whatever they did
+
     def reset(self) -> None:
         self._outputs.clear()
         self._unsampled = None

@@ -83,6 +83,7 @@ class DecoderOnGpu:
         self._decodes = graphs(decode, limits.row_buckets)
         self._bodies = graphs(partial(body, mixed=True), limits.buckets[1:])
         self._heads = graphs(head, limits.row_buckets)
+        self._fetch = capture(gpu, inbox.fetch)
 
     def launch(self, spans: Sequence[Span], sampling: Message) -> None:
         tokens, rows = self._send(spans, sampling)
@@ -90,7 +91,14 @@ class DecoderOnGpu:
             self._decodes[bucket_for(tokens, self.limits.row_buckets)]()
         else:
             self._bodies[bucket_for(tokens, self.limits.buckets[1:])]()
-            self._heads[bucket_for(rows, self.limits.row_buckets)]()
+            buckets = self.limits.row_buckets
+            self._heads[bucket_for(rows, buckets) if rows < buckets[-1] else buckets[-1]]()
+
+    def repeat_head(self, rows: list[int], sampling: Message) -> None:
+        """The last layer's output is still there, as `select` writes the other residual buffer."""
+        self._inbox.send({"rows": rows, **sampling})
+        self._fetch()
+        self._heads[bucket_for(len(rows), self.limits.row_buckets)]()
 
     def hidden_states(self, span: Span) -> Iterator[NDArray[np.float32]]:
         """The embedding and each layer's output, from a run outside the graphs."""

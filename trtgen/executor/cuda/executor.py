@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, Protocol
+from itertools import cycle
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -23,12 +24,14 @@ from trtgen.executor.devices import MIN_CAPABILITY
 from trtgen.executor.limits import Limits, bucket_for
 from trtgen.executor.protocol import Batch, Model, StepOutput, Wait
 from trtgen.kernels.sampling.layout import sampling_source
-from trtgen.kernels.sampling.sampler import Masks
-from trtgen.kernels.span import Span, own_blocks
+from trtgen.kernels.sampling.sampler import Masks, scorer
+from trtgen.kernels.span import Span, flatten, own_blocks
 from trtgen.reporting import traced
+from trtgen.sampling_params import MAX_LOGPROBS
 
 TIMED_CONTEXT = 256
 MOST_RESULTS = 2**17  # in the ring. At 256 rows that is a tenth of a second of the quickest steps.
+WIDE_STEPS = 16  # in flight. Their results have places of their own, behind those.
 
 
 def step_recipes(vocabulary: int) -> dict[str, Recipe]:
@@ -50,6 +53,14 @@ class CudaModel(Model, Protocol):
         """Send messages and launch graphs, the last of which samples."""
 
 
+@runtime_checkable
+class RepeatsHead(Protocol):
+    """A model that takes wide batches. Its `launch` samples only their first `max_rows` rows."""
+
+    def repeat_head(self, rows: list[int], sampling: Message) -> None:
+        """Sample after more of the last step's tokens, which `rows` lists."""
+
+
 class InFlight(NamedTuple):
     place: int  # in the rings
     expected: Expected
@@ -58,6 +69,8 @@ class InFlight(NamedTuple):
 
 
 class CudaExecutor:
+    limits: Limits
+
     def __init__(self, load: Callable[[Gpu], CudaModel], ordinal: int, wait: Wait) -> None:
         self.device, self.gpu = f"cuda:{ordinal}", Gpu(ordinal)
         self._in_flight: deque[InFlight] = deque()
@@ -73,13 +86,17 @@ class CudaExecutor:
                 self.model = model = load(gpu := self.gpu)
                 self.vocabulary, self.limits = vocabulary, limits = model.vocabulary, model.limits
                 self.depth = min(1024, MOST_RESULTS // limits.max_rows)
+                self._repeat_head = model.repeat_head if isinstance(model, RepeatsHead) else None
+                passes = -(-limits.max_tokens // limits.max_rows)  # each fills a place
+                places = self.depth + WIDE_STEPS * passes
+                self._wide_places = cycle(range(self.depth, places, passes))
                 modules = model.programs.modules
                 sections = model.sections | sampler_sections(vocabulary, limits)
                 self._inbox = Inbox(gpu, modules["fetch"], sections, limits.max_batch)
                 self._sampler = CudaSampler(
-                    gpu, modules["sample"], self._inbox, vocabulary, limits, self.depth
+                    gpu, modules["sample"], self._inbox, vocabulary, limits, places
                 )
-                self._events = [gpu.event(blocking=wait == "sleep") for _ in range(self.depth)]
+                self._events = [gpu.event(blocking=wait == "sleep") for _ in range(places)]
         except BaseException:
             self.close()
             raise
@@ -104,10 +121,12 @@ class CudaExecutor:
         self._seconds = {size: self._time(size) for size in limits.buckets}
         self._pair_seconds = self.model.attention_share * self._seconds[limits.max_tokens]
         self._pair_seconds /= limits.max_tokens
+        self._pass_seconds = self._time_pass(0), self._time_pass(MAX_LOGPROBS)
 
     @traced("launch")
     def submit(self, batch: Batch) -> None:
-        gpu, place, logits = self.gpu, self._submitted % len(self._events), None
+        gpu, logits = self.gpu, None
+        place = next(self._wide_places) if batch.wide else self._submitted % self.depth
         sampling, expected = self._sampler.sampling(batch.spans, place)
         if batch.masked:  # without rows, the sampler in the model's graph does nothing
             self._postponed, sampling = self._sampler.postponed(batch.spans, sampling), {}
@@ -115,7 +134,10 @@ class CudaExecutor:
             for slot, adjustments in batch.adjustments.items():
                 self._inbox.send(self._sampler.adjusting(slot, adjustments))
                 self._adjust()
-            self.model.launch(batch.spans, sampling)
+            if batch.wide:
+                self._launch_wide(batch.spans, sampling)
+            else:
+                self.model.launch(batch.spans, sampling)
             quickly("cuEventRecord", self._events[place], gpu.stream)
             if batch.wants_logits:  # the next step would overwrite them
                 logits = gpu.download(self._sampler.logits, len(expected), self.vocabulary)
@@ -148,6 +170,15 @@ class CudaExecutor:
     def seconds(self, tokens: int, pairs: int = 0) -> float:
         return self._seconds[bucket_for(tokens, self.limits.buckets)] + pairs * self._pair_seconds
 
+    def spare_rows(self) -> int:
+        if self._repeat_head and sum(s.place >= self.depth for s in self._in_flight) < WIDE_STEPS:
+            return self.limits.max_tokens - self.limits.max_rows
+        return 0
+
+    def scoring_seconds(self, rows: int, logprobs: int) -> float:
+        least, most = self._pass_seconds
+        return -(-rows // self.limits.max_rows) * (least + (most - least) * logprobs / MAX_LOGPROBS)
+
     def reset(self) -> None:
         with self.gpu:
             self._inbox.reset()
@@ -155,6 +186,14 @@ class CudaExecutor:
 
     def close(self) -> None:
         self.gpu.close()
+
+    def _launch_wide(self, spans: Sequence[Span], sampling: Message) -> None:
+        """The layers run once, and the head and the sampler once for each `max_rows` rows."""
+        assert self._repeat_head and self.spare_rows()
+        rows, size = flatten(spans).rows, self.limits.max_rows
+        self.model.launch(spans, self._sampler.part(sampling, 0))
+        for first in range(size, len(rows), size):
+            self._repeat_head(rows[first : first + size], self._sampler.part(sampling, first))
 
     @traced("wait")
     def _sleep_or_spin(self) -> None:
@@ -170,6 +209,19 @@ class CudaExecutor:
             self.submit(batch)
         ends = [self.collect().samples[0].device_time for _ in range(runs)]
         return max(float(np.diff(ends).min()), 1e-6)
+
+    def _time_pass(self, logprobs: int) -> float:
+        """Of the head and the sampler, as they score `max_rows` rows that the last step left."""
+        if not self._repeat_head:
+            return 0
+        rows = list(range(self.limits.max_rows))
+        span = Span(rows, 0, own_blocks(0), len(rows), 0, scorer(logprobs), targets=[0] * len(rows))
+        with self.gpu:
+            for place in range(runs := 3):
+                self._repeat_head(rows, self._sampler.sampling([span], place)[0])
+            self.gpu.synchronize()
+        ends = [self._sampler.read(place, [None])[0].device_time for place in range(runs)]
+        return float(np.diff(ends).min())
 
     @contextmanager
     def _allocating(self) -> Iterator[None]:

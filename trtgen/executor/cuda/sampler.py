@@ -2,14 +2,25 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from trtgen.executor.cuda.driver import Gpu
 from trtgen.executor.cuda.inbox import WORD, Inbox, Message
 from trtgen.executor.cuda.programs import Module
 from trtgen.executor.limits import Limits
-from trtgen.kernels.sampling.layout import EXCHANGE_BYTES, PARTS, ROW, SAMPLE, SAMPLE_START, THREADS
+from trtgen.kernels.sampling.layout import (
+    EXCHANGE_BYTES,
+    PARTS,
+    ROW,
+    ROW_COUNTERS,
+    ROW_TARGET,
+    SAMPLE,
+    SAMPLE_START,
+    SAMPLE_WITH,
+    THREADS,
+)
 from trtgen.kernels.sampling.sampler import Adjustments, Masks, Sample, mask_words
 from trtgen.kernels.span import Span, flatten
-from trtgen.sampling_params import MAX_LOGPROBS
 
 Expected = list[int | None]  # for each sample of a step, its option `logprobs`
 
@@ -19,15 +30,15 @@ def sampler_sections(vocabulary: int, limits: Limits) -> dict[str, int]:
 
 
 class CudaSampler:
-    """The ring has a place for each of `steps` steps."""
+    """The ring has `places` of `max_rows` results. A wide step fills several in a row."""
 
     def __init__(
-        self, gpu: Gpu, module: Module, inbox: Inbox, vocabulary: int, limits: Limits, steps: int
+        self, gpu: Gpu, module: Module, inbox: Inbox, vocabulary: int, limits: Limits, places: int
     ) -> None:
         self._gpu, self._module, self._inbox, self._rows = gpu, module, inbox, limits.max_rows
         self.logits, scores = (gpu.zeros(self._rows * vocabulary * 4) for _ in range(2))
         self._adjustments = gpu.zeros(limits.max_batch * vocabulary * 8)
-        ring, self._ring = gpu.pinned(steps * self._rows * SAMPLE.size)
+        ring, self._ring = gpu.pinned(places * self._rows * SAMPLE.size)
         self._mask_words = words = mask_words(vocabulary)
         on_host, self._masks = gpu.pinned(self._rows * words * WORD)
         masks = gpu.zeros(self._rows * words * WORD)
@@ -81,30 +92,47 @@ class CudaSampler:
             count, sampler, behind = len(span.tokens), span.sampler, span.samples
             end += count
             while (behind := behind - 1) >= 0:
-                rows.append(
-                    ROW.pack(
-                        span.start + count - behind,
-                        first + len(rows),
-                        span.slot,
-                        span.samples - 1 - behind if span.samples > 1 else -1,
-                        end - behind,
-                        span.masked,
-                        span.targets[~behind] if span.targets else -1,
-                        sampler.packed,
-                    )
+                row = ROW.pack(
+                    span.start + count - behind,
+                    first + len(expected),
+                    span.slot,
+                    span.samples - 1 - behind if span.samples > 1 else -1,
+                    end - behind,
+                    span.masked,
+                    -1,
+                    sampler.packed,
                 )
+                if span.targets:
+                    rows.append(_scored_rows(row, span.targets))
+                    expected += [sampler.params.logprobs] * span.samples
+                    break
+                rows.append(row)
                 expected.append(sampler.params.logprobs)
         return {"samples": b"".join(rows)}, expected
 
+    def part(self, sampling: Message, first: int) -> Message:
+        """As many of its rows as the kernel takes at once."""
+        return {"samples": sampling["samples"][first * ROW.size : (first + self._rows) * ROW.size]}
+
     def read(self, place: int, expected: Expected) -> list[Sample]:
-        samples, at = [], place * self._rows * SAMPLE.size
+        samples, ring, at = [], self._ring, place * self._rows * SAMPLE.size
         for count in expected:
-            nanoseconds, token = SAMPLE_START.unpack_from(self._ring, at)
-            sample = Sample(token, nanoseconds % 2**52 * 1e-9)
-            if count is not None:
-                _, _, logprob, *best = SAMPLE.unpack_from(self._ring, at)
-                top = dict(zip(best[:count], best[MAX_LOGPROBS:], strict=False))
-                sample = Sample(token, sample.device_time, logprob, top)
-            samples.append(sample)
+            if count is None:
+                nanoseconds, token = SAMPLE_START.unpack_from(ring, at)
+                samples.append(Sample(token, nanoseconds % 2**52 * 1e-9))
+            else:
+                nanoseconds, token, logprob, *best = SAMPLE_WITH[count].unpack_from(ring, at)
+                top = {}
+                for index in range(count):  # for a few, this is quicker than `zip`
+                    top[best[index]] = best[count + index]
+                samples.append(Sample(token, nanoseconds % 2**52 * 1e-9, logprob, top))
             at += SAMPLE.size
         return samples
+
+
+def _scored_rows(first: bytes, targets: Sequence[int]) -> bytes:
+    """All rows of a span, from its first."""
+    words = np.tile(np.frombuffer(first, np.int32), (len(targets), 1))
+    words[:, ROW_COUNTERS] += np.arange(len(targets), dtype=np.int32)[:, None]
+    words[:, ROW_TARGET] = targets
+    return words.tobytes()

@@ -11,7 +11,12 @@ THREADS, PARTS, BINS = 1024, 16, 256
 EXCHANGE_BYTES = 8 * (2 * PARTS * BINS + 1)
 
 ROW = struct.Struct(f"<7i{len(GREEDY.packed)}s")
-SAMPLE = struct.Struct(f"<Qif{MAX_LOGPROBS}i{MAX_LOGPROBS}f")
+ROW_COUNTERS = [0, 1, 3, 4]  # its words that go up by one from each sample of a span to the next
+ROW_TARGET = 6
+SAMPLE_WITH = [  # by how many of the best tokens are read
+    struct.Struct(f"<Qif{n}i{4 * (MAX_LOGPROBS - n)}x{n}f") for n in range(MAX_LOGPROBS + 1)
+]
+SAMPLE = SAMPLE_WITH[MAX_LOGPROBS]
 SAMPLE_START = struct.Struct("<Qi")  # the time and the token
 
 

@@ -4,6 +4,7 @@ import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import msgspec
@@ -68,3 +69,9 @@ class Sampler:
 
 
 GREEDY = Sampler.of(SamplingParams())
+
+
+@cache
+def scorer(logprobs: int) -> Sampler:
+    """For a span with targets."""
+    return Sampler.of(SamplingParams(logprobs=logprobs))

@@ -1,5 +1,7 @@
 """Exports whose past cannot be padded, and merged decoders."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -10,13 +12,15 @@ from tests.exports.test_exports import constant, edited, replace_input, value
 from trtgen import Generator, TrtgenError
 from trtgen.backends import tensorrt
 from trtgen.backends.ort import open_file
+from trtgen.backends.tensors import Tensor
 from trtgen.engine import compiler
 from trtgen.executor.checks import relative_error
 from trtgen.exports.export import Export
+from trtgen.exports.lengths import require_chunks, wrong_shapes
 from trtgen.exports.merged import take_the_past_branch
 from trtgen.exports.modes import first_mode
 from trtgen.exports.shapes import PADDED, Mode
-from trtgen.exports.signature import Shape
+from trtgen.exports.signature import Shape, Signature
 from trtgen.graph.builder import FLOAT32
 from trtgen.models.checkpoint import Checkpoint
 
@@ -258,26 +262,47 @@ def test_an_operator_that_tensorrt_lacks_is_refused_by_name(export_with):
 def test_a_merged_onnx_file_without_positions_on_the_gpu(export_with, original):
     path = export_with(no_positions, merged)
     with Generator(path, "cuda", max_context=CONTEXT) as generator:
-        assert len(generator._loop.executor.model._passes) == CONTEXT + 1
+        assert len(generator._loop.executor.model._passes) == CONTEXT + 2
         assert_right(generator, original)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("edits", "least_past", "graphs"),
-    [((reported,), 0, CONTEXT + 1), ((reported,), 1, CONTEXT), ((no_positions, merged), 0, 0)],
-    ids=["reported", "reported-from-one", "merged"],
-)
-def test_engines(edits, least_past, graphs, export_with, original):
-    path = export_with(*edits)
-    path.with_suffix(".engine").write_bytes(users_plan(path, FORMS[edits], least_past))
+@pytest.mark.parametrize("least_past", [0, 1])
+def test_the_reported_engine(least_past, export_with, original):
+    path = export_with(reported)
+    path.with_suffix(".engine").write_bytes(users_plan(path, NEW_TOKENS, least_past))
     with Generator(path.with_suffix(".engine"), "cuda") as generator:
-        assert len(generator._loop.executor.model._passes) == graphs
+        assert len(generator._loop.executor.model._passes) == CONTEXT + 3 - least_past
         assert_right(generator, original, tolerance=1e-2)  # such an engine uses TF32
 
 
+def test_an_engine_that_still_has_its_branch_is_refused(export_with):
+    onnx_file = Export(export_with(merged), None, CONTEXT, 1).onnx
+    switch = {"use_cache_branch": Tensor(np.dtype(bool), (1,))}
+    with pytest.raises(TrtgenError, match=r"operator If.*its ONNX file"):
+        Signature(onnx_file.inputs | switch, onnx_file.outputs)
+
+
+@pytest.mark.parametrize("edits", [(reported,), (reported, needs_a_past)], ids=name_of)
+def test_a_fault_at_one_length_is_found(edits, export_with):
+    with Generator(export_with(*edits), "cpu", max_context=200) as generator:
+        model = (executor := generator._loop.executor).model
+        shapes, run = model._shapes, model._run
+        assert wrong_shapes(executor, shapes, 1e-3) == []
+
+        def faulty(shape, inputs):
+            if shape == shapes.at(150):
+                inputs[PAST][..., -9:] = 0
+            return run(shape, inputs)
+
+        model._run = faulty
+        assert set(wrong_shapes(executor, shapes, 1e-3)) == {shapes.at(150), shapes.at(100, 100)}
+        with pytest.raises(TrtgenError, match="from position 101 on it takes no chunk"):
+            require_chunks(replace(shapes, last_start=1))
+
+
 def users_plan(path, mode, least_past):
-    """With one wide profile, and with the `If` of a merged decoder still in it."""
+    """With one wide profile."""
     sizes = Export(path, None, CONTEXT, 1).onnx.input_shapes
     ends = (1, least_past), (1, 9), (8, CONTEXT - 1)
     least, usual, most = (sizes(Shape(1, n, n + past, mode.masks_past)) for n, past in ends)

@@ -148,6 +148,7 @@ class Loaded:
             self._kernels = _runtime_cache(config, plan, ordinal)
             config.set_runtime_cache(self._kernels)
         self._contexts: list[Context] = []
+        self._apart: list[Any] = []  # configs without the shared kernels
 
     @property
     def scratch_bytes(self) -> int:
@@ -181,7 +182,7 @@ class Loaded:
             for n in range(engine.num_optimization_profiles)
         ]
 
-    def context(self, specialised: bool = True) -> "Context":
+    def context(self, specialised: bool = True, shares_kernels: bool = True) -> "Context":
         """TensorRT-RTX takes about a second to compile specialised kernels for a shape.
 
         Its fallback kernels are slower, and run any shape at once.
@@ -190,6 +191,8 @@ class Loaded:
             self._configs[False] = config = self._runtime_config("NONE")
             config.set_runtime_cache(self._kernels)
         config = self._configs.get(specialised, _user_managed())
+        if is_rtx() and not shares_kernels:
+            self._apart.append(config := self._runtime_config("NONE"))
         made = _checked(self._engine.create_execution_context(config), "use the GPU")
         self._contexts.append(Context(made, list(self._engine), self.scratch_bytes))
         return self._contexts[-1]
@@ -203,6 +206,7 @@ class Loaded:
         for context in self._contexts:
             context.close()
         self._configs.clear()
+        self._apart.clear()
         self._kernels = self._engine = self._runtime = None
 
     def _runtime_config(self, specialisation: str) -> Any:
@@ -236,12 +240,6 @@ class Context:
         known = all(size.__len__() >= 0 and min(size, default=0) >= 0 for size in sizes.values())
         _checked(known, "work out the shapes of the outputs from those of the inputs")
         return {name: tuple(size) for name, size in sizes.items()}
-
-    def most_bytes(self, output: str) -> int:
-        """For an output whose shape the inputs' shapes do not tell."""
-        size = int(self._context.get_max_output_size(output))
-        _checked(size >= 0, f"bound the size of {output}")
-        return size
 
     def bind(self, address_of: Callable[[str], int], scratch: int) -> None:
         self._context.set_device_memory(scratch, self._scratch_bytes)

@@ -7,22 +7,22 @@ from trtgen.backends.tensorrt import Context, Loaded
 from trtgen.executor.cuda.driver import Gpu
 from trtgen.exports.on_host import Arrays
 from trtgen.exports.shapes import ExactShapes, Shapes
-from trtgen.exports.signature import BRANCH, Shape, Signature
+from trtgen.exports.signature import Shape, Signature
 
 
 class Bound:
     """With a padded past, each shape has an execution context.
 
-    At the exact length, each profile has two that are given new shapes: one that graphs are
-    captured from, which nothing touches afterwards, and one for the shapes that have no graph.
+    At the exact length, each profile has one that is given new shapes.
     """
 
     def __init__(
         self, gpu: Gpu, loaded: Loaded, signature: Signature, shapes: Shapes, cleanup: ExitStack
     ) -> None:
-        self._gpu, self._signature, self._profiles = gpu, signature, loaded.profiles()
-        self._fixed: dict[Shape, Context] = {}
-        self._reshaped: dict[tuple[int, bool], Context] = {}  # by profile, and whether for graphs
+        self._gpu, self._loaded, self._signature = gpu, loaded, signature
+        self._profiles = loaded.profiles()
+        self._shared: list[Context] = []  # by profile
+        self._own: dict[Shape, Context] = {}
         memory = Gpu(gpu.target.ordinal)  # of its own, so that a mode that is refused leaves none
         cleanup.callback(memory.close)
 
@@ -32,31 +32,32 @@ class Bound:
             return made
 
         if isinstance(shapes, ExactShapes):
-            keys = ((n, graphs) for n in range(len(self._profiles)) for graphs in (False, True))
-            self._reshaped = {key: context(key[0], specialised=False) for key in keys}
+            self._shared = [context(n, specialised=False) for n in range(len(self._profiles))]
         else:
-            for shape in shapes.all:
-                self._fixed[shape] = context(self._profile(shape), specialised=True)
-                self._fixed[shape].reshape(signature.input_shapes(shape))
+            self._own = {x: context(self._profile(x), specialised=True) for x in shapes.all}
 
         needs = [self._bytes(shape) for shape in shapes.all]
         self.at = {  # in whole words, for `run`
             name: memory.zeros(max(need[name] for need in needs) // 4 * 4 + 4) for name in needs[0]
         }
-        if BRANCH in self.at:
-            memory.fill(self.at[BRANCH], 1, 1)
-        scratch = memory.zeros(loaded.scratch_bytes)
+        self._scratch = memory.zeros(loaded.scratch_bytes)
         memory.synchronize()
-        for each in (*self._fixed.values(), *self._reshaped.values()):
-            each.bind(self.at.__getitem__, scratch)
+        for each in (*self._own.values(), *self._shared):
+            each.bind(self.at.__getitem__, self._scratch)
 
-    def context(self, shape: Shape, for_a_graph: bool = False) -> Context:
+    def context(self, shape: Shape) -> Context:
         """One that is set to `shape`, until the next call."""
-        if self._fixed:
-            return self._fixed[shape]
-        context = self._reshaped[self._profile(shape), for_a_graph]
+        context = self._own.get(shape) or self._shared[self._profile(shape)]
         context.reshape(self._signature.input_shapes(shape))
         return context
+
+    def set_apart(self, shapes: list[Shape]) -> None:
+        """From now on these run on kernels that no other shape has used."""
+        for profile in set(map(self._profile, shapes)):
+            context = self._loaded.context(specialised=False, shares_kernels=False)
+            context.use_profile(profile, self._gpu.stream)
+            context.bind(self.at.__getitem__, self._scratch)
+            self._own |= {shape: context for shape in shapes if self._profile(shape) == profile}
 
     def run(self, shape: Shape, inputs: Arrays) -> Arrays:
         """From the host and back, for the probe."""
@@ -73,17 +74,9 @@ class Bound:
         return outputs
 
     def _bytes(self, shape: Shape) -> dict[str, int]:
-        signature, context = self._signature, self.context(shape)
-        tensors, bounds = {**signature.inputs, **signature.outputs}, {}
-        if BRANCH in signature.inputs:  # the branch that is taken decides the outputs' shapes
-            sizes = signature.input_shapes(shape) | signature.output_shapes(shape)
-            bounds = {name: context.most_bytes(name) for name in signature.outputs}
-        else:
-            signature.check_outputs(shape, sizes := context.sizes())
-        return {
-            name: max(math.prod(sizes.get(name, ())) * tensor.dtype.itemsize, bounds.get(name, 0))
-            for name, tensor in tensors.items()
-        }
+        self._signature.check_outputs(shape, sizes := self.context(shape).sizes())
+        tensors = {**self._signature.inputs, **self._signature.outputs}
+        return {name: math.prod(sizes[name]) * x.dtype.itemsize for name, x in tensors.items()}
 
     def _profile(self, shape: Shape) -> int:
         return self._signature.find_profile(shape, self._profiles) or 0

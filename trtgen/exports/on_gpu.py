@@ -1,7 +1,8 @@
 """A user's export as the CUDA executor's model. Two kernels around it move its cache."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from trtgen import host
+from trtgen.backends import tensorrt
 from trtgen.backends.tensorrt import Context
+from trtgen.executor.checks import PLAN_TOLERANCE
 from trtgen.executor.cuda.capture import capture
 from trtgen.executor.cuda.driver import Gpu
 from trtgen.executor.cuda.executor import step_recipes
@@ -19,16 +22,28 @@ from trtgen.executor.limits import Limits, bucket_for
 from trtgen.executor.protocol import Executor
 from trtgen.exports.bound import Bound
 from trtgen.exports.export import Export
+from trtgen.exports.lengths import require_chunks, wrong_shapes
 from trtgen.exports.modes import first_mode, try_out
 from trtgen.exports.plan import Plans
 from trtgen.exports.probe import Logits, check_export
-from trtgen.exports.shapes import Mode, Shapes
-from trtgen.exports.signature import BRANCH, IDS, LOGITS, MASK, POSITIONS, Shape, Signature
+from trtgen.exports.shapes import ExactShapes, Mode, Shapes
+from trtgen.exports.signature import (
+    IDS,
+    LOGITS,
+    MASK,
+    POSITIONS,
+    WAY_OUT,
+    CannotDrive,
+    Shape,
+    Signature,
+)
 from trtgen.kernels.compile import CudaSource
 from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for
 from trtgen.reporting import log
 
 BLOCKS, THREADS, ROW_WORDS = 64, 256, 7
+ATTEMPTS = 8
+LEAST_TOLERANCE = 0.03  # as an engine in FP32 may round to TF32
 BITS = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
 
 
@@ -66,6 +81,8 @@ class ExportOnGpu:
 
         def attempt(mode: Mode) -> tuple[Mode, Shapes, Bound, Logits]:
             shapes = export.shapes(signature, profiles, mode)
+            if isinstance(shapes, ExactShapes) and tensorrt.is_rtx():
+                require_chunks(shapes)
             with ExitStack() as cleanup:
                 bound = Bound(gpu, plans.loaded(mode), signature, shapes, cleanup)
                 logits = try_out(signature, shapes, bound.run)
@@ -110,10 +127,7 @@ class ExportOnGpu:
             sampler.sample(rows)
 
         self._run = run
-        self._passes = {
-            shape: capture(gpu, partial(run, shape, self._bound.context(shape, for_a_graph=True)))
-            for shape in self._to_capture()
-        }
+        self._passes = {shape: self._graph(shape) for shape in self._to_capture()}
         self._samplers = {rows: capture(gpu, partial(sample, rows)) for rows in limits.row_buckets}
 
     def launch(self, spans: Sequence[Span], sampling: Message) -> None:
@@ -134,13 +148,36 @@ class ExportOnGpu:
         self._samplers[bucket_for(sum(span.samples for span in spans), self.limits.row_buckets)]()
 
     def check(self, executor: Executor) -> None:
+        if isinstance(self._shapes, ExactShapes):
+            self._mend(executor, self._shapes)
         check_export(executor, self._shapes, self._shapes.all, self._signature, self._logits)
         self._plans.save(self._mode)
 
+    def _mend(self, executor: Executor, shapes: ExactShapes) -> None:
+        """Shapes that come out wrong get kernels of their own, until all are right."""
+        tolerance = PLAN_TOLERANCE.get(self._signature.pasts[0].dtype.name, 0)
+        for attempt in itertools.count():
+            if not (wrong := wrong_shapes(executor, shapes, max(tolerance, LEAST_TOLERANCE))):
+                return
+            log.debug("These shapes are wrong: %s.", wrong)
+            if attempt == ATTEMPTS:
+                past = min(shape.past for shape in wrong if shape.tokens == 1)
+                raise CannotDrive(
+                    f"on a past of {past}, {tensorrt.version()} gives a single token other logits "
+                    "than it has in a prompt",
+                    f'Lower max_context to {past}, or use device="cpu". {WAY_OUT}',
+                )
+            with self._gpu:
+                self._bound.set_apart(wrong)
+                self._inbox.reset()  # so that the runs of a capture fetch empty messages
+                self._passes |= {x: self._graph(x) for x in wrong if x in self._passes}
+                self._inbox.reset()
+
+    def _graph(self, shape: Shape) -> Callable[[], object]:
+        return capture(self._gpu, partial(self._run, shape, self._bound.context(shape)))
+
     def _to_capture(self) -> Iterator[Shape]:
         """Graphs may take half of the memory that is left, on the GPU and on the host."""
-        if BRANCH in self._signature.inputs:  # TensorRT takes a branch on the host
-            return
         on_gpu, on_host = self._gpu.free_bytes() // 2, host.free_memory() // 2
         for shape in self._shapes.prepared:
             if self._mode.exact and (

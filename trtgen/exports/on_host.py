@@ -10,7 +10,7 @@ from trtgen.executor.limits import Limits
 from trtgen.executor.protocol import Executor
 from trtgen.exports.probe import check_export
 from trtgen.exports.shapes import Row, Shapes
-from trtgen.exports.signature import BRANCH, IDS, LOGITS, MASK, POSITIONS, Shape, Signature
+from trtgen.exports.signature import IDS, LOGITS, MASK, POSITIONS, Shape, Signature
 from trtgen.kernels.span import BLOCK_SIZE, Span
 
 Arrays = dict[str, NDArray[Any]]
@@ -60,7 +60,7 @@ class OnHost:
                 )
                 theirs[:, index, :, : row.filled] = cache[:, :, _places(row, 0, row.filled)]
         mask = mask if shape.masks_past else mask[:, shape.past :]
-        others = {IDS: ids, POSITIONS: positions, MASK: mask, BRANCH: np.ones(sizes.get(BRANCH, 1))}
+        others = {IDS: ids, POSITIONS: positions, MASK: mask}
         for name in others.keys() & sizes:
             inputs[name] = others[name].astype(signature.inputs[name].dtype, order="C")
         return inputs

@@ -95,7 +95,9 @@ def _check_exact(text: Text, shapes: ExactShapes, expected: Logits, tolerance: f
         raise CannotDrive("the tokens of a chunk see those after them")
     if not (off := error(whole)) <= tolerance:
         raise Inconsistent(f"its cached steps differ from a prompt by {off:.2g} of their spread")
-    if not error(text.read(count // 2, count)) <= tolerance:
+    if (half := count // 2) > shapes.last_start:
+        return
+    if not error(text.probe(Probe(shapes.at(half, shapes.chunk)), half)) <= tolerance:
         raise CannotDrive("a chunk does not follow on from its past")
 
 

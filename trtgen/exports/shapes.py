@@ -85,6 +85,10 @@ class Shapes:
     def prefills(self) -> list[Shape]:
         return [Shape(1, self.chunk, window) for window in self._windows]
 
+    @cached_property
+    def chunk_starts(self) -> Sequence[int]:
+        return range(self.prefills[-1].past + 1)
+
     @property
     def all(self) -> list[Shape]:
         return list(dict.fromkeys(self.decodes + self.prefills))
@@ -108,12 +112,12 @@ class Shapes:
             yield self.probe.shape if self.probe else self._fitting(rows), rows
 
     def _chunks(self, span: Span, logits: int, first: int = 0) -> Iterator[tuple[Shape, list[Row]]]:
-        """A chunk cannot start past the end of the longest past. From there, tokens go singly."""
-        last_start = self.prefills[-1].past - span.start
+        """Where no chunk can start, tokens go singly. So a chunk ends where the next can start."""
+        starts = self.chunk_starts
         while left := len(span.tokens) - first:
-            count = min(left, self.chunk) if first <= last_start else 1
-            if first < last_start < first + count < len(span.tokens):
-                count = last_start - first
+            at = span.start + first
+            if (count := min(left, self.chunk) if at in starts else 1) < left:
+                count = next((n for n in range(count, 0, -1) if at + n in starts), count)
             rows = [self._row(span, first, count, logits)]
             yield self._fitting(rows), rows
             first += count
@@ -157,10 +161,17 @@ class ExactShapes(Shapes):
     def prefills(self) -> list[Shape]:
         return [self.at(past, self.chunk) for past in (self.mode.least_past, self.last_start)]
 
+    @cached_property
+    def chunk_starts(self) -> Sequence[int]:
+        """Few, so that a load can capture and check all shapes."""
+        first, last = self.mode.least_past, self.last_start
+        return sorted({first, *range(self.chunk, last, self.chunk), last})
+
     @property
     def prepared(self) -> list[Shape]:
+        chunks = (self.at(past, self.chunk) for past in self.chunk_starts)
         singles = map(self.at, range(self.mode.least_past, self.max_context))
-        return list(dict.fromkeys([self.prefills[0], *singles]))
+        return list(dict.fromkeys([*chunks, *singles]))
 
     def passes(self, spans: Sequence[Span]) -> Iterator[tuple[Shape, list[Row]]]:
         if self.probe:

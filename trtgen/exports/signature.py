@@ -74,7 +74,12 @@ class Signature:
         # Without every token's logits, the last real token of a padded chunk has none.
         self.takes_chunks = len(logits.size) == 3 and logits.size[1] != 1
 
-        names = [name for name in inputs if name not in (IDS, MASK, POSITIONS, BRANCH)]
+        if BRANCH in inputs:  # TensorRT-RTX 1.6 gets the shapes inside such a branch wrong
+            raise CannotDrive(
+                f"it is an engine that still has the operator If, for {BRANCH}",
+                "Give trtgen its ONNX file, from which it builds only the branch with a past.",
+            )
+        names = [name for name in inputs if name not in (IDS, MASK, POSITIONS)]
         if not names:
             raise CannotDrive("it has no input for a past")
         self.pasts = [self._past(name, alone=len(names) == 1) for name in names]
@@ -107,8 +112,6 @@ class Signature:
         sizes[MASK] = rows, window if masks_past else tokens
         sizes = {name: size for name, size in sizes.items() if name in self.inputs}
         sizes |= {past.name: past.sized(rows, shape.past) for past in self.pasts}
-        if BRANCH in self.inputs:
-            sizes[BRANCH] = (1,) * len(self.inputs[BRANCH].size)
         return sizes
 
     def can_mask_the_past(self, profiles: list[Profile]) -> bool:

@@ -59,6 +59,8 @@ class Inbox:
         self.sent += len(words)
 
     def reset(self) -> None:
+        """Until the next message is sent, a fetch finds an empty one."""
         self._gpu.fill(self._cursor, 0, WORD)
         self._gpu.synchronize()
+        self._ring[:] = array("i", bytes(WORD * self._size))
         self.sent = self.fetched = 0

@@ -73,6 +73,20 @@ def test_a_sequence_finishes_while_nobody_drives_the_loop(loop):
 
 
 @linux
+def test_no_thread_steps_in_while_the_driver_waits(loop, monkeypatch):
+    started(loop, 500)
+    past_due = []
+
+    def wait():
+        time.sleep(0.3)
+        past_due.append(loop._alarm.is_past)
+
+    monkeypatch.setattr(loop.executor, "wait", wait)
+    loop.wait_until(lambda: bool(past_due))
+    assert past_due == [False]
+
+
+@linux
 def test_closing_ends_the_thread():
     before = set(threading.enumerate())
     with closing(Loop(ClockedExecutor())) as loop:

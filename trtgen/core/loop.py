@@ -21,7 +21,7 @@ from time import perf_counter
 from trtgen.core.scheduler import Scheduler
 from trtgen.core.sequence import Sequence
 from trtgen.core.speculation import Speculation
-from trtgen.core.stalls import Alarm, BeforeCollections, Lateness
+from trtgen.core.stalls import SHORTEST_QUEUE, Alarm, BeforeCollections, Lateness
 from trtgen.core.step import Step
 from trtgen.errors import TrtgenError
 from trtgen.executor.protocol import Executor
@@ -79,6 +79,8 @@ class Loop:
     def wait_until(self, ready: Callable[[], bool]) -> None:
         self._check_process()
         try:
+            if self._alarm and self._alarm.is_past and ready():  # a reader that is catching up
+                self._step_in(0.0)  # would keep the GIL from the alarm's thread
             while not ready():
                 if self._take_turn(ready):
                     self._advance(wait=True)
@@ -123,9 +125,12 @@ class Loop:
         finished = self._exchange(self._lateness.queue_seconds)
         if self._in_flight and not finished and (wait or self.executor.ready()):
             expected = perf_counter() + self._in_flight[0].seconds
+            if self._alarm:  # its thread would only compete with this one for the GIL
+                self._alarm.clear()
             self.executor.wait()
             if self._exchange(0) > 1:
                 self._lateness.note(perf_counter() - expected)
+        self._set_alarm()
 
     def _exchange(self, queue_seconds: float) -> int:
         """Collect the finished steps, and count them. Then queue that much work, if any."""
@@ -160,8 +165,11 @@ class Loop:
             self._queued += step.seconds
             if step.batch.masked:
                 self._send_masks()
-        if self._alarm and len(queue) > before:
-            self._alarm.set(max(0.75 * self._queued, 1.5 * queue[0].seconds))
+
+    def _set_alarm(self) -> None:
+        if self._alarm and self._at_work:
+            first = self._in_flight[0].seconds if self._in_flight else SHORTEST_QUEUE
+            self._alarm.set(max(0.75 * self._queued, 1.5 * first))
 
     def _send_masks(self) -> None:
         """Those of the last step, unless it has to wait for others."""
@@ -176,7 +184,7 @@ class Loop:
     def _step_in(self, late: float) -> None:
         """The queue is running low. An error is left for the next caller to meet."""
         if self._at_work:
-            self._lateness.note(late)
+            self._lateness.note(max(late, SHORTEST_QUEUE) if self._open else 0.0)
             with suppress(Exception):
                 self.poll()
                 if self._alarm and self._alarm.is_past and self._at_work:
@@ -189,6 +197,7 @@ class Loop:
                 if not (self._interrupted or self._closed):
                     self._interrupted = True
                     self._fill_queue(seconds, hurry=True)
+                    self._set_alarm()
                     self._interrupted = False
             self._busy.release()
             if self._closed:

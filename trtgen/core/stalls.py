@@ -15,7 +15,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 SHORTEST_QUEUE, LONGEST_QUEUE = 0.002, 0.25  # in seconds of the device's work
-HALF_LIFE = 0.5  # seconds in which a deepened queue gets half as long again
+HALF_LIFE = 0.25  # seconds in which a deepened queue gets half as long again
 SECONDS_PER_BLOCK = 100e-9  # of a full collection, by Python's allocated blocks, until one is timed
 
 
@@ -53,6 +53,9 @@ class Alarm:
         self._due = perf_counter() + seconds
         self._setting[2], self._setting[3] = divmod(int(seconds * 1e9), 10**9)
         self._libc.timerfd_settime(self._timer, 0, self._setting, None)
+
+    def clear(self) -> None:
+        self.set(3600)
 
     @property
     def is_past(self) -> bool:

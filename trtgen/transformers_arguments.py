@@ -30,12 +30,13 @@ _SEARCH = "trtgen decodes greedily, or samples if it is given a temperature."
 _FILTER = "The filters here are top_k, top_p and min_p."
 _REPEATS = "Use repetition_penalty, presence_penalty or frequency_penalty."
 _BIAS = "logit_bias raises, lowers or bans single tokens."
+_FORM = "json_schema, regex, choices or grammar restricts an answer to a form."
 _NOTHING = "trtgen has nothing like it."
 
 UNSUPPORTED = {
     "max_length": Unsupported("Use max_new_tokens, which does not count the prompt."),
     "max_time": Unsupported("Use stream, and leave the loop when the time is up."),
-    "num_return_sequences": Unsupported("Pass a list that repeats the prompt.", 1),
+    "num_return_sequences": Unsupported("Use n.", 1),
     "num_beams": Unsupported(_SEARCH, 1),
     "penalty_alpha": Unsupported(_SEARCH, 0),
     **dict.fromkeys(("dola_layers", "constraints", "force_words_ids"), Unsupported(_SEARCH)),
@@ -45,7 +46,8 @@ UNSUPPORTED = {
     "no_repeat_ngram_size": Unsupported(_REPEATS, 0),
     "encoder_no_repeat_ngram_size": Unsupported(_REPEATS, 0),
     "encoder_repetition_penalty": Unsupported(_REPEATS, 1),
-    **dict.fromkeys(("bad_words_ids", "sequence_bias"), Unsupported(_BIAS, [])),
+    "bad_words_ids": Unsupported("Use bad_words, which takes the words as text.", []),
+    "sequence_bias": Unsupported(_BIAS, []),
     "forced_bos_token_id": Unsupported("Add that token to a prompt that has only one."),
     "forced_eos_token_id": Unsupported('An answer that is cut off has the finish_reason "length".'),
     "exponential_decay_length_penalty": Unsupported("Give the end token a logit_bias."),
@@ -72,7 +74,8 @@ ELSEWHERE = {
     "generation_config": Unsupported("Pass its fields as options."),
     "streamer": Unsupported("Loop over Generator.stream."),
     "stopping_criteria": Unsupported("Use stop or stop_token_ids, or leave a stream's loop."),
-    **dict.fromkeys(("logits_processor", "prefix_allowed_tokens_fn"), Unsupported(_BIAS)),
+    "logits_processor": Unsupported(f"{_BIAS} {_FORM}"),
+    "prefix_allowed_tokens_fn": Unsupported(_FORM),
     "assistant_model": Unsupported("Give the Generator a draft model as speculate."),
     "past_key_values": Unsupported("Pass the whole prompt: the Generator reuses its KV cache."),
     "tokenizer": Unsupported("Leave it out: the Generator has its own."),

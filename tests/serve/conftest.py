@@ -18,9 +18,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.checkpoints import save, with_tokenizer
+from tests.text.templates import tokenizer_for
 from trtgen import build
 
-KEY = "a key"
+KEY, ORIGIN = "a key", "https://pages.example"
+INFILL = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 STEERED = "-c", "from tests.serve import steered; steered.main()"
 REQUEST = {"model": "model", "prompt": [5], "max_tokens": 590, "extra_body": {"ignore_eos": True}}
 
@@ -155,3 +157,45 @@ def chat_engine(model, tmp_path_factory):
 def server(smollm_engine, device, tmp_path_factory):
     with serving(smollm_engine, device, tmp_path_factory.mktemp("server")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def speller():
+    """A tokenizer with a token for each byte and marker, and a template for tools."""
+    tokenizer = tokenizer_for("Hermes")
+    tokenizer.add_tokens(INFILL, special_tokens=True)
+    return tokenizer
+
+
+@pytest.fixture(scope="session")
+def spelling_server(spelling_model, speller, device, tmp_path_factory):
+    """A tiny model with that tokenizer. The template comes from the command line."""
+    folder = save(spelling_model, tmp_path_factory.mktemp("checkpoint"))
+    speller.save_pretrained(folder)
+    template = (folder / "chat_template.jinja").rename(folder / "tools.jinja")
+    engine = build(folder, tmp_path_factory.mktemp("engine"), dtype="float32", max_batch=3)
+    options = "--chat-template", template, "--allow-origin", f"{ORIGIN}/"
+    with serving(engine, device, tmp_path_factory.mktemp("server"), *options) as server:
+        yield server
+
+
+@pytest.fixture
+def agent(spelling_server):
+    """A client that holds each response to OpenAI's types."""
+    with spelling_server.client() as client:
+        client._strict_response_validation = True
+        yield client
+    assert "Traceback" not in spelling_server.log.read_text()
+
+
+@pytest.fixture
+def saying(speller):
+    """Options with which the model says these tokens, none of which may be in the prompt."""
+
+    def options(*names):
+        ids = speller.convert_tokens_to_ids(list(names))
+        bias = {token: 85 - 15 * place for place, token in enumerate(ids)}
+        # The prompt has the end token, so with the penalty it comes next.
+        return {"logit_bias": bias | {speller.eos_token_id: 100}, "repetition_penalty": 4}
+
+    return options

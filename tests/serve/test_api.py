@@ -1,12 +1,17 @@
 """The real server with a real model, driven by OpenAI's client."""
 
 import json
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import openai
 import pytest
 
 from tests.checkpoints import ABC, HI, HI_NEXT, NUM
-from trtgen.serve.settings import MAX_BODY
+from tests.serve.conftest import ORIGIN
+from tests.text.templates import TOOLS
+from trtgen.serve.settings import MAX_BODY, origins
 
 GREEDY = {"model": "model", "temperature": 0}
 
@@ -26,6 +31,20 @@ def test_chat(client):
     assert (response.usage.prompt_tokens, response.usage.total_tokens) == (31, 41)
     again = [*HI, choice.message.model_dump(), *HI]
     assert client.chat.completions.create(messages=again, max_completion_tokens=1, **GREEDY).choices
+
+
+def test_what_cannot_change_the_answer_is_ignored(client):
+    part = {"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}
+    messages = [{"role": "user", "content": [part], "id": 7, "trace": {"a": [1]}}]
+    others = {"store": True, "best_of": 1, "functions": [], "use_cache": True, "session_id": "a"}
+    others["stream_options"] = {"include_usage": True, "include_obfuscation": True}
+    response = client.chat.completions.create(messages=messages, extra_body=others, **GREEDY)
+    assert (response.choices[0].message.content, response.usage.prompt_tokens) == (HI_NEXT, 31)
+
+
+def test_an_editor_s_eight_stop_strings(client):
+    stop = ["\n\n", "```", "<|endoftext|>", "<fim_prefix>", "/src/", "#- coding", "\nclass", " G"]
+    assert client.completions.create(prompt=ABC, stop=stop, **GREEDY).choices[0].text == " E F"
 
 
 def test_a_stream_has_one_ending_then_usage_then_done(server):
@@ -99,30 +118,45 @@ def test_logit_bias_and_our_own_options(client):
 @pytest.mark.parametrize(
     ("route", "fields", "words"),
     [
-        ("completions", {"echo": True}, "echo is not supported"),
+        ("completions", {"echo": True, "suffix": "x"}, "only one of echo and suffix"),
         ("completions", {"best_of": 2}, "best_of is not supported"),
-        ("completions", {"suffix": "x"}, "suffix is not supported"),
-        ("completions", {"nonesuch": 1}, "nonesuch is not supported"),
-        ("completions", {"n": 129}, "n: .* 128"),
+        ("completions", {"suffix": "x"}, "suffix needs a model that can fill in"),
+        ("completions", {"temprature": 1}, "Did you mean temperature"),
+        ("completions", {"num_beams": 2}, "num_beams is not supported"),
+        ("completions", {"do_sample": False}, "do_sample is not supported"),
+        ("completions", {"guided_regex": "a"}, "guided_regex is not supported"),
+        ("completions", {"prompt_logprobs": 0}, "prompt_logprobs is not supported"),
+        ("completions", {"response_format": {"type": "json_object"}}, "on this route"),
+        ("completions", {"echo": True, "logprobs": 20, "prompt": [5] * 999, "n": 60}, "1048576"),
+        ("completions", {"n": 129}, "n must be at most 128"),
         ("completions", {"n": 65, "prompt": ["a", "b"]}, "at most 128"),
-        ("completions", {"prompt": " a" * 1025}, "1025 tokens.*1024"),
+        (
+            "completions",
+            {"prompt": " a" * 1025},
+            "longer than the model.*s context length.*1025 tokens.*1024",
+        ),
         ("completions", {"prompt": [10**6]}, "token id"),
-        ("completions", {"prompt": None}, "prompt"),
+        ("completions", {"prompt": None}, "prompt must be a string or a list"),
         ("completions", {"temperature": 2.5}, "temperature"),
         ("completions", {"top_p": 2, "stream": True}, "top_p"),
-        ("completions", {"min_new_tokens": -1}, "min_new_tokens: .* 0"),
+        ("completions", {"min_new_tokens": -1}, "min_new_tokens must be at least 0"),
         ("completions", {"cache_salt": 5}, "cache_salt"),
         ("completions", {"max_new_tokens": 5}, "max_new_tokens is not supported"),
-        ("completions", {"max_tokens": "5"}, "max_tokens"),
-        ("completions", {"stop": ["a"] * 65}, "stop: .* at most 64"),
-        ("completions", {"stream_options": {"include_usage": True}}, "needs stream"),
-        ("chat/completions", {"tools": [{"type": "function"}]}, "tools is not supported"),
-        ("chat/completions", {"response_format": {"type": "json_object"}}, "not supported"),
-        ("chat/completions", {"reasoning_effort": "low"}, "not supported"),
+        ("completions", {"max_tokens": "5"}, "max_tokens must be a whole number"),
+        ("completions", {"stop": ["a"] * 65}, "stop may have at most 64 items"),
+        ("completions", {"logit_bias": {"5": 101}}, "logit_bias.5 must be at most 100"),
+        ("chat/completions", {"tools": [{"type": "function"}]}, "tools.0.function is required"),
+        ("chat/completions", {"tools": [{"type": "custom"}]}, "tools.0.type is not supported"),
+        ("chat/completions", {"tools": TOOLS}, "trtgen cannot read a call|leave out the tools"),
+        ("chat/completions", {"functions": [{"name": "f"}]}, "functions is not supported"),
+        ("chat/completions", {"web_search_options": {}}, "web_search_options is not supported"),
+        ("chat/completions", {"response_format": {"type": "json_schema"}}, "needs a schema"),
+        ("chat/completions", {"reasoning_effort": "some"}, "reasoning_effort must be one of"),
         ("chat/completions", {"top_logprobs": 1}, "needs logprobs"),
-        ("chat/completions", {"messages": [HI[0] | {"name": "a"}]}, "0.name is not supported"),
-        ("chat/completions", {"messages": []}, "messages"),
-        ("chat/completions", {"messages": [{"role": "tool", "content": ""}]}, "messages.0.role"),
+        ("chat/completions", {"messages": [HI[0] | {"audio": {}}]}, "0.audio is not supported"),
+        ("chat/completions", {"messages": []}, "messages must not be empty"),
+        ("chat/completions", {"messages": [{"role": "user"}]}, "needs a content"),
+        ("chat/completions", {"messages": [{"role": "function"}]}, "messages.0.role"),
         (
             "chat/completions",
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
@@ -153,16 +187,31 @@ def test_bodies_and_routes_that_are_wrong(server):
 
 def test_models(client):
     assert list(client.models.list()) == [client.models.retrieve("model")]
+    assert client.models.retrieve("model").max_model_len == 1024
     with pytest.raises(openai.NotFoundError, match="only 'model'") as raised:
         client.completions.create(model="other", prompt=ABC)
     assert raised.value.code == "model_not_found"
 
 
+def test_only_named_origins_may_call_it(server, spelling_server):
+    def allowed(server, origin):
+        asks = {"Access-Control-Request-Method": "POST", "Origin": origin}
+        asks["Access-Control-Request-Headers"] = "authorization,content-type"
+        with closing(HTTPConnection(urlsplit(server.url).netloc)) as connection:
+            connection.request("OPTIONS", "/v1/chat/completions", headers=asks)
+            return connection.getresponse().getheader("Access-Control-Allow-Origin")
+
+    assert allowed(spelling_server, ORIGIN) == ORIGIN
+    assert allowed(spelling_server, "https://other.example") is allowed(server, ORIGIN) is None
+    with pytest.raises(ValueError, match="An origin is"):
+        origins(["pages.example"])
+
+
 def test_all_but_health_needs_the_key(server):
     with server.client("wrong") as client, pytest.raises(openai.AuthenticationError):
         client.completions.create(prompt=ABC, **GREEDY)
-    paths = "/v1/models", "/metrics", "/health"
-    assert [server.fetch(path, Authorization="é")[0] for path in paths] == [401, 401, 200]
+    paths = "/v1/models", "/metrics", "/tokenizer_info", "/health"
+    assert [server.fetch(path, Authorization="é")[0] for path in paths] == [401, 401, 401, 200]
 
 
 def test_metrics_count_and_the_log_holds_no_prompt(server, client):

@@ -1,4 +1,4 @@
-"""Grammars and prompt scores on their way to the loop's process and back."""
+"""Grammars on their way to the loop's process, and their results."""
 
 import asyncio
 
@@ -11,11 +11,10 @@ from trtgen.serve import loop_process
 from trtgen.serve.channel import Child
 from trtgen.serve.remote_loop import RemoteLoop
 
-PROMPT = "A text that takes more than one step to score. " * 3
+PROMPT = "A text."
 MIXES = [
-    {"regex": "[a-z]{7}", "prompt_logprobs": 0},
+    {"regex": "[a-z]{7}"},
     {"bad_words": ["a", "b"], "max_new_tokens": 5},
-    {"prompt_logprobs": 2, "max_new_tokens": 0},
     {"max_new_tokens": 5},
 ]
 
@@ -47,6 +46,3 @@ def test_the_results_are_those_of_a_generator(spelling_engine, device):
         for mix, ours in zip(MIXES, asyncio.run(asyncio.wait_for(remotely(), 300)), strict=True):
             expected = generator.generate(PROMPT, **mix)
             assert (ours.text, ours.finish_reason) == (expected.text, expected.finish_reason)
-            assert ours.prompt_logprobs == pytest.approx(expected.prompt_logprobs, abs=1e-3)
-            sizes = [[*map(len, (r.prompt_top_logprobs or [])[1:])] for r in (ours, expected)]
-            assert sizes[0] == sizes[1]

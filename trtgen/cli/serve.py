@@ -30,15 +30,19 @@ def serve(
         serving.CacheScope,
         Option(help="Who shares cached prefixes: one client, all with the same key, or all."),
     ] = "client",
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(help="Let web pages of this origin, or * for any, call it. May be repeated."),
+    ] = None,
     *,
     settings: LoadSettings,
 ) -> None:
-    """Serve OpenAI's API for completions and chat."""
+    """Serve OpenAI's API for completions, chat and responses."""
     try:
         from trtgen.serve import server, service
     except ImportError as error:
         raise TrtgenError(f"{error}. Run: pip install 'trtgen[serve]'") from error
-    key = serving.api_key(api_key)
+    key, origins = serving.api_key(api_key), serving.origins(allow_origin)
     arguments = {"engine": engine, "gap_budget": gap_budget, "reuse_cache": reuse_cache, **settings}
     with server.reserve(host, port) as listener:
-        server.run(service.Service(arguments, name, max_queue, cache_scope), listener, key)
+        server.run(service.Service(arguments, name, max_queue, cache_scope), listener, key, origins)

@@ -20,6 +20,7 @@ class OutputQueue:
         self.sequence, self._samples = sequence, sequence.samples
         self.finish_reason: FinishReason | None = "length" if sequence.finished else None
         self.error: TrtgenError | None = None  # which ended it instead
+        self.reasoning_tokens = 0  # up to the last that gave reasoning
         self._started = started
         self._only_scores = not sequence.limit
         # A chat's answer may be tidied, which could break a grammar or put a bad word together.
@@ -98,6 +99,8 @@ class OutputQueue:
     def _parse(self, parser: AnswerParser, token: int | None, text: str) -> Parts:
         parts = parser.push(token, text, self.finish_reason is not None)
         self._thoughts.append(parts.reasoning)
+        if parts.reasoning:
+            self.reasoning_tokens = len(self._thoughts)
         for delta in parts.calls:
             if delta.id:
                 self._deltas.append([])

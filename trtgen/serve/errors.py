@@ -1,5 +1,6 @@
 """Errors as OpenAI's API gives them."""
 
+import re
 from typing import Any, Self
 
 from pydantic import ValidationError
@@ -9,6 +10,31 @@ from trtgen.errors import PromptTooLong, TrtgenError
 from trtgen.reporting import log
 
 KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+TOO_LONG = "The prompt is longer than the model's context length."  # LiteLLM looks for these words
+
+# For pydantic's kinds of error: what a value must be, and what else can be wrong with it.
+TYPES = {
+    "string_type": "a string",
+    "bool_type": "true or false",
+    **dict.fromkeys(("int_type", "int_parsing", "int_parsing_size"), "a whole number"),
+    **dict.fromkeys(("float_type", "finite_number"), "a number"),
+    **dict.fromkeys(("list_type", "sequence_str"), "a list"),
+    **dict.fromkeys(("dict_type", "model_type"), "an object"),
+}
+PROBLEMS = {
+    "missing": "is required",
+    "none_required": "is not supported",
+    "literal_error": "is not supported with this value. It must be {expected}",
+    "json_invalid": "is not JSON: {error}",
+    "greater_than_equal": "must be at least {ge}",
+    "less_than_equal": "must be at most {le}",
+    "less_than": "must be below {lt}",
+    "too_long": "may have at most {max_length} items",
+    "string_too_long": "may have at most {max_length} characters",
+    **dict.fromkeys(("too_short", "string_too_short"), "must not be empty"),
+}
+CODES = {"none_required": "unsupported_parameter", "literal_error": "unsupported_value"}
+STEP = re.compile(r"(?!(str|int)$)\w+")  # of an error's path, which also names the types tried
 
 
 class ApiError(TrtgenError):
@@ -26,7 +52,7 @@ class ApiError(TrtgenError):
         if isinstance(error, cls):
             return error
         if isinstance(error, PromptTooLong):
-            return cls(400, str(error), code="context_length_exceeded")
+            return cls(400, f"{TOO_LONG} {error}", code="context_length_exceeded")
         if isinstance(error, TrtgenError):
             return cls(400 if isinstance(error, ValueError) else 500, str(error))
         log.error("A request failed.", exc_info=error)
@@ -51,18 +77,15 @@ def check_model(name: str, served: str) -> None:
 
 def invalid_body(invalid: ValidationError) -> ApiError:
     """Of the ways in which pydantic tried to read a field, the one that got furthest says most."""
-    errors = invalid.errors(include_input=False)
-    error = max(errors, key=lambda e: (len(e["loc"]), not e["type"].endswith("_type")))
-    field, inner = error["loc"][:1], error["loc"][1:]  # the inner parts also name those ways
-    path = *field, *(part for part in inner if part != "str" and "[" not in str(part))
-    param, problem = (
-        ".".join(map(str, path))[:80] or None,
-        error["msg"].removeprefix("Value error, "),
-    )
-    if error["type"] == "none_required":
-        return ApiError(400, f"{param} is not supported.", param, "unsupported_parameter")
-    if error["type"] == "literal_error" or error.get("ctx", {}).get("max_length") == 0:
-        return ApiError(
-            400, f"This {param} is not supported. {problem}.", param, "unsupported_value"
-        )
-    return ApiError(400, f"{param}: {problem}." if param else f"{problem}.", param)
+    errors = [
+        (".".join(filter(STEP.fullmatch, map(str, error["loc"]))), error)
+        for error in invalid.errors(include_input=False, include_url=False)
+    ]
+    path, error = max(errors, key=lambda e: (e[0].count("."), e[1]["type"] not in TYPES))
+    kind, param = error["type"], path[:80] or None
+    if kind in TYPES:
+        types = (TYPES[e["type"]] for at, e in errors if at == path and e["type"] in TYPES)
+        problem = "must be " + " or ".join(dict.fromkeys(types))
+    else:
+        problem = PROBLEMS.get(kind, "cannot have this value").format(**error.get("ctx", {}))
+    return ApiError(400, f"{param or 'The body'} {problem}.", param, CODES.get(kind))

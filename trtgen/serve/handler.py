@@ -1,9 +1,10 @@
-"""One completion request, from its body to its one ending."""
+"""One request, from its body to its one ending."""
 
 import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import aclosing
+from functools import partial
 
 from fastapi import Request, Response
 from msgspec.json import encode
@@ -11,35 +12,39 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from trtgen.core.output_queue import OutputQueue
-from trtgen.outputs import Chunk
 from trtgen.serve import settings
+from trtgen.serve.echo import Echo, EchoQueue
 from trtgen.serve.errors import ApiError
 from trtgen.serve.intake import Accepted, Job
 from trtgen.serve.outbox import Holding, Outbox
 from trtgen.serve.requests import RequestBody
-from trtgen.serve.responses import Json, ResponseBody, event, usage
+from trtgen.serve.responses import NO_ROOM, Pieces, ResponseBody, Usage
 from trtgen.serve.service import Service
 from trtgen.serve.sharing import client_of
+from trtgen.serve.tokens import TokenRequest
 
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-NO_ROOM = Chunk("", 0, 0.0, "length")  # stands for the tokens of a choice that can have none
 
 
 class RequestHandler(Response):
     """The status is sent with the first token, so that an error before that has its own."""
 
     def __init__(
-        self, service: Service, request: type[RequestBody], response: type[ResponseBody]
+        self,
+        service: Service,
+        request: type[RequestBody | TokenRequest],
+        response: type[ResponseBody] | None = None,
     ) -> None:
         super().__init__()
         self._service, self._metrics = service, service.metrics
         self._request_type, self._response_type = request, response
         self._arrived, self._new_tokens, self._ending = time.perf_counter(), 0, "cancelled"
         self._queues: list[OutputQueue] = []  # by choice
+        self._response: ResponseBody | None = None
         self._holding = Holding(service)
         self._outbox = Outbox(self._holding)
 
@@ -62,7 +67,10 @@ class RequestHandler(Response):
             request = await self._service.accept(Job(self._request_type, body, client))
             del body
             self._holding.release()
-            await self._respond(request)
+            if isinstance(request, bytes):
+                self._send_ready(request)
+            else:
+                await self._respond(request)
             self._ending = "finished"
         except ClientDisconnect:
             pass
@@ -94,7 +102,8 @@ class RequestHandler(Response):
     async def _respond(self, request: Accepted) -> None:
         service, choices = self._service, len(request.inputs)
         service.check_room(choices)
-        response = self._response_type(service.name, request, service.spellings)
+        assert self._response_type
+        response = self._response = self._response_type(service.name, request, service.spellings)
         self._metrics.tokens.labels("prompt").inc(_prompt_tokens(request))
         service.open_choices += choices
         try:
@@ -104,15 +113,15 @@ class RequestHandler(Response):
 
         if request.streamed:
             empty = (index for index, each in enumerate(request.inputs) if not each.limit)
-            self._stream([response.event(index, NO_ROOM) for index in empty])
+            if not request.echoes:
+                self._stream([response.event(index, NO_ROOM) for index in empty])
             self._stream([response.last_events(self._usage(request))])
             return
-        before, after = response.around_choices(self._usage(request))
-        pieces: list[bytes | bytearray] = [before]
-        for index, queue in enumerate(self._queues):
-            pieces += response.whole_choice(index, queue.text, queue.finish_reason)
+        pieces: Pieces = []
+        for more in response.whole(self._queues, self._usage(request)):
+            pieces += more
             await asyncio.sleep(0)
-        self._send_whole(200, [*pieces, after])
+        self._send_whole(200, pieces)
 
     async def _generate(self, request: Accepted, response: ResponseBody) -> None:
         metrics, holding = self._metrics, self._holding
@@ -120,13 +129,16 @@ class RequestHandler(Response):
         async with aclosing(self._service.loop.read(self._open_queues(request))) as reading:
             async for arrivals in reading:
                 now = time.perf_counter()
-                for index, _ in arrivals:
+                new = arrivals
+                if request.echoes:
+                    new = [each for each in arrivals if not isinstance(each[1], Echo)]
+                for index, _ in new:
                     if latest[index]:
                         metrics.gaps.observe(now - latest[index])
                     else:
                         metrics.first_tokens.observe(now - self._arrived)
                     latest[index] = now
-                self._new_tokens += len(arrivals)
+                self._new_tokens += len(new)
                 if request.streamed:
                     self._stream([response.event(index, chunk) for index, chunk in arrivals])
                 else:
@@ -135,9 +147,10 @@ class RequestHandler(Response):
 
     def _open_queues(self, request: Accepted) -> Iterator[list[OutputQueue]]:
         """For one prompt at a time, as each choice copies it."""
-        for first in range(0, len(request.inputs), request.n):
+        for number, first in enumerate(range(0, len(request.inputs), request.n)):
+            kind = partial(EchoQueue, request.echoes[number]) if request.echoes else OutputQueue
             self._queues += (
-                OutputQueue(each.sequence(), self._service.tokenizer, self._arrived)
+                kind(each.sequence(), self._service.tokenizer, self._arrived)
                 for each in request.inputs[first : first + request.n]
             )
             yield self._queues[first:]
@@ -146,7 +159,7 @@ class RequestHandler(Response):
         self._outbox.headers = EVENT_HEADERS
         self._outbox.put(b"".join(events))
 
-    def _send_whole(self, status: int, pieces: list[bytes | bytearray]) -> None:
+    def _send_whole(self, status: int, pieces: Pieces) -> None:
         length = b"%d" % sum(map(len, pieces))
         self._outbox.headers = [(b"content-type", b"application/json"), (b"content-length", length)]
         self._outbox.status = status
@@ -154,16 +167,22 @@ class RequestHandler(Response):
         for piece in pieces:
             self._outbox.put(piece)
 
+    def _send_ready(self, response: bytes) -> None:
+        self._holding.add(len(response))
+        self._holding.check()
+        self._send_whole(200, [response])
+
     def _refuse(self, error: ApiError) -> None:
         self._ending = "failed" if error.status >= 500 else "refused"
-        if self._outbox.headers:
-            self._stream([event(error.body())])
+        if self._response and self._outbox.headers:
+            self._stream([self._response.failure(error)])
         else:
             self._send_whole(error.status, [encode(error.body())])
 
-    def _usage(self, request: Accepted) -> Json:
+    def _usage(self, request: Accepted) -> Usage:
         cached = sum(queue.sequence.cached_tokens for queue in self._queues[:: request.n])
-        return usage(_prompt_tokens(request), cached, self._new_tokens)
+        reasoning = sum(queue.reasoning_tokens for queue in self._queues)
+        return Usage(_prompt_tokens(request), cached, self._new_tokens, reasoning)
 
     def _count(self) -> None:
         self._metrics.requests.labels(self._ending).inc()

@@ -8,16 +8,20 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec import Raw
+
 from trtgen.core.inputs import Input, InputProcessor
 from trtgen.errors import TrtgenError
 from trtgen.serve.channel import Parent
+from trtgen.serve.echo import EchoedPrompt
 from trtgen.serve.errors import ApiError, check_model
-from trtgen.serve.requests import MAX_PROMPT_TOKENS, RequestBody
+from trtgen.serve.requests import MAX_PROMPT_TOKENS, MAX_SCORES, RequestBody
 from trtgen.serve.sharing import cache_salt
+from trtgen.serve.tokens import TokenRequest
 
 
 class Job(NamedTuple):
-    kind: type[RequestBody]
+    kind: type[RequestBody | TokenRequest]
     body: bytes
     client: list[str]
 
@@ -29,6 +33,8 @@ class Accepted(NamedTuple):
     n: int
     streamed: bool
     with_usage: bool
+    echoes: list[EchoedPrompt]  # one for each prompt, or none
+    repeated: dict[str, Raw]
 
 
 def main(*channel: str) -> None:
@@ -39,6 +45,8 @@ def main(*channel: str) -> None:
     processor = InputProcessor(model)
     with suppress(TrtgenError):  # the first use takes seconds, and no client should wait for that
         processor.tokenizer.encode([{}])
+    with suppress(TrtgenError):
+        processor.grammars.prepare()
     gc.freeze()
     parent.send(pickle.dumps(None))
 
@@ -53,20 +61,30 @@ def main(*channel: str) -> None:
         faulthandler.cancel_dump_traceback_later()
 
 
-def _accept(job: Job, processor: InputProcessor, name: str) -> Accepted:
+def _accept(job: Job, processor: InputProcessor, name: str) -> Accepted | bytes:
+    """A request that needs no model gets its whole response here."""
     request = job.kind.parse(job.body)
-    check_model(request.model, name)
-    options, n, streamed = (
-        request.options(processor.model.max_context),
-        request.n or 1,
-        request.stream,
-    )
-    labels = request.prompt_cache_key, request.user
+    if request.model is not None:
+        check_model(request.model, name)
+    if isinstance(request, TokenRequest):
+        return request.respond(processor)
+
+    options, n = request.options(processor.model.max_context), request.n or 1
+    labels, streamed = (request.prompt_cache_key, request.user), bool(request.stream)
     options["cache_salt"] = cache_salt(job.client, request.cache_salt, *labels)
     inputs = []
     for prompt in request.prompts:
-        inputs += processor.process({"prompt": prompt}, {**options, "n": n}, bool(streamed))
-    if sum(len(each.prompt) for each in inputs) > MAX_PROMPT_TOKENS:
+        inputs += processor.process({"prompt": prompt}, options, streamed)
+    _check_size(sum(len(each.prompt) for each in inputs), options.get("prompt_logprobs"))
+    pairs = zip(request.prompts, inputs[::n], strict=True) if request.echoes else ()
+    echoes = [EchoedPrompt.of(given, each.prompt, processor.tokenizer) for given, each in pairs]
+    with_usage = bool(request.stream_options and request.stream_options.include_usage)
+    return Accepted(inputs, n, streamed, with_usage, echoes, request.repeated())
+
+
+def _check_size(tokens: int, best: int | None) -> None:
+    if tokens > MAX_PROMPT_TOKENS:
         raise ApiError(400, f"The prompts' tokens times n may be at most {MAX_PROMPT_TOKENS}.", "n")
-    with_usage = request.stream_options and request.stream_options.include_usage
-    return Accepted(inputs, n, bool(streamed), bool(with_usage))
+    if best is not None and tokens * (1 + best) > MAX_SCORES:
+        message = f"echo gives at most {MAX_SCORES} log-probabilities. Send fewer prompts at once."
+        raise ApiError(400, message, "echo")

@@ -18,16 +18,17 @@ class Replica:
         name: str | None = None,
         max_queue: int = settings.MAX_QUEUE,
         cache_scope: settings.CacheScope = "client",
+        allow_origin: str | list[str] | None = None,
         **arguments: Any,
     ) -> None:
-        self._key = settings.api_key()
+        self._key, self._origins = settings.api_key(), settings.origins(allow_origin)
         if not self._key:
             log.warning(settings.NO_KEY)
         self._service = Service({"device": "cuda"} | arguments, name, max_queue, cache_scope)
         await self._service.start()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._service, self._key)
+        return create_app(self._service, self._key, self._origins)
 
     async def check_health(self) -> None:
         """Ray replaces a replica whose loop has failed."""
@@ -35,7 +36,7 @@ class Replica:
 
 
 def application(arguments: dict[str, Any]) -> Any:
-    """`arguments` are those of Generator, and `name`, `max_queue` and `cache_scope`."""
+    """`arguments` are those of Generator, and the others of `Replica`."""
     gpus = 0 if arguments.get("device") == "cpu" else 1
     batch = arguments.get("max_batch") or DEFAULT_BATCH
     places = batch + arguments.get("max_queue", settings.MAX_QUEUE)

@@ -54,7 +54,9 @@ class RemoteLoop:
         self._child.send(pickle.dumps({n: Input.of(sequence) for n, sequence in numbered.items()}))
 
     def cancel(self, sequence: Sequence) -> None:
-        del self._open[number := self._numbers.pop(sequence)]
+        if (number := self._numbers.pop(sequence, None)) is None:  # it was only echoed
+            return
+        del self._open[number]
         if not sequence.finished:
             self._child.send(pickle.dumps({number: None}))
 
@@ -75,7 +77,7 @@ class RemoteLoop:
         try:
             for group in groups:
                 active |= {i: q for q, i in zip(group, indices, strict=False) if not q.finished}
-                self.submit(*(queue.sequence for queue in group if not queue.finished))
+                self.submit(*(queue.sequence for queue in group if not queue.sequence.finished))
                 await asyncio.sleep(0)
             while active:
                 if not any(map(OutputQueue.ready, active.values())):
@@ -83,10 +85,7 @@ class RemoteLoop:
                 arrivals: Arrivals = []
                 for index, queue in list(active.items()):
                     while queue.ready():
-                        if queue.sequence.samples:
-                            arrivals.append((index, queue.take()))
-                        else:  # it wanted only its prompt's scores
-                            queue.catch_up()
+                        arrivals.append((index, queue.take()))
                         if queue.finish_reason:
                             self.cancel(active.pop(index).sequence)
                         if len(arrivals) == BURST:

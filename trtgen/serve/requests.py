@@ -1,16 +1,19 @@
-"""The bodies of the two requests. A field that is not listed here must be null."""
+"""The bodies of the requests for completions and chat."""
 
 from abc import abstractmethod
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
+from msgspec import Raw
+from pydantic import Field, create_model, model_validator
 
 from trtgen.sampling_params import MAX_LOGPROBS, OPTIONS, GivenParams
-from trtgen.serve.errors import invalid_body
+from trtgen.serve.chat_fields import Conversation, ResponseFormat, schema_of
+from trtgen.serve.errors import ApiError
+from trtgen.serve.fields import CheckedBody, Fields, Items, Json
 from trtgen.text.tokenizer import Prompt
 
-MAX_CHOICES, MAX_MESSAGES, MAX_PROMPT_TOKENS = 128, 4096, 2**21
+MAX_CHOICES, MAX_PROMPT_TOKENS, MAX_SCORES = 128, 2**21, 2**20
 MAX_STOPS, MAX_STOP_LENGTH, MAX_LISTED_TOKENS = 64, 256, 1024
 
 Count = Annotated[int, Field(ge=0)]
@@ -18,27 +21,19 @@ Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-Nothing = Annotated[list[Any], Field(max_length=0)] | None
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 
-class Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
-    __pydantic_extra__: dict[str, None]
-
-
-class StreamOptions(Strict):
+class StreamOptions(Fields):
     include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
 
 
-# Every option is a field under its own name, but `max_new_tokens` is OpenAI's `max_tokens`.
+# Every option is a field under its own name, but for those that are `max_tokens` and `echo` here.
 OPTION_FIELDS: dict[str, Any] = {
     name: (GivenParams.__annotations__[name], Field(None, ge=option.low, le=option.high))
     for name, option in OPTIONS.items()
-    if name != "max_new_tokens"
+    if name not in ("max_new_tokens", "prompt_logprobs")
 }
-Options = create_model("Options", __base__=Strict, **OPTION_FIELDS)
+Options = create_model("Options", __base__=CheckedBody, **OPTION_FIELDS)
 
 
 class RequestBody(Options):  # type: ignore[misc, valid-type]
@@ -57,41 +52,40 @@ class RequestBody(Options):  # type: ignore[misc, valid-type]
     logit_bias: Annotated[dict[int, Bias], Field(max_length=MAX_LISTED_TOKENS)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
-    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_LISTED_TOKENS)] | None = None
-    prompt_logprobs: None = None  # responses have no place for them
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            return cast(Self, cls.model_validate_json(body))
-        except ValidationError as invalid:
-            raise invalid_body(invalid) from None
+    stop_token_ids: Annotated[Items[int], Field(max_length=MAX_LISTED_TOKENS)] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.stream_options and not self.stream:
-            raise ValueError("stream_options needs stream to be true")
         if len(self.prompts) * (self.n or 1) > MAX_CHOICES:
-            raise ValueError(f"The prompts times n may be at most {MAX_CHOICES}")
+            raise ApiError(400, f"The prompts times n may be at most {MAX_CHOICES}.", "n")
         return self
 
     @cached_property
     @abstractmethod
     def prompts(self) -> list[Prompt]: ...
 
-    def options(self, max_context: int) -> GivenParams:
-        given = {name: getattr(self, name) for name in OPTION_FIELDS}
-        given["temperature"] = 1 if self.temperature is None else self.temperature
-        return cast(GivenParams, given)
+    @property
+    def echoes(self) -> bool:
+        return False
+
+    def options(self, max_context: int) -> Json:
+        """Those of a Generator."""
+        given = {name: getattr(self, name) for name in (*OPTION_FIELDS, "n")}
+        return given | {
+            "temperature": 1 if self.temperature is None else self.temperature,
+            "max_new_tokens": first_given(self.max_tokens, max_context),
+        }
+
+    def repeated(self) -> dict[str, Raw]:
+        """The fields that the response gives back, as JSON."""
+        return {}
 
 
 class CompletionRequest(RequestBody):
-    prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
+    prompt: str | Items[int] | Items[str | Items[int]]
     logprobs: Logprobs | None = None
-    # Only the values that change nothing.
-    best_of: Literal[1] | None = None
-    echo: Literal[False] | None = None
-    suffix: Literal[""] | None = None
+    echo: bool | None = None
+    suffix: str | None = None
 
     @cached_property
     def prompts(self) -> list[Prompt]:
@@ -100,62 +94,40 @@ class CompletionRequest(RequestBody):
         )
         return list(self.prompt) if several else [self.prompt]
 
-    def options(self, max_context: int) -> GivenParams:
-        limit = 16 if self.max_tokens is None else self.max_tokens
-        return super().options(max_context) | {"max_new_tokens": limit}
+    @property
+    def echoes(self) -> bool:
+        return bool(self.echo)
+
+    def options(self, max_context: int) -> Json:
+        if self.echo and self.suffix:
+            raise ApiError(400, "Send only one of echo and suffix.", "echo")
+        return super().options(max_context) | {
+            "max_new_tokens": first_given(self.max_tokens, 16),
+            "suffix": self.suffix,
+            "prompt_logprobs": self.logprobs if self.echo else None,
+        }
 
 
-class TextPart(Strict):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
-    # Clients send a message back as they got it.
-    tool_calls: Nothing = None
-    annotations: Nothing = None
-
-    def for_template(self) -> dict[str, str]:
-        parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": "\n".join(parts)}
-
-
-class TextFormat(Strict):
-    type: Literal["text"]
-
-
-class ChatRequest(RequestBody):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+class ChatRequest(RequestBody, Conversation):
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Logprobs | None = None
-    # Only the values that change nothing.
-    tools: Nothing = None
-    tool_choice: Literal["none", "auto"] | None = None
-    parallel_tool_calls: bool | None = None
-    response_format: TextFormat | None = None
-    modalities: tuple[Literal["text"]] | None = None
-    store: Literal[False] | None = None
-    metadata: dict[str, str] | None = None
-    service_tier: str | None = None
-    safety_identifier: str | None = None
-
-    @model_validator(mode="after")
-    def _check_logprobs(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            raise ValueError("top_logprobs needs logprobs to be true")
-        return self
+    response_format: ResponseFormat | None = None
 
     @cached_property
     def prompts(self) -> list[Prompt]:
-        return [[message.for_template() for message in self.messages]]
+        return [self.for_template()]
 
-    def options(self, max_context: int) -> GivenParams:
-        limits = self.max_completion_tokens, self.max_tokens, max_context
-        return super().options(max_context) | {
-            "max_new_tokens": next(limit for limit in limits if limit is not None),
+    def options(self, max_context: int) -> Json:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        options = super().options(max_context) | self.chat_options()
+        return options | {
+            "max_new_tokens": first_given(self.max_completion_tokens, options["max_new_tokens"]),
             "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
+            "json_schema": schema_of(self.response_format, "response_format", self.json_schema),
         }
+
+
+def first_given(limit: int | None, default: int) -> int:
+    return default if limit is None else limit

@@ -1,4 +1,4 @@
-"""Responses in the two formats of OpenAI's API.
+"""Responses to completions and chat, and what the handler needs of any response.
 
 Each token is encoded as it arrives, streamed or not, so that no response takes long at its end.
 """
@@ -7,18 +7,23 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Raw
 from msgspec.json import encode
 
-from trtgen.outputs import Chunk, FinishReason
+from trtgen.core.output_queue import OutputQueue
+from trtgen.outputs import Chunk, FinishReason, ToolCallDelta, assistant_message
+from trtgen.serve.echo import Echo
+from trtgen.serve.errors import ApiError
+from trtgen.serve.fields import Json
 from trtgen.serve.intake import Accepted
 from trtgen.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
+Pieces = list[bytes | bytearray]
 
 SLOT = Raw(b"\0")  # where a JSON text is cut open, as it cannot hold this byte
+NO_ROOM = Chunk("", 0, 0.0, "length")  # stands for the tokens of a choice that can have none
 
 
 class Spellings(dict[int, tuple[str, Raw]]):
@@ -33,14 +38,48 @@ class Spellings(dict[int, tuple[str, Raw]]):
         return self[token]
 
 
+class Usage(NamedTuple):
+    """Counts of tokens."""
+
+    prompt: int
+    cached: int
+    completion: int
+    reasoning: int
+
+
 class ResponseBody(ABC):
+    """A stream takes `event` and then `last_events`. Any other takes `keep` and then `whole`."""
+
+    def __init__(self, model: str, request: Accepted, spellings: Spellings) -> None:
+        self._model, self._request, self._spellings = model, request, spellings
+
+    @abstractmethod
+    def event(self, index: int, chunk: Chunk) -> bytes: ...
+
+    @abstractmethod
+    def last_events(self, usage: Usage) -> bytes: ...
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> bytes:
+        """What ends a stream in place of `last_events`."""
+
+    @abstractmethod
+    def keep(self, index: int, chunk: Chunk) -> int:
+        """Returns the bytes that this takes."""
+
+    @abstractmethod
+    def whole(self, queues: list[OutputQueue], usage: Usage) -> Iterator[Pieces]:
+        """Other tasks have a turn after each item."""
+
+
+class ChoicesResponse(ResponseBody):
     prefix: str
     objects: tuple[str, str]  # of a whole response, and of an event
     lists: ClassVar[tuple[str, ...]]  # in `logprobs`, each with an item for every token
     beside_lists: ClassVar[Json] = {}
 
     def __init__(self, model: str, request: Accepted, spellings: Spellings) -> None:
-        self._request, self._spellings = request, spellings
+        super().__init__(model, request, spellings)
         self._head: Json = {
             "id": f"{self.prefix}-{uuid.uuid4().hex}",
             "object": self.objects[request.streamed],
@@ -54,75 +93,97 @@ class ResponseBody(ABC):
         self._kept = [[bytearray() for _ in self.lists] for _ in request.inputs]
 
     def event(self, index: int, chunk: Chunk) -> bytes:
-        lists = None if chunk.logprob is None else [[item] for item in self._items(index, chunk)]
-        choice = self._choice(index, chunk.text, chunk.finish_reason, lists)
+        scored = self._scored and chunk is not NO_ROOM
+        lists = [[item] for item in self._items(index, chunk)] if scored else None
+        choice = self._choice(index, self._delta(index, chunk), chunk.finish_reason, lists)
         return self._before + encode(choice) + self._after
 
-    def last_events(self, usage: Json) -> bytes:
-        counts = event(self._head | {"choices": [], "usage": usage})
+    def last_events(self, usage: Usage) -> bytes:
+        counts = event(self._head | {"choices": [], "usage": _counts(usage)})
         return counts * self._request.with_usage + b"data: [DONE]\n\n"
 
+    def failure(self, error: ApiError) -> bytes:
+        return event(error.body())
+
     def keep(self, index: int, chunk: Chunk) -> int:
-        """For a response that is not streamed. Returns the bytes that this takes."""
-        size = len(chunk.text)
-        if chunk.logprob is not None:
+        size = size_of(chunk)
+        if self._scored:
             for kept, item in zip(self._kept[index], self._items(index, chunk), strict=True):
                 kept += (encoded := b"," * bool(kept) + encode(item))
                 size += len(encoded)
         return size
 
-    def whole_choice(
-        self, index: int, text: str, ending: FinishReason | None
-    ) -> Iterator[bytes | bytearray]:
+    def whole(self, queues: list[OutputQueue], usage: Usage) -> Iterator[Pieces]:
+        frame = self._head | {"choices": [SLOT], "usage": _counts(usage)}
+        before, after = encode(frame).split(bytes(SLOT))
         lists = [[SLOT]] * len(self.lists) if self._scored else None
-        first, *others = encode(self._choice(index, text, ending, lists)).split(bytes(SLOT))
-        yield b"," * bool(index) + first
-        for pair in zip(self._kept[index], others, strict=False):
-            yield from pair
-
-    def around_choices(self, usage: Json) -> list[bytes]:
-        return encode(self._head | {"choices": [SLOT], "usage": usage}).split(bytes(SLOT))
+        for index, queue in enumerate(queues):
+            choice = self._choice(index, self._content(index, queue), queue.finish_reason, lists)
+            first, *others = encode(choice).split(bytes(SLOT))
+            pieces: Pieces = [b"," if index else before, first]
+            for pair in zip(self._kept[index], others, strict=False):
+                pieces += pair
+            yield pieces
+        yield [after]
 
     def _choice(
-        self, index: int, text: str, ending: FinishReason | None, lists: list[Any] | None
+        self, index: int, content: Json, ending: FinishReason | None, lists: list[Any] | None
     ) -> Json:
         logprobs = lists and dict(zip(self.lists, lists, strict=True)) | self.beside_lists
-        content = self._content(index, text)
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": ending}
 
     @abstractmethod
-    def _content(self, index: int, text: str) -> Json: ...
+    def _delta(self, index: int, chunk: Chunk) -> Json: ...
+
+    @abstractmethod
+    def _content(self, index: int, queue: OutputQueue) -> Json: ...
 
     @abstractmethod
     def _items(self, index: int, chunk: Chunk) -> tuple[Any, ...]:
         """The chunk's item for each of `lists`."""
 
 
-class CompletionResponse(ResponseBody):
+class CompletionResponse(ChoicesResponse):
     prefix, objects = "cmpl", ("text_completion", "text_completion")
     lists = "tokens", "token_logprobs", "top_logprobs", "text_offset"
 
-    def _content(self, index: int, text: str) -> Json:
-        return {"text": text}
+    def _delta(self, index: int, chunk: Chunk) -> Json:
+        return {"text": chunk.text}
+
+    def _content(self, index: int, queue: OutputQueue) -> Json:
+        echoes = self._request.echoes
+        return {"text": (echoes[index // self._request.n].text if echoes else "") + queue.text}
 
     def _items(self, index: int, chunk: Chunk) -> tuple[Any, ...]:
         (text, _), offset, top = self._spellings[chunk.token_id], self._progress[index], Json()
         for token, logprob in (chunk.top_logprobs or {}).items():
             top.setdefault(self._spellings[token][0], logprob)  # the best of equal texts stays
         top.setdefault(text, chunk.logprob)
-        self._progress[index] += len(text)
-        return text, chunk.logprob, top, offset
+        self._progress[index] += len(chunk.text if isinstance(chunk, Echo) else text)
+        return text, chunk.logprob, None if chunk.logprob is None else top, offset
 
 
-class ChatResponse(ResponseBody):
+class ChatResponse(ChoicesResponse):
     prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
     lists = ("content",)
     beside_lists: ClassVar[Json] = {"refusal": None}
 
-    def _content(self, index: int, text: str) -> Json:
-        role = {} if self._progress[index] else {"role": "assistant", "refusal": None}
-        self._progress[index] += 1
-        return {"delta" if self._request.streamed else "message": role | {"content": text}}
+    def _delta(self, index: int, chunk: Chunk) -> Json:
+        delta: Json = {"content": chunk.text}
+        if not self._progress[index]:
+            self._progress[index] = 1
+            delta |= {"role": "assistant", "refusal": None}
+        if chunk.reasoning:
+            delta["reasoning_content"] = chunk.reasoning
+        if chunk.tool_calls:
+            delta["tool_calls"] = list(map(_call_delta, chunk.tool_calls))
+        return {"delta": delta}
+
+    def _content(self, index: int, queue: OutputQueue) -> Json:
+        message = assistant_message(queue.text, queue.reasoning, queue.tool_calls)
+        if "tool_calls" in message and not message["content"]:
+            message["content"] = None
+        return {"message": message | {"refusal": None}}
 
     def _items(self, index: int, chunk: Chunk) -> tuple[Any, ...]:
         best = [self._entry(*pair) for pair in (chunk.top_logprobs or {}).items()]
@@ -137,10 +198,23 @@ def event(content: Json) -> bytes:
     return b"data: " + encode(content) + b"\n\n"
 
 
-def usage(prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> Json:
+def size_of(chunk: Chunk) -> int:
+    size = len(chunk.text) + len(chunk.reasoning)
+    return size + sum(len(d.arguments) for d in chunk.tool_calls) if chunk.tool_calls else size
+
+
+def _call_delta(delta: ToolCallDelta) -> Json:
+    if delta.id is None:
+        return {"index": delta.index, "function": {"arguments": delta.arguments}}
+    function = {"name": delta.name, "arguments": delta.arguments}
+    return {"index": delta.index, "id": delta.id, "type": "function", "function": function}
+
+
+def _counts(usage: Usage) -> Json:
     return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.completion,
+        "total_tokens": usage.prompt + usage.completion,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
     }

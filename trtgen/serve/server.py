@@ -34,7 +34,7 @@ def reserve(host: str, port: int) -> socket.socket:
     return listener
 
 
-def run(service: Service, listener: socket.socket, api_key: str | None) -> None:
+def run(service: Service, listener: socket.socket, api_key: str | None, origins: list[str]) -> None:
     """Until SIGTERM or Ctrl-C, after which the requests that are open may finish."""
     if sys.platform == "linux":  # it allows 1,024 open files unless it is asked
         import resource
@@ -42,7 +42,8 @@ def run(service: Service, listener: socket.socket, api_key: str | None) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     config = uvicorn.Config(
-        create_app(service, api_key),
+        partial(create_app, service, api_key, origins),
+        factory=True,  # it is made once the model is loaded
         http=partial(Connection, service, {}),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",

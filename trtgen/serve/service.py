@@ -49,6 +49,7 @@ class Service:
         self.loop = RemoteLoop(child)
         model = await self.loop.open(self._arguments)
         self.places, self.tokenizer = model.max_batch + self._max_queue, model.tokenizer()
+        self.model = model
         self.spellings = Spellings(self.tokenizer)
         self._cleanup.callback(asyncio.create_task(self._run_loop()).cancel)
 
@@ -75,7 +76,7 @@ class Service:
         if self.open_choices + choices > self.places:
             raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
 
-    async def accept(self, job: Job) -> Accepted:
+    async def accept(self, job: Job) -> Accepted | bytes:
         """A small body never waits behind a large one."""
         workers = self._for_small if len(job.body) <= settings.SMALL else self._for_large
         return await workers.accept(job)

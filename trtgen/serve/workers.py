@@ -15,7 +15,7 @@ from trtgen.serve.errors import ApiError
 
 WATCH_SECONDS = 0.05
 
-Outcome = intake.Accepted | ApiError
+Outcome = intake.Accepted | bytes | ApiError
 
 
 class Workers:
@@ -30,7 +30,7 @@ class Workers:
     async def start(self) -> None:
         await asyncio.gather(*(self._add() for _ in range(self._count)))
 
-    async def accept(self, job: intake.Job) -> intake.Accepted:
+    async def accept(self, job: intake.Job) -> intake.Accepted | bytes:
         try:
             async with asyncio.timeout(settings.WORKER_WAIT_SECONDS):
                 while (child := await self._idle.get()).process.poll() is not None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from importlib import import_module
+from itertools import accumulate
 from typing import Any, TypeGuard
 
 import tokenizers
@@ -87,7 +88,7 @@ class Tokenizer:
                 f"A prompt is text, token ids or chat messages, not {prompt!r:.80}."
             )
         elif prompt and isinstance(prompt[0], Mapping):
-            tokens = self._template.encode(prompt, chat or Chat())
+            tokens = self.template.encode(prompt, chat or Chat())
         else:
             tokens = prompt
 
@@ -114,6 +115,17 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         """The text without special tokens. It is empty if the engine has no tokenizer."""
         return "" if self._backend is None else str(self._backend.decode(tokens))
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        """The text with its special tokens."""
+        if self._backend is None:
+            raise ArgumentError("The model came without a tokenizer, so its tokens have no text.")
+        return str(self._backend.decode(tokens, skip_special_tokens=False))
+
+    def ends(self, text: str) -> list[int]:
+        """Where in the text each token of `split` ends."""
+        assert self._backend
+        return list(accumulate((end for _, end in self._backend.encode(text).offsets), max))
 
     def token_bytes(self, token: int) -> bytes:
         """One token's UTF-8, also a special one's, as it reads in the middle of a text."""
@@ -163,7 +175,7 @@ class Tokenizer:
         return self.split("a", add_special_tokens=False)
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def template(self) -> ChatTemplate:
         return ChatTemplate(self._conventions, self._backend, self.formats, self._check)
 
 

@@ -133,7 +133,7 @@ def test_logit_bias_and_our_own_options(client):
         (
             "completions",
             {"prompt": " a" * 1025},
-            "longer than the model.*s context length.*1025 tokens.*1024",
+            "prompt is too long.*1025 tokens.*1024",
         ),
         ("completions", {"prompt": [10**6]}, "token id"),
         ("completions", {"prompt": None}, "prompt must be a string or a list"),

@@ -52,9 +52,9 @@ def test_reasoning_and_text(agent, saying):
 
 
 def test_a_typed_answer(agent):
-    assert isinstance(
-        both_ways(agent, text_format=Ship, reasoning={"effort": "none"})[0].output_parsed, Ship
-    )
+    response, _ = both_ways(agent, text_format=Ship, reasoning={"effort": "none"})
+    assert isinstance(response.output_parsed, Ship)
+    assert (response.text.format.type, response.text.format.name) == ("json_schema", "Ship")
 
 
 def test_a_call_and_its_result(agent, saying):

@@ -89,6 +89,7 @@ class Conversation(TemplateFields):
 
 
 class Schema(Fields):
+    name: str | None = None
     content: Json | None = Field(None, alias="schema")
 
 

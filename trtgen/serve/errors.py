@@ -10,7 +10,8 @@ from trtgen.errors import PromptTooLong, TrtgenError
 from trtgen.reporting import log
 
 KINDS = {401: "authentication_error", 429: "rate_limit_error"}
-TOO_LONG = "The prompt is longer than the model's context length."  # LiteLLM looks for these words
+# LiteLLM and LangChain know this error by its words.
+TOO_LONG = "The prompt is too long: it is longer than the model's context length."
 
 # For pydantic's kinds of error: what a value must be, and what else can be wrong with it.
 TYPES = {

@@ -120,8 +120,10 @@ class ResponsesRequest(RequestBody, TemplateFields):
             "top_p",
             "reasoning",
         }
+        text = self.text.model_dump(by_alias=True, exclude_none=True) if self.text else {}
         fields = self.model_dump(include=names) | {
             "tools": [tool.model_dump() for tool in self.tools or ()],
+            "text": {"format": {"type": "text"}} | text,  # LangChain parses an answer by it
             "tool_choice": self.tool_choice or "auto",
             "parallel_tool_calls": self.parallel_tool_calls is not False,
         }

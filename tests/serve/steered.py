@@ -6,6 +6,7 @@ import os
 import socket
 import time
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import trtgen.cli
 from trtgen import DeviceError
@@ -44,6 +45,11 @@ def run_loop(*channel):
 
 def main():
     from trtgen.serve import server
+    from trtgen.serve.workers import Workers
+
+    async def add_visibly(self):
+        with NamedTemporaryFile(prefix="starting-", dir=FOLDER):
+            await add(self)
 
     def reserve_with_small_buffers(*address):
         listener = reserve(*address)
@@ -54,5 +60,6 @@ def main():
         assert hasattr(settings, name)
         setattr(settings, name, value)
     reserve, server.reserve = server.reserve, reserve_with_small_buffers
+    add, Workers._add = Workers._add, add_visibly
     loop_process.main = run_loop
     trtgen.cli.main()

@@ -145,8 +145,7 @@ def test_a_template_that_runs_away_costs_only_its_own_request(server, content, w
 
 
 def test_workers_that_die_are_replaced(server):
-    for _ in range(2):  # each of the two is up
-        tokens(server)
+    eventually(lambda: not any(server.log.parent.glob("starting-*")))
     for worker in (workers := {*server.workers()} - {*server.for_large}):
         worker.kill()
     eventually(lambda: not running(workers))

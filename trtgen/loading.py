@@ -95,8 +95,8 @@ class Loader:
             for model, executor in zip(models, executors, strict=True):
                 with tensorrt.loading(self._is_exact(model)):
                     executor.start(limits)
-                if check:
-                    executor.model.check(executor)
+                    if check:  # which may make contexts
+                        executor.model.check(executor)
             on_failure.pop_all()
         return executors
 

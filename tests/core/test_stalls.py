@@ -105,6 +105,24 @@ def test_the_queue_is_filled_before_a_full_collection(monkeypatch):
         assert len(executor.ends) > 150
 
 
+def test_collections_start_where_the_queue_can_be_filled(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "other")
+    with closing(Loop(executor := ClockedExecutor())) as loop:
+        monkeypatch.setattr(executor, "ready", lambda: len(executor.ends) > 1)
+        sequence, kept, in_the_loop = started(loop, 1000), [], []
+        watch = lambda phase, _: in_the_loop.append(loop._busy.locked())  # noqa: E731
+        gc.callbacks.append(watch)
+        try:
+            for count in np.random.default_rng(0).integers(200, size=900):
+                kept += [set() for _ in range(count)]
+                loop.wait_for_a_step()
+        finally:
+            gc.callbacks.remove(watch)
+    assert len(sequence.samples) > 800
+    assert in_the_loop
+    assert sum(in_the_loop) <= 2  # which another thread may set off
+
+
 def test_the_queue_deepens_after_a_late_wake_and_then_shortens(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(stalls, "perf_counter", lambda: now[0])

@@ -134,6 +134,8 @@ class Loop:
 
     def _exchange(self, queue_seconds: float) -> int:
         """Collect the finished steps, and count them. Then queue that much work, if any."""
+        if self._collections:
+            self._collections.hasten()
         with self._busy:
             if self._interrupted:
                 self._start_again()

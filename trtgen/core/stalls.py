@@ -16,6 +16,7 @@ from time import perf_counter
 
 SHORTEST_QUEUE, LONGEST_QUEUE = 0.002, 0.25  # in seconds of the device's work
 HALF_LIFE = 0.25  # seconds in which a deepened queue gets half as long again
+NEARLY_DUE = 100  # new objects, which is more than a step of a few sequences makes
 SECONDS_PER_BLOCK = 100e-9  # of a full collection, by Python's allocated blocks, until one is timed
 
 
@@ -87,6 +88,13 @@ class BeforeCollections:
             self._watching = wanted
             others = [callback for callback in gc.callbacks if callback is not self]
             gc.callbacks[:] = [*others, self] if wanted else others
+
+    def hasten(self) -> None:
+        """Set off a collection that is nearly due, before work in which we could not prepare."""
+        if self._watching and 0 <= (left := gc.get_threshold()[0] - gc.get_count()[0]) < NEARLY_DUE:
+            _: list[set[None]] = [
+                set() for _ in range(left + 1)
+            ]  # a list might come from Python's spares
 
     def __call__(self, phase: str, details: dict[str, int]) -> None:
         if details["generation"] < 2:

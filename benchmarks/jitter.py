@@ -16,7 +16,6 @@ from harness.jitter_plot import plot
 from harness.models import Model
 from harness.report import Table
 from harness.worker import Failed, Worker
-from peers.reported import NEW_TOKENS, PROMPT_TOKENS, Reported
 from peers.streaming import PEERS, Workload
 
 CONDITIONS = {
@@ -39,6 +38,7 @@ TRTGEN_ONLY = {
 TASKS = CONDITIONS | TRTGEN_ONLY
 # On an engine of the form in that report, each with the condition that it runs under.
 REPORTED = {"reported": "quiet", "reported-quota": "quota"}
+PROMPT_TOKENS, NEW_TOKENS = 56, 200  # which fill its 256 positions
 USUAL_DTYPES = {"santacoder": "float32"}  # as in the report that the hand-written loop follows
 TABLE = Table("Inter-token latency, in ms", ("model", "dtype", "condition", "peer"))
 
@@ -60,7 +60,7 @@ def run(
     work: Workload, peers: list[str], conditions: list[str], arguments: argparse.Namespace
 ) -> Iterator[Row]:
     """All peers load side by side. Then one at a time is measured while the others sleep."""
-    reference = "by-hand" if isinstance(work, Reported) else "trtgen"
+    reference = "by-hand" if work.reported else "trtgen"
     with ExitStack() as stack:
         workers, tokens = {}, {}
         for name in peers:
@@ -84,7 +84,7 @@ def run_reported(model: Model, folder: Path, arguments: argparse.Namespace) -> I
     """A request's time is also given as a share of the hand-written loop's."""
     names = {usual: name for name, usual in REPORTED.items() if name in arguments.conditions}
     peers = [name for name in ("by-hand", "trtgen-on-export") if names and name in arguments.peers]
-    work, by_hand = Reported(model, PROMPT_TOKENS, NEW_TOKENS, folder), {}
+    work, by_hand = Workload(model, PROMPT_TOKENS, NEW_TOKENS, folder, reported=True), {}
     for row in run(work, peers, list(names), arguments):
         row["condition"] = condition = names.get(row["condition"], "reported")
         if "error" not in row:

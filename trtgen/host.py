@@ -1,4 +1,4 @@
-"""How much CPU and memory this process may really use."""
+"""How much CPU and memory this process may really use, and where it keeps its files."""
 
 import os
 import sys
@@ -9,6 +9,16 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def default_root() -> Path:
+    """Of the engines that are given no folder."""
+    checkout = Path(__file__).parents[1]
+    if named := os.environ.get("TRTGEN_ENGINES"):
+        return Path(named).expanduser()
+    if (checkout / "pyproject.toml").exists() and (checkout / "engines").is_dir():
+        return checkout / "engines"
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "trtgen"
 
 
 def visible_cores() -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from trtgen.engine.locations import default_root
+from trtgen.host import default_root
 from trtgen.models.catalog import describe
 from trtgen.models.checkpoint import Checkpoint
 

@@ -27,6 +27,7 @@ class Workload(NamedTuple):
     prompt_tokens: int
     new_tokens: int
     folder: Path  # for this run's export
+    reported: bool = False  # it has the form in NVIDIA/TensorRT issue 3085
 
     def usual_engine(self) -> Path:
         """The one file that two peers run. The first to ask builds it."""
@@ -34,10 +35,10 @@ class Workload(NamedTuple):
         with FileLock(self.folder / "usual.lock"):
             checkpoint = Checkpoint(self.model.source)
             if not onnx.exists():
-                usual_export.export(checkpoint, DTYPES[self.model.dtype], onnx)
+                usual_export.export(checkpoint, DTYPES[self.model.dtype], onnx, self.reported)
             if self.model.device != "cpu" and not plan.exists():
                 sizes = self.prompt_tokens, self.prompt_tokens + self.new_tokens
-                plan.write_bytes(usual_export.build_plan(onnx, checkpoint.spec, *sizes))
+                plan.write_bytes(usual_export.build_plan(onnx, checkpoint.spec, *sizes, self.reported))
         return onnx if self.model.device == "cpu" else plan
 
 

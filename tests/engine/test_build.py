@@ -10,7 +10,7 @@ from trtgen import Generator, TrtgenError, build
 from trtgen.engine import load
 from trtgen.engine.folder import Engine
 from trtgen.engine.load import open_engine
-from trtgen.engine.locations import default_root
+from trtgen.host import default_root
 from trtgen.engine.reference import Reference
 
 BUILD = "import sys, trtgen; trtgen.build(*sys.argv[1:], dtype='float32')"

@@ -11,7 +11,8 @@ from tests.engine.test_build import assert_generates
 from tests.engine.test_format1 import FOLDERS
 from trtgen import build
 from trtgen.engine.load import open_engine
-from trtgen.engine.locations import default_folder, default_root
+from trtgen.engine.locations import default_folder
+from trtgen.host import default_root
 from trtgen.loading import Loader
 
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from trtgen.errors import ArgumentError
+from trtgen.host import default_root
 
 Location = str | os.PathLike[str]
 
@@ -22,15 +23,6 @@ def canonical(model: Location) -> str:
         return str(path.resolve()) if path.is_dir() else os.fspath(model)
     except OSError as error:
         raise ArgumentError(f"Cannot open {model!r:.80}: {error.strerror}.") from error
-
-
-def default_root() -> Path:
-    checkout = Path(__file__).parents[2]
-    if named := os.environ.get("TRTGEN_ENGINES"):
-        return Path(named).expanduser()
-    if (checkout / "pyproject.toml").exists() and (checkout / "engines").is_dir():
-        return checkout / "engines"
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "trtgen"
 
 
 def default_folder(source: str, dtype: str | None = None, quantize: str | None = None) -> Path:

@@ -10,9 +10,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from trtgen.engine.folder import PLANS
-from trtgen.engine.locations import default_root
 from trtgen.engine.manifest import DATA, MANIFEST, Manifest
 from trtgen.errors import TrtgenError
+from trtgen.host import default_root
 
 LOCK = "trtgen.lock"
 

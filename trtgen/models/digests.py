@@ -8,6 +8,9 @@ from typing import BinaryIO
 
 from xxhash import xxh3_128
 
+from trtgen.host import default_root
+
+NO_RECORD = OSError, RuntimeError  # the latter without a home folder
 LARGE = 2**25  # bytes. A smaller file is hashed in a few milliseconds.
 SAMPLES, SAMPLE_BYTES = 64, 4096
 CLOCK_TICK = 2.0  # seconds within which a file system may give two writes the same time
@@ -18,16 +21,16 @@ def digest(path: Path) -> str:
         status = os.fstat(file.fileno())
         if status.st_size < LARGE:
             return _hash(file)
-        record, state = _record(path), _state(file, status)
-        with suppress(OSError, ValueError):
-            known_state, known = record.read_text().split()
+        state = _state(file, status)
+        with suppress(*NO_RECORD, ValueError):
+            known_state, known = _record(path).read_text().split()
             if known_state == state and len(known) == len(state):  # else it was cut short
                 return known
         settled = all(abs(time.time() - t) > CLOCK_TICK for t in (status.st_ctime, status.st_mtime))
         found = _hash(file)
     if settled:
-        with suppress(OSError):  # without a record, the file is read again next time
-            record.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(*NO_RECORD):  # the file is then read again next time
+            (record := _record(path)).parent.mkdir(parents=True, exist_ok=True)
             record.write_text(f"{state} {found}")
     return found
 
@@ -54,6 +57,4 @@ def _state(file: BinaryIO, status: os.stat_result) -> str:
 
 
 def _record(path: Path) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trtgen")
-    root = os.path.expanduser(os.environ.get("TRTGEN_ENGINES") or cache)  # noqa: PTH111 (no error)
-    return Path(root, ".digests", xxh3_128(os.fsencode(path.resolve())).hexdigest())
+    return default_root() / ".digests" / xxh3_128(os.fsencode(path.resolve())).hexdigest()

@@ -2,6 +2,7 @@
 
 import json
 import os
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,20 @@ CONFIGS = {
     "opt": SIZES | {"ffn_dim": 96},
     "starcoder2": SLIDING,
 }
+# These have the graphs and kernels of the families above, so only test_families.py runs them.
+GPTJ = GPT2 | {"rotary_dim": 12}
+MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 3.0, "mscale": 1.0}
+MINISTRAL_ROPE |= {"mscale_all_dim": 1.0, "original_max_position_embeddings": 200}
+MINISTRAL_ROPE["llama_4_scaling_beta"] = 0.1
+GRANITE = {"embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 10}
+DERIVED_CONFIGS = {
+    "smollm3": LLAMA | {"no_rope_layer_interval": 2},
+    "granite": LLAMA | GRANITE | {"attention_multiplier": 0.1, "tie_word_embeddings": True},
+    "ministral3": LLAMA | {"head_dim": 24, "rope_parameters": MINISTRAL_ROPE},
+    "phi": SIZES | {"intermediate_size": 96},
+    "gptj": GPTJ,
+    "codegen": GPTJ | {"n_head": 8, "rotary_dim": 6},  # two heads in each part of its matrix
+}
 
 DISTILGPT2 = "distilbert/distilgpt2"
 ABC, ABC_NEXT = "A B C D", " E F G H I J"
@@ -56,7 +71,8 @@ def tiny_model(family, seed=0, std=0.15, **overrides):
     """Every weight is random and large enough to matter, also the biases and norms."""
     torch.manual_seed(seed)
     fields = {"vocab_size": VOCABULARY, "bos_token_id": 1, "pad_token_id": 0, "eos_token_id": None}
-    config = AutoConfig.for_model(family, **fields | CONFIGS[family] | overrides)
+    fields |= (CONFIGS | DERIVED_CONFIGS)[family] | overrides
+    config = AutoConfig.for_model(family, **deepcopy(fields))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")

@@ -6,14 +6,26 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import Mistral3Config, Mistral3ForConditionalGeneration
 
-from tests.checkpoints import CONFIGS, logits_of, random_tokens, save, tiny_model
+from tests.checkpoints import (
+    CONFIGS,
+    DERIVED_CONFIGS,
+    MINISTRAL_ROPE,
+    logits_of,
+    random_tokens,
+    save,
+    tiny_model,
+)
 from tests.loaders import FEW_SIZES, each_way, opened
-from trtgen import Generator, build
+from trtgen import Generator, TrtgenError, build
 from trtgen.engine.folder import Engine
 from trtgen.executor.checks import relative_error, replay, run
 from trtgen.executor.limits import BUCKETS
 from trtgen.kernels.span import Span, blocks_for
+from trtgen.models.catalog import FAMILIES, describe
 
 CONTEXT = 200  # four blocks
 TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
@@ -99,6 +111,42 @@ VARIANTS = {
         {"use_bias": False, "sliding_window": None, "norm_epsilon": 0.1},
     ),
 }
+DERIVED_VARIANTS = {
+    "smollm3-sliding": (
+        "smollm3",
+        {"use_sliding_window": True, "sliding_window": 20, "no_rope_layers": [0, 1]}
+        | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False},
+    ),
+    "smollm3-yarn": (
+        "smollm3",
+        rope(rope_type="yarn", factor=8.0, **TRAINED)[1]
+        | {"max_position_embeddings": 32, "sliding_window": 20},  # no layer has that window
+    ),
+    "smollm3-all-turn": (
+        "smollm3",
+        {"no_rope_layers": [1, 1], "use_sliding_window": True, "sliding_window": 20}
+        | {"layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "granite-biases": (
+        "granite",
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}
+        | {"rms_norm_eps": 0.1, "embedding_multiplier": 2.0},
+    ),
+    "ministral3-unscaled": (
+        "ministral3",
+        {"rope_parameters": MINISTRAL_ROPE | TRAINED | {"llama_4_scaling_beta": 0.0}}
+        | {"sliding_window": 20, "tie_word_embeddings": True},
+    ),
+    "phi-grouped": (
+        "phi",
+        {"num_key_value_heads": 2, "partial_rotary_factor": 0.25}
+        | {"layer_norm_eps": 0.1, "hidden_act": "relu"},
+    ),
+    "gptj-whole-heads": (
+        "gptj",
+        {"rotary_dim": 16, "n_inner": 40, "layer_norm_epsilon": 0.1, "activation_function": "relu"},
+    ),
+}
 # These differ from another case only in numbers that the host computes, so a GPU adds nothing.
 LIKE_OTHERS = {"linear", "dynamic", "llama3", "yarn-mscale", "longrope", "qwen2-yarn"}
 LIKE_OTHERS |= {"mistral-plain", "phi3-plain"}
@@ -152,6 +200,15 @@ def test_every_bucket(loader, family, dtype, tmp_path):
     ("loader", "family", "dtype"), each_way(product(CONFIGS, ["float32", None]))
 )
 def test_every_family(loader, family, dtype, tmp_path):
+    assert_matches(tiny_model(family), tmp_path, loader, dtype)
+
+
+@pytest.mark.parametrize(
+    ("loader", "family", "dtype"),
+    each_way(product(DERIVED_CONFIGS, ["float32"]), ways=["cpu"])
+    + each_way(product(DERIVED_CONFIGS, [None]), ways=["gpu-forms", "cuda"]),
+)
+def test_every_derived_family(loader, family, dtype, tmp_path):
     assert_matches(tiny_model(family), tmp_path, loader, dtype)
 
 
@@ -213,6 +270,85 @@ def test_config_options(loader, variant, tmp_path):
     family, options = VARIANTS[variant]
     model = tiny_model(family, **options)
     assert_matches(model, tmp_path, loader, "float32")
+
+
+@pytest.mark.parametrize(
+    ("loader", "variant"), each_way(DERIVED_VARIANTS, ways=["gpu-forms", "cuda"])
+)
+def test_config_options_of_derived_families(loader, variant, tmp_path):
+    family, options = DERIVED_VARIANTS[variant]
+    assert_matches(tiny_model(family, **options), tmp_path, loader, "float32")
+
+
+def assert_same_logits(folder, model):
+    tokens = random_tokens(70)
+    with Generator(build(folder, dtype="float32", max_context=70, max_batch=1), "cpu") as generator:
+        assert relative_error(generator.logits(tokens), logits_of(model, tokens)) < 1e-4
+
+
+@pytest.mark.parametrize(("family", "tied"), [("ministral3", True), ("mistral", False)])
+def test_the_text_model_of_a_mistral_that_takes_images(family, tied, tmp_path):
+    text = tiny_model(family, tie_word_embeddings=tied)
+    vision = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = Mistral3Config(text_config=text.config, vision_config=vision, tie_word_embeddings=tied)
+    model = Mistral3ForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    folder = save(model, tmp_path / "model")
+    assert "language_model.model.norm.weight" in load_file(folder / "model.safetensors")
+    assert_same_logits(folder, model)
+
+
+def test_ministral_3_ends_where_its_queries_would_be_scaled(tmp_path):
+    with pytest.raises(ValueError, match="from 2 to 200"):
+        build(save(tiny_model("ministral3"), tmp_path), max_context=201)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "norm"),
+    [("codegen", ["qkv_proj", "lm_head"], "ln_f"), ("granite", ["q_proj"], "model.norm")],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_is_merged_before_anything_is_folded(family, targets, norm, tmp_path):
+    model = tiny_model(family)
+    model.name_or_path = str(save(model, tmp_path / "base"))
+    adapted = get_peft_model(model, LoraConfig(target_modules=targets, modules_to_save=[norm]))
+    for parameter in adapted.parameters():
+        parameter.data += 0.1 * parameter.requires_grad * torch.randn_like(parameter)
+    assert_same_logits(save(adapted, tmp_path / "adapter"), adapted.eval())
+
+
+@pytest.mark.parametrize(
+    ("bias", "message"),
+    [({}, "lacks the tensor lm_head.bias"), ({"lm_head.bias": torch.ones(1)}, "bias do not fit")],
+)
+def test_a_head_without_its_bias(bias, message, tmp_path):
+    tensors = load_file(path := save(tiny_model("phi"), tmp_path) / "model.safetensors")
+    del tensors["lm_head.bias"]
+    save_file(tensors | bias, path)
+    with pytest.raises(TrtgenError, match=message):
+        build(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "named"),
+    [
+        ("smollm3", {"no_rope_layers": [1], "layer_types": ["full_attention"] * 36}, "no_rope"),
+        ("smollm3", {"sliding_window": 9, "layer_types": ["sliding_attention"] * 36}, "layer_type"),
+        ("granite", {"residual_multiplier": 0.0}, "residual_multiplier"),
+        ("granite", {"logits_scaling": 0.0}, "logits_scaling"),
+        ("mistral3", {"text_config": {"model_type": "qwen2"}}, "model_type to 'qwen2'"),
+        ("mistral3", {"text_config": {"model_type": "mistral", "is_causal": False}}, "is_causal"),
+        ("phi", {"tie_word_embeddings": True}, "tie_word_embeddings"),
+        ("phi", {"qk_layernorm": True}, "qk_layernorm"),
+        ("codegen", {"tie_word_embeddings": True}, "tie_word_embeddings"),
+        ("gptj", {"rotary_dim": 258}, "rotary_dim"),
+        ("gptj", {"architectures": ["GPTJModel"]}, "GPTJModel.*it runs GPTJForCausalLM"),
+        ("olmo2", {}, f"'olmo2'.*{', '.join(sorted(FAMILIES))}.*Adding a family.*docs/models.md"),
+    ],
+)
+def test_what_a_spec_cannot_express_is_refused(family, fields, named):
+    with pytest.raises(TrtgenError, match=named):
+        describe({"model_type": family} | fields)
 
 
 @pytest.mark.parametrize(("loader", "family"), each_way(["llama"]))

@@ -9,8 +9,9 @@ from trtgen.models.family import Family, unsupported
 from trtgen.models.spec import Spec
 
 MODULES = (
-    *("gemma2", "gemma3", "gpt2", "gpt_bigcode", "gpt_neox", "llama"),
-    *("mistral", "opt", "phi3", "qwen2", "qwen3", "starcoder2"),
+    *("codegen", "gemma2", "gemma3", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "granite"),
+    *("llama", "ministral3", "mistral", "mistral3", "opt", "phi", "phi3", "qwen2", "qwen3"),
+    *("smollm3", "starcoder2"),
 )
 FAMILIES: dict[str, Family] = {
     n: import_module(f"{__package__}.families.{n}").FAMILY for n in MODULES
@@ -25,9 +26,14 @@ def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
     if config.get("is_encoder_decoder"):
         raise TrtgenError(f"trtgen runs decoder-only models, and {name} is an encoder-decoder.")
     family = FAMILIES.get(str(model_type))
-    if family is None or not set(architectures) <= set(family.architectures):
-        known = ", ".join(FAMILIES[module].architectures[0] for module in MODULES)
-        raise TrtgenError(f"trtgen cannot run {name}. It runs {known}.")
+    if family is None:
+        raise TrtgenError(
+            f"trtgen cannot run {name}. The model types that it runs are "
+            f"{', '.join(sorted(FAMILIES))}. To add one, see 'Adding a family' in docs/models.md."
+        )
+    if not set(architectures) <= set(family.architectures):
+        known = ", ".join(family.architectures)
+        raise TrtgenError(f"trtgen cannot run {name}. Of that model type it runs {known}.")
     if quantization := config.get("quantization_config") or config.get("quantization"):
         raise TrtgenError(
             f"The checkpoint is quantized ({quantization!r:.200}). Use its unquantized original."

@@ -45,6 +45,7 @@ class Checkpoint:
         self._shapes = replace(self.spec, tied=False).weight_shapes()
         for name in self.spec.weight_shapes():
             self._sources(name)
+        self._stored = self.family.fold(self._stored, config)
 
     def read(self, name: str) -> NDArray[Any]:
         """One of the spec's weights, in the checkpoint's own precision, or FP32 if adapted."""

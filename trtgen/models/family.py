@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from trtgen.errors import TrtgenError
 from trtgen.models.spec import Activation, Spec
+from trtgen.models.tensors import Readers
 
 Config = Any  # a transformers config, with the defaults of its class filled in
 
@@ -33,6 +34,8 @@ class Family:
     modules: Mapping[str, list[str]]
     # Brings a tensor, given with our name for it, into our layout.
     arrange: Callable[[str, NDArray[Any], Spec], NDArray[Any]] = lambda name, tensor, spec: tensor
+    # Moves maths that a spec lacks into their tensors, given config.json and after any adapter.
+    fold: Callable[[Readers, dict[str, Any]], Readers] = lambda stored, config: stored
     fan_in_fan_out: bool = False  # the layers store their matrices as [in, out]
     other_modules: tuple[str, ...] = ()  # those that have no part in generating text
 

@@ -1,0 +1,24 @@
+"""CodeGen: GPT-J with one matrix for the queries, keys and values."""
+
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from trtgen.models.families import gptj
+from trtgen.models.spec import Spec
+
+
+def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+    """That matrix has four parts, each with its queries, then its values, and then its keys."""
+    if ".qkv." in name:
+        tensor = tensor.reshape(4, 3, -1).swapaxes(0, 1)[[0, 2, 1]].reshape(tensor.shape)
+    return gptj.arrange(name, tensor, spec)
+
+
+FAMILY = replace(
+    gptj.FAMILY,
+    architectures=("CodeGenForCausalLM",),
+    arrange=arrange,
+    modules={**gptj.FAMILY.modules, "layers.{}.qkv": ["h.{}.attn.qkv_proj"]},
+)

@@ -1,0 +1,60 @@
+"""GPT-J: attention beside the MLP after one norm, rotation of neighbours, a head with a bias."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.models.family import Config, Family, activation, refuse, unsupported, usual_fields
+from trtgen.models.head_bias import fold_head_bias
+from trtgen.models.spec import Rope, Spec
+
+
+def describe(config: Config) -> Spec:
+    refuse(config, "tie_word_embeddings")  # the bias goes into the head's matrix
+    fields, rotary = usual_fields(config), config.rotary_dim
+    if rotary not in range(2, fields["head_dim"] + 1, 2):
+        raise unsupported("rotary_dim", rotary)
+    return Spec(
+        **fields,
+        block="parallel",
+        norm="layer",
+        norm_epsilon=config.layer_norm_epsilon,
+        rope=Rope([10_000 ** -(index / rotary) for index in range(0, rotary, 2)]),
+        intermediate=config.n_inner or 4 * config.n_embd,
+        activation=activation(config, "activation_function"),
+        mlp_bias=True,
+    )
+
+
+def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+    """They turn pairs of neighbours, and we pair the first half with the second.
+
+    A score stays the same if the dimensions of its query and its key change places alike.
+    """
+    if ".qkv." not in name or spec.rope is None:
+        return tensor
+    rotary = 2 * len(spec.rope.frequencies)
+    heads = tensor.reshape(3, spec.heads, spec.head_dim, -1).copy()
+    heads[:2, :, :rotary] = heads[:2, :, np.r_[0:rotary:2, 1:rotary:2]]
+    return heads.reshape(tensor.shape)
+
+
+FAMILY = Family(
+    architectures=("GPTJForCausalLM",),
+    describe=describe,
+    arrange=arrange,
+    fold=lambda stored, config: fold_head_bias(stored, "ln_f", "lm_head"),
+    prefixes=("transformer.",),
+    modules={
+        "embedding": ["wte"],
+        "layers.{}.attention_norm": ["h.{}.ln_1"],
+        "layers.{}.qkv": [f"h.{{}}.attn.{part}_proj" for part in "qkv"],
+        "layers.{}.out": ["h.{}.attn.out_proj"],
+        "layers.{}.mlp_norm": ["h.{}.ln_1"],
+        "layers.{}.up": ["h.{}.mlp.fc_in"],
+        "layers.{}.down": ["h.{}.mlp.fc_out"],
+        "final_norm": ["ln_f"],
+        "head": ["lm_head"],
+    },
+)

@@ -1,0 +1,27 @@
+"""The text model of a Mistral that also takes images, such as Ministral 3 and Mistral Small 3.1."""
+
+from dataclasses import replace
+
+from trtgen.models.families import gemma3, llama, ministral3, mistral
+from trtgen.models.family import Config, unsupported
+from trtgen.models.spec import Spec
+
+TEXT_MODELS = {"mistral": mistral.describe, "ministral3": ministral3.describe}
+
+
+def describe(config: Config) -> Spec:
+    text = config.text_config
+    if text.model_type not in TEXT_MODELS:
+        raise unsupported("text_config.model_type", text.model_type)
+    if getattr(text, "is_causal", None) is False:
+        raise unsupported("text_config.is_causal", False)
+    return replace(TEXT_MODELS[text.model_type](text), tied=config.tie_word_embeddings)
+
+
+FAMILY = replace(
+    llama.FAMILY,
+    architectures=("Mistral3ForConditionalGeneration",),
+    describe=describe,
+    prefixes=gemma3.FAMILY.prefixes,
+    other_modules=gemma3.FAMILY.other_modules,
+)

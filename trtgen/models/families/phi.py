@@ -1,0 +1,42 @@
+"""Phi-1, Phi-1.5 and Phi-2: attention beside the MLP after one norm, and a head with a bias."""
+
+from trtgen.models.family import Config, Family, activation, refuse, usual_fields
+from trtgen.models.head_bias import fold_head_bias
+from trtgen.models.rope import read_rope
+from trtgen.models.spec import Spec
+
+
+def describe(config: Config) -> Spec:
+    refuse(config, "tie_word_embeddings")  # the bias goes into the head's matrix
+    refuse(config, "qk_layernorm")  # in a parallel block, one token's norms take only one row
+    return Spec(
+        **usual_fields(config),
+        block="parallel",
+        norm="layer",
+        norm_epsilon=config.layer_norm_eps,
+        qkv_bias=True,
+        out_bias=True,
+        rope=read_rope(config, partial=True),
+        intermediate=config.intermediate_size,
+        activation=activation(config, "hidden_act"),
+        mlp_bias=True,
+    )
+
+
+FAMILY = Family(
+    architectures=("PhiForCausalLM",),
+    describe=describe,
+    fold=lambda stored, config: fold_head_bias(stored, "final_layernorm", "lm_head"),
+    prefixes=("model.",),
+    modules={
+        "embedding": ["embed_tokens"],
+        "layers.{}.attention_norm": ["layers.{}.input_layernorm"],
+        "layers.{}.qkv": [f"layers.{{}}.self_attn.{part}_proj" for part in "qkv"],
+        "layers.{}.out": ["layers.{}.self_attn.dense"],
+        "layers.{}.mlp_norm": ["layers.{}.input_layernorm"],
+        "layers.{}.up": ["layers.{}.mlp.fc1"],
+        "layers.{}.down": ["layers.{}.mlp.fc2"],
+        "final_norm": ["final_layernorm"],
+        "head": ["lm_head"],
+    },
+)

@@ -34,7 +34,7 @@ def assert_runs_as(folder, model):
         ("gpt2", {"architectures": ["GPT2ForTokenClassification"]}, "GPT2ForTokenClassification"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"activation_function": "mish"}, "activation_function to 'mish'"),
-        ("gpt2", {"quantization_config": {"quant_method": "gptq"}}, "is quantized.*gptq"),
+        ("gpt2", {"quantization_config": {"quant_method": "hqq"}}, "is quantized.*hqq"),
         ("gpt2", {"model_type": "t5", "is_encoder_decoder": True}, "is an encoder-decoder"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping"),

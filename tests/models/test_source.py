@@ -104,6 +104,14 @@ def test_a_base_that_cannot_run_is_refused_before_its_download(hub, tmp_path):
     assert hub.fetched == {"base/config.json"}
 
 
+def test_gguf_on_the_hub_is_refused_before_its_download(hub, tmp_path):
+    (tmp_path / "model-GGUF").mkdir()
+    (tmp_path / "model-GGUF" / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    with pytest.raises(TrtgenError, match="is quantized with GGUF"):
+        build("owner/model-GGUF")
+    assert not hub.fetched
+
+
 def test_revisions_offline_from_the_cache(hub, tmp_path, monkeypatch):
     save(tiny_model("gpt2", n_layer=1), tmp_path / "model")
     save(tiny_model("gpt2", n_layer=2), tmp_path / "model-v2")

@@ -5,9 +5,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trtgen.errors import TrtgenError
+from trtgen.models.catalog import describe
 from trtgen.models.checkpoint import Checkpoint
-from trtgen.models.source import ADAPTER_CONFIG, has_adapter, locate_base
+from trtgen.models.quantized.catalog import split_config
+from trtgen.models.source import ADAPTER_CONFIG, CONFIG, has_adapter, locate_base, read_json
+from trtgen.models.tensors import stored_tensors
 
 
 def load_original(folder: Path) -> Any:
@@ -22,16 +27,23 @@ def load_original(folder: Path) -> Any:
 
 
 def _load(folder: Path) -> Any:
+    """Quantized weights are widened here, as transformers would need their maker's library."""
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=torch.float32,
-        attn_implementation="eager",  # the others may leave out a cap on the scores
-        trust_remote_code=False,
-        weights_only=True,
-    )
+    # Any other attention may leave out a cap on the scores.
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    fields, quantization = split_config(read_json(folder / CONFIG))
+    if quantization is None:
+        return AutoModelForCausalLM.from_pretrained(
+            folder, trust_remote_code=False, weights_only=True, **options
+        )
+    family, _ = describe(fields)
+    tensors = quantization.widened(stored_tensors(folder), family)
+    state = {n: torch.from_numpy(np.array(read(), "f4", order="C")) for n, read in tensors.items()}
+    config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+    model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return model.from_pretrained(None, config=config, state_dict=state, **options)
 
 
 def _load_adapted(folder: Path) -> Any:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from trtgen.errors import TrtgenError
 from trtgen.models.family import Family
 from trtgen.models.source import ADAPTER_CONFIG, ADAPTER_NAMES, first_of, read_json
-from trtgen.models.tensors import Reader, Readers, open_tensors
+from trtgen.models.tensors import Reader, Readers, only_floats, open_tensors
 
 Floats = NDArray[np.float32]
 
@@ -46,7 +46,7 @@ class Adapter:
             raise TrtgenError(f"The adapter is incomplete: {folder / ADAPTER_NAMES[0]} is missing.")
         self._path = path
         self._modules: dict[str, Readers] = defaultdict(dict)
-        for name, read in open_tensors(path).items():
+        for name, read in only_floats(open_tensors(path)).items():
             module, role = match.groups() if (match := SAVED_NAME.fullmatch(name)) else (name, "")
             self._modules[module][role] = read
         if not self._modules:

@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint, read as a spec and weights. Its own code is never run."""
 
+import math
 import shutil
 import tempfile
 import weakref
@@ -14,7 +15,10 @@ from trtgen.errors import TrtgenError
 from trtgen.models import source
 from trtgen.models.adapter import Adapter
 from trtgen.models.catalog import describe
-from trtgen.models.tensors import stored_tensors
+from trtgen.models.quantized.catalog import split_config
+from trtgen.models.quantized.format import refusal
+from trtgen.models.tensors import only_floats, stored_tensors
+from trtgen.reporting import log
 
 
 class Checkpoint:
@@ -27,6 +31,7 @@ class Checkpoint:
             adapter = Adapter(own := source.locate_checkpoint(model))
             base_name = source.base_name(own) or model
         config = source.read_json(source.locate(base_name, source.CONFIGS) / source.CONFIG)
+        config, self.quantization = split_config(config)
         self.family, self.spec = describe(config)
         self._base = source.locate_checkpoint(base_name)
         own = own if adapter else self._base
@@ -34,7 +39,9 @@ class Checkpoint:
         self.folder = own if own == self._base else self._gather(own)
 
         stored = stored_tensors(self._base)
-        self._stored = {self.family.bare(name): read for name, read in stored.items()}
+        if self.quantization:
+            stored = self.quantization.widened(stored, self.family)
+        self._stored = {self.family.bare(name): read for name, read in only_floats(stored).items()}
         (head,), (embedding,) = map(self.family.stored_names, ("head.weight", "embedding.weight"))
         self._settle_tying(head, embedding)
         if adapter:
@@ -46,9 +53,15 @@ class Checkpoint:
         for name in self.spec.weight_shapes():
             self._sources(name)
         self._stored = self.family.fold(self._stored, config)
+        if self.quantization:
+            size = 2 * sum(map(math.prod, self.spec.weight_shapes().values()))
+            log.warning(
+                f"The checkpoint's {self.quantization.method} weights are widened to the engine's "
+                f"dtype. They then take {size / 2**30:.3g} GiB in 16 bits, as unquantized ones do."
+            )
 
     def read(self, name: str) -> NDArray[Any]:
-        """One of the spec's weights, in the checkpoint's own precision, or FP32 if adapted."""
+        """One of the spec's weights, in its stored precision, or FP32 if adapted or quantized."""
         sources = self._sources(name)
         parts = [self._stored[stored]() for stored in sources]
         try:
@@ -74,6 +87,8 @@ class Checkpoint:
     def _sources(self, name: str) -> list[str]:
         """The stored tensors that make up the weight that we call `name`."""
         for stored in (sources := self.family.stored_names(name)):
+            if (codes := stored.removesuffix("weight") + "qweight") in self._stored:
+                raise refusal(f"{codes} and no quantization_config for it in {source.CONFIG}")
             if stored not in self._stored:
                 raise TrtgenError(f"The checkpoint in {self._base} lacks the tensor {stored}.")
         return sources

@@ -11,6 +11,7 @@ from xxhash import xxh3_128
 from trtgen.errors import TrtgenError
 from trtgen.models.digests import digest
 from trtgen.models.hub import fetch
+from trtgen.models.quantized.format import refusal
 from trtgen.models.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 
 CONFIGS = CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -33,7 +34,19 @@ def is_checkpoint(folder: Path) -> bool:
 def locate(model: str, patterns: Sequence[str]) -> Path:
     """`model` is a folder, ID or ID@REVISION. From the hub, files that match are fetched."""
     folder = Path(model).expanduser()
-    return folder.resolve() if folder.is_dir() else fetch(model, patterns)
+    if folder.is_file():
+        refuse_gguf(folder)
+    folder = folder.resolve() if folder.is_dir() else fetch(model, patterns)
+    if not is_checkpoint(folder):
+        refuse_gguf(folder)
+    return folder
+
+
+def refuse_gguf(place: Path) -> None:
+    """For a file or a folder that has no checkpoint. From the hub, only its name tells."""
+    hub_id = place.parent.parent.name if place.parent.name == "snapshots" else ""
+    if place.suffix == ".gguf" or hub_id.lower().endswith("gguf") or any(place.glob("*.gguf")):
+        raise refusal("GGUF")
 
 
 def locate_checkpoint(model: str) -> Path:

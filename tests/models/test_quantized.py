@@ -1,0 +1,233 @@
+"""Quantized checkpoints give the weights that their makers' libraries give."""
+
+import json
+import logging
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from tests.checkpoints import edit_json, save, tiny_model
+from tests.models.test_adapter import SMALL, adapt, assert_runs_as
+from trtgen import TrtgenError, build
+from trtgen.diagnostics.verify import verify
+from trtgen.engine.folder import Engine
+from trtgen.loading import Loader
+from trtgen.models.checkpoint import Checkpoint
+from trtgen.models.quantized import packed
+
+FIXTURES = Path(__file__).with_name("quantized")
+NAMES = sorted(path.stem for path in FIXTURES.glob("*.safetensors"))
+DOWN, UP = "model.layers.0.mlp.down_proj", "model.layers.0.mlp.up_proj"
+
+
+def fixture(name):
+    """A module's tensors, their quantization_config, and the maker's dequantized matrix."""
+    with safe_open(path := FIXTURES / f"{name}.safetensors", "pt") as file:
+        settings = json.loads(file.metadata()["quantization_config"])
+    parts = load_file(path)
+    return parts, settings, parts.pop("expected")
+
+
+def quantize(folder, parts, settings, module=DOWN):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors[f"{module}.weight"]
+    tensors |= {f"{module}.{name}": part for name, part in parts.items()}
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config=settings)
+    return folder
+
+
+def llama():
+    return tiny_model("llama", num_hidden_layers=1, hidden_size=32, intermediate_size=64)
+
+
+def down_of(folder):
+    return Checkpoint(str(folder)).read("layers.0.down.weight")
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return save(llama(), tmp_path_factory.mktemp("plain"))
+
+
+@pytest.fixture
+def folder(plain, tmp_path):
+    return shutil.copytree(plain, tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_values_are_exactly_the_makers(name, folder, plain, monkeypatch):
+    monkeypatch.setattr(packed, "BLOCK", 5 * 64)
+    parts, settings, expected = fixture(name)
+    checkpoint = Checkpoint(str(quantize(folder, parts, settings)))
+    np.testing.assert_array_equal(checkpoint.read("layers.0.down.weight"), expected)
+    skipped = load_file(plain / "model.safetensors")[f"{UP}.weight"]
+    np.testing.assert_array_equal(checkpoint.read("layers.0.up.weight"), skipped)
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped", "settings"),
+    [
+        ("compressed-fp8-tensor", None, {"quant_method": "fp8", "activation_scheme": "static"}),
+        ("compressed-fp8-channel", None, {"quant_method": "fbgemm_fp8"}),
+        ("gptq-4-zeros", "g_idx", {"quant_method": "gptq", "bits": 4, "group_size": 24}),
+        ("gptqmodel-8-gptq", None, {"quant_method": "gptq", "bits": 4, "dynamic": {"down": {}}}),
+        ("awq", None, {"quant_method": "AWQ", "version": "GEMM", "bits": 4, "group_size": 16}),
+    ],
+)
+def test_the_same_tensors_as_other_tools_describe_them(name, dropped, settings, folder):
+    parts, _, expected = fixture(name)
+    parts.pop(dropped, None)
+    np.testing.assert_array_equal(down_of(quantize(folder, parts, settings)), expected)
+
+
+def test_modules_with_schemes_of_their_own_under_an_early_name(folder):
+    parts, settings, expected = fixture("compressed-w4a16-zeros")
+    for other in "w4a16", "w8a16", "fp8-block":
+        settings["config_groups"][other] = fixture(f"compressed-{other}")[1]["config_groups"][
+            "group_0"
+        ]
+    edit_json(quantize(folder, parts, None) / "config.json", compression_config=settings)
+    np.testing.assert_array_equal(down_of(folder), expected)
+
+
+@pytest.mark.parametrize("name", ["gptq-4-order", "fp8-block"])
+def test_bin_files(name, folder):
+    parts, settings, expected = fixture(name)
+    weights = quantize(folder, parts, settings) / "model.safetensors"
+    torch.save(load_file(weights), folder / "pytorch_model.bin")
+    weights.unlink()
+    np.testing.assert_array_equal(down_of(folder), expected)
+
+
+def test_an_engine_is_built_with_one_notice_and_verified(folder, caplog):
+    parts, settings, _ = fixture("compressed-w4a16-zeros")
+    with caplog.at_level(logging.WARNING, "trtgen"):
+        engine = Engine(build(quantize(folder, parts, settings), max_context=16, max_batch=1))
+        assert verify(engine, Loader(), 16).passed
+    (notice,) = [message for message in caplog.messages if "widened" in message]
+    assert "compressed-tensors" in notice and "GiB" in notice
+
+
+def test_layers_that_store_their_matrices_transposed(tmp_path):
+    parts, settings, expected = fixture("gptq-4-order")
+    model = tiny_model("gpt2", n_embd=32, n_inner=64, n_layer=1)
+    folder = quantize(save(model, tmp_path / "m"), parts, settings, "transformer.h.0.mlp.c_proj")
+    model.transformer.h[0].mlp.c_proj.weight.data = expected.T
+    assert_runs_as(folder, model)
+
+
+def test_a_quantized_head_is_not_transposed(tmp_path):
+    parts, settings, expected = fixture("awq")
+    model = tiny_model("gpt2", vocab_size=32, n_layer=1, tie_word_embeddings=False)
+    folder = quantize(save(model, tmp_path / "model"), parts, settings, "lm_head")
+    np.testing.assert_array_equal(Checkpoint(str(folder)).read("head.weight"), expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_on_a_quantized_base(tmp_path):
+    (parts, settings, expected), model = fixture("awq"), llama()
+    model.get_submodule(DOWN).weight.data = expected
+    adapter, adapted = adapt(model, tmp_path)
+    quantize(tmp_path / "base", parts, settings)
+    assert_runs_as(adapter, adapted)
+
+
+def test_reading_needs_no_torch(folder):
+    parts, settings, expected = fixture("fp8-ue8m0")
+    script = """
+import sys
+sys.modules["torch"] = None
+from pathlib import Path
+from trtgen.models.quantized.catalog import split_config
+from trtgen.models.source import read_json
+from trtgen.models.tensors import stored_tensors
+folder = Path(sys.argv[1])
+_, quantization = split_config(read_json(folder / "config.json"))
+((module, parts),) = quantization.modules(stored_tensors(folder)).items()
+print(quantization.packed(module, parts).widen().tolist())
+"""
+    command = [sys.executable, "-c", script, quantize(folder, parts, settings)]
+    assert json.loads(subprocess.check_output(command)) == expected.tolist()
+
+
+def scheme(layout="pack-quantized", **weights):
+    return {"format": layout, "config_groups": {"a": {"weights": {"num_bits": 4} | weights}}}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("awq", {"quant_method": "bitsandbytes"}, "bitsandbytes.*Use the unquantized original"),
+        ("awq", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt NVFP4"),
+        ("awq", {"version": "gemv"}, "version='gemv'"),
+        ("awq", {"backend": "llm-awq"}, "llm-awq"),
+        ("gptq-4-order", {"bits": 3}, "bits=3"),
+        ("gptq-4-order", {"checkpoint_format": "marlin"}, "marlin"),
+        ("gptq-4-order", {"is_marlin_format": True}, "is_marlin_format"),
+        ("gptq-4-order", {"rotation": "hadamard"}, "rotation='hadamard'"),
+        ("gptq-4-order", {"pack_dtype": "int16"}, "pack_dtype='int16'"),
+        ("fp8-block", {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
+        ("fp8-block", {"kv_cache_scheme": "static"}, "remove kv_cache_scheme"),
+        ("compressed-w4a16", scheme("nvfp4-pack-quantized"), "nvfp4"),
+        ("compressed-w4a16", scheme("dense"), "format='dense'"),
+        ("compressed-w4a16", scheme(num_bits=3), "num_bits=3"),
+        ("compressed-w4a16", scheme(strategy="tensor_group"), "tensor_group"),
+        ("compressed-w4a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        ("compressed-w4a16", {"transform_config": {"config_groups": {"u": {}}}}, "transform_c"),
+        ("compressed-w4a16", {"config_groups": ["W4A16"]}, "quantization_config is not valid"),
+    ],
+)
+def test_variants_are_refused_by_name_from_the_config_alone(name, changes, named, folder):
+    (folder / "model.safetensors").unlink()
+    edit_json(folder / "config.json", quantization_config=fixture(name)[1] | changes)
+    with pytest.raises(TrtgenError, match=named):
+        build(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "edit", "named"),
+    [
+        ("awq", "qzeros", None, "lacks the tensor .*down_proj.qzeros"),
+        ("awq", "scales", lambda x: x[:3], "down_proj as awq: .* 3 groups of 64"),
+        ("awq", "act.scales", lambda _: torch.ones(64), "scaled activations"),
+        ("gptq-4-order", "g_idx", lambda x: x + 1, "a group that has no scale"),
+        ("gptq-4-order", "qweight", lambda x: x[:6], "3 bits"),
+        ("gptq-4-order", "qzeros", lambda x: x[:, :2], "differ in size"),
+        ("gptq-4-order", "scales", lambda x: x * torch.nan, "NaN"),
+        ("fp8-block", "weight_scale_inv", None, "float8_e4m3fn in .*down_proj.weight"),
+        ("fp8-block", "weight", lambda x: x.to(torch.float8_e5m2), "F8_E5M2"),
+        ("compressed-w8a8", "weight", lambda x: x.half(), "float16, though it has a scale"),
+        ("compressed-w4a16-zeros", "weight_zero_point", None, "lacks .*weight_zero_point"),
+    ],
+)
+def test_tensors_that_do_not_fit_their_format(name, part, edit, named, folder):
+    parts, settings, _ = fixture(name)
+    old = parts.pop(part, None)
+    parts |= {part: edit(old).contiguous()} if edit else {}
+    with pytest.raises(TrtgenError, match=named):
+        build(quantize(folder, parts, settings), **SMALL)
+
+
+@pytest.mark.parametrize(("name", "named"), [("awq", "qweight"), ("compressed-w8a8", "int8")])
+def test_codes_without_a_config(name, named, folder):
+    with pytest.raises(TrtgenError, match=f"is quantized with .*{named}"):
+        down_of(quantize(folder, fixture(name)[0], None))
+
+
+def test_gguf_is_refused_by_name(folder):
+    def refused(model):
+        with pytest.raises(TrtgenError, match=r"GGUF.*Use the unquantized original"):
+            build(model)
+
+    refused((folder / "model.safetensors").rename(folder / "model-Q4_K_M.gguf"))
+    refused(folder)
+    (folder / "config.json").unlink()
+    refused(folder)

@@ -1,0 +1,27 @@
+"""FP8, as transformers, DeepSeek, AutoFP8 and FBGEMM save it.
+
+`weight` is E4M3, with a scale for the tensor, for each row or for each block. The scale
+multiplies, also under the name `weight_scale_inv`.
+"""
+
+import ml_dtypes
+
+from trtgen.models.quantized.format import Format, Parts, Settings, forbid, require
+from trtgen.models.quantized.packed import Packed, as_bytes
+
+
+def check(settings: Settings) -> None:
+    require(settings, "fmt", [None, "e4m3"])
+    forbid(settings, "weight_scale_semantics")  # GPTQModel's FP8, whose scales divide
+
+
+def read(parts: Parts, settings: Settings) -> Packed:
+    codes = parts["weight"]
+    if codes.dtype != ml_dtypes.float8_e4m3fn:
+        raise ValueError(f"its weight is {codes.dtype}, and not float8_e4m3fn")
+    scales = parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"]
+    sizes = [block] if (block := settings.get("weight_block_size", (128, 128))) else []
+    return Packed.from_tiles("e4m3", as_bytes(codes), codes.shape[1], scales, 0, sizes)
+
+
+FORMAT = Format(check=check, marks=("weight_scale", "weight_scale_inv"), read=read)

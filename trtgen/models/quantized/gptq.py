@@ -1,0 +1,38 @@
+"""GPTQ, as AutoGPTQ and GPTQModel save it.
+
+`qweight` is [in, out], with consecutive inputs in a 32-bit word. `scales` and `qzeros` are
+[groups, out], the latter with consecutive outputs in a word. `g_idx` is each input's group.
+"""
+
+import numpy as np
+
+from trtgen.models.quantized.format import Format, Parts, Settings, forbid, require
+from trtgen.models.quantized.packed import UNSIGNED, Packed, as_bytes, bits_of, runs, unpack
+
+ONES = {4: 0x11111111, 8: 0x01010101}
+
+
+def check(settings: Settings) -> None:
+    require(settings, "bits", [4, 8])
+    require(settings, "pack_dtype", [None, "int32"])
+    forbid(settings, "is_marlin_format", "rotation", "adapter")
+    for field in "checkpoint_format", "format":
+        require(settings, field, [None, "gptq", "gptq_v2"])
+
+
+def read(parts: Parts, settings: Settings) -> Packed:
+    codes, scales, words = parts["qweight"], parts["scales"], parts["qzeros"].view(np.uint32)
+    groups = parts.get("g_idx", np.zeros(len(codes) * 32 // int(settings["bits"]), np.int32))
+    if not groups.any():  # early checkpoints leave it out, or empty
+        groups = runs(len(groups), len(scales), [settings.get("group_size", 128)])
+    bits = bits_of(len(codes), len(groups))
+    if (settings.get("checkpoint_format") or settings.get("format") or "gptq").lower() == "gptq":
+        # The first format stores each zero point less one, and a 0 borrows from its neighbour.
+        words = words + np.uint32(ONES[bits])
+    zeros = unpack(words, bits)[:, : scales.shape[1]]
+    return Packed(
+        UNSIGNED[bits], as_bytes(codes.T), scales.T.astype("f4"), zeros.T, groups.astype("i4")
+    )
+
+
+FORMAT = Format(check=check, marks=("qweight",), read=read, by_output=True)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import edit_json, save, tiny_model
 from tests.models.test_adapter import SMALL, adapt, assert_runs_as
-from trtgen import TrtgenError, build
+from trtgen import Generator, TrtgenError, build
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
 from trtgen.loading import Loader
@@ -224,8 +224,9 @@ def test_codes_without_a_config(name, named, folder):
 
 def test_gguf_is_refused_by_name(folder):
     def refused(model):
-        with pytest.raises(TrtgenError, match=r"GGUF.*Use the unquantized original"):
-            build(model)
+        for use in build, Generator:
+            with pytest.raises(TrtgenError, match=r"GGUF.*Use the unquantized original"):
+                use(model)
 
     refused((folder / "model.safetensors").rename(folder / "model-Q4_K_M.gguf"))
     refused(folder)

@@ -1,5 +1,6 @@
 """Turning a checkpoint into an engine folder."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from trtgen.graph.builder import DTYPES
 from trtgen.graph.inputs import Precision
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.conventions import read_conventions
+from trtgen.reporting import log
 
 
 def build(
@@ -47,6 +49,13 @@ def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Se
     settings.check_context(spec)
     context, batch = (n and int(n) for n in (settings.max_context, settings.max_batch))
     precision = Precision(DTYPES[dtype], bool(settings.quantize))
+    if checkpoint.quantization:
+        count = sum(map(math.prod, spec.weight_shapes().values()))
+        size = count * (1 if settings.quantize else DTYPES[dtype].itemsize) / 2**30
+        log.warning(
+            f"The checkpoint's {checkpoint.quantization.method} weights are widened. As "
+            f"{settings.quantize or dtype} they take {size:.3g} GiB, as unquantized ones do."
+        )
     conventions = with_transformers(read_conventions, source, checkpoint.folder)
 
     def write(data: Path) -> Manifest:

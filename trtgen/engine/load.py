@@ -13,7 +13,7 @@ from trtgen.engine.manifest import Manifest, Settings
 from trtgen.engine.publish import check_destination, writing
 from trtgen.errors import ArgumentError, DamagedEngine, TrtgenError
 from trtgen.models.checkpoint import Checkpoint
-from trtgen.models.source import fingerprint, is_checkpoint, locate_checkpoint
+from trtgen.models.source import fingerprint, is_checkpoint, locate_checkpoint, refuse_gguf
 from trtgen.reporting import log
 
 T = TypeVar("T")
@@ -59,6 +59,8 @@ def open_engine(
                 f"quantize out, or give them with its checkpoint, {manifest.source}."
             )
         return engine
+    if path.exists() and not is_checkpoint(path):
+        refuse_gguf(path)
     if path.is_file():
         raise TrtgenError(f"{path} is a file. This takes an engine folder or a checkpoint.")
     if path.exists() and not is_checkpoint(path):

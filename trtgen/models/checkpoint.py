@@ -1,6 +1,5 @@
 """A Hugging Face checkpoint, read as a spec and weights. Its own code is never run."""
 
-import math
 import shutil
 import tempfile
 import weakref
@@ -18,7 +17,6 @@ from trtgen.models.catalog import describe
 from trtgen.models.quantized.catalog import split_config
 from trtgen.models.quantized.format import refusal
 from trtgen.models.tensors import only_floats, stored_tensors
-from trtgen.reporting import log
 
 
 class Checkpoint:
@@ -53,12 +51,6 @@ class Checkpoint:
         for name in self.spec.weight_shapes():
             self._sources(name)
         self._stored = self.family.fold(self._stored, config)
-        if self.quantization:
-            size = 2 * sum(map(math.prod, self.spec.weight_shapes().values()))
-            log.warning(
-                f"The checkpoint's {self.quantization.method} weights are widened to the engine's "
-                f"dtype. They then take {size / 2**30:.3g} GiB in 16 bits, as unquantized ones do."
-            )
 
     def read(self, name: str) -> NDArray[Any]:
         """One of the spec's weights, in its stored precision, or FP32 if adapted or quantized."""

@@ -40,7 +40,7 @@ def test_real_pythia_passes_in_its_default_precision(device, tmp_path):
     assert report.passed, report
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("family", [*CONFIGS, "granite"])
 def test_the_layers_of_every_family_can_be_compared(family, tmp_path):
     engine = build(save(tiny_model(family), tmp_path), max_context=32, max_batch=1)
     report = verify(Engine(engine), Loader(), 32)

@@ -21,10 +21,12 @@ from tests.checkpoints import (
 )
 from tests.loaders import FEW_SIZES, each_way, opened
 from trtgen import Generator, TrtgenError, build
+from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
 from trtgen.executor.checks import relative_error, replay, run
 from trtgen.executor.limits import BUCKETS
 from trtgen.kernels.span import Span, blocks_for
+from trtgen.loading import Loader
 from trtgen.models.catalog import FAMILIES, describe
 
 CONTEXT = 200  # four blocks
@@ -296,6 +298,8 @@ def test_the_text_model_of_a_mistral_that_takes_images(family, tied, tmp_path):
     folder = save(model, tmp_path / "model")
     assert "language_model.model.norm.weight" in load_file(folder / "model.safetensors")
     assert_same_logits(folder, model)
+    report = verify(Engine(build(folder, max_context=32, max_batch=1)), Loader(), 32)
+    assert report.passed and report.divergence is None, report
 
 
 def test_ministral_3_ends_where_its_queries_would_be_scaled(tmp_path):

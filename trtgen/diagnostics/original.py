@@ -29,20 +29,24 @@ def load_original(folder: Path) -> Any:
 def _load(folder: Path) -> Any:
     """Quantized weights are widened here, as transformers would need their maker's library."""
     import torch
+    import transformers
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
     # Any other attention may leave out a cap on the scores.
     options = {"dtype": torch.float32, "attn_implementation": "eager"}
     fields, quantization = split_config(read_json(folder / CONFIG))
+    own_class: Any = None
+    if fields.get("model_type") == "mistral3":  # transformers does not list it as a causal LM
+        own_class = transformers.Mistral3ForConditionalGeneration
     if quantization is None:
-        return AutoModelForCausalLM.from_pretrained(
+        return (own_class or AutoModelForCausalLM).from_pretrained(
             folder, trust_remote_code=False, weights_only=True, **options
         )
     family, _ = describe(fields)
     tensors = quantization.widened(stored_tensors(folder), family)
     state = {n: torch.from_numpy(np.array(read(), "f4", order="C")) for n, read in tensors.items()}
     config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
-    model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model = own_class or MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     return model.from_pretrained(None, config=config, state_dict=state, **options)
 
 

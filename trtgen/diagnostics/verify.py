@@ -152,7 +152,8 @@ def _run_transformers(
         logits = model(torch.tensor([tokens])).logits[0].numpy()
     states = [state[0] if isinstance(state, tuple) else state for state in states]
     states = [state.reshape(len(tokens), -1).numpy() for state in states]
-    return logits, np.stack([state[:TRACED] for state in states])
+    scale = config.residual_multiplier if config.model_type == "granite" else 1  # see granite.py
+    return logits, np.stack([state[:TRACED] / scale for state in states])
 
 
 @np.errstate(all="ignore")  # an engine that gives NaN fails the comparisons, which is the point

@@ -92,6 +92,8 @@ class Manifest:
         if (version > 1 or "checksums" in fields) and stated != _checksum_of(fields):
             raise ValueError("it fails its checksum")
         msgspec.convert(fields, cls)._validate()
+        if version == 1:  # it says whether scores need FP32, which they now always have
+            fields["spec"].pop("large_scores", None)
         try:
             return cls(spec=Spec.from_json(fields.pop("spec")), **fields)
         except TypeError:

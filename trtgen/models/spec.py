@@ -51,7 +51,6 @@ class Spec:
     head_dim: int
     attention_scales: list[float]  # what each layer multiplies its scores by
     attention_cap: float | None = None
-    large_scores: bool = False  # they must not be rounded to 16 bits
     qk_norm: bool = False  # a norm over each head of the queries and keys
     qkv_bias: bool = False
     out_bias: bool = False

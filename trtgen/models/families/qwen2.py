@@ -10,12 +10,7 @@ from trtgen.models.spec import Spec
 
 def describe(config: Config) -> Spec:
     return llama.like_llama(
-        config,
-        read_rope(config),
-        qkv_bias=True,
-        out_bias=False,
-        large_scores=True,  # its biases can add a large number to all of a query's scores
-        **sliding_fields(config),
+        config, read_rope(config), qkv_bias=True, out_bias=False, **sliding_fields(config)
     )
 
 

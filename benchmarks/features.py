@@ -96,7 +96,7 @@ def through_file(peer: Trtgen, traffic: Traffic, batch: int) -> None:
     loaded = patch("trtgen.cli.generate.Generator", return_value=nullcontext(peer.generator))
     with tempfile.TemporaryDirectory() as folder, loaded, redirect_stdout(StringIO()):
         (file := Path(folder, "prompts.jsonl")).write_text("\n".join(map(json.dumps, prompts)))
-        generate_command("", file=file, jsonl=True, settings={}, options=options)
+        generate_command("", file=file, jsonl=True, settings={}, options=options, chat_options={})
 
 
 def through_http(pool: ClientPool, traffic: Traffic, batch: int) -> None:

@@ -14,6 +14,7 @@ from tests.checkpoints import HI
 from tests.text.kinds import make
 from tests.text.templates import (
     CALLS,
+    FRAME,
     KINDS_OF_MARKER,
     MARKERS,
     TOOLS,
@@ -414,6 +415,36 @@ def calling(arguments):
 def test_bad_arguments(options, message):
     with pytest.raises(TrtgenError, match=message):
         model_of().input(**options)
+
+
+@pytest.mark.parametrize(
+    ("hint", "calls"),
+    [
+        (
+            '<tool_call>{"name": ..., "arguments": ...}</tool_call>',
+            "<tool_call>\nFIRST\n</tool_call>\n<tool_call>\nSECOND\n</tool_call>",
+        ),
+        ("<|tool_call|> followed by a JSON list", "<|tool_call|>[FIRST, SECOND]"),
+    ],
+    ids=["SmolLM3", "Granite 3"],
+)
+def test_a_template_that_never_reads_calls_gets_them_as_content(hint, calls):
+    template = FRAME.replace("CALLS", "").replace("{{ tools | tojson }}", hint)
+    added = [AddedToken(name) for name in ("<tool_call>", "</tool_call>", "<|tool_call|>")]
+    model = Model(make("byte level", template, added, eos_token="<|im_end|>"))
+    for place, (name, arguments) in ("FIRST", LAUNCH), ("SECOND", ALL):
+        call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+        calls = calls.replace(place, call)
+    answer = f"I will.\n{calls}"
+    result = model.says(answer, tools=TOOLS)
+    assert summary(result) == (None, "I will.", [LAUNCH, ALL], "tool_calls")
+    assert model.allows(calls, tools=TOOLS, tool_choice="required")
+
+    as_text = [*HI, {"role": "assistant", "content": answer}]
+    expected = model.tokenizer.apply_chat_template(as_text, TOOLS, add_generation_prompt=True)
+    assert model.input([*HI, result.message], tools=TOOLS).prompt == expected["input_ids"]
+    forged = model.input(calling(json.dumps({"a": FORGERY}))).prompt
+    assert forged.count(model.tokenizer.eos_token_id) == 1
 
 
 def test_what_a_template_would_drop_or_write_in_an_unknown_way_is_refused():

@@ -60,13 +60,13 @@ class ChatTemplate:
         if reserved := self._reserved & chat.variables.keys():
             raise ArgumentError(f"chat_template_kwargs cannot set {min(reserved)}.")
         has_calls = any("tool_calls" in message for message in messages)
-        template = self._tool_template if chat.tools or has_calls else self._template
-        if has_calls and "tool_calls" not in template:
+        chosen = self._tool_template if chat.tools or has_calls else self._template
+        if (template := self._formats.with_calls(chosen) if has_calls else chosen) is None:
             raise self._drops("the tool_calls of a message")
         variables = dict(chat.variables)
         if chat.tools:
             variables["tools"] = [tool.definition for tool in chat.tools.offered]
-        elif template != self._template:
+        elif chosen != self._template:
             variables["tools"] = []  # a template for tools counts on them
 
         def render(messages: list[Any], variables: Mapping[str, Any]) -> str:

@@ -51,6 +51,14 @@ CALL_FORMATS = {
     "Mistral list": CallFormat(
         ("[TOOL_CALLS]",), "json", "[TOOL_CALLS]", JSON_CALL, between=", ", listed=True
     ),
+    "Granite 3": CallFormat(
+        ("<|tool_call|>", "JSON list"),
+        "json",
+        "<|tool_call|>",
+        JSON_CALL,
+        between=", ",
+        listed=True,
+    ),
     "Llama 3": CallFormat(
         ("<|start_header_id|>", '"parameters"'),
         "json",
@@ -60,6 +68,24 @@ CALL_FORMATS = {
     ),
 }
 REASONING_FORMATS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+# Put before a template, this moves each message's calls into its content. Its markers are thus
+# the template's own, and become control tokens.
+CALLS_AS_CONTENT = """
+{%- set opening, head, middle, tail, between, closing = PIECES -%}
+{%- set rewritten = namespace(messages=[]) -%}
+{%- for message in messages -%}
+  {%- set content -%}
+    {{- message.content -}}
+    {%- for call in message.tool_calls -%}
+      {{- ("\\n" if message.content else "") ~ opening if loop.first else between -}}
+      {{- head ~ call.function.name ~ middle ~ (call.function.arguments | tojson) ~ tail -}}
+      {{- closing if loop.last -}}
+    {%- endfor -%}
+  {%- endset -%}
+  {%- set rewritten.messages = rewritten.messages + [dict(message, content=content)] -%}
+{%- endfor -%}
+{%- set messages = rewritten.messages %}
+"""
 
 
 class AnswerFormat(NamedTuple):
@@ -143,6 +169,20 @@ class Formats:
             parallel=tools.parallel and calls.between is not None,
             enforced=enforced and bool(calls.opening or tools.required),
         )
+
+    def with_calls(self, template: str) -> str | None:
+        """The template, made to write earlier calls, or None if it cannot be.
+
+        Some tell the model how to call, and expect its calls back as a message's content.
+        """
+        if "tool_calls" in template:
+            return template
+        if not (form := self._calls) or form.body != "json":
+            return None
+        left, right = ("[", "]") if form.listed else ("", form.closing)
+        between = form.between if form.listed else f"{right}{form.between}{form.opening}"
+        pieces = [form.opening + left, *re.split("NAME|ARGUMENTS", form.call), between, right]
+        return CALLS_AS_CONTENT.replace("PIECES", repr(pieces)) + template
 
     def call_id(self, given: Any) -> Any:
         """An id that the template takes, for one that may come from another model."""

@@ -15,9 +15,11 @@ from trtgen import transformers_arguments
 from trtgen.errors import ArgumentError, whole_number
 from trtgen.reporting import log
 
+BOM = "\ufeff"  # a text that was read from a file may start with it
 MAX_LOGPROBS = 20
 MAX_BAD_WORDS, MAX_BAD_WORD = 256, 64  # words, and characters in one
 STRUCTURES = "json_schema", "regex", "grammar", "choices"  # a request has at most one
+WRAPPERS = "schema", "json_schema", "parameters", "input_schema"  # where APIs put a named schema
 
 
 class Option(NamedTuple):
@@ -213,7 +215,7 @@ def checked(name: str, value: Any, vocabulary: int) -> Any:
     """An option's value as `SamplingParams` holds it. One that cannot be used is refused."""
     try:
         value = _schema_text(value) if name == "json_schema" else _typed(name, value, vocabulary)
-        if name in STRUCTURES or name == "bad_words":
+        if name in (*STRUCTURES, "bad_words", "stop"):
             _check_texts(name, value)
     except ArgumentError:
         raise
@@ -221,6 +223,8 @@ def checked(name: str, value: Any, vocabulary: int) -> Any:
         raise ArgumentError(f"This {name} cannot be used: {error}") from error
     if name in ("top_k", "logprobs", "prompt_logprobs") and value is not None:
         return min(value, vocabulary)
+    if name == "grammar":
+        return value.removeprefix(BOM)
     return value % 2**64 if name == "seed" else value
 
 
@@ -259,12 +263,23 @@ def _typed(name: str, value: Any, vocabulary: int) -> Any:
 
 def _schema_text(schema: Any) -> str:
     if hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
+        try:
+            schema = schema.model_json_schema()
+        except Exception as error:  # pydantic has errors of several kinds
+            raise ArgumentError(f"The model {schema!r:.80} has no json_schema: {error}") from error
     elif isinstance(schema, str):
-        schema = json.loads(schema.removeprefix("\ufeff"))
+        try:
+            schema = json.loads(schema.removeprefix(BOM))
+        except json.JSONDecodeError as error:
+            raise ArgumentError(f"The json_schema {schema!r:.80} is not JSON: {error}.") from error
     if not isinstance(schema, Mapping):
         raise ArgumentError(
             f"json_schema must be a dict, its JSON or a pydantic model, not {schema!r:.80}."
+        )
+    inner = next((key for key in WRAPPERS if isinstance(schema.get(key), Mapping)), None)
+    if inner and schema.keys() <= {inner, "name", "description", "strict"}:
+        raise ArgumentError(
+            f'This json_schema would allow any JSON. Pass the schema that its "{inner}" holds.'
         )
     return json.dumps(dict(schema), allow_nan=False)
 

@@ -44,7 +44,7 @@ def test_build(checkpoint, tmp_path):
 
 
 def test_chat_survives_a_message_that_is_too_long(smollm_engine, device):
-    lines = "Hi\r\n\n" + "word " * 2000 + "\n/clear\nHi\n"
+    lines = "Hi\r\n\n" + "word " * 2000 + "\n\ufeff/clear\nHi\n"
     done = trtgen("chat", smollm_engine, "--device", device, stdin=lines)
     assert (done.returncode, done.stdout) == (0, f"{HI_NEXT}\n" * 2)
     assert "max_context is 1024" in done.stderr

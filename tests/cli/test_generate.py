@@ -121,5 +121,10 @@ def test_chat_and_a_template_from_a_file(tmp_path):
     flags += "--chat-template-kwargs", '{"word": "So"}', "--jsonl"
     answered = json.loads(generate(tmp_path / "model", ['"Hi"'], *flags).stdout)
     assert (answered["input"], answered["prompt_tokens"]) == ("Hi", len("Hm\nHi\nSoFalse"))
+    own = [{"role": "system", "content": "Mine"}, {"role": "user", "content": "Hi"}]
+    lines = [json.dumps({"messages": messages}) for messages in (own, own[1:])]
+    answers = map(json.loads, generate(tmp_path / "model", lines, *flags).stdout.splitlines())
+    prompts = "Mine\nHi\nSoFalse", "Hm\nHi\nSoFalse"
+    assert [answer["prompt_tokens"] for answer in answers] == [*map(len, prompts)]
     path.write_text(json.dumps({"chat_template": template}))
     assert "no chat template" in str(generate(tmp_path / "model", ['"Hi"'], *flags).exception)

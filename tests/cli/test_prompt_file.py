@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 
@@ -45,7 +46,8 @@ def test_a_json_array(read):
         ("a.jsonl", '"a"'.encode("utf-16-le"), "as UTF-16 does"),
         ("a.jsonl", b'"a"\n\n{"prompt": }', "Line 3 is not JSON"),
         ("a.jsonl", b'{"text": "a"}', 'Line 1 needs either "prompt" or "messages"'),
-        ("a.jsonl", b'{"messages": "a"}', "Line 1 needs a list"),
+        ("a.jsonl", b'{"messages": "a"}', "Line 1: .messages. must be a list"),
+        ("a.jsonl", b'{"messages": [1]}', "Line 1: .messages. must be a list"),
         ("a.ndjson", b'{"prompt": "a", "n": 0}', "Line 1: n must be a whole number"),
         ("a.jsonl", b'{"prompt": "a", "max_tokens": 1, "max_new_tokens": 2}', "another value"),
         ("a.jsonl", b'{"prompt": "a", "response_format": "json"}', "Line 1: response_format"),
@@ -80,3 +82,17 @@ def test_a_line_has_options_under_our_names_or_openais(tmp_path):
     (path := tmp_path / "a.jsonl").write_text(json.dumps(line))
     ours = {"seed": 1, "max_new_tokens": 0, "logprobs": 2, "logit_bias": {5: 1}}
     assert read_prompts(path)[0].options == ours | {"json_schema": {"type": "null"}}
+
+
+def test_files_that_were_joined_have_a_bom_each(read):
+    content = b"".join(line.encode("utf-8-sig") for line in ('"a"\r\n', "", '"b"'))
+    assert read("a.jsonl", content) == [("Line 1", "a"), ("Line 2", "b")]
+    assert read("a.txt", content) == [("Line 1", '"a"'), ("Line 2", '"b"')]
+
+
+def test_an_infinite_bias_bans_and_is_repeated_as_null(tmp_path):
+    line = {"prompt": "a", "logit_bias": {5: -math.inf}, "seed": math.nan}
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(line))
+    (entry,) = read_prompts(path)
+    assert entry.options == {"logit_bias": {5: -math.inf}}
+    assert entry.given == {"prompt": "a", "logit_bias": {"5": None}, "seed": None}

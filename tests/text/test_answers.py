@@ -455,3 +455,34 @@ def test_what_a_template_would_drop_or_write_in_an_unknown_way_is_refused():
         plain.input(calling("{}"))
     with pytest.raises(TrtgenError, match="none of these formats: Qwen XML, Hermes"):
         Model(make("byte level", "{{ tools }}")).input(tools=TOOLS)
+
+
+@pytest.mark.parametrize("role", ["system", "developer", "User", "tool"])
+def test_a_message_that_the_template_would_skip_is_refused(role):
+    messages = [{"role": "system", "content": "Be brief."}, *HI, {"role": role, "content": "Ahoy"}]
+    template = "{% for m in messages if m.role == 'user' or loop_all %}{{ m.content | upper }}"
+    model = Model(make("byte level", template + "{% endfor %}"))
+    with pytest.raises(TrtgenError, match=f"leave out message 3, which has the role '{role}'"):
+        model.input(messages)
+    prompt = model.input(messages, chat_template_kwargs={"loop_all": True}).prompt
+    assert model.tokenizer.decode(prompt) == "BE BRIEF.HIAHOY"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        *(({"messages": wrong}, '"messages" must be a list') for wrong in ("Hi", [], [1, 2])),
+        ({"prompt": "a", "stop": "\udcff"}, "This stop cannot be used"),
+        ({"prompt": "a", "json_schema": "ship.json"}, "'ship.json' is not JSON"),
+        ({"prompt": "a", "json_schema": BaseModel}, "has no json_schema"),
+        ({"prompt": "a", "json_schema": {"name": "a", "schema": {}}}, 'its "schema" holds'),
+        ({"prompt": "a", "json_schema": TOOLS[0]["function"]}, 'its "parameters" holds'),
+    ],
+)
+def test_what_would_run_as_something_else_is_refused(prompt, message):
+    with pytest.raises(TrtgenError, match=message):
+        model_of().input(prompt)
+
+
+def test_a_grammar_as_windows_saves_it():
+    assert model_of().allows("ab", grammar='\ufeffstart: "a" b\r\n\r\nb: "b"\r\n')

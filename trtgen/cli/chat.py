@@ -29,8 +29,9 @@ def chat(
         generator.stream([*opening, {"role": "user", "content": ""}], **given)  # only checks them
         while True:
             typer.echo("> ", nl=False, err=True)
-            if not (line := sys.stdin.readline()):
+            if not (typed := sys.stdin.buffer.readline()):
                 return
+            line = typed.decode("utf-8-sig", "surrogateescape")  # bad bytes are refused below
             if line.strip() == "/clear":
                 messages = opening
             elif line.strip():

@@ -88,10 +88,14 @@ def _without_repeats() -> Iterator[None]:
 
 
 def _as_chat(entry: Entry, system: str | None) -> Entry:
-    if not isinstance(entry.prompt, str):
-        return entry
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    return entry._replace(prompt=[*opening, {"role": "user", "content": entry.prompt}])
+    """A conversation's own system message wins over the flag."""
+    prompt = entry.prompt
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    match prompt:
+        case [{"role": role}, *_] if role != "system" and system is not None:
+            prompt = [{"role": "system", "content": system}, *prompt]
+    return entry._replace(prompt=prompt)
 
 
 def _run(

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 from trtgen.cli.line_options import line_options
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.reporting import log
+from trtgen.text.messages import check_conversation
 
 Format = Literal["text", "json", "jsonl"]
 
@@ -28,6 +29,7 @@ SAVE_AS = (
     "or as JSON Lines (.jsonl)."
 )
 OR_TEXT = "If each line is a prompt as it stands, pass --input-format text."
+INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}  # as Python writes a logit_bias
 LOOKALIKES: dict[str, Callable[[str], bool]] = {
     "ends in a space or tab": lambda text: text.endswith((" ", "\t")),
     "has a no-break space": lambda text: "\xa0" in text,
@@ -67,14 +69,15 @@ def read_prompts(path: Path | None, form: Format | None = None) -> list[Entry]:
 
 def _read(path: Path | None, name: str) -> str:
     try:
-        text = (path.read_bytes() if path else sys.stdin.buffer.read()).decode("utf-8-sig")
+        text = (path.read_bytes() if path else sys.stdin.buffer.read()).decode()
     except UnicodeDecodeError as error:
         raise TrtgenError(f"{name} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     except OSError as error:
         raise TrtgenError(f"Cannot read {name}: {error}") from error
     if "\0" in text:
         raise TrtgenError(f"{name} holds zero bytes, as UTF-16 does. Save it as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"\r\n?", "\n", text)
+    return re.sub("(?m)^\ufeff+", "", text)  # files that were joined have a BOM each
 
 
 def _check_plain(text: str, first_line: str, name: str) -> None:
@@ -100,14 +103,10 @@ def _is_structure(text: str) -> bool:
         return False
 
 
-def _parse(text: str, place: str) -> Any:
-    """The output repeats these values, and JSON has no NaN or Infinity, so they become null."""
-
-    def finite(number: str) -> float | None:
-        return float(number) if math.isfinite(float(number)) else None
-
+def _parse(text: str, place: str, constants: Mapping[str, float] = INFINITIES) -> Any:
+    """NaN, which stands for a missing value, becomes null. So does any other that is not given."""
     try:
-        return json.loads(text, parse_float=finite, parse_constant=finite)
+        return json.loads(text, parse_constant=constants.get)
     except (ValueError, RecursionError) as error:
         reason = error if "\n" in text else getattr(error, "msg", error)
         raise TrtgenError(f"{place} is not JSON: {reason}.") from error
@@ -125,13 +124,14 @@ def _array(text: str, name: str) -> list[Any]:
 
 
 def _entry(place: str, given: Any) -> Entry:
+    repeated = _parse(json.dumps(given), place, constants={})  # the output is strict JSON
     if not isinstance(given, dict):
-        return Entry(place, given, given)
+        return Entry(place, repeated, given)
     if len(keys := given.keys() & {"prompt", "messages"}) != 1:
         raise TrtgenError(f'{place} needs either "prompt" or "messages".')
-    if "messages" in keys and not isinstance(given["messages"], list):
-        raise TrtgenError(f'{place} needs a list as its "messages".')
     try:
-        return Entry(place, given, given[keys.pop()], line_options(given))
+        if "messages" in keys:
+            check_conversation(given["messages"])
+        return Entry(place, repeated, given[keys.pop()], line_options(given))
     except ArgumentError as error:
         raise ArgumentError(f"{place}: {error}") from error

@@ -14,7 +14,7 @@ from trtgen.text.answer_grammar import STRUCTURE, answer_grammar
 from trtgen.text.chat import ChatIds
 from trtgen.text.grammar import answer_rule
 from trtgen.text.grammar_compiler import GrammarCompiler
-from trtgen.text.messages import Chat, ChatOptions
+from trtgen.text.messages import Chat, ChatOptions, check_conversation
 from trtgen.text.tokenizer import Prompt, Tokenizer, has_options
 from trtgen.text.tools import Tools
 
@@ -137,5 +137,7 @@ def own_options(item: Prompt, shared: Mapping[str, Any]) -> tuple[Prompt, Mappin
         return item, shared
     if "prompt" in item and "messages" in item:
         raise ArgumentError('A prompt with options has either "prompt" or "messages", not both.')
+    if "messages" in item:
+        check_conversation(item["messages"])
     own = {k: v for k, v in item.items() if k not in ("prompt", "messages") and v is not None}
     return item.get("prompt", item.get("messages")), {**shared, **own} if own else shared

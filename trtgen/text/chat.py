@@ -84,12 +84,18 @@ class ChatTemplate:
             self._check(text)
             return text
 
-        text, without_tools = render(messages, variables), None
-        if chat.tools:
+        def is_same(messages: list[Any], variables: Mapping[str, Any]) -> bool:
             with suppress(ArgumentError):
-                without_tools = render(messages, chat.variables)
-        if text == without_tools:
+                return render(messages, variables) == text
+            return False
+
+        text = render(messages, variables)
+        if chat.tools and is_same(messages, chat.variables):
             raise self._drops("the tools")
+        for n in _doubtful(messages, text):
+            if is_same(messages[:n] + messages[n + 1 :], variables):
+                what = f"message {n + 1}, which has the role {messages[n]['role']!r:.80}"
+                raise self._drops(what, "Move its text into another message")
         begun = messages[-1]["content"] if chat.continue_final_message else None
         ids = self._ids(text, messages, variables, render)
         return ChatIds(ids, self._formats.after(text, begun))
@@ -120,11 +126,21 @@ class ChatTemplate:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return list(encoding.ids)
 
-    def _drops(self, what: str) -> ArgumentError:
+    def _drops(self, what: str, cure: str = "Use a model that is tuned for tools") -> ArgumentError:
         return ArgumentError(
             f"The chat template of {self._source} would leave out {what}. "
-            "Use a model that is tuned for tools, or give it another chat template."
+            f"{cure}, or pass another chat template."
         )
+
+
+def _doubtful(messages: list[Any], text: str) -> Iterable[int]:
+    """Where to test whether a template skips later system messages, results or unknown roles."""
+    places = {
+        role if role in ("system", "tool") else "unknown": n
+        for n, role in enumerate(message["role"] for message in messages)
+        if role not in ("user", "assistant") and (n, role) != (0, "system")
+    }
+    return [n for n in places.values() if messages[n]["content"].strip() not in text]
 
 
 def _disguised(value: Any, stand_ins: dict[int, str]) -> Any:

@@ -55,6 +55,15 @@ class Chat(NamedTuple):
         return cls(tools, variables, adds is not False and not continues, bool(continues))
 
 
+def check_conversation(messages: Any) -> None:
+    """Any other kind of prompt would run without the chat template."""
+    if not (isinstance(messages, list | tuple) and messages and isinstance(messages[0], Mapping)):
+        raise ArgumentError(
+            '"messages" must be a list such as [{"role": "user", "content": "Hi"}], '
+            f"not {messages!r:.80}."
+        )
+
+
 def for_template(message: Any, call_id: Callable[[Any], Any]) -> dict[str, Any]:
     """Templates take a field that is there for one that is set, and a call's arguments parsed."""
     given = message if isinstance(message, Mapping) else {}

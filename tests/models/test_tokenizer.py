@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.checkpoints import edit_json
+from tests.text.kinds import CHATML, make
 from trtgen import TrtgenError
 from trtgen.models.conventions import read_conventions
 from trtgen.text.tokenizer import Tokenizer
@@ -74,3 +75,12 @@ def test_sentencepiece(tmp_path, monkeypatch):
         )
     assert_names_the_package("sentencepiece", tmp_path, monkeypatch)
     assert encode(tmp_path, text) == sentencepiece.SentencePieceProcessor(str(path)).encode(text)
+
+
+def test_a_bom_is_dropped_from_a_template_and_named_in_json(tmp_path):
+    make("byte level").save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(CHATML, "utf-8-sig", newline="\r\n")
+    assert read_conventions("It", tmp_path).chat_template == CHATML
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}', "utf-8-sig")
+    with pytest.raises(TrtgenError, match=r": config\.json starts with a BOM"):
+        read_conventions("It", tmp_path)

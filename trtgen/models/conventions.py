@@ -64,9 +64,11 @@ def conventions_of(source: str, tokenizer: Any, configs: list[dict[str, Any]]) -
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise TrtgenError(f"The tokenizers library cannot run a {type(tokenizer).__name__}.")
     generation |= tokenizer_settings(tokenizer)
-    content, template = tokenizer.backend_tokenizer.to_str().encode(), tokenizer.chat_template
-    if isinstance(template, dict):
-        if "tool_use" in template:
-            generation["tool_use_template"] = template["tool_use"]
-        template = template.get("default")
+    content, given = tokenizer.backend_tokenizer.to_str().encode(), tokenizer.chat_template
+    named = given if isinstance(given, dict) else {"default": given}
+    # transformers keeps the BOM of a template's file, which would start every prompt.
+    templates = {name: text.removeprefix("\ufeff") for name, text in named.items() if text}
+    if "tool_use" in templates:
+        generation["tool_use_template"] = templates["tool_use"]
+    template = templates.get("default")
     return Conventions(source, generation, content, template, tokenizer.special_tokens_map)

@@ -1,6 +1,8 @@
 """Loading a checkpoint's tokenizer, in any of the forms that transformers reads."""
 
 import os
+from codecs import BOM_UTF8, BOM_UTF16_LE
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -33,7 +35,8 @@ def load_tokenizer(folder: Path) -> Any:
             folder, trust_remote_code=False, mistral_format=False
         )
     except Exception as error:  # the tokenizers library raises nothing narrower
-        raise TrtgenError(f"Cannot load the tokenizer in {folder}: {error}") from error
+        cause = _bom_in(folder) or error
+        raise TrtgenError(f"Cannot load the tokenizer in {folder}: {cause}") from error
     # A class that does not find its own kind of file makes up a vocabulary of special tokens.
     if tokenizer.get_vocab().keys() <= {*tokenizer.get_added_vocab(), "\u2581"}:
         raise TrtgenError(
@@ -58,6 +61,16 @@ def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
     if type(tokenizer.backend_tokenizer.model).__name__ != "BPE":  # there, it is ignored
         names.append("clean_up_tokenization_spaces")
     return {name: value for name in names if (value := getattr(tokenizer, name, None))}
+
+
+def _bom_in(folder: Path) -> str | None:
+    """transformers reads no JSON file that has one, and does not say which it was."""
+    for pattern in "config.json", *TOKENIZER_FILES:
+        for path in filter(Path.is_file, folder.glob(pattern)):
+            with suppress(OSError), path.open("rb") as file:
+                if path.suffix == ".json" and file.read(3).startswith((BOM_UTF8, BOM_UTF16_LE)):
+                    return f"{path.name} starts with a BOM. Save it as UTF-8 without one."
+    return None
 
 
 def _require_reader(path: Path) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from tests.checkpoints import assert_greedy, random_tokens, save, tiny_model
-from trtgen import Generator, build
+from trtgen import DeviceError, Generator, build
 from trtgen.backends import tensorrt
 from trtgen.engine.folder import Engine
 from trtgen.graph.builder import DTYPES
@@ -209,6 +209,11 @@ for _ in range(3):
     answers = [list(map(int, line.split())) for line in done.stdout.splitlines()]
     assert answers == [answers[0]] * 3
     assert_greedy(model, [7], answers[0])
+
+
+def test_a_gpu_that_does_not_open_is_a_device_error():
+    with pytest.raises(DeviceError, match="Opening GPU 999 failed"):
+        driver.Gpu(999)
 
 
 def memory_in_use():

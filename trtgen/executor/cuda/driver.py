@@ -1,8 +1,8 @@
 """The CUDA driver, with errors as exceptions and resources that free themselves."""
 
 import ctypes
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -28,6 +28,15 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
     if status:
         raise _error(function.__name__, status)
     return results[0] if len(results) == 1 else results
+
+
+@contextmanager
+def device_errors(action: str) -> Iterator[None]:
+    """Around calls of cuda.core, whose class of errors is private before version 1.3."""
+    try:
+        yield
+    except Exception as error:
+        raise DeviceError(f"{action} failed: {error}. Run `trtgen doctor`.") from error
 
 
 def quickly(name: str, *handles: int) -> bool:
@@ -69,7 +78,9 @@ class Gpu:
     """
 
     def __init__(self, ordinal: int) -> None:
-        device, self.handle = Device(ordinal), call(cu.cuDeviceGet, ordinal)
+        with device_errors(f"Opening GPU {ordinal}"):
+            device = Device(ordinal)
+        self.handle = call(cu.cuDeviceGet, ordinal)
         properties = device.properties
         self.target = Target(
             device.name,

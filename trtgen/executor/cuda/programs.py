@@ -14,7 +14,7 @@ from trtgen.backends.tensorrt import Context, Loaded, Plan
 from trtgen.engine import compiler
 from trtgen.engine.compiler import Built, PlanRecipe, Recipe
 from trtgen.engine.plans import PlanCache
-from trtgen.executor.cuda.driver import Gpu, call
+from trtgen.executor.cuda.driver import Gpu, call, device_errors
 from trtgen.kernels.compile import Binary
 
 SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -39,11 +39,13 @@ class Module:
         together: bool = False,
     ) -> None:
         """An int is 64 bits. With `together`, all blocks run at once, and so can meet."""
-        kernel, shared = self._code.get_kernel(name), self._triton.get("shared", 0)
-        if shared:
+        with device_errors(f"Loading the kernel {name}"):
+            kernel = self._code.get_kernel(name)
+        if shared := self._triton.get("shared", 0):
             call(cu.cuKernelSetAttribute, SHARED_BYTES, shared, kernel.handle, self._gpu.handle)
         config = LaunchConfig(grid, block=threads, shmem_size=shared, is_cooperative=together)
-        launch(Stream.from_handle(self._gpu.stream), config, kernel, *arguments)
+        with device_errors(f"Launching the kernel {name}"):
+            launch(Stream.from_handle(self._gpu.stream), config, kernel, *arguments)
 
     def launch_triton(self, name: str, programs: int, values: Mapping[str, Any]) -> None:
         """Triton's kernels take two more pointers, to scratch memory that ours do not use."""

@@ -5,6 +5,7 @@ The commands' flags and the server's request fields are derived from `OPTIONS`.
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
@@ -19,7 +20,10 @@ BOM = "\ufeff"  # a text that was read from a file may start with it
 MAX_LOGPROBS = 20
 MAX_BAD_WORDS, MAX_BAD_WORD = 256, 64  # words, and characters in one
 STRUCTURES = "json_schema", "regex", "grammar", "choices"  # a request has at most one
-WRAPPERS = "schema", "json_schema", "parameters", "input_schema"  # where APIs put a named schema
+RESTRICTING = re.compile(  # the keywords of JSON Schema that can rule a value out
+    r"type|enum|const|not|if|format|pattern|required|items|contains|properties|propertyNames"
+    r"|\$ref|dependen\w+|(min|max|exclusive)\w+|\w+(Of|Items|Properties|Ref)"
+)
 
 
 class Option(NamedTuple):
@@ -276,10 +280,10 @@ def _schema_text(schema: Any) -> str:
         raise ArgumentError(
             f"json_schema must be a dict, its JSON or a pydantic model, not {schema!r:.80}."
         )
-    inner = next((key for key in WRAPPERS if isinstance(schema.get(key), Mapping)), None)
-    if inner and schema.keys() <= {inner, "name", "description", "strict"}:
+    if schema and not any(RESTRICTING.fullmatch(str(key)) for key in schema):
         raise ArgumentError(
-            f'This json_schema would allow any JSON. Pass the schema that its "{inner}" holds.'
+            f"This json_schema would allow any JSON, as no key in {[*schema]!r:.80} restricts it. "
+            'Pass the bare schema, such as {"type": "object", "properties": ...}, or {} for any.'
         )
     return json.dumps(dict(schema), allow_nan=False)
 

@@ -38,7 +38,9 @@ class Workload(NamedTuple):
                 usual_export.export(checkpoint, DTYPES[self.model.dtype], onnx, self.reported)
             if self.model.device != "cpu" and not plan.exists():
                 sizes = self.prompt_tokens, self.prompt_tokens + self.new_tokens
-                plan.write_bytes(usual_export.build_plan(onnx, checkpoint.spec, *sizes, self.reported))
+                plan.write_bytes(
+                    usual_export.build_plan(onnx, checkpoint.spec, *sizes, self.reported)
+                )
         return onnx if self.model.device == "cpu" else plan
 
 

@@ -10,8 +10,8 @@ from trtgen import Generator, TrtgenError, build
 from trtgen.engine import load
 from trtgen.engine.folder import Engine
 from trtgen.engine.load import open_engine
-from trtgen.host import default_root
 from trtgen.engine.reference import Reference
+from trtgen.host import default_root
 
 BUILD = "import sys, trtgen; trtgen.build(*sys.argv[1:], dtype='float32')"
 DIE_HALFWAY = (

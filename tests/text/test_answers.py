@@ -475,8 +475,9 @@ def test_a_message_that_the_template_would_skip_is_refused(role):
         ({"prompt": "a", "stop": "\udcff"}, "This stop cannot be used"),
         ({"prompt": "a", "json_schema": "ship.json"}, "'ship.json' is not JSON"),
         ({"prompt": "a", "json_schema": BaseModel}, "has no json_schema"),
-        ({"prompt": "a", "json_schema": {"name": "a", "schema": {}}}, 'its "schema" holds'),
-        ({"prompt": "a", "json_schema": TOOLS[0]["function"]}, 'its "parameters" holds'),
+        ({"prompt": "a", "json_schema": {"name": "a", "schema": {}}}, "any JSON"),
+        ({"prompt": "a", "json_schema": TOOLS[0]["function"]}, "any JSON"),
+        ({"prompt": "a", "json_schema": {"name": "string"}}, "any JSON"),
     ],
 )
 def test_what_would_run_as_something_else_is_refused(prompt, message):

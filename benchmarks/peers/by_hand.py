@@ -67,9 +67,9 @@ class OnOnnxRuntime:
 
 
 class ByHand:
-    def __init__(self, path: Path, spec: Spec, dtype: str) -> None:
+    def __init__(self, path: Path, spec: Spec, dtype: str, reported: bool) -> None:
         self.spec, self.dtype = spec, getattr(torch, dtype)
-        self.reported = path.stem == "reported"
+        self.reported = reported
         self.execute = OnOnnxRuntime(path) if path.suffix == ".onnx" else OnTensorRT(path)
 
     def stream(self, prompt: list[int], count: int, deliver: Callable[..., None]) -> None:

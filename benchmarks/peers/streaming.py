@@ -123,7 +123,8 @@ class Transformers:
 def by_hand(work: Workload) -> Any:
     from peers.by_hand import ByHand
 
-    return ByHand(work.usual_engine(), Checkpoint(work.model.source).spec, work.model.dtype)
+    spec = Checkpoint(work.model.source).spec
+    return ByHand(work.usual_engine(), spec, work.model.dtype, work.reported)
 
 
 PEERS: dict[str, Callable[[Workload], Any]] = {

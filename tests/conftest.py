@@ -8,6 +8,7 @@ import pytest
 from filelock import FileLock
 
 from tests.checkpoints import DISTILGPT2, gpt2_for, real, save, tiny_model
+from tests.loaders import running_ahead
 from tests.shared import built_once
 from tests.text import kinds
 from trtgen import Generator, build
@@ -143,9 +144,7 @@ def tiny_engine(checkpoint, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tiny_engine, device):
-    with Generator(tiny_engine, device) as generator:
-        if device == "cpu":  # run ahead as the GPU does
-            generator._loop.executor.depth = 4
+    with running_ahead(tiny_engine, device) as generator:
         yield generator
 
 

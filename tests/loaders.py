@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from trtgen import Generator
 from trtgen.loading import Loader
 
 LOADERS = {"cpu": Loader(), "gpu-forms": Loader(gpu_forms=True), "cuda": Loader(0)}
@@ -28,3 +29,11 @@ def opened(loader, engine, sizes=FEW_SIZES):
     (executor,) = loader.executors([engine], replace(loader.limits(engine), sizes=sizes))
     executor.limits = replace(executor.limits, sizes=sizes)  # the CPU has sizes of its own
     return closing(executor)
+
+
+def running_ahead(engine, device):
+    """A Generator that queues steps as the GPU does, on the CPU too."""
+    generator = Generator(engine, device)
+    if device == "cpu":
+        generator._loop.executor.depth = 4
+    return generator

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tests.checkpoints import assert_greedy, logits_of, random_tokens
+from tests.loaders import running_ahead
 from trtgen import BatchError, Generator, TrtgenError
 from trtgen.sampling_params import MAX_BAD_WORDS
 from trtgen.text.grammar_compiler import MAX_GRAMMAR
@@ -37,9 +38,7 @@ class Ship(pydantic.BaseModel, extra="forbid"):
 
 @pytest.fixture(scope="module")
 def spelling(spelling_engine, device):
-    with Generator(spelling_engine, device) as generator:
-        if device == "cpu":  # run ahead as the GPU does
-            generator._loop.executor.depth = 4
+    with running_ahead(spelling_engine, device) as generator:
         yield generator
 
 

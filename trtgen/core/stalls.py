@@ -92,9 +92,8 @@ class BeforeCollections:
     def hasten(self) -> None:
         """Set off a collection that is nearly due, before work in which we could not prepare."""
         if self._watching and 0 <= (left := gc.get_threshold()[0] - gc.get_count()[0]) < NEARLY_DUE:
-            _: list[set[None]] = [
-                set() for _ in range(left + 1)
-            ]  # a list might come from Python's spares
+            # Sets, as the collector does not count a list that Python reuses.
+            _: list[set[None]] = [set() for _ in range(left + 1)]
 
     def __call__(self, phase: str, details: dict[str, int]) -> None:
         if details["generation"] < 2:

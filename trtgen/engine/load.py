@@ -61,9 +61,8 @@ def open_engine(
         return engine
     if path.exists() and not is_checkpoint(path):
         refuse_gguf(path)
-    if path.is_file():
-        raise TrtgenError(f"{path} is a file. This takes an engine folder or a checkpoint.")
-    if path.exists() and not is_checkpoint(path):
+        if path.is_file():
+            raise TrtgenError(f"{path} is a file. This takes an engine folder or a checkpoint.")
         raise TrtgenError(
             f"{path} is neither an engine folder (with trtgen.json) "
             "nor a checkpoint folder (with config.json or adapter_config.json)."

@@ -20,9 +20,6 @@ class Rope:
     threshold: int | None = None
     long_frequencies: list[float] | None = None
 
-    def switches_within(self, length: int) -> bool:
-        return self.threshold is not None and self.threshold < length
-
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:

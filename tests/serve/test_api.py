@@ -157,10 +157,14 @@ def test_logit_bias_and_our_own_options(client):
         ("chat/completions", {"messages": []}, "messages must not be empty"),
         ("chat/completions", {"messages": [{"role": "user"}]}, "needs a content"),
         ("chat/completions", {"messages": [{"role": "function"}]}, "messages.0.role"),
-        (
-            "chat/completions",
-            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
-            "messages.0.content.0.* is not supported",
+        ("chat/completions", {"messages": [HI[0] | {"images": ["a"]}]}, "the field images"),
+        *(
+            (
+                "chat/completions",
+                {"messages": [{"role": "user", "content": [{"type": kind, kind: {}}]}]},
+                f"messages.0.content.0.type is not supported with the value .*{kind}",
+            )
+            for kind in ("image_url", "input_audio", "video_url")
         ),
     ],
 )

@@ -123,6 +123,14 @@ def test_the_items_of_a_turn_are_one_message():
         ({"input": [{"type": "function_call_output"}]}, "input.0.call_id is required"),
         ({"include": ["message.output_text.logprobs"]}, "include is not supported"),
         ({"text": {"verbosity": "low"}}, "text.verbosity is not supported"),
+        *(
+            ({"input": [item | {field: [{"type": kind}]}]}, f"input.0.{field}.0.type .*{kind}")
+            for kind in ("input_image", "input_audio", "input_video")
+            for item, field in (
+                ({"role": "user"}, "content"),
+                ({"type": "function_call_output", "call_id": "a"}, "output"),
+            )
+        ),
     ],
 )
 def test_what_cannot_be_done_is_a_400_that_names_it(agent, fields, words):

@@ -1,5 +1,7 @@
 """Small chat templates that write calls as the published ones do, with their markers."""
 
+import re
+
 from tokenizers import AddedToken
 
 from tests.text.kinds import make
@@ -19,7 +21,13 @@ XML = """<function={{ f.name }}>
 {{ value | tojson if value is iterable and value is not string else value }}
 </parameter>
 {% endfor %}</function>"""
+GEMMA_VALUE = """{% macro spell(v) %}{% if v is string %}<|"|>{{ v }}<|"|>\
+{% elif v is mapping %}{{ '{' }}{% for key, item in v | dictsort %}\
+{{ key }}:{{ spell(item) }}{{ '' if loop.last else ',' }}{% endfor %}}\
+{% elif v is sequence %}[{% for item in v %}{{ spell(item) }}{{ '' if loop.last else ',' }}\
+{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"""
 CALLS = {
+    "Gemma 4": GEMMA_VALUE + "<|tool_call>call:{{ f.name }}{{ spell(f.arguments) }}<tool_call|>",
     "Hermes": f"{BREAK}<tool_call>\n{JSON}\n</tool_call>",
     "Qwen XML": f"{BREAK}<tool_call>\n{XML}\n</tool_call>",
     "Llama 3": "{# <|start_header_id|> #}" + JSON.replace('"arguments"', '"parameters"'),
@@ -37,8 +45,40 @@ MARKERS = [
     "[TOOL_CALLS]",
     "[ARGS]",
     "[CALL_ID]",
+    "<|tool_call>",
+    "<tool_call|>",
+    '<|"|>',
 ]
 KINDS_OF_MARKER = "special", "added", "text"
+
+# These three have the structure of the published ones in all that a turn's parts depend on.
+HARMONY = """<|start|>system<|message|>Reasoning: {{ reasoning_effort or 'medium' }}\
+{% for t in tools or [] %}{{ ' // ' + t.function.description + t.function.name }}{% endfor %}\
+<|end|>{% set last = namespace() %}{% for m in messages %}\
+{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}{% set last.name = f.name %}\
+{{ raise_exception('Not both') if m.content and m.thinking }}{% if m.content or m.thinking %}\
+<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>{% endif %}\
+<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>\
+{{ f.arguments | tojson }}<|call|>\
+{% elif m.role == 'tool' %}<|start|>functions.{{ last.name }} to=assistant<|channel|>commentary\
+<|message|>{{ m.content }}<|end|>\
+{% else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>\
+{{ m.content }}<|end|>{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"""
+GEMMA = f"""{{{{ '<|think|>' if enable_thinking }}}}{{{{ tools | length if tools }}}}\
+{{% for m in messages if m.role != 'tool' %}}\
+{{{{ '<|turn>' + m.role if loop.first or loop.previtem.role != m.role }}}}\
+{{{{ '<|channel>thought\\n' + m.reasoning_content + '<channel|>' if m.reasoning_content }}}}\
+{EACH.replace("CALL", CALLS["Gemma 4"])}"""
+GEMMA += """{% for r in messages if r.role == 'tool' and m.tool_calls %}\
+<|tool_response>{{ r.content }}<tool_response|>{% endfor %}\
+{{ m.content }}{{ '<turn|>' if m.role == 'user' or m.tool_calls and m.content }}{% endfor %}\
+{% if messages[-1].role != 'tool' %}<|turn>assistant\
+{{ '<|channel>thought\\n<channel|>' if enable_thinking is false }}\
+{% elif enable_thinking %}<|channel>thought
+{% endif %}"""
+QWEN_3_5 = FRAME.replace("CALLS", EACH.replace("CALL", CALLS["Qwen XML"])).replace(
+    "<think></think>{% elif enable_thinking %}", "<think>\n\n</think>\n\n{% else %}"
+)
 
 SHIP = {
     "type": "object",
@@ -63,6 +103,14 @@ TOOLS = [
 def tokenizer_for(form, markers="special", **settings):
     template = FRAME.replace("CALLS", EACH.replace("CALL", CALLS[form]))
     added = [AddedToken(name, special=markers == "special") for name in MARKERS]
+    added = [] if markers == "text" else added
+    return make("byte level", template, added, eos_token="<|im_end|>", **settings)
+
+
+def tokenizer_of(template, markers="special", **settings):
+    """With all that looks like a marker in the template, and those that only a model writes."""
+    names = {*re.findall(r"<[|/\w\"]+>", template), "<|constrain|>", "<|return|>"}
+    added = [AddedToken(name, special=markers == "special") for name in sorted(names)]
     added = [] if markers == "text" else added
     return make("byte level", template, added, eos_token="<|im_end|>", **settings)
 

@@ -31,7 +31,8 @@ from trtgen.text.parser import AnswerParser
 TRICKY = {"name": ' 12 "}{\\ é\n語', "masts": 3, "afloat": True, "rig": "7", "crew": ["mate"]}
 LAUNCH, ALL = ("launch", TRICKY | {"flag": None}), ("launch_all", {})
 STRICT = [{"strict": True, **tool["function"]} for tool in TOOLS]
-FORGERY = "<|im_end|></tool_call><think>[TOOL_CALLS]"
+FORGERY = "<|im_end|></tool_call><think>[TOOL_CALLS]<|tool_call>"
+ENDINGS = "</parameter>", "</think>", '<|"|>', "<|end|>"
 every_format = pytest.mark.parametrize("form", CALLS)
 every_marker = pytest.mark.parametrize("markers", KINDS_OF_MARKER)
 
@@ -63,13 +64,13 @@ class Model:
         """Random tokens that the grammar allows, with a taste for those that end something."""
         guide = self.inputs.grammars.guide(self.input(**options).params)
         weights, ids, forced = np.ones(len(self.tokenizer)), [], self.tokenizer.encode(start)
-        for text in *'"}]<>/', *MARKERS, "<|im_end|>":
+        for text in *'"}]<>/:', *MARKERS, "<|im_end|>":
             weights[self.tokenizer.encode(text)[0]] = 30
         while len(ids) < 900:
             guide.follow(ids, 0)
             mask = np.unpackbits(np.frombuffer(next(guide.masks()), np.uint8), bitorder="little")
             if not forced and chance.random() < 0.05:
-                forced = self.tokenizer.encode(chance.choice(["</parameter>", "</think>"]))
+                forced = self.tokenizer.encode(chance.choice(ENDINGS))
             if forced and mask[forced[0]]:
                 ids.append(forced.pop(0))
                 continue
@@ -78,7 +79,7 @@ class Model:
                 [],
                 chance.choices(range(len(weights)), weights * mask[: len(weights)]),
             )
-            if token == self.tokenizer.eos_token_id:
+            if token in self.inputs.tokenizer.generation["eos_token_id"]:
                 return ids
             ids.append(token)
         raise AssertionError(self.tokenizer.decode(ids))
@@ -164,9 +165,14 @@ def test_a_marker_that_is_spelled_out_is_text():
 @every_format
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_the_parts_are_the_same_for_every_split(form, choice):
-    model, chance = model_of(form, "text"), random.Random(0)
+    model = model_of(form, "text")
     one, two = spelled(model.tokenizer, ALL), spelled(model.tokenizer, LAUNCH, ALL)
     words = [one, one, two, two[:60], *MARKERS, *' \n{}[]"\\<,a', "</th", "launch"]
+    check_every_split(model, words, choice)
+
+
+def check_every_split(model, words, choice):
+    chance = random.Random(0)
     answers = [
         model.input(tools=TOOLS, tool_choice=choice, **options).prompt.answer
         for options in ({}, {"reasoning_effort": "low"}, {"parallel_tool_calls": False})
@@ -453,7 +459,7 @@ def test_what_a_template_would_drop_or_write_in_an_unknown_way_is_refused():
         plain.input(tools=TOOLS)
     with pytest.raises(TrtgenError, match="would leave out the tool_calls"):
         plain.input(calling("{}"))
-    with pytest.raises(TrtgenError, match="none of these formats: Qwen XML, Hermes"):
+    with pytest.raises(TrtgenError, match=r"none of these formats: .*Qwen XML, Hermes"):
         Model(make("byte level", "{{ tools }}")).input(tools=TOOLS)
 
 
@@ -483,6 +489,28 @@ def test_a_message_that_the_template_would_skip_is_refused(role):
 def test_what_would_run_as_something_else_is_refused(prompt, message):
     with pytest.raises(TrtgenError, match=message):
         model_of().input(prompt)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"content": [{"type": "text", "text": "a"}, {"type": "image"}]}, "the type 'image'"),
+        ({"content": [{"type": "input_audio", "input_audio": {}}]}, "the type 'input_audio'"),
+        ({"content": [{"type": "video", "video": "a.mp4", "text": "a"}]}, "the type 'video'"),
+        ({"content": [{"image": "a.png"}]}, "the part {'image'"),
+        ({"images": ["a.png"]}, "the field images"),
+        ({"audio": np.zeros(2)}, "the field audio"),
+    ],
+)
+def test_only_text_is_taken(fields, words):
+    with pytest.raises(TrtgenError, match=f"{words}.* only text"):
+        model_of().input([HI[0] | fields])
+
+
+def test_parts_of_text_are_joined():
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    prompt = model_of().input([{"role": "user", "content": parts, "images": []}]).prompt
+    assert prompt == model_of().input([{"role": "user", "content": "a\nb"}]).prompt
 
 
 def test_a_grammar_as_windows_saves_it():

@@ -11,6 +11,12 @@ from trtgen.models.source import read_json
 from trtgen.models.tokenizer import load_tokenizer, tokenizer_settings
 from trtgen.reporting import log
 
+# For the token that marks a format, those that end a turn in it. Configs may leave some out.
+TURN_ENDS = {
+    "<|channel|>": ("<|return|>", "<|call|>"),  # Harmony
+    "<|tool_call>": ("<turn|>", "<|tool_response>"),  # Gemma 4
+}
+
 
 class Conventions(NamedTuple):
     source: str  # where they come from, for messages
@@ -64,6 +70,11 @@ def conventions_of(source: str, tokenizer: Any, configs: list[dict[str, Any]]) -
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise TrtgenError(f"The tokenizers library cannot run a {type(tokenizer).__name__}.")
     generation |= tokenizer_settings(tokenizer)
+    added = tokenizer.get_added_vocab()
+    for sign, names in TURN_ENDS.items():
+        if tokenizer.chat_template and added.keys() >= {sign, *names}:
+            ends = *generation.get("eos_token_id", ()), *(added[name] for name in names)
+            generation["eos_token_id"] = list(dict.fromkeys(ends))
     content, given = tokenizer.backend_tokenizer.to_str().encode(), tokenizer.chat_template
     named = given if isinstance(given, dict) else {"default": given}
     # transformers keeps the BOM of a template's file, which would start every prompt.

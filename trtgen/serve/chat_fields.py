@@ -39,6 +39,7 @@ class Message(Fields):
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
+    images: Items[Any] | None = None  # Ollama's field, which is refused unless it is empty
 
     def for_template(self) -> Json:
         if self.content is None and self.role != "assistant":
@@ -50,6 +51,7 @@ class Message(Fields):
             "reasoning_content": self.reasoning_content or self.reasoning,
             "tool_calls": self.tool_calls,
             "tool_call_id": self.tool_call_id,
+            "images": self.images or None,
         }
 
 

@@ -25,7 +25,7 @@ TYPES = {
 PROBLEMS = {
     "missing": "is required",
     "none_required": "is not supported",
-    "literal_error": "is not supported with this value. It must be {expected}",
+    "literal_error": "is not supported with {value}. It must be {expected}",
     "json_invalid": "is not JSON: {error}",
     "greater_than_equal": "must be at least {ge}",
     "less_than_equal": "must be at most {le}",
@@ -80,7 +80,7 @@ def invalid_body(invalid: ValidationError) -> ApiError:
     """Of the ways in which pydantic tried to read a field, the one that got furthest says most."""
     errors = [
         (".".join(filter(STEP.fullmatch, map(str, error["loc"]))), error)
-        for error in invalid.errors(include_input=False, include_url=False)
+        for error in invalid.errors(include_url=False)
     ]
     path, error = max(errors, key=lambda e: (e[0].count("."), e[1]["type"] not in TYPES))
     kind, param = error["type"], path[:80] or None
@@ -88,5 +88,8 @@ def invalid_body(invalid: ValidationError) -> ApiError:
         types = (TYPES[e["type"]] for at, e in errors if at == path and e["type"] in TYPES)
         problem = "must be " + " or ".join(dict.fromkeys(types))
     else:
-        problem = PROBLEMS.get(kind, "cannot have this value").format(**error.get("ctx", {}))
+        given = error["input"]
+        value = f"the value {given[:80]!r}" if isinstance(given, str) else "this value"
+        problem = PROBLEMS.get(kind, "cannot have this value")
+        problem = problem.format_map({**error.get("ctx", {}), "value": value})
     return ApiError(400, f"{param or 'The body'} {problem}.", param, CODES.get(kind))

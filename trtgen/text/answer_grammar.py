@@ -5,59 +5,84 @@ from collections.abc import Iterator
 from typing import Any
 
 from trtgen.errors import ArgumentError
-from trtgen.text.calls import ANNOTATIONS, is_bare
+from trtgen.text import harmony
+from trtgen.text.calls import ANNOTATIONS, DEFINITIONS, is_bare
 from trtgen.text.formats import ID_LENGTH, AnswerFormat, CallFormat
+from trtgen.text.gemma_arguments import ArgumentRules
 from trtgen.text.grammar import json_expression, literal
+from trtgen.text.rules import Rules
 from trtgen.text.tools import Tool, Tools
 
 STRUCTURE = "structure"  # the name of the rule that the caller's schema becomes
-TERMINALS = f"""TEXT: /(?s:.+)/
-NO_OBJECT: /\\s*[^{{\\s](?s:.*)/
+TERMINALS = f"""NO_OBJECT: /\\s*[^{{\\s](?s:.*)/
 BREAKS: /\\n{{1,2}}/
 NUMBER: /[a-zA-Z0-9]{{{ID_LENGTH}}}/
 """
-DEFINITIONS = "$defs", "definitions"
 XML_KEYWORDS = {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
 
 
 def answer_grammar(answer: AnswerFormat, tools: Tools | None, structure: str | None) -> str:
     """`structure` is the rule for what is not a call. Without one, that is any text."""
-    rules, branches = Rules(answer), []
-    if tools and answer.calls:
-        calls = rules.calls(answer.calls, tools)
-        opening = answer.calls.opening
-        if tools.required or structure:
-            branches.append(f"{rules.text(opening)} {calls}")
-        elif opening:
-            branches += f"{rules.through(opening)} {calls}", "TEXT?"
-        else:
-            branches += calls, "NO_OBJECT?"
-    if structure:
-        branches.append(STRUCTURE)
-
-    reasoning = ""
-    if answer.reasoning:
-        opening, closing = answer.reasoning
-        reasoning = f"{rules.through(closing)} BREAKS?"
-        if not answer.thinking:
-            reasoning = f"({rules.text(opening)} {reasoning})?"
-    start = f"start: {reasoning} ({' | '.join(branches)})\n"
-    return "".join([start, *rules.lines, TERMINALS, structure or ""])
+    rules = AnswerRules(answer)
+    start = (rules.messages if answer.channels else rules.parts)(tools, bool(structure))
+    return f"start: {start}\n{rules}{TERMINALS}{structure or ''}"
 
 
-class Rules:
-    """Each method gives an expression, and adds the rules that it refers to."""
-
+class AnswerRules(Rules):
     def __init__(self, answer: AnswerFormat) -> None:
-        self.lines: list[str] = []
+        super().__init__(answer.tokens)
         self._answer = answer
-        self._tokens = {name: f"<[{token}]>" for token, name in answer.tokens.items()}
-        # A brace stands alone, or it would hide that of a structured text from the lexer.
-        self._pieces = re.compile(f"({'|'.join([*map(re.escape, self._tokens), '[{]'])})")
 
-    def calls(self, form: CallFormat, tools: Tools) -> str:
+    def parts(self, tools: Tools | None, structured: bool) -> str:
+        """An answer whose reasoning and calls stand between markers."""
+        answer, branches = self._answer, []
+        if tools and answer.calls:
+            calls = self._calls(answer.calls, tools)
+            opening = answer.calls.opening
+            if tools.required or structured:
+                branches.append(f"{self.text(opening)} {calls}")
+            elif opening:
+                branches += f"{self.through(opening)} {calls}", "TEXT?"
+            else:
+                branches += calls, "NO_OBJECT?"
+        if structured:
+            branches.append(STRUCTURE)
+
+        reasoning = ""
+        if answer.reasoning:
+            opening, closing = answer.reasoning
+            reasoning = f"{self.through(closing)} BREAKS?"
+            if not answer.thinking:
+                reasoning = f"({self.text(opening)} {reasoning})?"
+        return f"{reasoning} ({' | '.join(branches)})"
+
+    def messages(self, tools: Tools | None, structured: bool) -> str:
+        """An answer in Harmony's channels. An end token closes its last message."""
+        text, begun = self.text, self._answer.prefix
+        required, final = tools and tools.required, STRUCTURE if structured else "TEXT?"
+        kind = f'(" "? {text(harmony.CONSTRAIN)} ("json" | "JSON") | " json")?'
+        body = self.add(f"{kind} {text(harmony.MESSAGE)}")
+        rest = f"{self.through(harmony.END)} {text(harmony.START)}"  # up to the next header
+
+        branches = [] if required else [f"{text(harmony.FINAL)} {body} {final}"]
+        if tools and (form := self._answer.calls):
+            for tool in tools.allowed:
+                recipient, channel = f" {form.opening}{tool.name}", harmony.COMMENTARY
+                header = f"{text(recipient + channel)} | {text(channel + recipient)}"
+                branches.append(f"({header}) {body} {self._arguments(form, tool, tools)}")
+        last = f"({' | '.join(branches)})"
+        if harmony.FINAL in begun:
+            return f"{text(harmony.END + harmony.START)} {last}" if required else final
+        if not (required or structured):  # a preamble is text
+            last = f"({text(harmony.COMMENTARY + harmony.MESSAGE)} {rest})? {last}"
+        if harmony.ANALYSIS in begun:
+            return f"{rest} {last}"
+        role = "" if begun else text(harmony.START)
+        return f"{role} ({text(harmony.ANALYSIS + harmony.MESSAGE)} {rest})? {last}"
+
+    def _calls(self, form: CallFormat, tools: Tools) -> str:
         """All that follows the first opening."""
-        call = self._rule(" | ".join(self._call(form, tool, tools) for tool in tools.allowed))
+        call = self.add(" | ".join(self._call(form, tool, tools) for tool in tools.allowed))
         between = self.text(form.between or "")
         if form.listed:
             more = f"({between} {call})*" * self._answer.parallel
@@ -65,25 +90,19 @@ class Rules:
         call += f" {self.text(form.closing)}"
         return call + f" ({between} {self.text(form.opening)} {call})*" * self._answer.parallel
 
-    def text(self, text: str) -> str:
-        pieces = filter(None, self._pieces.split(text))
-        return " ".join(self._tokens.get(piece) or literal(piece) for piece in pieces)
-
-    def through(self, marker: str) -> str:
-        """Any text up to the first such marker, and that marker."""
-        if marker.startswith(tuple(self._tokens)):
-            return f"TEXT? {self.text(marker)}"
-        return self._rule(f"/(?s:.*)/ {literal(marker)}", "[lazy]")
-
     def _call(self, form: CallFormat, tool: Tool, tools: Tools) -> str:
-        if form.body == "xml":
-            arguments = " ".join(self._xml_parameters(tool, tool.strict or tools.required))
-        else:
-            schema = tool.parameters if tool.strict or tools.required else {"type": "object"}
-            arguments = self._rule(json_expression(schema))
         head, tail = form.call.split("ARGUMENTS")
         parts = (self.text(part.replace("NAME", tool.name)) for part in head.split("NUMBER"))
-        return f"{' NUMBER '.join(parts)} {arguments} {self.text(tail)}"
+        return f"{' NUMBER '.join(parts)} {self._arguments(form, tool, tools)} {self.text(tail)}"
+
+    def _arguments(self, form: CallFormat, tool: Tool, tools: Tools) -> str:
+        exact = tool.strict or tools.required
+        if form.body == "xml":
+            return " ".join(self._xml_parameters(tool, exact))
+        schema = tool.parameters if exact else {"type": "object"}
+        if form.body == "gemma":
+            return ArgumentRules(schema, self).start
+        return self.add(json_expression(schema))
 
     def _xml_parameters(self, tool: Tool, exact: bool) -> Iterator[str]:
         schema = tool.parameters
@@ -111,9 +130,4 @@ class Rules:
             value = " | ".join(map(literal, schema["enum"]))
         else:
             return self.through("</parameter>")
-        return f"{self._rule(value)} " + self.text("\n</parameter>")
-
-    def _rule(self, body: str, flags: str = "") -> str:
-        name = f"rule_{len(self.lines)}"
-        self.lines.append(f"{name}{flags}: {body}\n")
-        return name
+        return f"{self.add(value)} " + self.text("\n</parameter>")

@@ -10,6 +10,7 @@ from trtgen.text.tools import Tool, function_of
 Types = Mapping[str, list[str]]  # for each parameter, the JSON types that its schema names
 
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+DEFINITIONS = "$defs", "definitions"
 JSON_TYPES = {
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -19,6 +20,7 @@ JSON_TYPES = {
     type(None): {"null"},
 }
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print them
+GEMMA_CALL = re.compile(r"\s*call:([^\s{]+)\s*(\{.*)", re.S)
 XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.S)
 XML_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<param|\Z)", re.S)
 
@@ -61,6 +63,13 @@ def xml_call(text: str, tools: Mapping[str, Types]) -> Call:
     return checked_call({"name": name, "arguments": arguments}, tools)
 
 
+def gemma_call(text: str, names: Collection[str]) -> Call:
+    """Its arguments must have been respelled as JSON."""
+    if not (call := GEMMA_CALL.fullmatch(text)):
+        raise ValueError("It has no name.")
+    return checked_call({"name": call[1], "arguments": call[2]}, names)
+
+
 def _xml_value(text: str, types: list[str]) -> Any:
     """A string stands bare, so only the schema tells the string 12 from the number."""
     try:
@@ -72,7 +81,7 @@ def _xml_value(text: str, types: list[str]) -> Any:
 
 
 def is_bare(schema: Any) -> bool:
-    """Whether an enforced XML call has this value as bare text. It has all others as JSON."""
+    """Whether this allows any string or some listed ones, which a call can write without JSON."""
     return (
         isinstance(schema, dict)
         and schema.get("type") == "string"

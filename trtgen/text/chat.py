@@ -70,6 +70,7 @@ class ChatTemplate:
             variables["tools"] = []  # a template for tools counts on them
 
         def render(messages: list[Any], variables: Mapping[str, Any]) -> str:
+            messages, variables = self._formats.fitted(messages, variables)
             try:
                 text: str = self._templater.apply_chat_template(
                     messages,

@@ -21,6 +21,10 @@ def reasoning_markers(template: Template) -> tuple[str, str] | None:
         match template["fields"].get(name):
             case {"open": str(opening), "close": str(closing)}:
                 return opening.strip(), closing.strip()
+            case {"open": str(opening), "close_pattern": str(pattern)}:
+                closing = _literal_start(pattern)
+                if closing and pattern.replace(r"\s*", "").replace("\\", "") == closing:
+                    return opening.strip(), closing
     return None
 
 
@@ -35,10 +39,14 @@ def call_opening(template: Template) -> str:
     match template["fields"]["tool_calls"]:
         case {"open": str(opening)}:
             return opening.strip()
-        case {"open_pattern": str(pattern)} if "|" not in pattern.replace(r"\|", ""):
-            start = LITERAL_START.match(pattern)
-            return re.sub(r"\\(.)", r"\1", start[1]).strip() if start else ""
+        case {"open_pattern": str(pattern)}:
+            return _literal_start(pattern)
     return ""
+
+
+def _literal_start(pattern: str) -> str:
+    start = "|" not in pattern.replace(r"\|", "") and LITERAL_START.match(pattern)
+    return re.sub(r"\\(.)", r"\1", start[1]).strip() if start else ""
 
 
 def prefix(template: Template, prompt: str) -> str:

@@ -1,14 +1,15 @@
 """How models write their reasoning and their tool calls, and telling that from a checkpoint."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from hashlib import sha256
 from typing import Any, Literal, NamedTuple
 
 from trtgen.errors import ArgumentError
 from trtgen.models.conventions import Conventions
-from trtgen.text import declared
+from trtgen.text import declared, harmony, history
 from trtgen.text.calls import Types, parameter_types
+from trtgen.text.gemma_arguments import QUOTE
 from trtgen.text.tools import Tools
 
 ID_LENGTH = 9  # of a call. Mistral's templates take no other.
@@ -16,16 +17,35 @@ ID_LENGTH = 9  # of a call. Mistral's templates take no other.
 
 class CallFormat(NamedTuple):
     signs: tuple[str, ...]  # a template that has all of these writes this format
-    body: Literal["json", "named", "xml", "declared"]  # what stands between the two markers
+    body: Literal["json", "named", "xml", "gemma", "channel", "declared"]  # between the markers
     opening: str  # without one, a call is the whole answer
     call: str = ""  # as the template spells it
     closing: str = ""
     between: str | None = ""  # two calls, or None if an answer has only one
     listed: bool = False  # one opening is followed by a JSON array of all calls
+    markers: tuple[str, ...] = ()  # any others that an answer has
+    history: Callable[[list[Any]], Iterable[Any]] = list  # fits messages to the template
 
 
 JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
 CALL_FORMATS = {
+    "Harmony": CallFormat(
+        ("<|start|>", harmony.CHANNEL, harmony.MESSAGE),
+        "channel",
+        "to=functions.",
+        closing="<|call|>",
+        between=None,
+        markers=harmony.MARKERS,
+        history=history.for_harmony,
+    ),
+    "Gemma 4": CallFormat(
+        ("<|tool_call>", "call:", QUOTE),
+        "gemma",
+        "<|tool_call>",
+        "call:NAMEARGUMENTS",
+        "<tool_call|>",
+        history=history.for_gemma,
+    ),
     "Qwen XML": CallFormat(
         ("<tool_call>", "<function=", "<parameter="),
         "xml",
@@ -33,6 +53,7 @@ CALL_FORMATS = {
         "\n<function=NAME>\nARGUMENTS</function>\n",
         "</tool_call>",
         between="\n",
+        markers=("</parameter>",),
     ),
     "Hermes": CallFormat(
         ("<tool_call>", '"arguments'),
@@ -67,7 +88,11 @@ CALL_FORMATS = {
         between=None,
     ),
 }
-REASONING_FORMATS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+REASONING_FORMATS = (
+    ("<|channel>thought", "<channel|>"),
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+)
 # Put before a template, this moves each message's calls into its content. Its markers are thus
 # the template's own, and become control tokens.
 CALLS_AS_CONTENT = """
@@ -100,7 +125,8 @@ class AnswerFormat(NamedTuple):
     enforced: bool = False  # a grammar sees to it that a call which starts is valid
     structured: bool = False  # a grammar may count on the spaces that start the text
     declared: Mapping[str, Any] | None = None  # the checkpoint's response template
-    prefix: str = ""  # what the prompt has of the answer, for that template
+    prefix: str = ""  # what the prompt has of the answer, for that template or the channels
+    channels: bool = False  # it is messages with headers, as in Harmony
 
 
 class Formats:
@@ -115,7 +141,9 @@ class Formats:
         pairs = (pair for pair in REASONING_FORMATS if pair[1] in template or names >= {*pair})
         self._reasoning = next(pairs, None)
 
-        self._declared = generation.get("response_template")
+        # A declared template has one fixed header for each part, and would not stream.
+        self._channels = bool(self._calls and self._calls.body == "channel")
+        self._declared = None if self._channels else generation.get("response_template")
         self._streams = not self._declared or declared.is_plain(self._declared)
         if self._declared:
             self._reasoning = declared.reasoning_markers(self._declared) or self._reasoning
@@ -128,6 +156,9 @@ class Formats:
 
     def after(self, prompt: str, begun: str | None) -> AnswerFormat | None:
         """For a rendered prompt, with any message that it continues. None is plain text."""
+        if self._channels:
+            header = harmony.prefix(prompt, continued=begun is not None)
+            return AnswerFormat(self._tokens, prefix=header, channels=True)
         if self._declared and not self._streams:
             prefix = "" if begun else declared.prefix(self._declared, prompt)
             whole = CallFormat((), "declared", "")
@@ -169,6 +200,13 @@ class Formats:
             parallel=tools.parallel and calls.between is not None,
             enforced=enforced and bool(calls.opening or tools.required),
         )
+
+    def fitted(
+        self, messages: list[Any], variables: Mapping[str, Any]
+    ) -> tuple[list[Any], Mapping[str, Any]]:
+        """Both as the template needs them."""
+        variables = harmony.fitted(variables) if self._channels else variables
+        return list(self._calls.history(messages)) if self._calls else messages, variables
 
     def with_calls(self, template: str) -> str | None:
         """The template, made to write earlier calls, or None if it cannot be.

@@ -1,13 +1,14 @@
 """Checking a conversation and its options, and putting them as chat templates expect them."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, Self, TypedDict
 
 from trtgen.errors import ArgumentError
 from trtgen.text.tools import Tools, checked_tools, function_of
 
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+MEDIA = "image", "images", "audio", "video", "videos"  # as fields of a message
 
 
 class ChatOptions(TypedDict, total=False):
@@ -68,6 +69,11 @@ def for_template(message: Any, call_id: Callable[[Any], Any]) -> dict[str, Any]:
     """Templates take a field that is there for one that is set, and a call's arguments parsed."""
     given = message if isinstance(message, Mapping) else {}
     fields = {key: value for key, value in given.items() if value is not None}
+    for name in MEDIA:
+        if name in fields and not (isinstance(fields[name], Sized) and len(fields[name]) == 0):
+            raise _not_text(f"the field {name}")
+    if isinstance(parts := fields.get("content"), list | tuple):
+        fields["content"] = "\n".join(map(_text, parts))
     if calls := fields.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise ArgumentError(f"A message's tool_calls must be a list, not {calls!r:.80}.")
@@ -78,6 +84,21 @@ def for_template(message: Any, call_id: Callable[[Any], Any]) -> dict[str, Any]:
     if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
         raise ArgumentError(f"A message needs a role and a content as text: {message!r:.80}")
     return fields
+
+
+def _text(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": kind} if kind != "text":
+            raise _not_text(f"a part of the type {kind!r:.80}")
+    raise _not_text(f"the part {part!r:.80}")
+
+
+def _not_text(what: str) -> ArgumentError:
+    return ArgumentError(
+        f"A message has {what}, and trtgen takes only text, also for a model with vision or audio."
+    )
 
 
 def _call(call: Any, call_id: Callable[[Any], Any]) -> dict[str, Any]:

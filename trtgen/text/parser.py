@@ -7,9 +7,10 @@ from collections.abc import Generator
 from typing import NamedTuple, TypeVar
 
 from trtgen.outputs import ToolCallDelta
-from trtgen.text import declared
-from trtgen.text.calls import Call, checked_call, json_calls, xml_call
+from trtgen.text import declared, harmony
+from trtgen.text.calls import Call, checked_call, gemma_call, json_calls, xml_call
 from trtgen.text.formats import ID_LENGTH, AnswerFormat, CallFormat
+from trtgen.text.gemma_arguments import QUOTE, as_json
 from trtgen.text.tools import NAME
 
 STAND_INS = 0xD800  # a marker that is a token becomes a surrogate, which no decoded text holds
@@ -39,7 +40,7 @@ class AnswerParser:
         self._form = form
         self._stand_ins = {token: chr(STAND_INS + n) for n, token in enumerate(form.tokens)}
         self._names = {ord(self._stand_ins[token]): name for token, name in form.tokens.items()}
-        self._rest, self._last = "", False
+        self._rest, self._last = self._marked(form.prefix) if form.channels else "", False
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._deltas: list[ToolCallDelta] = []
@@ -57,6 +58,15 @@ class AnswerParser:
         return parts
 
     def _answer(self) -> Reading[None]:
+        if self._form.channels:
+            yield from self._messages()
+        else:
+            yield from self._parts()
+        self.idle = True
+        if not self.ended:
+            yield from self._all(self._text)
+
+    def _parts(self) -> Reading[None]:
         if self._form.reasoning:
             opening, closing = map(self._marked, self._form.reasoning)
             if (yield from self._skip(opening)) or self._form.thinking:
@@ -66,9 +76,47 @@ class AnswerParser:
                 yield from self._strip("\n" if self._form.structured else None)
         if self._form.calls:
             yield from self._text_and_calls(self._form.calls)
-        self.idle = True
-        if not self.ended:
-            yield from self._all(self._text)
+
+    def _messages(self) -> Reading[None]:
+        """Each header says which part its message belongs to. Without a first one, all is text."""
+        start, channel, _, message, end = map(self._marked, harmony.MARKERS)
+        yield from self._skip(start)
+        if not ((yield from self._sees(channel)) or (yield from self._sees(harmony.RECIPIENT))):
+            return
+        begun: set[bool] = set()  # for each part that has had a message, whether it is reasoning
+        while True:
+            self._held.clear()
+            yield from self._until(message, self._held)
+            whole = yield from self._skip(message)
+            header = harmony.Header.of(spelled := self._spent(self._held[:]))
+            if not whole and harmony.is_markup(spelled):
+                break
+            if whole and (yield from self._addressed_call(header.recipient)):
+                return
+            plain = whole and header.recipient is None
+            part = self._reasoning if (thinks := plain and header.reasoning) else self._text
+            part += ["\n\n"] * (thinks in begun) + self._held * (not plain)
+            begun.add(thinks)
+            if thinks:
+                yield from self._strip()
+            if not (yield from self._until(end, part)):
+                break
+            yield from self._skip(end)
+            yield from self._skip(start)
+        if not whole or thinks:
+            self._rest = ""  # the spaces that end the text are kept
+
+    def _addressed_call(self, recipient: str | None) -> Reading[bool]:
+        """Read the message to a tool, which ends the answer, and say whether it parsed."""
+        if not self._form.calls or recipient is None or recipient not in self._form.tools:
+            return False
+        try:
+            yield from self._arguments(recipient)
+        except (ValueError, RecursionError):
+            return False
+        yield from self._skip(self._marked(self._form.calls.closing))
+        self.ended = True
+        return True
 
     def _text_and_calls(self, form: CallFormat) -> Reading[None]:
         opening, wrote = self._marked(form.opening), False
@@ -100,10 +148,13 @@ class AnswerParser:
         body: list[str] = []
         tools = self._form.tools
         try:
-            if form.body == "xml":
+            if form.body in ("xml", "gemma"):
                 yield from self._until(self._marked(form.closing), body)
                 self._held += body
-                self._give([xml_call(self._spent(body), tools)])
+                if form.body == "gemma":
+                    body = [as_json("".join(body), self._marked(QUOTE))]
+                read = gemma_call if form.body == "gemma" else xml_call
+                self._give([read(self._spent(body), tools)])
             elif form.body == "named" or self._form.enforced:
                 listed = form.listed and (yield from self._skip("["))
                 yield from self._spelled_call(form)
@@ -126,15 +177,18 @@ class AnswerParser:
         name = NAME.match(self._spent(head))
         if not (found and name and name[0] in self._form.tools):
             raise ValueError("It names no tool.")
+        yield from self._arguments(name[0])
+        if after:
+            yield from self._skip(after.strip())
+
+    def _arguments(self, name: str) -> Reading[None]:
         if self._form.enforced:
-            self._give([Call(name[0], "")])
+            self._give([Call(name, "")])
             yield from self._json(streamed=True)
             self._held.clear()
         else:
-            call = {"name": name[0], "arguments": (yield from self._json())}
+            call = {"name": name, "arguments": (yield from self._json())}
             self._give([checked_call(call, self._form.tools)])
-        if after:
-            yield from self._skip(after.strip())
 
     def _declared_calls(self) -> Reading[None]:
         form = self._form

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -84,9 +84,10 @@ class Loader:
             for model in models:
                 executors.append(executor := self._open(model, limits))
                 on_failure.callback(executor.close)
-            block_bytes = sum(executor.model.block_bytes for executor in executors)
+            block_bytes = sum(sum(executor.model.block_bytes) for executor in executors)
             wanted, free = executor.limits, executor.free_bytes()
             limits = with_kv_cache(wanted, self.kv_cache_memory, block_bytes, free)
+            limits = replace(limits, recent_blocks=limits.blocks)
             if limits.max_context < wanted.max_context:
                 log.warning(
                     f"max_context is {limits.max_context} and not {wanted.max_context}, as the KV "

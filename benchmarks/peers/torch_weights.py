@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch.nn import functional
 
-from trtgen.kernels.attention.layers import rotary_angles
+from trtgen.kernels.layers import rotary_angles
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.families import gpt2, gpt_bigcode, llama
 

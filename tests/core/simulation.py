@@ -12,6 +12,7 @@ from trtgen.core.sequence import Sequence
 from trtgen.executor.cpu.executor import CpuExecutor
 from trtgen.executor.limits import Limits, bucket_for
 from trtgen.kernels.attention.tiles import MAX_CHUNKS
+from trtgen.kernels.layers import BlockBytes
 from trtgen.kernels.sampling.reference import Penalties, sample
 from trtgen.kernels.sampling.sampler import DEAD_END
 from trtgen.kernels.span import BLOCK_SIZE, blocks_for
@@ -41,7 +42,7 @@ def logits_after(history, mistakes=False):
 class HashModel:
     """Its logits are a hash of the whole history, as it reads that through the block table."""
 
-    vocabulary, block_bytes = VOCABULARY, 8 * BLOCK_SIZE
+    vocabulary, block_bytes = VOCABULARY, BlockBytes(8 * BLOCK_SIZE)
 
     def __init__(self, limits, mistakes):
         self.limits, self._mistakes = limits, mistakes

@@ -91,7 +91,7 @@ def test_a_kv_cache_that_is_too_small_changes_no_result(tiny, tiny_engine, devic
     chance, opening = random.Random(0), random_tokens(130, 7)
     prompts = [opening[: chance.choice([0, 70, 130])] + random_tokens(55, n) for n in range(9)]
     options = {"max_new_tokens": 90, "temperature": 1, "frequency_penalty": 0.3, "seed": 1}
-    memory, preempted = 10 * tiny._loop.executor.model.block_bytes, []
+    memory, preempted = 10 * tiny._loop.executor.model.block_bytes.full, []
     with Generator(tiny_engine, device, kv_cache_memory=memory) as small:
         scheduler = small._loop.scheduler
         preempt = scheduler._preempt
@@ -131,11 +131,11 @@ def spoil(tiny):
 
     def fill():
         if tiny.device == "cpu":
-            executor.model.decoder.kv_cache[:] = np.nan
+            for layer in executor.model.decoder.kv_cache:
+                layer[:] = np.nan
         else:
             with executor.gpu:
-                size = executor.limits.blocks * executor.model.block_bytes
-                executor.gpu.fill(executor.model.kv_cache, 0xFF, size)
+                executor.gpu.fill((cache := executor.model.kv_cache).start, 0xFF, len(cache))
 
     yield fill
     tiny._loop._start_again()  # no later test may find its prefix there

@@ -64,7 +64,7 @@ def test_the_command_builds_it_and_a_rebuild_keeps_it(tmp_path):
     assert trtgen("build", model, "--quantize", "int8", "--device", "cpu").returncode == 0
     save(tiny_model("llama", seed=1), model)
     with Generator(model, "cpu") as generator:
-        assert generator._loop.executor.model._engine.precision.quantized
+        assert generator._loop.executor.model._engine.precision.packings
 
 
 def test_what_cannot_be_quantized_is_refused(checkpoint, tmp_path):

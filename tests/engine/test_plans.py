@@ -1,4 +1,4 @@
-"""TensorRT-RTX builds plans without a H100, so most of this runs anywhere."""
+"""TensorRT-RTX builds plans without a GPU, so most of this runs anywhere."""
 
 import os
 import shutil
@@ -13,10 +13,13 @@ from trtgen import Generator, TrtgenError, build
 from trtgen.backends import tensorrt
 from trtgen.engine import compiler
 from trtgen.engine.compiler import PlanRecipe
+from trtgen.engine.convert import int8_packings
 from trtgen.engine.plans import PlanCache
 from trtgen.graph.builder import DTYPES
+from trtgen.graph.calls import Call
 from trtgen.graph.inputs import Precision
-from trtgen.graph.pieces import MAX_TOKENS, Piece, Writer, body_pieces, head_pieces, piece_graph
+from trtgen.graph.pieces import MAX_TOKENS, Piece, body_pieces, head_pieces, layer_kinds
+from trtgen.graph.writer import Writer, piece_parts
 from trtgen.models.catalog import describe
 
 pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
@@ -25,9 +28,13 @@ pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this p
 build_plan = cache(tensorrt.build_plan)  # many families have pieces in common
 
 
-def graph_of(family, piece, dtype=None, quantized=False):
+def described(family, dtype=None, quantized=False):
     kind, spec = describe(tiny_model(family).config.to_dict())
-    return piece_graph(spec, Precision(DTYPES[dtype or kind.dtype], quantized), piece)
+    return spec, Precision(DTYPES[dtype or kind.dtype], int8_packings(spec) if quantized else {})
+
+
+def graph_of(family, piece, dtype=None):
+    return piece_parts(*described(family, dtype), piece).steps[0]
 
 
 def recipe(dtype=None):
@@ -55,9 +62,12 @@ def folder(checkpoint, tmp_path):
     ],
 )
 def test_every_kind_of_piece_builds(family, dtype, quantized):
-    pieces = [*body_pieces(1), *body_pieces(8), *head_pieces(1), *head_pieces(8)]
-    for piece in [*pieces, *(body_pieces(MAX_TOKENS) if dtype is None else ())]:
-        assert build_plan(graph_of(family, piece, dtype, quantized).SerializeToString())
+    spec, precision = described(family, dtype, quantized)
+    sizes = product([1, 8] if dtype else [1, 8, MAX_TOKENS], set(layer_kinds(spec, precision)))
+    pieces = [*(piece for size in sizes for piece in body_pieces(*size)), *head_pieces(1)]
+    for piece in [*pieces, *head_pieces(8)]:
+        for step in piece_parts(spec, precision, piece).steps:
+            assert isinstance(step, Call) or build_plan(step.SerializeToString())
 
 
 def test_children_build_and_a_failure_carries_tensorrts_message(own_plans):

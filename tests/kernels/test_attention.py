@@ -1,32 +1,26 @@
 """The Triton kernels against their reference, in the interpreter and on the GPU."""
 
-import multiprocessing
-import os
 from array import array
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
-from unittest import mock
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from tests.kernels.interpreter import interpret
+from tests.kernels.runners import SMALL_GPU
 from trtgen.engine import compiler
 from trtgen.graph.builder import DTYPES
-from trtgen.kernels.attention.layers import layers_of, rotary_angles
 from trtgen.kernels.attention.reference import attend
 from trtgen.kernels.attention.tiles import TILE_WORDS, PagedAttention
-from trtgen.kernels.compile import Binary, Target
+from trtgen.kernels.layers import layers_of, rotary_angles
 from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for
 from trtgen.models.spec import Rope, Spec
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
-SMALL_GPU = Target("A small GPU", 86, 4, 99 * 1024)
 
 
-def spec_of(heads, kv_heads, dim, rotary=0, window=None, cap=None, threshold=None):
+def spec_of(heads, kv_heads, dim, rotary=0, window=None, cap=None, threshold=None, **fields):
     frequencies = (500.0 ** -np.linspace(0, 1, rotary // 2)).tolist()
     rope = Rope(frequencies, 1.1, threshold, threshold and [f / 3 for f in frequencies])
     return Spec(
@@ -38,6 +32,7 @@ def spec_of(heads, kv_heads, dim, rotary=0, window=None, cap=None, threshold=Non
         rope=rope if rotary else None,
         sliding_window=window,
         sliding_layers=[0] if window else [],
+        **fields,
     )
 
 
@@ -47,6 +42,12 @@ SPECS = {
     "multi-query": spec_of(20, 1, 8, rotary=8),
     "odd-size": spec_of(2, 1, 24, rotary=18, cap=2.0),
     "sliding": spec_of(2, 1, 16, rotary=16, window=70),
+    "sinks-and-gate": spec_of(4, 2, 16, rotary=16, sinks=True, output_gate=True),
+    "shared": replace(
+        spec_of(4, 2, 16, rotary=16, window=70),
+        **{"layers": 2, "attention_scales": [0.3] * 2, "sliding_layers": [0, 1]},
+        by_layer={"shares_kv": [False, True]},
+    ),
 }
 REAL_SPECS = {
     "gpt2": spec_of(12, 12, 64),
@@ -54,6 +55,7 @@ REAL_SPECS = {
     "qwen2": spec_of(28, 4, 128, rotary=128),
     "phi3": spec_of(32, 32, 96, rotary=96, window=2047),
     "gemma2": spec_of(8, 4, 256, rotary=256, window=1024, cap=50.0),
+    "gemma4": spec_of(8, 1, 512, rotary=512),
     "starcoder": spec_of(48, 1, 128),
 }
 # Each span as its first position and its number of tokens.
@@ -61,46 +63,10 @@ EDGES = [(0, 1), (63, 1), (64, 1), (65, 1), (700, 1), (0, 2), (0, 65), (62, 3), 
 LONG = [(9000, 1), (127, 1), (128, 1), (0, 300), (5000, 16), (2990, 130)]
 
 
-@pytest.fixture(scope="module")
-def in_interpreter():
-    """Triton reads the variable as it is imported, so this takes a new process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
-            pool.submit(int).result()
-        yield lambda *arguments: pool.submit(interpret, *arguments).result()
-
-
-class OnGpu:
-    def __init__(self, gpu):
-        self.gpu, self.target = gpu, gpu.target
-
-    def __call__(self, arrays, launches):
-        from trtgen.executor.cuda.programs import Module
-
-        gpu, kernels = self.gpu, {kernel.function: kernel for kernel, _, _ in launches}
-        binaries = compiler.build_all(list(kernels.values()), gpu.target, 1)
-        modules = {name: Module(gpu, Binary(*b)) for name, b in zip(kernels, binaries, strict=True)}
-        at = {name: gpu.uploaded(array.view(np.uint8)) for name, array in arrays.items()}
-        for kernel, grid, values in launches:
-            values = {name: at.get(value, value) for name, value in values.items()}
-            modules[kernel.function].launch_triton(kernel.function, grid, values)
-        return {
-            name: gpu.download(at[name], x.nbytes // 4).view(x.dtype).reshape(x.shape)
-            for name, x in arrays.items()
-        }
-
-
-@pytest.fixture
-def on_gpu():
-    from trtgen.executor.cuda.driver import Gpu
-
-    with closing(Gpu(0)) as gpu, gpu:
-        yield OnGpu(gpu)
-
-
 def compare(run, spec, dtype, sizes, spoil=lambda qkv: None):
     """Blocks lie in a random order, and every place that holds no position is NaN."""
-    random, dtype, (layer,) = np.random.default_rng(0), DTYPES[dtype], layers_of(spec)
+    random, dtype, layer = np.random.default_rng(0), DTYPES[dtype], layers_of(spec)[-1]
+    spec = layer.spec
     context, tokens = max(map(sum, sizes)), sum(count for _, count in sizes)
     blocks = iter(random.permutation(total := sum(blocks_for(sum(s)) for s in sizes) + 2).tolist())
     cache = np.full((2, spec.kv_heads, total, BLOCK_SIZE, spec.head_dim), np.nan, np.float32)
@@ -108,34 +74,31 @@ def compare(run, spec, dtype, sizes, spoil=lambda qkv: None):
     for start, count in sizes:
         table = array("i", (next(blocks) for _ in range(blocks_for(start + count))))
         spans.append(Span([0] * count, start, table, long=start + count > spec.stable_length))
-        block, offset = np.divmod(np.arange(start), BLOCK_SIZE)
-        known = random.standard_normal((2, spec.kv_heads, start, spec.head_dim), np.float32)
+        stored = start + count * spec.shares_kv
+        block, offset = np.divmod(np.arange(stored), BLOCK_SIZE)
+        known = random.standard_normal((2, spec.kv_heads, stored, spec.head_dim), np.float32)
         cache[:, :, np.take(table, block), offset] = known.astype(dtype)
-    size = tokens, spec.heads + 2 * spec.kv_heads, spec.head_dim
+    size = tokens, spec.qkv_width // spec.head_dim, spec.head_dim
     spoil(qkv := random.standard_normal(size, np.float32).astype(dtype))
 
-    attention = PagedAttention(spec, dtype, getattr(run, "target", SMALL_GPU))
+    attention, sinks = PagedAttention(spec, dtype, run.target), np.arange(spec.heads).astype(dtype)
     angles = rotary_angles(spec, context).get("rope")
-    arrays = {name: np.zeros(size // 4, "i4") for name, size in attention.scratch_bytes().items()}
-    arrays["partials"] = np.full(arrays["partials"].shape, np.nan, np.float32)
-    arrays |= {"qkv": qkv, "angles": np.zeros(1, "f4") if angles is None else angles}
-    arrays |= {n: np.full(qkv[:, : spec.heads].shape, np.nan, dtype) for n in ("queries", "out")}
-    arrays["keys"], arrays["values"] = np.ascontiguousarray(cache.swapaxes(1, 2), dtype)
-    arrays["tables"] = np.concatenate([span.block_table for span in spans], dtype="i4")
-    values = {name: name for name in arrays} | {"scale": layer.scale, "window": layer.window}
-    work, most = attention.work(spans, context), attention.most_tiles(tokens, len(spans))
-    for (name, words), tiles in zip(work._asdict().items(), most, strict=True):
-        arrays[name] = np.pad(np.array(words, "i4"), (0, tiles * TILE_WORDS - len(words)))
-    launches = [
-        (attention.kernels()[kernel], grid, values | {"tiles": tiles})
-        for kernel, tiles, grid in attention.launches(tokens, len(spans), mixed=True)
-    ]
-    results = run(arrays, launches)
+    arrays = {"qkv": qkv, "layer.sinks.weight": sinks} | ({"rope": angles} if spec.rope else {})
+    arrays["attended"] = np.full(qkv[:, : spec.heads].shape, np.nan, dtype)
+    planes = "layers.0.keys", "layers.0.values"
+    arrays |= dict(zip(planes, np.ascontiguousarray(cache.swapaxes(1, 2), dtype), strict=True))
+    tables = np.concatenate([span.block_table for span in spans], dtype="i4")
+    arrays["recent_tables" if layer.recent else "tables"] = tables
+    work = attention.work(spans, context)
+    for name, most in attention.sections(tokens, len(spans)).items():
+        arrays[name] = np.pad(np.array(work[name], "i4"), (0, most - len(work[name])))
+    results = run(arrays, attention.launches(layer, tokens, len(spans), mixed=True))
 
     rows = [s.start + n + context * s.long for s in spans for n in range(len(s.tokens))]
-    expected = attend(spec, layer, spans, qkv.astype("f4"), spec.rope and angles[rows], cache)
-    stored = np.stack([results["keys"], results["values"]]).swapaxes(1, 2)
-    for ours, theirs in (results["out"], expected), (stored, cache):
+    own = sinks.astype("f4") if spec.sinks else None
+    expected = attend(layer, spans, qkv.astype("f4"), spec.rope and angles[rows], cache, own)
+    stored = np.stack([results[name] for name in planes]).swapaxes(1, 2)
+    for ours, theirs in (results["attended"], expected), (stored, cache):
         np.testing.assert_allclose(ours.astype("f4"), theirs, *[TOLERANCE[dtype.name]] * 2)
     assert not results["arrivals"].any()  # so the next launch counts from zero
     return work, expected
@@ -150,7 +113,7 @@ def test_in_the_interpreter(name, dtype, in_interpreter):
 
 def test_long_sequences_are_split_and_merged(in_interpreter):
     work, _ = compare(in_interpreter, SPECS["sliding"], "float32", [(2600, 1), (2100, 3)])
-    assert all(words[6] > 1 for words in work)  # the number of parts
+    assert all(words[6] > 1 for words in work.values())  # the number of parts
     compare(in_interpreter, spec_of(2, 1, 16), "float32", [(2600, 1), (2100, 3)])
 
 
@@ -176,8 +139,9 @@ def test_on_the_gpu(name, dtype, on_gpu):
 )
 def test_the_kernels_compile_without_a_gpu_or_torch(capability, name, dtype):
     target = SMALL_GPU._replace(capability=capability)
-    kernels = PagedAttention(REAL_SPECS[name], DTYPES[dtype], target).kernels()
-    binaries = compiler.build_all(list(kernels.values()), target, children=1)
+    (layer,) = layers_of(spec := REAL_SPECS[name])
+    launches = PagedAttention(spec, DTYPES[dtype], target).launches(layer, 8, 8, mixed=True)
+    binaries = compiler.build_all([launch.kernel for launch in launches], target, children=1)
     assert all(code.startswith(b"\x7fELF") for code, _ in binaries)
 
 
@@ -190,8 +154,10 @@ def test_the_grids_and_the_scratch_memory_hold_any_batch():
         ).tolist()
         starts = (random.pareto(1, len(counts)) * random.integers(1, 2000)).clip(max=10**5)
         spans = [Span([0] * n, int(at), array("i")) for n, at in zip(counts, starts, strict=True)]
-        most = attention.most_tiles(sum(counts), len(spans))
+        most = attention.sections(sum(counts), len(spans)).values()
         tilings = attention.decode, attention.prefill
-        for words, tiles, tiling in zip(attention.work(spans, 0), most, tilings, strict=True):
-            assert len(words) <= tiles * TILE_WORDS
+        for words, size, tiling in zip(
+            attention.work(spans, 0).values(), most, tilings, strict=True
+        ):
+            assert len(words) <= size
             assert sum(parts > 1 for parts in words[6::TILE_WORDS]) <= 4 * tiling.parts

@@ -7,7 +7,7 @@ import numpy as np
 
 from trtgen.child import with_transformers
 from trtgen.engine.checksums import checksums_of
-from trtgen.engine.convert import write_weights
+from trtgen.engine.convert import int8_packings, write_weights
 from trtgen.engine.folder import REFERENCE, TOKENIZER, WEIGHTS
 from trtgen.engine.locations import Location, canonical, default_folder
 from trtgen.engine.manifest import MANIFEST, Manifest, Settings
@@ -48,7 +48,7 @@ def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Se
     spec, dtype = checkpoint.spec, settings.dtype or checkpoint.family.dtype
     settings.check_context(spec)
     context, batch = (n and int(n) for n in (settings.max_context, settings.max_batch))
-    precision = Precision(DTYPES[dtype], bool(settings.quantize))
+    precision = Precision(DTYPES[dtype], int8_packings(spec) if settings.quantize else {})
     if checkpoint.quantization:
         count = sum(map(math.prod, spec.weight_shapes().values()))
         size = count * (1 if settings.quantize else DTYPES[dtype].itemsize) / 2**30

@@ -10,12 +10,23 @@ from numpy.typing import NDArray
 from trtgen.engine.weights import layout
 from trtgen.errors import TrtgenError
 from trtgen.graph import int8
-from trtgen.graph.inputs import Precision, scales_of, stored_tensors
+from trtgen.graph.inputs import Precision, matrix_sizes, stored_tensors
+from trtgen.graph.packing import INT8, Packing
 from trtgen.models.spec import Spec
 from trtgen.reporting import in_parallel
 
 WRITERS = 8
+NEVER_PACKED = "position_embedding", "router", "delta_gates", "convolution"
 BLOCK = 2**18  # weights that are converted at a time
+
+
+def int8_packings(spec: Spec) -> dict[str, Packing]:
+    sizes = matrix_sizes(spec)
+    modules = [name for name in sizes if not name.endswith(NEVER_PACKED)]
+    for name in modules:
+        if sizes[name][1] % int8.PER_WORD:
+            raise TrtgenError(f"For 8 bits, {name}.weight needs a width that 4 divides.")
+    return dict.fromkeys([*modules, "head"], INT8)
 
 
 def write_weights(
@@ -44,13 +55,13 @@ def write_weights(
         tensor, mean, columns = read(name), None, np.ones(1, np.float32)
         if name == ("embedding.weight" if spec.tied else "head.weight"):
             store("head.mean", mean := rounded(name, tensor.mean(axis=0, dtype=np.float32)))
-            if precision.quantized:
+            if "head" in precision.packings:
                 store("head.column_scales", columns := _column_scales(tensor, mean))
         for row, block in _blocks(tensor, mean):
             block = rounded(name, block)
             if tensors[name].dtype == np.int32:
                 block, scales = int8.pack(np.divide(block, columns, dtype=np.float32))
-                store(scales_of(name), scales, row)
+                store(name.removesuffix("weight") + "scales", scales, row)
             store(name, block, row)
 
     in_parallel(write, list(spec.weight_shapes()), "Writing weights", WRITERS)

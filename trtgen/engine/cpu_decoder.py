@@ -1,26 +1,19 @@
-"""The decoder on the CPU: ONNX Runtime runs the pieces, and NumPy the attention between them."""
+"""The decoder on the CPU: ONNX Runtime runs the plans, and NumPy the kernels between them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.backends.ort import Session
+from trtgen.engine.cpu_pieces import Arrays, CpuPieces
+from trtgen.graph.builder import FLOAT32
 from trtgen.graph.inputs import Precision
-from trtgen.graph.pieces import (
-    MAX_TOKENS,
-    Piece,
-    body_pieces,
-    bound_to,
-    buffers,
-    ending,
-    piece_graph,
-)
+from trtgen.graph.pieces import body_pieces, bound_to, buffers, ending, layer_kinds, row_bytes
 from trtgen.graph.tables import norm_tables
-from trtgen.kernels.attention.layers import layers_of, rotary_angles
 from trtgen.kernels.attention.reference import Floats, attend
+from trtgen.kernels.delta.reference import advance
+from trtgen.kernels.layers import layers_of, rotary_angles
 from trtgen.kernels.span import BLOCK_SIZE, Span, flatten
 from trtgen.models.spec import Spec
 
@@ -32,36 +25,24 @@ class CpuDecoder:
         self,
         spec: Spec,
         precision: Precision,
-        weights: Mapping[str, NDArray[Any]],
+        weights: Arrays,
         max_context: int,
         blocks: int,
+        recent_blocks: int,
         gpu_forms: bool = False,
     ) -> None:
         self._spec, self._gpu_forms, self._layers = spec, gpu_forms, layers_of(spec)
         self._angles, self._max_context = rotary_angles(spec, max_context), max_context
-        size = spec.layers, 2, spec.kv_heads, blocks, BLOCK_SIZE, spec.head_dim
-        self.kv_cache = np.zeros(size, np.float32)  # like all below, it takes memory once written
-        self._arrays = arrays = {
-            **weights,
-            **(norm_tables(spec, precision.quantized, weights) if gpu_forms else {}),
-            **{
-                n: np.zeros(b.shape, b.dtype)
-                for n, b in buffers(spec, precision, MAX_TOKENS).items()
-            },
-            **{name: np.zeros(MAX_TOKENS, np.int32) for name in ("tokens", "positions", "rows")},
-        }
-
-        @cache
-        def session(piece: Piece) -> Session:
-            return Session(piece_graph(spec, precision, piece))
-
-        @lru_cache(maxsize=8 * spec.layers)
-        def bound(piece: Piece, layer: int, tokens: int) -> Callable[[], None]:
-            return session(piece).bind(
-                lambda name: arrays[bound_to(name, layer, spec.layers)].ctypes.data, tokens
+        self._kinds, self._weights = layer_kinds(spec, precision), weights
+        self._rows = [buffers(layer.spec, precision) for layer in self._layers]
+        self.kv_cache = [  # like the buffers, it takes memory once written
+            np.zeros(
+                layer.block_bytes(4) // 4 * (recent_blocks if layer.recent else blocks), FLOAT32
             )
-
-        self._bound = bound
+            for layer in self._layers
+        ]
+        tables = norm_tables(spec, precision, weights) if gpu_forms else {}
+        self._pieces = CpuPieces(spec, precision, {**weights, **tables}, row_bytes(*self._rows))
 
     def forward(self, spans: Sequence[Span]) -> Floats:
         """The logits of the tokens that are sampled after. The next call overwrites them."""
@@ -70,28 +51,46 @@ class CpuDecoder:
         rows = sum(span.samples for span in spans)
         pieces = ending(rows if self._gpu_forms else None, self._spec.layers, select=True)
         for piece, layer in pieces if rows else ():
-            self._bound(piece, layer, rows)()
-        return self._arrays["logits"][:rows]
+            self._pieces.run(piece, layer, rows)
+        return self._buffer("logits", rows)
 
     def hidden_states(self, spans: Sequence[Span]) -> Iterator[Floats]:
         """Run the layers, and yield the embedding and then each one's output."""
-        spec, arrays, flat = self._spec, self._arrays, flatten(spans)
+        flat, run = flatten(spans), self._pieces.run
         for name, values in flat._asdict().items():
-            arrays[name][: len(values)] = values
+            self._buffer(name, len(values))[:] = values
         count = len(flat.tokens)
         later = np.repeat([span.long for span in spans], [len(span.tokens) for span in spans])
         places = later * self._max_context + flat.positions
         angles = {name: table[places] for name, table in self._angles.items()}
-        projected = arrays["qkv"][:count].reshape(count, -1, spec.head_dim)
 
-        embedding, qkv, mlp = body_pieces(count if self._gpu_forms else None)
-        self._bound(embedding, -1, count)()
-        yield arrays["residual.0"][:count]
-        for index, layer in enumerate(self._layers):
-            self._bound(qkv, index, count)()
-            wide, kv_cache = projected.astype(np.float32, copy=False), self.kv_cache[index]
-            attended = attend(spec, layer, spans, wide, angles.get(layer.rope), kv_cache)
+        size = count if self._gpu_forms else None
+        run(body_pieces(size)[0], -1, count)
+        yield self._buffer("residual.0", count)
+        for index, kind in enumerate(self._kinds):
+            _, qkv, mlp = body_pieces(size, kind)
+            run(qkv, index, count)
+            mixed = self._mixed(index, spans, count, angles)
             with np.errstate(over="ignore"):
-                arrays["attended"][:count] = attended.reshape(count, -1)
-            self._bound(mlp, index, count)()
-            yield arrays[bound_to("output", index, spec.layers)][:count]
+                self._buffer("attended", count, index)[:] = mixed.reshape(count, -1)
+            run(mlp, index, count)
+            yield self._buffer(bound_to("output", index, len(self._kinds)), count)
+
+    def _mixed(self, index: int, spans: Sequence[Span], count: int, angles: Arrays) -> Floats:
+        spec = (layer := self._layers[index]).spec
+        qkv = self._buffer("qkv", count, index).astype(FLOAT32, copy=False)
+
+        def weight(module: str) -> Floats:
+            return self._weights[f"layers.{index}.{module}.weight"].astype(FLOAT32, copy=False)
+
+        if spec.recurrent and spec.delta:
+            states = self.kv_cache[index].reshape(-1, spec.delta.state_items)
+            gates = self._buffer("gates", count, index)
+            return advance(spec.delta, spans, qkv, gates, weight("convolution"), states)
+        cache = self.kv_cache[layer.owner].reshape(2, spec.kv_heads, -1, BLOCK_SIZE, spec.head_dim)
+        qkv, sinks = qkv.reshape(count, -1, spec.head_dim), weight("sinks") if spec.sinks else None
+        return attend(layer, spans, qkv, angles.get(layer.rope), cache, sinks)
+
+    def _buffer(self, name: str, count: int, layer: int = 0) -> NDArray[Any]:
+        dtype, row = self._rows[layer][name]
+        return np.ndarray((count, *row), dtype, self._pieces.buffers[name])

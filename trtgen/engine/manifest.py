@@ -9,6 +9,7 @@ from typing import Any, Self
 import msgspec
 
 from trtgen.engine.checksums import checksum, reading
+from trtgen.engine.convert import int8_packings
 from trtgen.engine.weights import layout
 from trtgen.errors import ArgumentError, DamagedEngine, TrtgenError, whole_number
 from trtgen.graph.builder import DTYPES
@@ -19,7 +20,7 @@ MANIFEST = "trtgen.json"
 FORMAT = 2
 DATA = re.compile(r"data-[0-9a-f]{32}")
 MAX_BATCH = 1024
-SIZES = ("vocabulary", "layers", "hidden", "heads", "kv_heads", "head_dim", "intermediate")
+SIZES = ("vocabulary", "layers", "hidden", "heads", "kv_heads", "head_dim")
 
 
 @dataclass(frozen=True)
@@ -106,13 +107,14 @@ class Manifest:
 
     @property
     def precision(self) -> Precision:
-        return Precision(DTYPES[self.dtype], bool(self.quantize))
+        return Precision(DTYPES[self.dtype], int8_packings(self.spec) if self.quantize else {})
 
     def _validate(self) -> None:
         spec = self.spec
         Settings(self.dtype, self.quantize, self.max_context, self.max_batch).check_context(spec)
         for name in (*SIZES, "max_positions"):
             whole_number(name, getattr(spec, name), 1)
+        whole_number("intermediate", spec.intermediate, 0 if spec.experts else 1)
         if not DATA.fullmatch(self.data):
             raise ValueError(f"data must name a data folder beside it, not {self.data!r:.80}")
         if len(spec.attention_scales) != spec.layers:
@@ -124,7 +126,7 @@ class Manifest:
         for rope in spec.ropes.values():
             pairs = len(rope.frequencies)
             long_pairs = pairs if rope.threshold is None else len(rope.long_frequencies or ())
-            if not 0 < pairs == long_pairs <= spec.head_dim // 2:
+            if not 0 < pairs == long_pairs <= max(s.head_dim for s in spec.each_layer) // 2:
                 raise ValueError("the rope's frequencies do not fit head_dim")
         if self.offsets != layout(spec, self.precision)[0]:
             raise ValueError("the offsets do not fit the spec and the precision")

@@ -34,7 +34,7 @@ class Reference(NamedTuple):
         random = np.random.default_rng(0)
         tokens = random.integers(spec.vocabulary, size=count)
         columns = random.permutation(spec.vocabulary)[:COLUMNS]
-        decoder = CpuDecoder(spec, precision, weights, count, blocks_for(count))
+        decoder = CpuDecoder(spec, precision, weights, count, blocks_for(count), blocks_for(count))
         logits = decoder.forward([Span(tokens.tolist(), 0, own_blocks(count), samples=count)])
         if not np.isfinite(logits).all():
             raise TrtgenError(

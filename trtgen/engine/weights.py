@@ -1,6 +1,5 @@
 """The weights file: raw tensors, each aligned so that TensorRT can bind it where it lies."""
 
-import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from trtgen.engine.checksums import CHUNK, checksum, reading
 from trtgen.errors import DamagedEngine
-from trtgen.graph.inputs import ALIGNMENT, Precision, Stored, aliases, stored_tensors
+from trtgen.graph.inputs import ALIGNMENT, Precision, aliases, stored_tensors
 from trtgen.models.spec import Spec
 
 READERS = 8
@@ -34,8 +33,8 @@ class Weights(Mapping[str, NDArray[Any]]):
         self._path, self._checksums = path, checksums
         self._tensors = stored_tensors(spec, precision)
         self.offsets, self.size = layout(spec, precision)
-        for alias, name in aliases(spec, precision).items():
-            self.offsets[alias], self._tensors[alias] = self.offsets[name], self._tensors[name]
+        for alias, (name, tensor) in aliases(spec, precision).items():
+            self.offsets[alias], self._tensors[alias] = self.offsets[name], tensor
 
         # Each reader takes a handle of its own, as Windows has no `pread`.
         self._files: SimpleQueue[Any] = SimpleQueue()
@@ -83,7 +82,7 @@ class Weights(Mapping[str, NDArray[Any]]):
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         tensor, start = self._tensors[name], self.offsets[name]
-        content = self._copy(start, start + _size(tensor))
+        content = self._copy(start, start + tensor.size)
         return np.ndarray(tensor.shape, tensor.dtype, content)
 
     def __contains__(self, name: object) -> bool:
@@ -122,12 +121,8 @@ def layout(spec: Spec, precision: Precision) -> tuple[dict[str, int], int]:
     offsets, end = {}, 0
     for name, tensor in stored_tensors(spec, precision).items():
         offsets[name] = end + -end % ALIGNMENT
-        end = offsets[name] + _size(tensor)
+        end = offsets[name] + tensor.size
     return offsets, end
-
-
-def _size(tensor: Stored) -> int:
-    return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
 def _for_each_chunk(function: Callable[[int], None], start: int, end: int) -> None:

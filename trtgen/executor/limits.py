@@ -28,6 +28,7 @@ class Limits:
     stable_length: float = math.inf  # see the spec
     sizes: tuple[int, ...] = BUCKETS
     blocks: int = 0  # in the KV cache
+    recent_blocks: int = 0  # for sliding windows or recurrent states
 
     @cached_property
     def buckets(self) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.executor.limits import Limits
+from trtgen.kernels.layers import BlockBytes
 from trtgen.kernels.sampling.sampler import Adjustments, Masks, Sample
 from trtgen.kernels.span import Span
 
@@ -83,7 +84,7 @@ class Model(Protocol):
 
     vocabulary: int
     limits: Limits  # those that were asked for, until the KV cache has its size
-    block_bytes: int
+    block_bytes: BlockBytes
 
     def check(self, executor: Executor) -> None:
         """Refuse to go on if the logits are wrong."""

@@ -38,6 +38,7 @@ from trtgen.exports.signature import (
     Signature,
 )
 from trtgen.kernels.compile import CudaSource
+from trtgen.kernels.layers import BlockBytes
 from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for
 from trtgen.reporting import log
 
@@ -92,7 +93,7 @@ class ExportOnGpu:
         self._mode, shapes, self._bound, self._logits = first_mode(attempt, plans.modes())
         self._shapes, past = shapes, kernel_source(signature, self._mode.masks_past)
         self.vocabulary, self.limits = signature.vocabulary, shapes.limits
-        self.block_bytes = BLOCK_SIZE * signature.position_bytes
+        self.block_bytes = BlockBytes(BLOCK_SIZE * signature.position_bytes)
         self.programs.load({"past": past, **step_recipes(self.vocabulary)})
         self.sections = {
             "tokens": max(shapes.chunk, shapes.max_batch),

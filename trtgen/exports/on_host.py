@@ -11,6 +11,7 @@ from trtgen.executor.protocol import Executor
 from trtgen.exports.probe import check_export
 from trtgen.exports.shapes import Row, Shapes
 from trtgen.exports.signature import IDS, LOGITS, MASK, POSITIONS, Shape, Signature
+from trtgen.kernels.layers import BlockBytes
 from trtgen.kernels.span import BLOCK_SIZE, Span
 
 Arrays = dict[str, NDArray[Any]]
@@ -21,7 +22,7 @@ class OnHost:
     def __init__(self, signature: Signature, shapes: Shapes, run: Run) -> None:
         self._signature, self._shapes, self._run = signature, shapes, run
         self.vocabulary, self.limits = signature.vocabulary, shapes.limits
-        self.block_bytes = BLOCK_SIZE * signature.position_bytes
+        self.block_bytes = BlockBytes(BLOCK_SIZE * signature.position_bytes)
 
     def allocate(self, limits: Limits) -> None:
         self._caches = [

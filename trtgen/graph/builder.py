@@ -17,6 +17,7 @@ IR_VERSION = 11
 
 DType = np.dtype[Any]
 FLOAT32: DType = np.dtype(np.float32)
+INT32: DType = np.dtype(np.int32)
 DTYPES: dict[str, DType] = {
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),

@@ -1,13 +1,11 @@
 """How the weights lie in the memory that a graph is bound to."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from trtgen.errors import TrtgenError
-from trtgen.graph import int8
 from trtgen.graph.builder import FLOAT32, DType
+from trtgen.graph.packing import Packing, Stored
 from trtgen.models.spec import Spec
 
 ALIGNMENT = 256  # TensorRT wants every input at a multiple of this many bytes
@@ -15,52 +13,63 @@ ALIGNMENT = 256  # TensorRT wants every input at a multiple of this many bytes
 
 class Precision(NamedTuple):
     dtype: DType
-    quantized: bool = False  # the matrices are in 8 bits
+    # Of the quantized matrices, by module. A tied head is there beside its embedding. The head and
+    # the embeddings can only be INT8, experts have no `order`, and a gate has that of its `up`.
+    packings: Mapping[str, Packing] = {}
 
-    @property
-    def parts(self) -> tuple[str, ...]:
+    def parts(self, module: str, rows: int, columns: int) -> dict[str, Stored]:
         """The tensors that make up a matrix."""
-        return ("weight", "scales") if self.quantized else ("weight",)
+        if packing := self.packings.get(module):
+            return packing.tensors(rows, columns)
+        return {"weight": Stored(self.dtype, (rows, columns))}
 
 
-class Stored(NamedTuple):
-    dtype: DType
-    shape: tuple[int, ...]
+def matrix_sizes(spec: Spec) -> dict[str, tuple[int, ...]]:
+    """By module. Rows of zeros follow the vocabulary, or TensorRT would pad a copy of the head."""
+    shapes = replace(spec, vocabulary=-(-spec.vocabulary // 64) * 64).weight_shapes()
+    return {name.removesuffix(".weight"): size for name, size in shapes.items() if len(size) == 2}
 
 
 def stored_tensors(spec: Spec, precision: Precision) -> dict[str, Stored]:
     """The weights, as an engine stores them.
 
-    Rows of zeros follow the vocabulary, or TensorRT would pad a copy of the head on every step.
-
     The head is stored less its mean row, `head.mean`. That row adds the same large number to all
     logits (about -100 in GPT-2), which would leave a 16-bit product few digits for the differences.
     In 8 bits its columns have scales too: a few of GPT-2's meet very large values.
     """
-    padded, width = -(-spec.vocabulary // 64) * 64, spec.embedding_width or spec.hidden
-    shapes = replace(spec, vocabulary=padded).weight_shapes() | {"head.mean": (width,)}
-    # With the matrices first, each gate lies right before its `up`, and both can be read as one.
-    ordered = sorted(shapes.items(), key=lambda item: -len(item[1]))
-    tensors = {name: Stored(precision.dtype, shape) for name, shape in ordered}
-    if precision.quantized:
-        tensors["head.column_scales"] = Stored(FLOAT32, (width,))
-        for name, (rows, *columns) in ordered:
-            if columns and name != "position_embedding.weight":
-                if columns[0] % int8.PER_WORD:
-                    raise TrtgenError(f"For 8 bits, {name} needs a width that 4 divides.")
-                tensors[name] = Stored(np.dtype(np.int32), (rows, columns[0] // int8.PER_WORD))
-                tensors[scales_of(name)] = Stored(FLOAT32, (rows, 1))
-    return tensors
+    matrices = {name: precision.parts(name, *size) for name, size in matrix_sizes(spec).items()}
+
+    def of_all(part: str) -> dict[str, Stored]:
+        """So each part of a gate lies right before that of its `up`."""
+        return {f"{name}.{part}": own[part] for name, own in matrices.items() if part in own}
+
+    width = spec.embedding_width or spec.hidden
+    shapes = spec.weight_shapes() | {"head.mean": (width,)}
+    vectors = {name: Stored(precision.dtype, s) for name, s in shapes.items() if len(s) == 1}
+    if "head" in precision.packings:
+        vectors["head.column_scales"] = Stored(FLOAT32, (width,))
+    return of_all("weight") | vectors | of_all("scales") | of_all("zeros") | of_all("order")
 
 
-def scales_of(matrix: str) -> str:
-    return matrix.removesuffix(".weight") + ".scales"
+def joins_gate_and_up(layer: str, size: tuple[int, ...], precision: Precision) -> bool:
+    """Whether a layer's two can be read as one matrix, as no padding lies between them."""
+    gate, up = (precision.packings.get(f"{layer}.{module}") for module in ("gate", "up"))
+    parts = [t for name, t in precision.parts(f"{layer}.gate", *size).items() if name != "order"]
+    return gate == up and not any(part.size % ALIGNMENT for part in parts)
 
 
-def aliases(spec: Spec, precision: Precision) -> dict[str, str]:
+def aliases(spec: Spec, precision: Precision) -> dict[str, tuple[str, Stored]]:
     """Further inputs, each with the stored weight at whose address it starts."""
     # Given one input for both, TensorRT would copy a tied embedding on every step.
-    names = {f"head.{part}": f"embedding.{part}" for part in precision.parts if spec.tied}
-    for layer in range(spec.layers if spec.gated else 0):
-        names[f"layers.{layer}.gate_up.weight"] = f"layers.{layer}.gate.weight"
-    return names
+    sizes = matrix_sizes(spec)
+    modules = {"head": ("embedding", sizes["embedding"])} if spec.tied else {}
+    for name, size in sizes.items():
+        if name.endswith(".gate") and joins_gate_and_up(
+            name.removesuffix(".gate"), size, precision
+        ):
+            modules[f"{name}_up"] = name, (2 * size[0], size[1])
+    return {
+        f"{alias}.{part}": (f"{module}.{part}", tensor)
+        for alias, (module, size) in modules.items()
+        for part, tensor in precision.parts(module, *size).items()
+    }

@@ -1,22 +1,26 @@
-"""A stored matrix in a graph, whether it is in the engine's precision or in 8 bits."""
+"""A stored matrix in a graph. TensorRT reads those in the engine's precision or in INT8."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trtgen.graph import int8
-from trtgen.graph.builder import FLOAT32, DType, Value
-from trtgen.graph.inputs import Stored, scales_of
+from trtgen.graph.builder import FLOAT32, Value
+from trtgen.graph.packing import Packing
 
 
 @dataclass(frozen=True)
 class Matrix:
-    stored: Value
-    size: tuple[int, int]  # [out, in]
-    dtype: DType  # the engine's
-    scales: Value | None = None  # of the rows, if it is in 8 bits
+    parts: Mapping[str, Value]
+    size: tuple[int, ...]  # [out, in]
+    packing: Packing | None = None
+
+    @property
+    def stored(self) -> Value:
+        return self.parts["weight"]
 
     def pieces(self, count: int) -> list[Value]:
         """Its columns in equal pieces, before any scale. In 8 bits they come in fours."""
-        if self.scales:
+        if self.packing:
             words = self.stored.split(1, self.size[1] // int8.PER_WORD, count // int8.PER_WORD)
             return [
                 piece
@@ -26,29 +30,12 @@ class Matrix:
         return self.stored.split(1, self.size[1], count)
 
     def scaled(self, rows: Value) -> Value:
-        return rows * self.scales if self.scales else rows
-
-    def widened(self) -> Value:
-        """In the engine's precision. From 8 bits that takes a copy, in working memory."""
-        if not self.scales:
-            return self.stored
-        first, *rest = (self.scaled(q.cast(FLOAT32)).cast(self.dtype) for q in self.pieces(4))
-        return first.concat(1, *rest)
+        return rows * self.parts["scales"] if self.packing else rows
 
     def take(self, indices: Value) -> Value:
         """Some of its rows, in FP32."""
-        rows, scales = self.stored.take(indices), self.scales and self.scales.take(indices)
-        return Matrix(rows, self.size, FLOAT32, scales).widened().cast(FLOAT32)
-
-
-def matrices_of(
-    weights: dict[str, Value], tensors: dict[str, Stored], dtype: DType
-) -> dict[str, Matrix]:
-    """By the names of their modules."""
-    matrices = {}
-    for name, (_, (rows, *columns)) in tensors.items():
-        if columns and name.endswith(".weight"):
-            scales = weights.get(scales_of(name))
-            size = rows, columns[0] * (int8.PER_WORD if scales else 1)
-            matrices[name.removesuffix(".weight")] = Matrix(weights[name], size, dtype, scales)
-    return matrices
+        rows = Matrix({n: x.take(indices) for n, x in self.parts.items()}, self.size, self.packing)
+        if not self.packing:
+            return rows.stored.cast(FLOAT32)
+        first, *rest = (rows.scaled(quarter.cast(FLOAT32)) for quarter in rows.pieces(4))
+        return first.concat(1, *rest)

@@ -1,15 +1,16 @@
 """The model's norms and linear layers, by the names of their weights."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import add
 
-from trtgen.graph.builder import FLOAT32, Value
-from trtgen.graph.inputs import ALIGNMENT
+from trtgen.graph.builder import FLOAT32, DType, Value
+from trtgen.graph.calls import Call, Product, Route
 from trtgen.graph.matrix import Matrix
+from trtgen.graph.packing import INT8
 from trtgen.graph.products import Products, Reductions, column_of_sums, computed_once
 from trtgen.graph.tables import norm_terms, norms_late
-from trtgen.models.spec import Spec
+from trtgen.models.spec import Experts, Spec
 
 SHORT_ROW = 1024  # in halves it needs only one warp, whose several sums are much quicker
 
@@ -17,61 +18,103 @@ SHORT_ROW = 1024  # in halves it needs only one warp, whose several sums are muc
 @dataclass(frozen=True)
 class Modules:
     spec: Spec
+    dtype: DType
     weights: dict[str, Value]
     matrices: dict[str, Matrix]
-    quantized: bool
     products: Products
+    tokens: int | str
+    calls: list[Call] = field(default_factory=list)
 
     @property
     def one_token(self) -> bool:
         return isinstance(self.products, Reductions)
 
-    @property
-    def late(self) -> bool:
-        return self.one_token and norms_late(self.spec, self.quantized)
+    def once(self, x: Value) -> Value:
+        """For what one token's product reads, if that is costly or has other readers too."""
+        return computed_once(x) if self.one_token else x
 
-    def norm(self, x: Value, module: str, once: bool = False) -> Value:
+    def norm(self, x: Value, module: str, once: bool = False, gain: str | None = None) -> Value:
+        """`gain` takes the place of the spec's `norm_gain`."""
         if self.spec.norm == "layer":
             x -= x.mean()
-        x = self._gained(x / self._root((x * x).mean()), module)
+        x = self._gained(x / self._root((x * x).mean()), module, gain)
         bias = self.weights.get(f"{module}.bias")
         x = x if bias is None else x + bias
         # In these blocks it has two readers, and a product would store it again for each output.
-        shared = self.spec.block in ("post_norm", "parallel")
-        return computed_once(x) if (once or shared) and self.one_token else x
+        return self.once(x) if once or self.spec.block in ("post_norm", "parallel") else x
 
     def linear(self, x: Value, module: str, norm: str | None = None, headroom: int = 1) -> Value:
-        """`norm` comes first. The product is computed `headroom` times smaller than it is."""
-        if norm and self.late:
+        """`norm` comes first. A result in 16 bits is computed `headroom` times smaller."""
+        if norm and self._late(module):
             products = Reductions(0) if self.spec.hidden <= SHORT_ROW else Reductions()
             return self._norm_afterwards(products, x, norm, module)[0]
-        x = self._normed(x, norm)
-        y = self.products.linear(x if headroom == 1 else x * (1 / headroom), self.matrices[module])
-        return self._biased(y if headroom == 1 else y * headroom, module)
+        x = self._normed(x, norm, module)
+        if self._needs_kernel(module):
+            return self.in_kernel(x, module, headroom)
+        if self.one_token or headroom == 1:
+            return self._biased(self.products.linear(x, self.matrices[module]), module)
+        y = self.products.linear(x * (1 / headroom), self.matrices[module])
+        return self._biased(y * headroom, module)
 
     def gate_and_up(self, x: Value, layer: str, norm: str | None) -> list[Value]:
-        modules = f"{layer}.gate", f"{layer}.up"
+        modules, both = (f"{layer}.gate", f"{layer}.up"), f"{layer}.gate_up"
         gate, up = (self.matrices[module] for module in modules)
         whole = Reductions(longest_whole=math.inf)  # two sums in one kernel have enough to load
-        if norm and self.late:
+        if norm and all(map(self._late, modules)):
             return self._norm_afterwards(whole, x, norm, *modules)
-        x = self._normed(x, norm)
-        if self.one_token:
+        x, (n, k) = self._normed(x, norm, modules[0]), gate.size
+        if any(map(self._needs_kernel, modules)):
+            if both not in self.matrices:
+                return [self.linear(x, module) for module in modules]
+            halves = self.in_kernel(x, both).split(1, 2 * n, 2)
+        elif self.one_token:
             halves = [whole.linear(x, matrix) for matrix in (gate, up)]
         else:
             # One matrix product. Given two, TensorRT-RTX 1.6 fuses the gating into the second,
             # and on Hopper that kernel has a race which corrupts a few values.
-            (n, k), dtype = gate.size, gate.stored.dtype
-            if gate.scales or n * k * dtype.itemsize % ALIGNMENT:  # or padding lies between them
-                both = gate.widened().concat(0, up.widened())
-            else:
-                both = x.graph.input(f"{layer}.gate_up.weight", dtype, [2 * n, k])
-            product = self.products.linear(x, Matrix(both, (2 * n, k), gate.dtype))
-            halves = product.split(1, 2 * n, 2)
+            joined = self.matrices.get(both)
+            joined = joined or Matrix({"weight": gate.stored.concat(0, up.stored)}, (2 * n, k))
+            halves = self.products.linear(x, joined).split(1, 2 * n, 2)
         return list(map(self._biased, halves, modules))
 
-    def _normed(self, x: Value, norm: str | None) -> Value:
-        return self.norm(x, norm, once=self.quantized) if norm else x
+    def in_kernel(
+        self,
+        x: Value,
+        module: str,
+        headroom: int = 1,
+        experts: Experts | None = None,
+        per_token: bool = True,
+    ) -> Value:
+        """A product in our own kernel. A token's results from its experts lie side by side."""
+        matrix = self.matrices[module]
+        (rows, columns), packing = matrix.size, matrix.packing
+        if packing and packing.ordered:
+            x, columns = x.op("Gather", matrix.parts["order"], axis=1), packing.ordered
+        weights = {name: part.name for name, part in matrix.parts.items()}
+        if has_bias := f"{module}.bias" in self.weights:
+            weights["bias"] = f"{module}.bias"
+        rows //= experts.count if experts else 1
+        product = Product(rows, columns, packing, has_bias / headroom, experts, per_token)
+        x = (x if headroom == 1 else x * (1 / headroom)).cast(self.dtype)
+        y = self.call(product, x, rows * (experts.chosen if experts else 1), weights)
+        return y if headroom == 1 else y * headroom
+
+    def call(
+        self, operation: Product | Route, x: Value, width: int, weights: dict[str, str]
+    ) -> Value:
+        out = x.graph.input(f"result{len(self.calls)}", x.dtype, [self.tokens, width])
+        self.calls.append(Call(operation, {"x": x.name, "out": out.name, **weights}))
+        return out.cast(FLOAT32)
+
+    def _needs_kernel(self, module: str) -> bool:
+        packing = self.matrices[module].packing
+        return bool(packing) and not (packing == INT8 and self.one_token)
+
+    def _late(self, module: str) -> bool:
+        return self.one_token and norms_late(self.spec, self.matrices[module].packing)
+
+    def _normed(self, x: Value, norm: str | None, module: str) -> Value:
+        return self.norm(x, norm, once=self.matrices[module].packing == INT8) if norm else x
 
     def _norm_afterwards(
         self, products: Reductions, x: Value, norm: str, *modules: str
@@ -102,11 +145,11 @@ class Modules:
     def _root(self, mean_square: Value) -> Value:
         return (mean_square + self.spec.norm_epsilon).op("Sqrt")
 
-    def _gained(self, x: Value, module: str) -> Value:
-        if self.spec.norm_gain == "none":
+    def _gained(self, x: Value, module: str, kind: str | None = None) -> Value:
+        if (kind := kind or self.spec.norm_gain) == "none":
             return x
         gain = self.weights[f"{module}.weight"].cast(FLOAT32)
-        return x * (gain if self.spec.norm_gain == "weight" else gain + 1)
+        return x * (gain if kind == "weight" else gain + 1)
 
     def _biased(self, x: Value, module: str) -> Value:
         bias = self.weights.get(f"{module}.bias")

@@ -43,12 +43,12 @@ class Reductions:
     def column(self, x: Value, matrix: Matrix) -> Value:
         """The product as [n, 1]. Scales after the sum would keep what follows out of its kernel."""
         pieces = self.pieces(x, matrix)
-        return column_of_sums([matrix.scaled(_total(map(mul, pieces, matrix.pieces(len(pieces)))))])
+        return column_of_sums([matrix.scaled(total(map(mul, pieces, matrix.pieces(len(pieces)))))])
 
     def pieces(self, x: Value, matrix: Matrix) -> list[Value]:
         """`x`, cut as the rows of `matrix` are, so that each thread has more loads in flight."""
         k = matrix.size[1]
-        if matrix.scales:
+        if matrix.packing:
             return x.split(1, k, int8.PER_WORD * (2 if k == HALVED_ROW else 1))
         counts = (n for n in range(2, 17) if k <= n * LONGEST_PIECE and k % (n * GRAIN) == 0)
         count = next(counts, 1) if k > self.longest_whole else 1
@@ -61,17 +61,17 @@ class Reductions:
 
 @dataclass(frozen=True)
 class Matrices:
-    tokens: int | None = None  # without it, no product is cut
+    tokens: int | None = None  # without it no product is cut, which on a CPU only costs time
 
     def linear(self, x: Value, matrix: Matrix) -> Value:
         """The sum is cut into a batch of products, or much of the GPU would have no tile to do."""
-        (n, k), weight = matrix.size, matrix.widened()
+        (n, k), weight = matrix.size, matrix.stored
         count = 1 if k % GRAIN else math.gcd(self._parts(n, k), k // GRAIN)
         if count == 1:
             return matrix_product("Gemm", x, weight, transB=1)
         x = x.reshape(-1, count, k // count).transpose(1, 0, 2)
         parts = matrix_product("MatMul", x, weight.reshape(n, count, -1).transpose(1, 2, 0))
-        return _total(parts.split(0, count, count)).reshape(-1, n)
+        return total(parts.split(0, count, count)).reshape(-1, n)
 
     def then(self, function: Callable[..., Value], *products: Value) -> Value:
         return function(*products)
@@ -86,11 +86,6 @@ class Matrices:
             return by_length if tokens <= 32 or (by_length > 2 and n < MANY_OUTPUTS) else 1
         tiles = math.ceil(tokens / TILE) * math.ceil(n / TILE)
         return 1 if k < 2 * n else next((p for p in (4, 2) if p * tiles <= ENOUGH_TILES), 1)
-
-
-def products_for(tokens: int | None) -> Products:
-    """None is for the CPU, where cutting a product only costs time."""
-    return Reductions() if tokens == 1 else Matrices(tokens)
 
 
 def matrix_product(kind: str, x: Value, stored: Value, **attributes: Any) -> Value:
@@ -108,12 +103,12 @@ def computed_once(x: Value) -> Value:
 
     TensorRT does not fuse across reductions, so `x` passes through one that changes nothing.
     """
-    return (x.expand(2) + x.graph.constant(-np.arange(16), FLOAT32)).max(2)
+    return (x.expand(-1) + x.graph.constant(-np.arange(16), FLOAT32)).max(-1)
 
 
 def column_of_sums(pieces: Iterable[Value]) -> Value:
-    return _total(pieces).sum(1).reshape(-1, 1)
+    return total(pieces).sum(1).reshape(-1, 1)
 
 
-def _total(terms: Iterable[Value]) -> Value:
+def total(terms: Iterable[Value]) -> Value:
     return reduce(add, terms)

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.graph import int8
-from trtgen.graph.inputs import scales_of
+from trtgen.graph.inputs import Precision
+from trtgen.graph.packing import INT8, Packing
 from trtgen.models.spec import Spec
 
 Tables = dict[str, NDArray[np.float32]]
@@ -16,15 +17,15 @@ Tables = dict[str, NDArray[np.float32]]
 WIDEST_LATE_NORM = 2048
 
 
-def norms_late(spec: Spec, quantized: bool) -> bool:
-    """Whether one token's products apply the norm before them to their results instead.
+def norms_late(spec: Spec, packing: Packing | None) -> bool:
+    """Whether one token's product with such a matrix applies the norm before it to its result.
 
     In other blocks the product would also store its input, for each of its outputs. A wide
     LayerNorm gains too little for the time that its tables take at load, and wide rows of 8 bits
     have no time for the extra work.
     """
-    pays = (spec.norm == "rms" and not quantized) or spec.hidden <= WIDEST_LATE_NORM
-    return spec.block == "pre_norm" and pays
+    pays = (spec.norm == "rms" and not packing) or spec.hidden <= WIDEST_LATE_NORM
+    return spec.block == "pre_norm" and pays and packing in (None, INT8)
 
 
 def norm_terms(module: str) -> tuple[str, str]:
@@ -32,18 +33,19 @@ def norm_terms(module: str) -> tuple[str, str]:
     return f"{module}.times_gain", f"{module}.times_bias"
 
 
-def norm_tables(spec: Spec, quantized: bool, weights: Mapping[str, NDArray[Any]]) -> Tables:
-    if spec.norm != "layer" or not norms_late(spec, quantized):
-        return {}
-    tables, modules = {}, ["qkv", "up", "gate"] if spec.gated else ["qkv", "up"]
-    for index, module in product(range(spec.layers), modules):
-        norm = f"layers.{index}.{'attention' if module == 'qkv' else 'mlp'}_norm"
+def norm_tables(spec: Spec, precision: Precision, weights: Mapping[str, NDArray[Any]]) -> Tables:
+    tables, names = {}, ["qkv", "up", "gate"] if spec.gated else ["qkv", "up"]
+    for index, name in product(range(spec.layers), names) if spec.norm == "layer" else ():
+        packing = precision.packings.get(module := f"layers.{index}.{name}")
+        if not norms_late(spec, packing):
+            continue
+        norm = f"layers.{index}.{'attention' if name == 'qkv' else 'mlp'}_norm"
         gain = weights.get(f"{norm}.weight", np.ones(spec.hidden)).astype(np.float32)
         gain += spec.norm_gain == "one_plus_weight"
         bias = weights.get(f"{norm}.bias", np.zeros(spec.hidden)).astype(np.float32)
-        matrix = weights[stored := f"layers.{index}.{module}.weight"]
-        matrix = int8.unpack(matrix, weights[scales_of(stored)]) if quantized else matrix
+        matrix = weights[f"{module}.weight"]
+        matrix = int8.unpack(matrix, weights[f"{module}.scales"]) if packing else matrix
         matrix = matrix.astype(np.float32, copy=False)
-        for name, vector in zip(norm_terms(f"layers.{index}.{module}"), (gain, bias), strict=True):
-            tables[name] = np.einsum("nk,k->n", matrix, vector)  # `@` would start a thread pool
+        for term, vector in zip(norm_terms(module), (gain, bias), strict=True):
+            tables[term] = np.einsum("nk,k->n", matrix, vector)  # `@` would start a thread pool
     return tables

@@ -5,11 +5,18 @@ import importlib.util
 import json
 import tempfile
 from collections.abc import Mapping
+from functools import cache
+from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
 from trtgen.errors import TrtgenError
+
+POINTERS = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32"}
+POINTERS |= {"int16": "*i16", "int32": "*i32"}
+
+Arguments = dict[str, str | float]  # a string names a buffer or a weight
 
 
 class Target(NamedTuple):
@@ -34,9 +41,13 @@ class TritonKernel(NamedTuple):
     module: str
     function: str
     types: Mapping[str, str]
-    constants: Mapping[str, float]
+    constants: Mapping[str, float | str]
     warps: int
     stages: int  # at most: fewer, if the shared memory does not hold them
+
+    @property
+    def name(self) -> str:
+        return f"{self.function}-{sha256(repr(self).encode()).hexdigest()[:12]}"
 
     def key(self) -> bytes:
         found = importlib.util.find_spec(self.module)
@@ -68,6 +79,13 @@ class TritonKernel(NamedTuple):
         )
 
 
+class Launch(NamedTuple):
+    kernel: TritonKernel
+    grid: int
+    arguments: Arguments  # those that are left out are null
+    scratch: Mapping[str, int] = {}  # the bytes of its own buffers, which start as zeros
+
+
 class CudaSource(NamedTuple):
     """CUDA C++, for what Triton cannot express. The files are joined, after the constants."""
 
@@ -93,9 +111,14 @@ class CudaSource(NamedTuple):
         return "\n".join([*macros, *(_read(path).decode() for path in self.files)])
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def _read(path: str | Path) -> bytes:
     return Path(path).read_bytes()
 
 
+@cache
 def _version(*packages: str) -> str:
     return " ".join(d.version for name in packages for d in metadata.distributions(name=name))

@@ -7,18 +7,12 @@ from typing import NamedTuple
 import msgspec
 
 from trtgen.kernels.sampling.sampler import GREEDY, Sampler
-from trtgen.models.spec import Spec
 
 BLOCK_SIZE = 64  # positions in a block of the KV cache
 
 
 def blocks_for(positions: int) -> int:
     return -(-positions // BLOCK_SIZE)
-
-
-def block_items(spec: Spec) -> int:
-    """The numbers in a block: keys and values, of all layers."""
-    return 2 * spec.layers * spec.kv_heads * BLOCK_SIZE * spec.head_dim
 
 
 class Span(msgspec.Struct, gc=False):
@@ -33,6 +27,11 @@ class Span(msgspec.Struct, gc=False):
     long: bool = False  # the sequence has passed the threshold of `longrope`
     masked: bool = False  # each of its samples gets a mask. Its sampler must be one that `adjusts`.
     targets: Sequence[int] = ()  # if any: each sample's token, which is scored and not chosen
+    recent_table: "array[int] | None" = None  # the same for recent blocks, or -1. See layers.py.
+
+    @property
+    def recent_blocks(self) -> "array[int]":
+        return self.block_table if self.recent_table is None else self.recent_table
 
 
 class Flat(NamedTuple):

@@ -16,10 +16,10 @@ from trtgen.executor.checks import check_engine
 from trtgen.executor.cpu.executor import SIZES
 from trtgen.executor.limits import Limits, gib
 from trtgen.executor.protocol import Executor
-from trtgen.graph import int8
 from trtgen.graph.builder import FLOAT32
-from trtgen.graph.inputs import Precision, aliases, scales_of, stored_tensors
-from trtgen.kernels.span import Span, block_items
+from trtgen.graph.inputs import Precision, aliases, stored_tensors
+from trtgen.kernels.layers import block_bytes
+from trtgen.kernels.span import Span
 
 
 class DecoderOnCpu:
@@ -31,7 +31,7 @@ class DecoderOnCpu:
     def __init__(self, engine: Engine, limits: Limits, gpu_forms: bool = False) -> None:
         self._engine, self._gpu_forms, self.vocabulary = engine, gpu_forms, engine.spec.vocabulary
         self.limits = replace(limits, sizes=SIZES)
-        self.block_bytes = block_items(engine.spec) * FLOAT32.itemsize
+        self.block_bytes = block_bytes(engine.spec, FLOAT32.itemsize)
         if engine.weights.size > (free := host.free_memory()):
             raise TrtgenError(
                 f"The weights take {gib(engine.weights.size)}, and only {gib(free)} are free."
@@ -42,7 +42,7 @@ class DecoderOnCpu:
             self._precision, self._weights = wide, _widened(engine, self._weights)
 
     def allocate(self, limits: Limits) -> None:
-        sizes = limits.max_context, limits.blocks, self._gpu_forms
+        sizes = limits.max_context, limits.blocks, limits.recent_blocks, self._gpu_forms
         self.decoder = CpuDecoder(self._engine.spec, self._precision, self._weights, *sizes)
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
@@ -62,8 +62,12 @@ def _widened(engine: Engine, stored: dict[str, NDArray[Any]]) -> dict[str, NDArr
     content, arrays = np.empty(size, np.uint8), dict[str, NDArray[Any]]()
     for name, (_, shape) in stored_tensors(spec, wide).items():
         arrays[name] = np.ndarray(shape, FLOAT32, content, offsets[name])
-        scales = stored.get(scales_of(name)) if len(shape) == 2 else None
-        arrays[name][:] = stored[name] if scales is None else int8.unpack(stored[name], scales)
-    if engine.precision.quantized:
+        module = name.removesuffix(".weight")
+        if packing := engine.precision.packings.get(module):
+            parts = {part: stored[f"{module}.{part}"] for part in packing.tensors(*shape)}
+            arrays[name][:] = packing.widen(parts, shape[1])
+        else:
+            arrays[name][:] = stored[name]
+    if "head" in engine.precision.packings:
         arrays["embedding.weight" if spec.tied else "head.weight"] *= stored["head.column_scales"]
-    return arrays | {alias: arrays[name] for alias, name in aliases(spec, wide).items()}
+    return arrays | {alias: arrays[name] for alias, (name, _) in aliases(spec, wide).items()}

@@ -1,13 +1,12 @@
-"""An engine folder on the GPU: its pieces, with our attention kernels between them."""
+"""An engine folder on the GPU: its pieces, with our kernels between them."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.engine.compiler import PlanRecipe, Recipe
 from trtgen.engine.folder import Engine
 from trtgen.engine.weights import Bytes
 from trtgen.errors import TrtgenError
@@ -18,13 +17,14 @@ from trtgen.executor.cuda.executor import step_recipes
 from trtgen.executor.cuda.inbox import Inbox, Message
 from trtgen.executor.cuda.programs import Programs
 from trtgen.executor.cuda.sampler import CudaSampler
+from trtgen.executor.cuda.steps import Steps, Task
 from trtgen.executor.limits import Limits, bucket_for, gib, with_kv_cache
 from trtgen.executor.protocol import Executor
-from trtgen.graph.pieces import Piece, body_pieces, bound_to, buffers, ending, piece_graph
+from trtgen.graph.inputs import ALIGNMENT
+from trtgen.graph.pieces import bound_to
 from trtgen.graph.tables import norm_tables
-from trtgen.kernels.attention.layers import layers_of, rotary_angles
-from trtgen.kernels.attention.tiles import TILE_WORDS, PagedAttention
-from trtgen.kernels.span import Span, block_items, blocks_for, flatten
+from trtgen.kernels.layers import block_bytes, rotary_angles
+from trtgen.kernels.span import Span, blocks_for, flatten
 
 
 class DecoderOnGpu:
@@ -33,56 +33,50 @@ class DecoderOnGpu:
     def __init__(self, gpu: Gpu, engine: Engine, limits: Limits, memory: float | None) -> None:
         self._gpu, self._engine, self.limits = gpu, engine, limits
         spec, weights, free = engine.spec, engine.weights, gpu.free_bytes()
-        self.vocabulary, self._layers = spec.vocabulary, layers_of(spec)
-        self.block_bytes = block_items(spec) * engine.dtype.itemsize
+        self.vocabulary, self.block_bytes = (
+            spec.vocabulary,
+            block_bytes(spec, engine.dtype.itemsize),
+        )
         if weights.size > free:
             raise TrtgenError(
                 f"The weights take {gib(weights.size)}, and the {gpu.target.name} has {gib(free)} "
-                'free. Try quantize="int8", or a smaller model.'
+                'free. Try quantize="int8" or "int4", or a smaller model.'
             )
-        with_kv_cache(limits, memory, self.block_bytes, free - weights.size)  # to refuse it early
+        with_kv_cache(limits, memory, sum(self.block_bytes), free - weights.size)  # to refuse early
 
-        self._attention = attention = PagedAttention(spec, engine.dtype, gpu.target)
-        self.programs = Programs(gpu, engine.plans, weights.size)
-        self.programs.load(self._recipes())
-        self._allocate()
-
-        decode, prefill = attention.most_tiles(limits.max_tokens, limits.max_rows)
+        self._steps = steps = Steps(spec, engine.precision, limits, gpu.target)
+        tables = limits.max_rows * blocks_for(limits.max_context)
         self.sections = dict.fromkeys(("tokens", "positions", "rows"), limits.max_tokens)
-        self.sections |= {"decode": decode * TILE_WORDS, "prefill": prefill * TILE_WORDS}
-        self.sections["tables"] = limits.max_rows * blocks_for(limits.max_context)
-        dense = sum(math.prod(s) for n, s in spec.weight_shapes().items() if "layers.0." in n)
-        self.attention_share = 3 * spec.heads * spec.head_dim / dense  # 2 products, a bit slower
+        self.sections |= {"count": 1, "tables": tables}
+        self.sections |= {"recent_tables": tables} if self.block_bytes.recent else {}
+        for mixer in steps.mixers.values():
+            self.sections |= mixer.sections(limits.max_tokens, limits.max_rows)
+        self.programs = Programs(gpu, engine.plans, weights.size)
+        self.programs.load(step_recipes(spec.vocabulary) | steps.recipes)
+        self._allocate()
+        attending = sum(layer.spec.mixed_width for layer in steps.layers if not layer.recent)
+        self.attention_share = 3 * attending / spec.active_weights  # 2 products, a bit slower
 
     def capture(self, limits: Limits, inbox: Inbox, sampler: CudaSampler) -> None:
-        gpu, self.limits, self._inbox = self._gpu, limits, inbox
-        self.kv_cache = gpu.zeros(limits.blocks * self.block_bytes)
+        gpu, steps, self.limits, self._inbox = self._gpu, self._steps, limits, inbox
+        self._make_kv_cache()
         self._at |= inbox.at | {"logits": sampler.logits}
         for name, angles in rotary_angles(self._engine.spec, limits.max_context).items():
             self._at[name] = gpu.uploaded(angles)
 
-        def body(size: int, mixed: bool) -> None:
-            for _ in self._body(size, mixed):
-                pass
+        def graph(tasks: list[Task], fetches: bool, rows: int = 0) -> Callable[[], object]:
+            def enqueue() -> None:
+                if fetches:
+                    inbox.fetch()
+                self._enqueue(tasks)
+                if rows:
+                    sampler.sample(rows)
 
-        def head(rows: int, select: bool = True) -> None:
-            for piece, layer in ending(rows, len(self._layers), select):
-                self._run(piece, layer)
-            sampler.sample(rows)
+            return capture(gpu, enqueue, self._matrices if fetches and rows else None)
 
-        def decode(size: int) -> None:
-            body(size, mixed=False)
-            head(size, select=False)
-
-        def graphs(
-            step: Callable[[int], None], sizes: Sequence[int]
-        ) -> dict[int, Callable[[], object]]:
-            read_once = self._matrices if step is decode else None
-            return {size: capture(gpu, partial(step, size), read_once) for size in sizes}
-
-        self._decodes = graphs(decode, limits.row_buckets)
-        self._bodies = graphs(partial(body, mixed=True), limits.buckets[1:])
-        self._heads = graphs(head, limits.row_buckets)
+        self._decodes = {size: graph(tasks, True, size) for size, tasks in steps.decodes.items()}
+        self._bodies = {size: graph(tasks, True) for size, tasks in steps.bodies.items()}
+        self._heads = {rows: graph(tasks, False, rows) for rows, tasks in steps.heads.items()}
         self._fetch = capture(gpu, inbox.fetch)
 
     def launch(self, spans: Sequence[Span], sampling: Message) -> None:
@@ -105,7 +99,10 @@ class DecoderOnGpu:
         gpu, spec = self._gpu, self._engine.spec
         with gpu:
             tokens, _ = self._send([span], {})
-            for layer in self._body(bucket_for(tokens, self.limits.buckets[1:]), mixed=True):
+            self._inbox.fetch()
+            body = self._steps.bodies[bucket_for(tokens, self.limits.buckets[1:])]
+            for layer, tasks in groupby(body, lambda task: task.layer):
+                self._enqueue(tasks)
                 output = self._at[bound_to("output", layer, spec.layers)]
                 yield gpu.download(output, tokens, spec.hidden)
 
@@ -115,49 +112,44 @@ class DecoderOnGpu:
 
     def _send(self, spans: Sequence[Span], sampling: Message) -> tuple[int, int]:
         tokens, positions, rows = flatten(spans)
-        decode, prefill = self._attention.work(spans, long_angles=self.limits.max_context)
-        message: Message = {"tokens": tokens, "positions": positions, "rows": rows}
-        message |= {"decode": decode, "prefill": prefill, **sampling}
+        message: Message = {"tokens": tokens, "positions": positions, "rows": rows, **sampling}
+        message["count"] = [len(tokens)]
         message["tables"] = b"".join([span.block_table for span in spans])
+        if self.block_bytes.recent:
+            message["recent_tables"] = b"".join([span.recent_blocks for span in spans])
+        for mixer in self._steps.mixers.values():
+            message |= mixer.work(spans, long_angles=self.limits.max_context)
         self._inbox.send(message)
         return len(tokens), len(rows)
 
-    def _body(self, size: int, mixed: bool) -> Iterator[int]:
-        """Queue the embedding, which is layer -1, and the layers. Yield the number of each."""
-        embedding, qkv, mlp = body_pieces(size)
-        self._inbox.fetch()
-        self._run(embedding, -1)
-        yield -1
-        for layer in range(len(self._layers)):
-            self._run(qkv, layer)
-            self._attend(layer, size, mixed)
-            self._run(mlp, layer)
-            yield layer
+    def _enqueue(self, tasks: Iterable[Task]) -> None:
+        for work, layer in tasks:
+            address = partial(self._address, layer)
+            if isinstance(work, str):
+                (context := self.programs.contexts[work]).bind(address, self._scratch)
+                context.enqueue(self._gpu.stream)
+            else:
+                values = {
+                    k: address(v) if isinstance(v, str) else v for k, v in work.arguments.items()
+                }
+                module = self.programs.modules[work.kernel.name]
+                module.launch_triton(work.kernel.function, work.grid, values)
 
-    def _run(self, piece: Piece, layer: int) -> None:
-        context, layers = self.programs.contexts[str(piece)], len(self._layers)
-        context.bind(lambda name: self._at[bound_to(name, layer, layers)], self._scratch)
-        context.enqueue(self._gpu.stream)
+    def _address(self, layer: int, name: str) -> int:
+        return self._at[bound_to(name, layer, len(self._steps.layers))]
 
-    def _attend(self, index: int, size: int, mixed: bool) -> None:
-        layer, at, limits = self._layers[index], self._at, self.limits
-        plane = limits.blocks * self.block_bytes // (2 * len(self._layers))
-        keys = self.kv_cache + 2 * index * plane
-        values: dict[str, float] = {name: at[name] for name in ("qkv", "queries", "tables")}
-        values |= {"partials": at["partials"], "arrivals": at["arrivals"], "out": at["attended"]}
-        values |= {"keys": keys, "values": keys + plane, "angles": at.get(layer.rope, 0)}
-        values |= {"scale": layer.scale, "window": layer.window}
-        for kernel, tiles, grid in self._attention.launches(size, limits.max_rows, mixed):
-            self.programs.modules[kernel].launch_triton(kernel, grid, values | {"tiles": at[tiles]})
-
-    def _recipes(self) -> dict[str, Recipe]:
-        spec, precision = self._engine.spec, self._engine.precision
-        pieces = [piece for size in self.limits.buckets for piece in body_pieces(size)]
-        pieces += [piece for rows in self.limits.row_buckets for piece, _ in ending(rows, 0, True)]
-        plans = {
-            str(p): PlanRecipe(piece_graph(spec, precision, p).SerializeToString()) for p in pieces
-        }
-        return {**self._attention.kernels(), **step_recipes(spec.vocabulary), **plans}
+    def _make_kv_cache(self) -> None:
+        limits, itemsize = self.limits, self._engine.dtype.itemsize
+        sizes = [
+            layer.block_bytes(itemsize) * (limits.recent_blocks if layer.recent else limits.blocks)
+            for layer in self._steps.layers
+        ]
+        sizes = [size + -size % ALIGNMENT for size in sizes]
+        self.kv_cache = range(at := self._gpu.zeros(sum(sizes)), at + sum(sizes))
+        for index, size in enumerate(sizes):
+            own = {"states": at, "keys": at, "values": at + size // 2}
+            self._at |= {f"layers.{index}.{name}": address for name, address in own.items()}
+            at += size
 
     def _allocate(self) -> None:
         gpu, spec, precision = self._gpu, self._engine.spec, self._engine.precision
@@ -171,12 +163,10 @@ class DecoderOnGpu:
         weights.read(upload)
         self._matrices = range(start, start + weights.matrix_bytes)
         self._at = {name: start + offset for name, offset in weights.offsets.items()}
-        for name, table in norm_tables(spec, precision.quantized, weights).items():
+        for name, table in norm_tables(spec, precision, weights).items():
             self._at[name] = gpu.uploaded(table)
-        sizes = {
-            n: math.prod(b.shape) * b.dtype.itemsize for n, b in buffers(spec, precision, 0).items()
-        }
-        sizes |= {"queries": sizes["attended"], **self._attention.scratch_bytes()}
-        self._at |= {name: gpu.zeros(size) for name, size in sizes.items()}
+        for name, size in self._steps.buffer_bytes.items():
+            if name not in self.sections and name != "logits":  # the sampler has those
+                self._at[name] = gpu.zeros(size)
         # No two pieces ever run at once, so they share their working memory.
         self._scratch = gpu.zeros(max(plan.scratch_bytes for plan in self.programs.plans.values()))

@@ -50,7 +50,7 @@ class Module:
     def launch_triton(self, name: str, programs: int, values: Mapping[str, Any]) -> None:
         """Triton's kernels take two more pointers, to scratch memory that ours do not use."""
         kinds = self._triton["arguments"].items()
-        arguments = (SCALARS.get(kind, int)(values[argument]) for argument, kind in kinds)
+        arguments = (SCALARS.get(kind, int)(values.get(argument, 0)) for argument, kind in kinds)
         self.launch(name, (programs,), self._triton["threads"], *arguments, 0, 0)
 
 

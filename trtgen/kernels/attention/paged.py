@@ -3,10 +3,12 @@
 A program takes one KV head of one tile: a few tokens of a sequence, against a part of its keys.
 The rows of its products are those tokens times the query heads that share the KV head.
 
-    qkv              [tokens, HEADS + 2 * KV_HEADS, DIM]
+    qkv              [tokens, STRIDE], whose rows start with [HEADS + 2 * KV_HEADS, DIM]
     queries, out     [tokens, HEADS, DIM]
     keys, values     [blocks, KV_HEADS, BLOCK, DIM]
     angles           [positions, ROTARY]: cosines, and then sines
+
+With SHARED, an earlier layer has written the keys and values, and `qkv` has none.
 
 Only the process that compiles the kernels imports this module.
 """
@@ -20,10 +22,11 @@ LOWEST = tl.constexpr(-1e30)  # the best score of a row that has seen no key
 
 @triton.jit
 def decode(
-    qkv, out, keys, values, angles, tiles, tables, partials, arrivals, scale, window,
+    qkv, out, keys, values, angles, sinks, tiles, tables, partials, arrivals, scale, window,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr,
     CAP: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr, KEPT: tl.constexpr, MERGED: tl.constexpr,
+    WIDTH: tl.constexpr, KEPT: tl.constexpr, MERGED: tl.constexpr, STRIDE: tl.constexpr,
+    SHARED: tl.constexpr, SINKS: tl.constexpr,
 ):  # fmt: skip
     """For sequences with one new token. It also rotates that token, and writes it to the cache."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -31,26 +34,29 @@ def decode(
     if count > 0:
         rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
         real, inside = rows < GROUP, dims < DIM
-        own = qkv + token * (HEADS + 2 * KV_HEADS) * DIM
+        own = qkv + token * STRIDE
         angles += angle * ROTARY
         place = _places(tables + table, position, head, True, KV_HEADS, BLOCK) * DIM + dims
         q = _rotated(own + (head * GROUP + rows) * DIM, angles, dims, real & inside, ROTARY)
-        own += (HEADS + head) * DIM
-        k, v = _key_and_value(own, angles, dims, inside, KV_HEADS * DIM, ROTARY)
+        best, total = _opening(sinks, head, part, GROUP, ROWS, SINKS)
+        if SHARED:
+            mixed, end = tl.zeros([ROWS, WIDTH], tl.float32), position + 1
+        else:  # the new token comes from registers, so no load waits for a store
+            own += (HEADS + head) * DIM
+            k, v = _key_and_value(own, angles, dims, inside, KV_HEADS * DIM, ROTARY)
+            score = _score(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), scale, CAP)
+            score = tl.where(part == 0, score, -float("inf"))
+            raised = tl.maximum(best, score)
+            weight = tl.exp2(score - raised)
+            best, total = raised, total * tl.exp2(best - raised) + weight
+            mixed, end = weight[:, None] * v.to(tl.float32), position
 
-        # The new token comes from registers, so no load waits for a store.
-        first = part == 0
-        score = _score(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), scale, CAP)
-        best = tl.maximum(tl.where(first, score, LOWEST), LOWEST)
-        total = tl.where(first, tl.exp2(score - best), 0.0)
-        mixed = total[:, None] * v.to(tl.float32)
-
-        begin, end = _share(position - window + 1, position, part, parts, COLUMNS)
+        begin, end = _share(position - window + 1, end, part, parts, COLUMNS)
         best, total, mixed = _attend(
             q, best, total, mixed, keys, values, tables + table, head, position, begin, end, scale,
             window, KV_HEADS, DIM, CAP, BLOCK, COLUMNS, WIDTH, True,
         )  # fmt: skip
-        if first:
+        if not SHARED and part == 0:
             tl.store(keys + place, k, inside)
             tl.store(values + place, v, inside)
         _finish(
@@ -64,10 +70,10 @@ def store(
     qkv, queries, keys, values, angles, tiles, tables,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr,
     BLOCK: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr, SHARED: tl.constexpr,
 ):  # fmt: skip
     """Before `prefill`: rotate its tokens, and write them to the cache."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
     head, position, count, token, table, angle, part, _, _ = _tile(tiles, KV_HEADS)
     if (count > 0) & (part == 0):
         rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
@@ -77,22 +83,23 @@ def store(
         q = _rotated(own + column, angles + (angle + n) * ROTARY, dims, real, ROTARY)
         tl.store(queries + (token + n) * HEADS * DIM + column + dims, q, real)
 
-        n = tl.arange(0, TOKENS)[:, None]
-        real = (n < count) & (dims < DIM)
-        own = qkv + (token + n) * STRIDE + (HEADS + head) * DIM
-        own_angles = angles + (angle + n) * ROTARY
-        k, v = _key_and_value(own, own_angles, dims, real, KV_HEADS * DIM, ROTARY)
-        place = _places(tables + table, position + n, head, n < count, KV_HEADS, BLOCK) * DIM + dims
-        tl.store(keys + place, k, real)
-        tl.store(values + place, v, real)
+        if not SHARED:
+            n = tl.arange(0, TOKENS)[:, None]
+            real = (n < count) & (dims < DIM)
+            own = qkv + (token + n) * STRIDE + (HEADS + head) * DIM
+            own_angles = angles + (angle + n) * ROTARY
+            k, v = _key_and_value(own, own_angles, dims, real, KV_HEADS * DIM, ROTARY)
+            place = _places(tables + table, position + n, head, n < count, KV_HEADS, BLOCK) * DIM
+            tl.store(keys + place + dims, k, real)
+            tl.store(values + place + dims, v, real)
 
 
 @triton.jit
 def prefill(
-    queries, out, keys, values, tiles, tables, partials, arrivals, scale, window,
+    queries, out, keys, values, sinks, tiles, tables, partials, arrivals, scale, window,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, CAP: tl.constexpr,
     BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr,
-    KEPT: tl.constexpr, MERGED: tl.constexpr,
+    KEPT: tl.constexpr, MERGED: tl.constexpr, SINKS: tl.constexpr,
 ):  # fmt: skip
     """For sequences with several new tokens: chunks of prompts, and draft tokens."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -102,7 +109,7 @@ def prefill(
         n, column = rows // GROUP, (head * GROUP + rows % GROUP) * DIM
         real = (n < count) & (dims < DIM)
         q = tl.load(queries + (token + n) * HEADS * DIM + column + dims, real, 0.0)
-        best, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+        best, total = _opening(sinks, head, part, GROUP, ROWS, SINKS)
         mixed = tl.zeros([ROWS, WIDTH], tl.float32)
 
         # Unless a window cuts them off, all rows see the keys before `plain`, and need no mask.
@@ -131,6 +138,16 @@ def _tile(tiles, KV_HEADS: tl.constexpr):
         tl.program_id(0) % KV_HEADS, tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3),
         tl.load(at + 4), tl.load(at + 5), tl.load(at + 6), tl.load(at + 7),
     )  # fmt: skip
+
+
+@triton.jit
+def _opening(sinks, head, part, GROUP: tl.constexpr, ROWS: tl.constexpr, SINKS: tl.constexpr):
+    """The best scores and the totals of a softmax before its keys. The first part has the sinks."""
+    best, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    if SINKS:
+        own = tl.load(sinks + head * GROUP + tl.arange(0, ROWS) % GROUP).to(tl.float32) * LOG2_E
+        best, total = tl.where(part == 0, own, best), tl.where(part == 0, 1.0, total)
+    return best, total
 
 
 @triton.jit

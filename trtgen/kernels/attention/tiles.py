@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from trtgen.graph.builder import DType
-from trtgen.kernels.compile import Target, TritonKernel
+from trtgen.kernels.compile import POINTERS, Arguments, Launch, Target, TritonKernel, power_of_two
+from trtgen.kernels.layers import Layer
 from trtgen.kernels.span import BLOCK_SIZE, Span
 from trtgen.models.spec import Spec
 
 TILE_WORDS, FEW_TILES = 8, 8
 WARPS, STAGES = 4, 5  # a block's number is loaded first, so this keeps two tiles of keys in flight
 MAX_CHUNKS = 32  # spans of several tokens in a step. The grids have a tile to spare for each.
-POINTERS = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32"}
 
 # Position, tokens, first token in the step, start of its block table, row of its angles.
 Tile = tuple[int, int, int, int, int]
@@ -50,17 +49,14 @@ class Tiling:
         return words
 
 
-class Work(NamedTuple):
-    decode: list[int]
-    prefill: list[int]
-
-
 class PagedAttention:
+    """For all layers with the heads of this spec."""
+
     def __init__(self, spec: Spec, dtype: DType, target: Target) -> None:
         self._spec, self._dtype = spec, dtype
-        self._width = max(16, _power_of_two(spec.head_dim))
+        self._width = max(16, power_of_two(spec.head_dim))
         group = spec.heads // spec.kv_heads
-        kept = _power_of_two(group)
+        kept = power_of_two(group)
         # A row of 16 bits takes the tensor cores. In FP32 the products fill the registers.
         size = self._width * (1 if dtype.itemsize == 2 else 4)
         columns, rows = (max(16, min(BLOCK_SIZE, most // size)) for most in (8192, 16384))
@@ -68,8 +64,9 @@ class PagedAttention:
         self.decode = Tiling(max(16, kept), columns, kept, min(parts, 64), least=BLOCK_SIZE)
         self.prefill = Tiling(rows, columns, rows, min(parts, 32), least=512)
         self._tokens = rows // group  # in a tile of `prefill`
+        self._sections = [f"{name}-{group}-{spec.head_dim}" for name in ("decode", "prefill")]
 
-    def work(self, spans: Sequence[Span], long_angles: int) -> Work:
+    def work(self, spans: Sequence[Span], long_angles: int) -> dict[str, list[int]]:
         """Block tables lie in the order of `spans`. Long sequences have later rows of angles."""
         decode: list[Tile] = []
         prefill: list[Tile] = []
@@ -86,55 +83,58 @@ class PagedAttention:
                     )
             token += count
             table += len(span.block_table)
-        return Work(self.decode.words(decode), self.prefill.words(prefill) if prefill else [])
+        words = self.decode.words(decode), self.prefill.words(prefill) if prefill else []
+        return dict(zip(self._sections, words, strict=True))
 
-    def most_tiles(self, tokens: int, spans: int) -> tuple[int, int]:
-        """For `decode` and for `prefill`, in a step of up to so many tokens and spans."""
+    def sections(self, tokens: int, spans: int) -> dict[str, int]:
         whole = tokens // self._tokens + min(tokens // 2, MAX_CHUNKS)
-        return self.decode.most_parts(min(tokens, spans)), self.prefill.most_parts(whole)
+        tiles = self.decode.most_parts(min(tokens, spans)), self.prefill.most_parts(whole)
+        return {name: n * TILE_WORDS for name, n in zip(self._sections, tiles, strict=True)}
 
-    def launches(self, tokens: int, spans: int, mixed: bool) -> list[tuple[str, str, int]]:
-        """A layer's kernels in order, each with the field of `Work` that it reads and its grid."""
-        decode, prefill = (tiles * self._spec.kv_heads for tiles in self.most_tiles(tokens, spans))
-        chunks = [("store", "prefill", prefill), ("prefill", "prefill", prefill)]
-        return [*(chunks if mixed else ()), ("decode", "decode", decode)]
+    def launches(self, layer: Layer, tokens: int, spans: int, mixed: bool) -> list[Launch]:
+        spec, sizes, (decode, prefill) = self._spec, self.sections(tokens, spans), self._sections
+        # A tile is split only if it has a part's keys, so rounding at most doubles the parts.
+        parts = [(4 * t.parts * spec.kv_heads, t.kept) for t in (self.decode, self.prefill)]
+        scratch = {"partials": max(n * kept * (self._width + 4) * 4 for n, kept in parts)}
+        scratch["arrivals"] = max(4 * n for n, _ in parts)
+        scratch["queries"] = tokens * spec.mixed_width * self._dtype.itemsize
+        arguments: Arguments = {name: name for name in ("qkv", *scratch)}
+        arguments |= {name: f"layers.{layer.owner}.{name}" for name in ("keys", "values")}
+        arguments |= {"out": "attended", "scale": layer.scale, "window": layer.window}
+        arguments |= {"tables": "recent_tables" if layer.recent else "tables"}
+        arguments |= {"angles": layer.rope} if spec.rope else {}
+        arguments |= {"sinks": "layer.sinks.weight"} if spec.sinks else {}
+        chunks = [("store", self.prefill, prefill), ("prefill", self.prefill, prefill)]
+        return [
+            Launch(
+                self._kernel(name, tiling, layer),
+                sizes[tiles] // TILE_WORDS * spec.kv_heads,
+                arguments | {"tiles": tiles},
+                scratch,
+            )
+            for name, tiling, tiles in (*(chunks if mixed else ()), ("decode", self.decode, decode))
+        ]
 
-    def scratch_bytes(self) -> dict[str, int]:
-        """A tile is split only if it has a part's keys, so rounding at most doubles the parts."""
-        tilings, heads = (self.decode, self.prefill), self._spec.kv_heads
-        return {
-            "partials": max(4 * t.parts * heads * t.kept * (self._width + 4) * 4 for t in tilings),
-            "arrivals": max(4 * t.parts * heads * 4 for t in tilings),
-        }
-
-    def kernels(self) -> dict[str, TritonKernel]:
-        spec = self._spec
-        arrays = "qkv", "queries", "out", "keys", "values"
+    def _kernel(self, name: str, tiling: Tiling, layer: Layer) -> TritonKernel:
+        spec, arrays = layer.spec, ("qkv", "queries", "out", "keys", "values", "sinks")
         types = dict.fromkeys(arrays, POINTERS[self._dtype.name])
         types |= {"angles": "*fp32", "partials": "*fp32", "scale": "fp32", "window": "i32"}
         types |= dict.fromkeys(("tiles", "tables", "arrivals"), "*i32")
-
-        def kernel(name: str, tiling: Tiling) -> TritonKernel:
-            constants = {
-                "HEADS": spec.heads,
-                "KV_HEADS": spec.kv_heads,
-                "DIM": spec.head_dim,
-                "ROTARY": 2 * len(spec.rope.frequencies) if spec.rope else 0,
-                "CAP": spec.attention_cap or 0.0,
-                "BLOCK": BLOCK_SIZE,
-                "ROWS": tiling.rows,
-                "COLUMNS": tiling.columns,
-                "WIDTH": self._width,
-                "TOKENS": _power_of_two(self._tokens),
-                "KEPT": tiling.kept,
-                "MERGED": max(1, min(16, 8192 // (tiling.kept * self._width))),
-            }
-            module = f"{__package__}.paged"
-            return TritonKernel(module, name, types, constants, WARPS, STAGES)
-
-        tilings = {"decode": self.decode, "store": self.prefill, "prefill": self.prefill}
-        return {name: kernel(name, tiling) for name, tiling in tilings.items()}
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+        constants = {
+            "HEADS": spec.heads,
+            "KV_HEADS": spec.kv_heads,
+            "DIM": spec.head_dim,
+            "STRIDE": spec.qkv_width,
+            "ROTARY": 2 * len(spec.ropes[layer.rope].frequencies) if spec.rope else 0,
+            "CAP": spec.attention_cap or 0.0,
+            "SHARED": spec.shares_kv,
+            "SINKS": spec.sinks,
+            "BLOCK": BLOCK_SIZE,
+            "ROWS": tiling.rows,
+            "COLUMNS": tiling.columns,
+            "WIDTH": self._width,
+            "TOKENS": power_of_two(self._tokens),
+            "KEPT": tiling.kept,
+            "MERGED": max(1, min(16, 8192 // (tiling.kept * self._width))),
+        }
+        return TritonKernel(f"{__package__}.paged", name, types, constants, WARPS, STAGES)

@@ -1,0 +1,80 @@
+"""A layer's MLP, dense or of experts."""
+
+from functools import partial
+from operator import mul
+
+from trtgen.graph.builder import Value
+from trtgen.graph.calls import Route
+from trtgen.graph.modules import Modules
+from trtgen.graph.products import total
+from trtgen.models.spec import Activation, Experts
+
+HEADROOM = 16  # a model's largest values pass through the MLP's last product, scaled down by this
+
+
+def mlp(modules: Modules, x: Value, norm: str | None) -> Value:
+    spec = modules.spec
+    if not (spec.sparse and (experts := spec.experts)):
+        return _dense(modules, x, norm)
+    if experts.own_norms:
+        routed = modules.norm(x, "layer.router_norm") * spec.hidden**-0.5
+        y = _sparse(modules, experts, modules.norm(x, "layer.experts_norm"), modules.once(routed))
+        shared = modules.norm(_dense(modules, x, norm), "layer.shared_output_norm")
+        return modules.norm(y, "layer.experts_output_norm") + shared
+    x = modules.norm(x, norm, once=True) if norm else x
+    y = _sparse(modules, experts, x, x)
+    if not spec.intermediate:
+        return y
+    shared = _dense(modules, x, None)
+    if experts.shared_gate:
+        shared *= (x * modules.weights["layer.shared_gate.weight"]).sum(1).expand(1).op("Sigmoid")
+    return y + shared
+
+
+def layer_input(modules: Modules, x: Value, tokens: Value, embedded: Value) -> Value:
+    """What a layer's own embedding of the tokens adds to its output."""
+    spec = modules.spec
+    projected = modules.linear(embedded, "layer.input_projection") * spec.hidden**-0.5
+    own = modules.matrices["layer.input_embedding"].take(tokens) * spec.layer_input**0.5
+    own = (own + modules.norm(projected, "layer.input_norm")) * 2**-0.5
+    gate = _activated(spec.activation, modules.linear(x, "layer.input_gate"))
+    y = modules.linear(modules.once(gate * own), "layer.input_out")
+    return modules.norm(y, "layer.input_output_norm")
+
+
+def _dense(modules: Modules, x: Value, norm: str | None) -> Value:
+    then, activate = modules.products.then, partial(_activated, modules.spec.activation)
+    if modules.spec.gated:
+        x = then(lambda gate, up: activate(gate) * up, *modules.gate_and_up(x, "layer", norm))
+    else:
+        x = then(activate, modules.linear(x, "layer.up", norm))
+    return modules.linear(x, "layer.down", headroom=HEADROOM)
+
+
+def _sparse(modules: Modules, experts: Experts, x: Value, routed: Value) -> Value:
+    chosen, width = experts.chosen, experts.intermediate
+    scales = {"scales": "layer.experts_scale.weight"} if experts.scaled else {}
+    shares = modules.call(Route(experts), modules.linear(routed, "layer.router"), chosen, scales)
+    both = modules.in_kernel(x, "layer.experts_gate_up", experts=experts)
+    gate, up = both.reshape(-1, 2 * width).split(1, 2 * width, 2)
+    if limit := experts.limit:
+        most, least = (x.graph.constant(bound, x.dtype) for bound in (limit, -limit))
+        gate, up = gate.op("Min", most), up.op("Min", most).op("Max", least) + 1
+    x = (_activated(modules.spec.activation, gate) * up).reshape(-1, chosen * width)
+    y = modules.in_kernel(x, "layer.experts_down", HEADROOM, experts, per_token=False)
+    results = y.split(1, chosen * modules.spec.hidden, chosen)
+    return total(map(mul, results, shares.split(1, chosen, chosen)))
+
+
+def _activated(activation: Activation, x: Value) -> Value:
+    match activation:
+        case "gelu":
+            return x.op("Gelu")
+        case "gelu_tanh":
+            return x.op("Gelu", approximate="tanh")
+        case "quick_gelu":
+            return x * (x * 1.702).op("Sigmoid")
+        case "relu":
+            return x.op("Relu")
+        case "silu":
+            return x * x.op("Sigmoid")

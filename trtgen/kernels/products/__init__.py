@@ -1,0 +1,1 @@
+"""Products with packed weights and with experts, and the routing to those."""

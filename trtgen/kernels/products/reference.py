@@ -1,0 +1,60 @@
+"""Products and routing in NumPy. The CPU executor uses this, and grouped.py must agree with it."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen import host
+from trtgen.graph.calls import Product
+from trtgen.models.spec import Experts
+
+Floats = NDArray[np.float32]
+
+BLOCK = 2**20  # weights that are widened at a time
+
+
+@np.errstate(all="ignore")  # the sampler reports what is not finite
+def route(
+    experts: Experts, logits: Floats, scales: NDArray[Any] | None
+) -> tuple[NDArray[Any], Floats]:
+    """Each token's experts, the best first, and their shares."""
+    chosen = np.argsort(-logits, axis=1, kind="stable")[:, : experts.chosen]
+    shares = np.exp(logits - logits.max(axis=1, keepdims=True))
+    shares = np.take_along_axis(shares / shares.sum(axis=1, keepdims=True), chosen, axis=1)
+    if experts.renormalized:
+        shares /= shares.sum(axis=1, keepdims=True)
+    return chosen, shares if scales is None else shares * scales[chosen].astype(np.float32)
+
+
+def multiply(
+    product: Product, x: Floats, parts: Mapping[str, NDArray[Any]], chosen: NDArray[Any] | None
+) -> Floats:
+    """`x` has a row for each token, and so has the result."""
+    tokens, x = len(x), x.reshape(-1, product.columns)
+    owners = chosen.ravel() if product.experts and chosen is not None else np.zeros(tokens, int)
+    out, height = np.empty((len(owners), product.rows), np.float32), BLOCK // product.columns + 1
+
+    @np.errstate(all="ignore")
+    def block(job: tuple[int, int]) -> None:
+        expert, first = job
+        end, targets = min(first + height, product.rows), np.flatnonzero(owners == expert)
+        rows = slice(expert * product.rows + first, expert * product.rows + end)
+        if product.packing:
+            weights = product.packing.stored_values(parts, rows)[:, : product.columns]
+        else:
+            weights = parts["weight"][rows].astype(np.float32, copy=False)
+        y = (x[targets // (len(owners) // len(x))] if product.experts else x) @ weights.T
+        if product.bias:
+            y += parts["bias"][rows].astype(np.float32) * product.bias
+        out[targets, first:end] = y
+
+    jobs = [(e, row) for e in np.unique(owners).tolist() for row in range(0, product.rows, height)]
+    if product.rows * product.columns < BLOCK:
+        list(map(block, jobs))
+    else:
+        with ThreadPoolExecutor(host.threads()) as pool:
+            list(pool.map(block, jobs))
+    return out.reshape(tokens, -1)

@@ -1,0 +1,133 @@
+"""How a product is cut into programs, for a number of tokens and a GPU."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from trtgen.graph.builder import DType
+from trtgen.graph.calls import Call, Product, Route
+from trtgen.graph.packing import Packing
+from trtgen.graph.pieces import MAX_TOKENS
+from trtgen.kernels.compile import POINTERS, Arguments, Launch, Target, TritonKernel, power_of_two
+from trtgen.models.spec import Experts
+
+MODULE = f"{__package__}.grouped"
+INTEGERS = dict.fromkeys(("count", "counts", "members", "tiles", "arrivals"), "*i32")
+
+
+class Tiling(NamedTuple):
+    rows: int
+    tokens: int
+    step: int  # the words of a row in a turn of the loop
+    parts: int  # of a row
+    warps: int
+    stages: int
+    late: bool  # see the kernel
+
+
+def launch_for(call: Call, tokens: int, dtype: DType, target: Target) -> Launch:
+    if isinstance(call.operation, Route):
+        return _route(call.operation.experts, call, tokens, dtype, target)
+    return product_launch(call, tokens, dtype, tiling_for(call.operation, tokens, dtype, target))
+
+
+def tiling_for(product: Product, tokens: int, dtype: DType, target: Target) -> Tiling:
+    """Few tokens wait for the weights, so many small programs load them at once."""
+    packing, size = product.packing, _tile_tokens(product.experts, tokens, dtype, target)
+    few, per_word = size <= 16, packing.per_word if packing else 1
+    words = packing.words(product.columns) if packing else product.columns
+    rows = 64 if size <= 64 else 128
+    step = max(32, min(128, (512 if few else 256 if size <= 64 else 128) // per_word))
+    step = min(step, 32 if dtype.itemsize == 4 else 128 if packing or few else 64)
+    if packing and packing.group:  # a step has one scale for each row
+        step = math.gcd(step, packing.group, words)
+    jobs = -(-product.rows // rows) * _most_tiles(product.experts, tokens, size)
+    wanted = target.multiprocessors * (4 if few else 2 if size <= 64 else 1)
+    parts = max(1, min(8, wanted // jobs, words // step // (1 if few else 4)))
+    return Tiling(rows, size, step, parts, rows // 16, 3, few)
+
+
+def product_launch(call: Call, tokens: int, dtype: DType, tiling: Tiling) -> Launch:
+    product = call.operation
+    assert isinstance(product, Product)
+    packing, experts, pointer = product.packing, product.experts, POINTERS[dtype.name]
+    types = dict.fromkeys(("x", "out", "weight", "bias"), pointer) | INTEGERS
+    types |= {"scales": "*fp32", "zeros": "*u8", "partials": "*fp32", "most_tiles": "i32"}
+    if packing:
+        parts = packing.tensors(product.rows, product.columns)
+        types |= {name: POINTERS[parts[name].dtype.name] for name in ("weight", "scales")}
+    constants = _format(packing, product.columns) | {
+        "N": product.rows,
+        "K": product.columns,
+        "BIAS": product.bias,
+        "ROUTED": bool(experts),
+        "FANNED": experts.chosen if experts and product.per_token else 1,
+        **{name.upper(): value for name, value in tiling._asdict().items()},
+    }
+    kernel = TritonKernel(MODULE, "product", types, constants, tiling.warps, tiling.stages)
+    tiles = _most_tiles(experts, tokens, tiling.tokens)
+    jobs = tiles * -(-product.rows // tiling.rows)
+    split = jobs * (tiling.parts > 1)
+    sizes = {"arrivals": split, "partials": split * tiling.parts * tiling.rows * tiling.tokens}
+    scratch = ["partials", "arrivals", *(("members", "tiles") if experts else ())]
+    arguments: Arguments = {
+        **call.tensors,
+        **_named(scratch),
+        "count": "count",
+        "most_tiles": tiles,
+    }
+    return Launch(kernel, jobs * tiling.parts, arguments, _scratch(sizes))
+
+
+def _format(packing: Packing | None, columns: int) -> dict[str, float | str]:
+    return {
+        "KIND": packing.kind if packing else "plain",
+        "PER_WORD": packing.per_word if packing else 1,
+        "WORDS": packing.words(columns) if packing else columns,
+        "GROUP": packing.group if packing else 0,
+        "GROUPS": packing.groups(columns) if packing else 0,
+        "ZERO": 0 if not packing else -1 if packing.zero is None else packing.zero,
+    }
+
+
+def _route(experts: Experts, call: Call, tokens: int, dtype: DType, target: Target) -> Launch:
+    size, width = _tile_tokens(experts, tokens, dtype, target), max(32, power_of_two(experts.count))
+    types = {"x": "*fp32", "out": "*fp32", "scales": POINTERS[dtype.name], "tile_tokens": "i32"}
+    constants = {
+        "EXPERTS": experts.count,
+        "CHOSEN": experts.chosen,
+        "RENORMALIZED": experts.renormalized,
+        "SCALED": experts.scaled,
+        "WIDTH": width,
+        "MOST": MAX_TOKENS,
+    }
+    sizes = {"counts": width + 1, "members": experts.count * MAX_TOKENS}
+    sizes["tiles"] = 1 + 3 * _most_tiles(experts, tokens, size)
+    kernel = TritonKernel(MODULE, "route", types | INTEGERS, constants, 1, 1)
+    arguments: Arguments = {**call.tensors, **_named(sizes), "count": "count", "tile_tokens": size}
+    return Launch(kernel, tokens, arguments, _scratch(sizes))
+
+
+def _tile_tokens(experts: Experts | None, tokens: int, dtype: DType, target: Target) -> int:
+    """An expert's tile holds somewhat more than its even share of the tokens."""
+    if experts:
+        tokens = min(tokens, math.ceil(1.5 * tokens * experts.chosen / experts.count), 128)
+    largest = 32 if dtype.itemsize == 4 else 256 if target.shared_bytes > 200 * 2**10 else 128
+    size = max(16, min(power_of_two(tokens), largest))
+    return 128 if size == 256 and tokens % size else size
+
+
+def _most_tiles(experts: Experts | None, tokens: int, size: int) -> int:
+    if not experts:
+        return -(-tokens // size)
+    rows = tokens * experts.chosen
+    busy = min(rows, experts.count)
+    return min(busy + (rows - busy) // size, busy * -(-tokens // size))
+
+
+def _named(scratch: Iterable[str]) -> dict[str, str]:
+    return {name: f"products.{name}" for name in scratch}
+
+
+def _scratch(words: dict[str, int]) -> dict[str, int]:
+    return {buffer: 4 * words[name] for name, buffer in _named(words).items()}

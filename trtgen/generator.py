@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from collections.abc import Generator as Stream
-from contextlib import aclosing
+from functools import partial
 from numbers import Real
 from typing import Any, Self, Unpack, overload
 
@@ -142,14 +142,9 @@ class Generator:
         """Yield a chunk for each new token. Leaving the loop early cancels the request."""
         return self._streams.stream(*self._queues(prompt, options, streamed=True))
 
-    async def astream(
-        self, prompt: Prompt, **options: Unpack[Options]
-    ) -> AsyncGenerator[Chunk, None]:
+    def astream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio."""
-        queues = await self._aqueues(prompt, options, streamed=True)
-        async with aclosing(self._streams.astream(*queues)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        return self._streams.astream(partial(self._aqueues, prompt, options, streamed=True))
 
     def encode(self, prompt: Prompt, **options: Unpack[PromptOptions]) -> list[int]:
         """The token ids that a prompt runs as. One that is too long is refused."""
@@ -216,9 +211,9 @@ def core_of(generator: Generator) -> tuple[Loop, ModelInfo]:
     return generator._loop, generator._inputs.model
 
 
-def check_prompt(generator: Generator, prompt: Prompt, options: Mapping[str, Any]) -> None:
-    """For the commands: refuse what `generate` would refuse, without running anything."""
-    generator._inputs.process(prompt, options, streamed=False)
+def check_prompt(generator: Generator, prompt: Prompt, options: Mapping[str, Any]) -> list[int]:
+    """For the commands: the ids of one prompt, unless `generate` would refuse it."""
+    return generator._inputs.process(prompt, options, streamed=False)[0].prompt
 
 
 def outcomes_of(generator: Generator, prompts: Iterable[Prompt]) -> Iterator[Result | TrtgenError]:

@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer
 
 from tests.checkpoints import real
+from tests.text import kinds
 from trtgen.models.conventions import Conventions
 from trtgen.text import tokenizer as ours
 from trtgen.text.stream import Detokenizer, StopStrings
@@ -72,6 +73,21 @@ def test_broken_bytes_lose_no_words(sentencepiece):
             == "\ufffd" * count + " b"
         )
         assert "".join(streamed(sentencepiece, [256], [261] * count + [258])) == " b"
+
+
+@pytest.mark.parametrize("kind", [*kinds.KINDS, "bytes", "suffix"])
+def test_known_texts_change_no_chunk(kind, sentencepiece):
+    backend = sentencepiece if kind == "bytes" else kinds.make(kind).backend_tokenizer
+    if kind == "suffix":  # a token's text begins with the space that the one before it ends in
+        backend.decoder = decoders.BPEDecoder("a")
+    conventions = Conventions("", {}, backend.to_str().encode(), None, {})
+    size, chance = backend.get_vocab_size(), random.Random(0)
+    tokenizer, pool = ours.Tokenizer(conventions, size, 99), [*range(size), *range(size - 7, size)]
+    for _ in range(300):
+        prompt, new = (chance.choices(pool + 9 * pool[-7:], k=count) for count in (2, 30))
+        detokenizer = tokenizer.detokenizer(prompt)
+        assert [*map(detokenizer.push, new), detokenizer.flush()] == streamed(backend, prompt, new)
+    assert bool(tokenizer._known) == (kind not in ("prepend", "wordpiece", "suffix"))
 
 
 def test_a_prompt_that_ends_inside_a_character(byte_level):

@@ -38,16 +38,18 @@ class AsyncLoop:
         self._threads = ThreadPoolExecutor()  # the event loop's own may all be busy
         self._drivers: dict[asyncio.AbstractEventLoop, tuple[Waiters, asyncio.Task[None]]] = {}
 
-    async def wait_until(self, ready: Callable[[], bool]) -> None:
+    def wait_until(self, ready: Callable[[], bool]) -> asyncio.Future[None]:
         events = asyncio.get_running_loop()
-        if events not in self._drivers or self._drivers[events][1].done():
-            self._drivers[events] = Waiters(), events.create_task(self._run(events))
-        await self._drivers[events][0].until(ready)
+        if not (driver := self._drivers.get(events)) or driver[1].done():
+            driver = self._drivers[events] = Waiters(), events.create_task(self._run(events))
+        driver[0][future := events.create_future()] = ready
+        return future
 
     async def _run(self, events: asyncio.AbstractEventLoop) -> None:
         waiters, _ = self._drivers[events]
         try:
             while waiters:
+                self._loop.check_open()
                 if self._polls:
                     self._loop.poll()
                 else:

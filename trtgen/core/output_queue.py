@@ -56,7 +56,7 @@ class OutputQueue:
         """Whether there is a chunk to read, or the scores of a request that gets no chunks."""
         if self._only_scores:
             return self.sequence.finished and not self.finished
-        return len(self._texts) < len(self._samples) and not self.finished
+        return len(self._texts) < len(self._samples) and not (self.finish_reason or self.error)
 
     @property
     def arrival(self) -> float:

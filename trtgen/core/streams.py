@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
 from contextlib import closing
 from itertools import islice
 from time import perf_counter
@@ -37,19 +37,21 @@ class Streams:
         finally:
             self._loop.cancel(queue.sequence)
 
-    async def astream(self, queue: OutputQueue) -> AsyncGenerator[Chunk, None]:
-        pacer, burst = Pacer(), 0
+    async def astream(
+        self, make: Callable[[], Awaitable[list[OutputQueue]]]
+    ) -> AsyncGenerator[Chunk, None]:
+        """`make` gives one queue. To await it in a generator around this would slow each token."""
+        (queue,), pacer, burst = await make(), Pacer(), 0
         try:
             self._loop.submit(queue.sequence)
             while not queue.finish_reason:
                 burst = burst + 1 if queue.ready() else 0
                 if not burst:
-                    self._loop.check_open()
                     await self._async_loop.wait_until(queue.ready)
                 elif burst % BURST == 0:
                     await asyncio.sleep(0)
                 chunk, release = self._read(queue, pacer)
-                while perf_counter() < release:
+                while release and perf_counter() < release:
                     if perf_counter() < release - LOOP_TURN:
                         await asyncio.sleep(0)
                 yield chunk

@@ -3,6 +3,9 @@
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 
 INCOMPLETE = "\ufffd"  # what a character decodes to while some of its bytes are still to come
 CONTEXT = 4  # tokens that are enough to complete a character
@@ -12,28 +15,46 @@ MOST_TOKENS = 4 * CONTEXT  # in one decoding, or a run of broken bytes would slo
 SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
 UNSETTLED = re.compile(r" [ 'nrv]*\Z")  # an end of a text that may grow into those
 
+# For tokens of whole characters: the text that each adds behind another such, and its text alone.
+KnownTexts = dict[int, tuple[str, str]]
+
 
 class Detokenizer:
     """A token's text depends on the tokens before it, so each is decoded behind a few of those.
 
     `tokenizers.DecodeStream` works alike, but it cannot give up what it holds back at the end, and
     it raises on some byte sequences that a model can sample.
+
+    Those of one tokenizer share `known`, if it does not matter which whole token comes before.
     """
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
-        self._decode = decode
+    def __init__(
+        self,
+        decode: Callable[[Sequence[int]], str],
+        prompt: Sequence[int],
+        known: KnownTexts | None = None,
+    ) -> None:
+        self._decode, self._known = decode, known
         self._tokens = list(prompt[-MOST_TOKENS:])
+        self._whole = False  # there is one token, of whole characters, and all of them are given
         self._given = self._trim()
 
     def push(self, token: int) -> str:
+        known = self._known if self._whole else None
+        if known and token in known:
+            self._tokens[0] = token
+            new, self._given = known[token]
+            return new
         self._tokens.append(token)
-        new = self._pending()
+        new, self._whole = self._pending(), False
         if not new or new.endswith(INCOMPLETE):
             if not self._decode([token, token]):  # it is special: a lone space can give "" too
                 self._tokens.pop()
             if len(self._tokens) < MOST_TOKENS:
                 return ""
         self._given = self._trim().removesuffix(INCOMPLETE)
+        if known is not None and self._whole:
+            known[token] = new, self._given
         return new.removesuffix(INCOMPLETE)
 
     def flush(self) -> str:
@@ -57,6 +78,7 @@ class Detokenizer:
             text = self._decode(self._tokens[-count:])
             if text and not text.startswith(INCOMPLETE):
                 del self._tokens[:-count]
+                self._whole = count == 1 and INCOMPLETE not in text
                 break
         return text
 
@@ -64,8 +86,8 @@ class Detokenizer:
 class TidyDetokenizer(Detokenizer):
     """For tokenizers that drop the spaces before punctuation when they decode."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
-        super().__init__(decode, [])
+    def __init__(self, decode: Callable[[Sequence[int]], str], known: KnownTexts | None) -> None:
+        super().__init__(decode, [], known)
         self._held = ""
 
     def push(self, token: int) -> str:
@@ -91,11 +113,7 @@ class StopStrings:
     """
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = sorted(stops)
-        self._initials = {stop[0] for stop in stops}
-        self._by_final: dict[str, tuple[str, ...]] = {}
-        for stop in stops:
-            self._by_final[stop[-1]] = (*self._by_final.get(stop[-1], ()), stop)
+        self._stops, self._initials, self._by_final = _indexed(tuple(stops))
         self._held = ""
         self.found = False
 
@@ -118,3 +136,11 @@ class StopStrings:
                 if index < len(self._stops) and self._stops[index].startswith(rest):
                     return at
         return len(text)
+
+
+@lru_cache(16)
+def _indexed(stops: tuple[str, ...]) -> tuple[list[str], set[str], dict[str, tuple[str, ...]]]:
+    """The strings in order, their first characters, and the strings by their last."""
+    final = itemgetter(-1)
+    by_final = {key: tuple(group) for key, group in groupby(sorted(stops, key=final), final)}
+    return sorted(stops), {stop[0] for stop in stops}, by_final

@@ -1,5 +1,6 @@
 """Turning a prompt of any kind into token ids, and token ids into text."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -16,7 +17,7 @@ from trtgen.text.chat import ChatIds, ChatTemplate
 from trtgen.text.formats import Formats
 from trtgen.text.messages import Chat
 from trtgen.text.padding import is_encoding, refuse_padding, unpadded
-from trtgen.text.stream import INCOMPLETE, Detokenizer, TidyDetokenizer
+from trtgen.text.stream import INCOMPLETE, Detokenizer, KnownTexts, TidyDetokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages | Any  # the last stands for arrays and BatchEncoding
@@ -49,6 +50,9 @@ class Tokenizer:
             self._backend.encode_special_tokens = bool(
                 conventions.generation.get("split_special_tokens")
             )
+        decoder = self._backend.decoder if self._backend else None
+        by_token = decoder and _decodes_by_token(json.loads(decoder.__getstate__()))
+        self._known: KnownTexts | None = {} if by_token else None
         added = self._backend.get_added_tokens_decoder() if self._backend else {}
         self.added: dict[str, int] = {a.content: t for t, a in added.items() if t < vocabulary}
         self.formats = Formats(conventions, {token: name for name, token in self.added.items()})
@@ -108,9 +112,10 @@ class Tokenizer:
     def detokenizer(self, prompt: list[int]) -> Detokenizer:
         """What gives the text of the tokens that follow `prompt`."""
         if not isinstance(prompt, ChatIds):
-            return Detokenizer(self.decode, prompt)
-        tidy = self.generation.get("clean_up_tokenization_spaces")
-        return TidyDetokenizer(self.decode) if tidy else Detokenizer(self.decode, [])
+            return Detokenizer(self.decode, prompt, self._known)
+        if self.generation.get("clean_up_tokenization_spaces"):
+            return TidyDetokenizer(self.decode, self._known)
+        return Detokenizer(self.decode, [], self._known)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text without special tokens. It is empty if the engine has no tokenizer."""
@@ -177,6 +182,16 @@ class Tokenizer:
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self._conventions, self._backend, self.formats, self._check)
+
+
+def _decodes_by_token(decoder: Mapping[str, Any]) -> bool:
+    """Whether a token adds the same text behind any token of whole characters."""
+    match decoder.get("decoders", [decoder]):
+        case [{"type": "ByteLevel" | "Metaspace"}]:
+            return True
+        case [{"type": "Replace"}, {"type": "ByteFallback"}, {"type": "Fuse"}, *rest]:
+            return all(step["type"] == "Strip" and not step["stop"] for step in rest)
+    return False
 
 
 def plain(prompt: Prompt) -> Any:

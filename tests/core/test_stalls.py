@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -14,6 +15,7 @@ from tests.core.simulation import StrictExecutor, text
 from trtgen.core import stalls
 from trtgen.core.loop import Loop
 from trtgen.core.sequence import Sequence
+from trtgen.errors import TrtgenError
 from trtgen.executor.limits import Limits
 from trtgen.sampling_params import SamplingParams
 
@@ -92,6 +94,19 @@ def test_closing_ends_the_thread():
     with closing(Loop(ClockedExecutor())) as loop:
         started(loop, 500)
     assert eventually(lambda: set(threading.enumerate()) <= before)
+
+
+def test_every_sleeping_thread_wakes_for_its_token_and_for_closing(loop):
+    def read(limit):
+        loop.submit(sequence := Sequence(text(5), SamplingParams(), limit))
+        for count in range(limit):
+            loop.wait_until(lambda count=count: len(sequence.samples) > count)
+        return len(sequence.samples)
+
+    with ThreadPoolExecutor(40) as pool, closing(loop):
+        waiting = [pool.submit(loop.wait_until, lambda: False) for _ in range(8)]
+        assert list(pool.map(read, [1, 2, 9] * 20, timeout=20)) == [1, 2, 9] * 20
+    assert all(isinstance(future.exception(), TrtgenError) for future in waiting)
 
 
 def test_the_queue_is_filled_before_a_full_collection(monkeypatch):

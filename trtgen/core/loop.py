@@ -224,19 +224,23 @@ class Loop:
                 self.scheduler.waiting.append(sequence)
 
     def _take_turn(self, ready: Callable[[], bool]) -> bool:
+        """Sleepers wake one another, oldest first. All at once would crowd out the driver."""
         with self._lock:
             while not ready():
                 if self._driver is None:
                     self._driver = threading.get_ident()
                     return True
+                before = self._turns
                 self._changed.wait()
+                if self._turns != before:
+                    self._changed.notify()
             return False
 
     def _end_turn(self) -> None:
         with self._lock:
             if self._driver == threading.get_ident():
                 self._driver, self._turns = None, self._turns + 1
-            self._changed.notify_all()
+            self._changed.notify(sys.maxsize if self._closed else 1)
             self._free_if_closed()
 
     def _free_if_closed(self) -> None:

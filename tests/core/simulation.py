@@ -82,6 +82,8 @@ def mask_after(output):
 class HashGuide:
     """It lets some drafts through that its masks forbid, as a grammar's does."""
 
+    matcher = None
+
     def forget(self):
         self.output = []
 

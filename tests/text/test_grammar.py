@@ -14,6 +14,7 @@ from trtgen.errors import ArgumentError
 from trtgen.models.conventions import conventions_of
 from trtgen.text import grammar_compiler
 from trtgen.text.grammar import answer_rule, json_expression, literal
+from trtgen.text.grammar_guide import compute_ahead
 
 PIECES = ["</s>", "<call>", "▁", "a", "b", "▁a", "ab", "ba", "aba", "▁ab", "é"]
 MERGES = [("▁", "a"), ("a", "b"), ("b", "a"), ("ab", "a"), ("▁a", "b")]
@@ -71,6 +72,25 @@ def test_bad_words_ban_exactly_the_tokens_that_complete_one(processor):
         tokens.append(chance.choice([t for t in fine if 0 < t < 11 or texts[t] == b"\xc3"]))
 
 
+def test_masks_that_are_computed_together_are_those_of_each_alone(processor, monkeypatch):
+    monkeypatch.setattr(grammar_compiler, "mask_threads", lambda: 3)
+    options = [{"regex": "[ab ]{3,9}", "bad_words": ["bb"]}, {"regex": "é+a"}, {"bad_words": "a"}]
+    params = [params_of(processor, **each) for each in options] * 20
+    pairs = {processor.grammars.guide(each): processor.grammars.guide(each) for each in params}
+    outputs, chance = {guide: [] for guide in pairs}, random.Random(0)
+    assert len({id(guide._start) for guide in pairs}) == 7
+    for _ in range(12):
+        for guide, tokens in outputs.items():
+            guide.follow(tokens, 0)
+        compute_ahead(outputs)
+        for guide, tokens in list(outputs.items()):
+            expected = allowed(pairs[guide], tokens)
+            assert allowed(guide, tokens) == expected
+            tokens.append(chance.choice(expected))
+            if not tokens[-1]:
+                del outputs[guide]
+
+
 @pytest.mark.parametrize(
     "options",
     [{"regex": "ab"}, {"choices": ["ab"]}, {"grammar": 'start: answer "b"\nanswer: "a"'}],
@@ -98,7 +118,13 @@ def test_a_tokenizer_that_cannot_write_every_byte_is_refused():
 def test_a_long_chain_of_references_does_not_overflow_the_stack(processor):
     links = {f"{n}": {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)} | {"5000": {"const": 7}}
     params = params_of(processor, json_schema={"$defs": links, "$ref": "#/$defs/0"})
-    assert processor.tokenizer.decode(walk(processor, params, 0)).strip() == "7"
+    tokens = walk(processor, params, 0)
+    assert processor.tokenizer.decode(tokens).strip() == "7"
+    guides = [processor.grammars.guide(params) for _ in range(8)]
+    for guide in guides:
+        guide.follow(tokens, 0)
+    compute_ahead(guides)  # in threads with smaller stacks
+    assert all(0 in allowed(guide, tokens) for guide in guides)
 
 
 def test_compiling_has_a_time_limit_and_a_cache(processor, monkeypatch):

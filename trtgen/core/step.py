@@ -6,6 +6,7 @@ from trtgen.core.sequence import Sequence
 from trtgen.executor.protocol import Batch
 from trtgen.kernels.sampling.sampler import Masks, scorer
 from trtgen.kernels.span import Span
+from trtgen.text.grammar_guide import compute_ahead
 
 
 @dataclass(slots=True)
@@ -41,15 +42,18 @@ class Step:
 
     def masks(self) -> Masks:
         """The sequences must have the samples of all earlier steps."""
-        masks, end = {}, 0
+        guided, masks, end = {}, {}, 0
         for s, span in zip(self.sequences, self.batch.spans, strict=True):
             end += span.samples
             if span.masked and s.guide and not s.finished:
                 s.guide.follow(s.tokens, len(s.prompt))
                 drafts = span.tokens[1:] if span.samples > 1 else ()
-                for row, mask in enumerate(s.guide.masks(drafts), end - span.samples):
-                    if isinstance(mask, int):
-                        self.failures += ((row, mask),)
-                    else:
-                        masks[row] = mask
+                guided[s.guide] = end - span.samples, drafts
+        compute_ahead(guided)
+        for guide, (first, drafts) in guided.items():
+            for row, mask in enumerate(guide.masks(drafts), first):
+                if isinstance(mask, int):
+                    self.failures += ((row, mask),)
+                else:
+                    masks[row] = mask
         return masks

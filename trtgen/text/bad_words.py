@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 from trtgen.kernels.sampling.sampler import mask_words
 
-Mask = NDArray[np.uint8]
-
 NO_TEXT = b"\xff"  # UTF-8 never has this byte, and it sorts last
 
 
@@ -48,14 +46,16 @@ class BadWords:
             self._allowed[spellings.containing(word)] = False
             for cut in range(1, len(word)):
                 self._endings[word[:cut]].append(spellings.starting_with(word[cut:]))
-        self._longest = max(map(len, self._endings), default=0)
 
     def extended(self, tail: bytes, tokens: Sequence[int]) -> bytes:
-        """The end of a text after these tokens: as much as a word could have begun in."""
-        tail += b"".join([self._texts[token] for token in tokens])
-        return tail[max(0, len(tail) - self._longest) :]
+        """The longest end of a text, after these tokens, with which a word begins."""
+        for token in tokens:
+            tail += self._texts[token]
+            while tail and tail not in self._endings:
+                tail = tail[1:]
+        return tail
 
-    def mask(self, tail: bytes) -> Mask:
+    def mask(self, tail: bytes) -> NDArray[np.uint8]:
         allowed = self._allowed.copy()
         for start in range(len(tail)):
             for tokens in self._endings.get(tail[start:], ()):

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import count
 from typing import NamedTuple
 
 import tokenizers
@@ -15,7 +16,7 @@ from trtgen.models.conventions import Conventions
 from trtgen.sampling_params import STRUCTURES, SamplingParams
 from trtgen.text.bad_words import BadWords, Spellings
 from trtgen.text.grammar import answer_rule
-from trtgen.text.grammar_guide import Guide
+from trtgen.text.grammar_guide import Guide, mask_threads
 from trtgen.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR = 2**18  # characters
@@ -24,6 +25,9 @@ MAX_SECONDS = 8
 STACK_BYTES = 250 * 2**20
 CACHED = 64  # grammars, and lists of bad words
 FOREVER = 2**30  # tokens
+# The copies of a matcher share a lock. So that threads can compute their masks at once, a grammar
+# of up to so many characters is compiled again for each run of so many sequences.
+MAX_RECOMPILED, RUN = 2**14, 16
 
 # llguidance's defaults bound the work of compiling, and that of each mask.
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -44,6 +48,8 @@ class GrammarCompiler:
     def __init__(self, conventions: Conventions, vocabulary: int) -> None:
         self._content, self._size = conventions.tokenizer, vocabulary
         self._matcher = lru_cache(CACHED)(self._compile)
+        self._recompiled = lru_cache(CACHED)(lambda lark, number: self._compile(lark))
+        self._uses = lru_cache(CACHED)(lambda lark: count())
         self._bad_words = lru_cache(CACHED)(lambda words: BadWords(words, self._spellings))
 
     def prepare(self) -> None:
@@ -87,10 +93,15 @@ class GrammarCompiler:
         """For one sequence, whose `params` come from `constrain`."""
         if not params.masked:
             return None
-        matcher = None if params.grammar is None else self._matcher(params.grammar).result()
+        matcher = None if params.grammar is None else self._start(params.grammar)
         words = self._bad_words(params.bad_words) if params.bad_words else None
         end = self._vocabulary.tokenizer.eos_token
         return Guide(matcher, end, words, params.stop_token_ids, self._size)
+
+    def _start(self, lark: str) -> LLMatcher:
+        number = next(self._uses(lark)) // RUN % mask_threads()
+        again = number and len(lark) <= MAX_RECOMPILED
+        return (self._recompiled(lark, number) if again else self._matcher(lark)).result()
 
     def _check(self, name: str, lark: str) -> None:
         if len(lark) > MAX_GRAMMAR:

@@ -14,7 +14,7 @@ from trtgen import host
 from trtgen.executor.limits import Limits
 from trtgen.executor.protocol import Batch, Model, StepOutput
 from trtgen.kernels.sampling.reference import Penalties, sample
-from trtgen.kernels.sampling.sampler import Masks, Sample
+from trtgen.kernels.sampling.sampler import Mask, Masks, Sample
 from trtgen.kernels.span import Span
 
 # Nothing is padded, so these only bound a step and its checks.
@@ -101,7 +101,7 @@ class CpuExecutor:
         vars(self).pop("model", None)
 
     def _sample(
-        self, span: Span, logits: NDArray[np.float32], masks: list[bytes | None]
+        self, span: Span, logits: NDArray[np.float32], masks: list[Mask | None]
     ) -> list[Sample]:
         penalties = self._penalties[span.slot] if span.samples and span.sampler.adjusts else None
         first = len(span.tokens) - span.samples + 1

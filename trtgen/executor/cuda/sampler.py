@@ -41,6 +41,7 @@ class CudaSampler:
         ring, self._ring = gpu.pinned(places * self._rows * SAMPLE.size)
         self._mask_words = words = mask_words(vocabulary)
         on_host, self._masks = gpu.pinned(self._rows * words * WORD)
+        self._last_masks: Masks = {}
         masks = gpu.zeros(self._rows * words * WORD)
         self._mask_arguments = inbox.at["samples"], on_host, masks
         self._arguments = (
@@ -70,8 +71,11 @@ class CudaSampler:
     def set_masks(self, masks: Masks) -> None:
         """No step that is queued may still need the last ones."""
         size = self._mask_words * WORD
+        last, self._last_masks = self._last_masks, {}  # after Ctrl-C, all are written again
         for row, mask in masks.items():
-            self._masks[row * size : (row + 1) * size] = mask
+            if mask is not last.get(row):
+                self._masks[row * size : (row + 1) * size] = mask
+        self._last_masks = dict(masks)
 
     def adjust(self) -> None:
         """Queue the kernels that take the message of `adjusting`."""

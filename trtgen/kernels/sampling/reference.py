@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.kernels.sampling.sampler import NOT_FINITE, Adjustments, Sample
+from trtgen.kernels.sampling.sampler import NOT_FINITE, Adjustments, Mask, Sample
 from trtgen.sampling_params import SamplingParams
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -52,7 +52,7 @@ def sample(
     position: int,
     penalties: Penalties | None = None,
     drafts: Sequence[int] = (),
-    mask: bytes | None = None,
+    mask: Mask | None = None,
     target: int | None = None,
 ) -> Sample:
     """The token that goes at `position`. A `target` is that token, whatever the scores."""

@@ -1,5 +1,6 @@
 """A request's options in the form that the sampler reads, and what it gives back."""
 
+import math
 import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,8 @@ Adjustments = NDArray[np.void]
 
 # A mask has a bit for each token, from the lowest bit of its first byte on. Those with a 1 may be
 # sampled, and if bans leave none of them, the mask wins.
-Masks = Mapping[int, bytes]  # by the number of the sample in its step
+Mask = bytes | memoryview
+Masks = Mapping[int, Mask]  # by the number of the sample in its step
 
 
 def mask_words(vocabulary: int) -> int:
@@ -64,8 +66,12 @@ class Sampler:
             if count > len(output) and token not in counts:  # a mask may have overruled the ban
                 seen[token] -= 2 * min(len(prompt) + count, 2**30)
         seen.update({token: 2 * count for token, count in counts.items()})
-        biases = {t: max(-MAX_BIAS, min(bias, MAX_BIAS)) for t, bias in params.logit_bias.items()}
-        return np.array([(t, biases.get(t, 0), seen[t]) for t in {*seen, *biases}], ADJUSTMENT)
+        biases = {
+            token: bias if abs(bias) < MAX_BIAS else math.copysign(MAX_BIAS, bias)
+            for token, bias in params.logit_bias.items()
+        }
+        rows = [(token, biases.get(token, 0), seen.get(token, 0)) for token in {*seen, *biases}]
+        return np.array(rows, ADJUSTMENT)
 
 
 GREEDY = Sampler.of(SamplingParams())

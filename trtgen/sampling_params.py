@@ -265,6 +265,24 @@ def _typed(name: str, value: Any, vocabulary: int) -> Any:
     raise ArgumentError(f"{name} must be {expected[kind]}, not {value!r:.80}.")
 
 
+def schema_in(name: str, response_format: Any) -> dict[str, Any] | None:
+    """The json_schema that OpenAI's field stands for. Only one of its two APIs nests the schema."""
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object" | "json_schema" as kind}:
+            match response_format.get("json_schema") or response_format:
+                case {"schema": dict(schema)}:
+                    return schema
+                case dict(fields) if kind == "json_object" and fields.get("schema") is None:
+                    return {"type": "object"}
+            raise ArgumentError(f"{name} of the type {kind} needs a schema that is an object.")
+    raise ArgumentError(
+        f"{name} must have the type text, json_object or json_schema, "
+        f"and not be {response_format!r:.80}."
+    )
+
+
 def _schema_text(schema: Any) -> str:
     if hasattr(schema, "model_json_schema"):
         try:

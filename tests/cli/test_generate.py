@@ -12,6 +12,7 @@ from tests.checkpoints import save, tiny_model
 from tests.text.kinds import make
 from trtgen import TrtgenError, build
 from trtgen.cli import app
+from trtgen.text.tokenizer import Tokenizer
 
 POISON = 9
 
@@ -35,6 +36,15 @@ def test_a_bad_prompt_is_refused_before_any_runs(bad, tiny_engine):
     done = generate(tiny_engine, ["[1]"] * 50 + [bad])
     assert isinstance(done.exception, TrtgenError) and "Line 51" in str(done.exception)
     assert done.stdout == ""
+
+
+def test_each_prompt_is_tokenized_once(tmp_path, monkeypatch):
+    checkpoint, texts, split = save(tiny_model("gpt2"), tmp_path / "model"), [], Tokenizer.split
+    make("metaspace").save_pretrained(checkpoint)
+    engine = build(checkpoint, tmp_path / "engine", dtype="float32", max_context=64)
+    monkeypatch.setattr(Tokenizer, "split", lambda s, text: texts.append(text) or split(s, text))
+    assert generate(engine, ['"a b"', '"c"']).exit_code == 0
+    assert texts == ["a b", "c"]
 
 
 def test_a_warning_about_the_options_is_not_repeated_for_each_line(tiny_engine, caplog):

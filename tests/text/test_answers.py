@@ -402,6 +402,11 @@ def calling(arguments):
     ("options", "message"),
     [
         ({"tools": TOOLS[0]}, "tools must be a list"),
+        ({"tools": np.array(TOOLS)}, "tools must be a list"),
+        ({"tools": TOOLS, "tool_choice": np.array(["a", "b"])}, "tool_choice must be"),
+        ({"chat_template_kwargs": np.arange(2)}, "must be a dict"),
+        ({"reasoning_effort": np.array(["low", "high"])}, "must be one of"),
+        ({"suffix": np.array(["a", "b"])}, "suffix must be text"),
         ({"tools": [{"type": "web_search"}]}, "must be a function with a name"),
         ({"tools": [lambda: 0]}, "cannot be a tool"),
         ({"tools": TOOLS * 2}, "Two tools have the name launch"),

@@ -19,7 +19,7 @@ from trtgen.generator import Generator, check_prompt, outcomes_of
 from trtgen.outputs import Result
 from trtgen.reporting import log, progress
 from trtgen.sampling_params import GivenParams
-from trtgen.text.tokenizer import is_batch
+from trtgen.text.tokenizer import Prompt, is_batch
 
 
 def generate(
@@ -108,9 +108,8 @@ def _run(
     left, failures = (entries[results.done :], results.failed) if results else (entries, 0)
     if len(left) < len(entries):
         log.info(f"{len(entries) - len(left)} of {len(entries)} prompts are done already.")
-    for entry in left:
-        _check(generator, entry)
-    answered = _answered(generator, left)
+    ids: dict[int, int] = {}
+    answered = _answered(generator, left, [_tokenized(generator, entry, ids) for entry in left])
     with results.open() if results else nullcontext():
         for entry, outcomes in progress(answered, "Generating", len(left) * with_bar):
             if errors := [outcome for outcome in outcomes if isinstance(outcome, TrtgenError)]:
@@ -127,19 +126,22 @@ def _run(
         raise TrtgenError(f"{failures} of {len(entries)} prompts failed.")
 
 
-def _check(generator: Generator, entry: Entry) -> None:
-    """A bad prompt is refused before any is run."""
+def _tokenized(generator: Generator, entry: Entry, ids: dict[int, int]) -> Prompt:
+    """A bad prompt is refused before any is run. To save memory, all share the ints in `ids`."""
     try:
         if is_batch(entry.prompt):
             raise ArgumentError("It must hold one prompt, and not a list of them.")
-        check_prompt(generator, {"prompt": entry.prompt}, entry.options)
+        tokens = check_prompt(generator, {"prompt": entry.prompt}, entry.options)
     except TrtgenError as error:
         raise ArgumentError(f"{entry.place}: {error}") from error
+    tokens[:] = map(ids.setdefault, tokens, tokens)
+    return entry.prompt if entry.options.get("suffix") else tokens  # a suffix needs a text
 
 
 def _answered(
-    generator: Generator, entries: list[Entry]
+    generator: Generator, entries: list[Entry], prompts: list[Prompt]
 ) -> Iterator[tuple[Entry, list[Result | TrtgenError]]]:
-    outcomes = outcomes_of(generator, ({"prompt": e.prompt, **e.options} for e in entries))
+    requests = ({"prompt": p, **e.options} for p, e in zip(prompts, entries, strict=True))
+    outcomes = outcomes_of(generator, requests)
     for entry in entries:
         yield entry, list(islice(outcomes, entry.options.get("n", 1)))

@@ -5,6 +5,7 @@ from typing import Any
 
 from trtgen.core.inputs import MAX_N, Options
 from trtgen.errors import ArgumentError, whole_number
+from trtgen.sampling_params import schema_in
 
 OPENAI_NAMES = {
     "max_tokens": "max_new_tokens",
@@ -20,7 +21,7 @@ def line_options(line: Mapping[str, Any]) -> dict[str, Any]:
     if "top_logprobs" in fields and fields.get("logprobs") is True:
         del fields["logprobs"]
     if "response_format" in fields:
-        fields["response_format"] = _schema(fields["response_format"])
+        fields["response_format"] = schema_in("response_format", fields["response_format"])
     options = {name: value for name, value in fields.items() if name in Options.__annotations__}
     for theirs, ours in OPENAI_NAMES.items():
         if (value := fields.get(theirs)) is not None and options.setdefault(ours, value) != value:
@@ -33,17 +34,3 @@ def line_options(line: Mapping[str, Any]) -> dict[str, Any]:
             for key, bias in biases.items()
         }
     return options
-
-
-def _schema(response_format: Any) -> Any:
-    match response_format:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise ArgumentError(
-        "response_format must have the type text, json_object, or json_schema with its schema, "
-        f"and not be {response_format!r:.80}."
-    )

@@ -81,7 +81,7 @@ class InputProcessor:
         return inputs
 
     def encode(self, prompt: Prompt, given: Mapping[str, Any]) -> tuple[list[int], Chat]:
-        if (suffix := given.get("suffix")) not in (None, ""):
+        if (suffix := _suffix(given)) is not None:
             prompt = infill.infill_prompt(prompt, suffix, self.tokenizer.added)
         chat = Chat.of(given)
         tokens = self.tokenizer.encode(prompt, chat)
@@ -95,7 +95,7 @@ class InputProcessor:
         sampling = {name: value for name, value in given.items() if name not in others}
         params = SamplingParams.resolve(sampling, tokenizer.generation, self.model.vocabulary)
         ends = tokenizer.special_ids(params.stop)
-        if given.get("suffix") and not params.ignore_eos:
+        if _suffix(given) is not None and not params.ignore_eos:
             ends |= {tokenizer.added[name] for name in infill.ENDS if name in tokenizer.added}
         return replace(params, stop_token_ids=params.stop_token_ids | ends)
 
@@ -129,6 +129,10 @@ class InputProcessor:
         # Stop strings are sought only in the text, so they cannot cut a call short.
         constrained = self.grammars.constrain(replace(params, stop=()), self.tokenizer, lark)
         return replace(constrained, stop=params.stop)
+
+
+def _suffix(given: Mapping[str, Any]) -> Any:
+    return None if isinstance(suffix := given.get("suffix"), str) and not suffix else suffix
 
 
 def own_options(item: Prompt, shared: Mapping[str, Any]) -> tuple[Prompt, Mapping[str, Any]]:

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from trtgen.errors import ArgumentError
+from trtgen.sampling_params import schema_in
 from trtgen.serve.errors import ApiError
 from trtgen.serve.fields import Fields, Items, Json
 from trtgen.text.messages import ChatOptions
@@ -90,25 +92,12 @@ class Conversation(TemplateFields):
         return [message.for_template() for message in self.messages]
 
 
-class Schema(Fields):
-    name: str | None = None
-    content: Json | None = Field(None, alias="schema")
-
-
-class ResponseFormat(Schema):
-    """Chat has the schema inside `json_schema`, and the Responses API has it beside `type`."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: Schema | None = None
-
-
-def schema_of(form: ResponseFormat | None, name: str, own: Any) -> Any:
+def schema_of(form: Json | None, name: str, own: Any) -> Any:
     """The option `json_schema`, from the field `name` or from the request's `own`."""
-    if form is None or form.type == "text":
-        return own
-    if own is not None:
+    try:
+        schema = None if form is None else schema_in(name, form)
+    except ArgumentError as error:
+        raise ApiError(400, str(error), name) from error
+    if schema is not None and own is not None:
         raise ApiError(400, f"Send only one of {name} and json_schema.", name)
-    schema = (form.json_schema or form).content
-    if schema is None and form.type == "json_schema":
-        raise ApiError(400, f"A {name} of the type json_schema needs a schema.", name)
-    return {"type": "object"} if schema is None else schema
+    return own if schema is None else schema

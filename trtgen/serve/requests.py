@@ -8,7 +8,7 @@ from msgspec import Raw
 from pydantic import Field, create_model, model_validator
 
 from trtgen.sampling_params import MAX_LOGPROBS, OPTIONS, GivenParams
-from trtgen.serve.chat_fields import Conversation, ResponseFormat, schema_of
+from trtgen.serve.chat_fields import Conversation, schema_of
 from trtgen.serve.errors import ApiError
 from trtgen.serve.fields import CheckedBody, Fields, Items, Json
 from trtgen.text.tokenizer import Prompt
@@ -112,7 +112,7 @@ class ChatRequest(RequestBody, Conversation):
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Logprobs | None = None
-    response_format: ResponseFormat | None = None
+    response_format: Json | None = None
 
     @cached_property
     def prompts(self) -> list[Prompt]:

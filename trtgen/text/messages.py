@@ -39,11 +39,12 @@ class Chat(NamedTuple):
         )
         if adds and continues:
             raise ArgumentError("Set only one of add_generation_prompt and continue_final_message.")
-        variables = given.get("chat_template_kwargs") or {}
+        if (variables := given.get("chat_template_kwargs")) is None:
+            variables = {}
         if not (isinstance(variables, Mapping) and all(isinstance(k, str) for k in variables)):
             raise ArgumentError(f"chat_template_kwargs must be a dict, not {variables!r:.80}.")
         if (effort := given.get("reasoning_effort")) is not None:
-            if effort not in EFFORTS:
+            if not isinstance(effort, str) or effort not in EFFORTS:
                 raise ArgumentError(
                     f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {effort!r:.80}."
                 )

@@ -31,8 +31,11 @@ class Tools(NamedTuple):
 
 def checked_tools(tools: Any, choice: Any, parallel: bool | None) -> Tools | None:
     """None if the model is to call none."""
-    if not isinstance(tools := tools or [], list | tuple) or len(tools) > MAX_TOOLS:
+    tools = [] if tools is None else tools
+    if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
         raise ArgumentError(f"tools must be a list of up to {MAX_TOOLS}, not {tools!r:.80}.")
+    if not isinstance(choice, str | Mapping | None):
+        raise ArgumentError(f"tool_choice must be a string or a dict, not {choice!r:.80}.")
     offered = list(map(_tool, tools))
     names = [tool.name for tool in offered]
     if twice := [name for name in names if names.count(name) > 1]:

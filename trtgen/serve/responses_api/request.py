@@ -11,7 +11,6 @@ from trtgen.serve.chat_fields import (
     MAX_MESSAGES,
     Content,
     Function,
-    ResponseFormat,
     Role,
     TemplateFields,
     joined,
@@ -67,7 +66,7 @@ class Reasoning(Fields):
 
 
 class Text(Fields):
-    format: ResponseFormat | None = None
+    format: Json | None = None
     verbosity: Literal["medium"] | None = None
 
 

@@ -49,6 +49,23 @@ DERIVED_CONFIGS = {
     "gptj": GPTJ,
     "codegen": GPTJ | {"n_head": 8, "rotary_dim": 6},  # two heads in each part of its matrix
 }
+# These have experts, recurrent layers or other maths of their own.
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
+HYBRID = LLAMA | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+HYBRID |= {"linear_num_key_heads": 2, "linear_key_head_dim": 16}
+HYBRID |= {"linear_num_value_heads": 4, "linear_value_head_dim": 32}
+OLMO3 = SLIDING | {"layer_types": GEMMA["layer_types"]}
+OLMO3["rope_scaling"] = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 75}
+SPECIAL_CONFIGS = {
+    "qwen3_moe": LLAMA | EXPERTS | {"head_dim": 24, "norm_topk_prob": True},
+    "mixtral": LLAMA | LOCAL_EXPERTS,
+    "gpt_oss": SLIDING | LOCAL_EXPERTS | {"head_dim": 24},
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 48},
+    "olmo2": LLAMA,
+    "olmo3": OLMO3,
+}
 
 DISTILGPT2 = "distilbert/distilgpt2"
 ABC, ABC_NEXT = "A B C D", " E F G H I J"
@@ -71,7 +88,7 @@ def tiny_model(family, seed=0, std=0.15, **overrides):
     """Every weight is random and large enough to matter, also the biases and norms."""
     torch.manual_seed(seed)
     fields = {"vocab_size": VOCABULARY, "bos_token_id": 1, "pad_token_id": 0, "eos_token_id": None}
-    fields |= (CONFIGS | DERIVED_CONFIGS)[family] | overrides
+    fields |= (CONFIGS | DERIVED_CONFIGS | SPECIAL_CONFIGS)[family] | overrides
     config = AutoConfig.for_model(family, **deepcopy(fields))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():

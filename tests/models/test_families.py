@@ -14,6 +14,7 @@ from tests.checkpoints import (
     CONFIGS,
     DERIVED_CONFIGS,
     MINISTRAL_ROPE,
+    SPECIAL_CONFIGS,
     logits_of,
     random_tokens,
     save,
@@ -180,6 +181,8 @@ def assert_matches(model, folder, loader, dtype, sizes=FEW_SIZES, max_context=CO
 
     with opened(loader, engine, sizes) as executor:
         for step, replayed in replay(executor, texts[0]):
+            if engine.spec.delta and step != "text":  # a state cannot go back to any position
+                break
             for position, logits in replayed:
                 check(step, 0, position, logits)
         for text, (position, logits) in side_by_side(executor, texts):
@@ -214,6 +217,11 @@ def test_every_derived_family(loader, family, dtype, tmp_path):
     assert_matches(tiny_model(family), tmp_path, loader, dtype)
 
 
+@pytest.mark.parametrize(("loader", "family"), each_way(SPECIAL_CONFIGS, on_gpu=[]))
+def test_every_special_family(loader, family, tmp_path):
+    assert_matches(tiny_model(family), tmp_path, loader, "float32")
+
+
 @pytest.mark.parametrize(("loader", "batch"), each_way([256]))
 def test_many_queries_for_one_key_in_a_large_batch(loader, batch, tmp_path):
     model = tiny_model("gpt_bigcode", n_head=16, n_embd=128)
@@ -229,7 +237,7 @@ def test_many_queries_for_one_key_in_a_large_batch(loader, batch, tmp_path):
     ),
 )
 def test_rows_that_are_long_enough_to_be_cut(loader, family, dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr("trtgen.graph.pieces.WIDE", 256)
+    monkeypatch.setattr("trtgen.graph.writer.WIDE", 256)
     wide = {"ffn_dim" if family == "opt" else "intermediate_size": 8192}
     model = tiny_model(family, std=0.04, hidden_size=256, **wide)
     assert_matches(model, tmp_path, loader, dtype, max_context=132)
@@ -347,7 +355,7 @@ def test_a_head_without_its_bias(bias, message, tmp_path):
         ("codegen", {"tie_word_embeddings": True}, "tie_word_embeddings"),
         ("gptj", {"rotary_dim": 258}, "rotary_dim"),
         ("gptj", {"architectures": ["GPTJModel"]}, "GPTJModel.*it runs GPTJForCausalLM"),
-        ("olmo2", {}, f"'olmo2'.*{', '.join(sorted(FAMILIES))}.*Adding a family.*docs/models.md"),
+        ("mamba", {}, f"'mamba'.*{', '.join(sorted(FAMILIES))}.*Adding a family.*docs/models.md"),
     ],
 )
 def test_what_a_spec_cannot_express_is_refused(family, fields, named):

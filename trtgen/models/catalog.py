@@ -9,14 +9,15 @@ from trtgen.models.family import Family, unsupported
 from trtgen.models.spec import Spec
 
 MODULES = (
-    *("codegen", "gemma2", "gemma3", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "granite"),
-    *("llama", "ministral3", "mistral", "mistral3", "opt", "phi", "phi3", "qwen2", "qwen3"),
-    *("smollm3", "starcoder2"),
+    *("codegen", "gemma2", "gemma3", "gpt2", "gpt_bigcode", "gpt_neox", "gpt_oss"),
+    *("gptj", "granite", "llama", "ministral3", "mistral", "mistral3", "mixtral", "olmo2", "olmo3"),
+    *("opt", "phi", "phi3", "qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "smollm3"),
+    "starcoder2",
 )
 FAMILIES: dict[str, Family] = {
     n: import_module(f"{__package__}.families.{n}").FAMILY for n in MODULES
 }
-FAMILIES["gemma3_text"] = FAMILIES["gemma3"]
+FAMILIES |= {f"{n}_text": FAMILIES[n] for n in ("gemma3", "qwen3_5", "qwen3_5_moe")}
 
 
 def describe(config: dict[str, Any]) -> tuple[Family, Spec]:

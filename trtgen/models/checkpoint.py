@@ -78,7 +78,7 @@ class Checkpoint:
 
     def _sources(self, name: str) -> list[str]:
         """The stored tensors that make up the weight that we call `name`."""
-        for stored in (sources := self.family.stored_names(name)):
+        for stored in (sources := self.family.stored_names(name, self.spec, self._stored)):
             if (codes := stored.removesuffix("weight") + "qweight") in self._stored:
                 raise refusal(f"{codes} and no quantization_config for it in {source.CONFIG}")
             if stored not in self._stored:

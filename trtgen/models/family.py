@@ -1,17 +1,20 @@
 """What a model family tells us about its checkpoints."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import NDArray
 
 from trtgen.errors import TrtgenError
-from trtgen.models.spec import Activation, Spec
+from trtgen.models.spec import Activation, Experts, Spec
 from trtgen.models.tensors import Readers
 
 Config = Any  # a transformers config, with the defaults of its class filled in
+# Our module -> theirs, with {} for the layer. Several of theirs are stacked by rows, and with a *
+# that is done for each expert in turn. A key that ends in .weight or .bias maps whole tensor names.
+Names = Mapping[str, list[str]]
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -30,9 +33,11 @@ class Family:
     describe: Callable[[Config], Spec]
     dtype: str = "float16"  # the default: the fastest that is safe for this family
     prefixes: tuple[str, ...]  # one of them, or none, stands before the tensor names
-    # Our module -> theirs, with {} for the layer. Several of theirs are stacked by rows.
-    modules: Mapping[str, list[str]]
-    # Brings a tensor, given with our name for it, into our layout.
+    modules: Names
+    of_layer: Callable[[Spec], Names] = lambda layer: {}  # what differs in a layer with this spec
+    other_layouts: tuple[Names, ...] = ()  # what some checkpoints have instead
+    # Brings a tensor, given with our name for it, into our layout. A matrix that arrives as
+    # [out, in] may be quantized, so only whole rows of it may move.
     arrange: Callable[[str, NDArray[Any], Spec], NDArray[Any]] = lambda name, tensor, spec: tensor
     # Moves maths that a spec lacks into their tensors, given config.json and after any adapter.
     fold: Callable[[Readers, dict[str, Any]], Readers] = lambda stored, config: stored
@@ -43,11 +48,35 @@ class Family:
         """One of their names, without its prefix."""
         return min((name.removeprefix(prefix) for prefix in self.prefixes), key=len)
 
-    def stored_names(self, name: str) -> list[str]:
-        """Their names, without the prefix, for the weight that we call `name`."""
-        module, kind = name.rsplit(".", 1)
-        layer, template = re.findall(r"\d+", module), re.sub(r"\d+", "{}", module)
-        return [f"{theirs.format(*layer)}.{kind}" for theirs in self.modules[template]]
+    def stored_names(
+        self, name: str, spec: Spec | None = None, stored: Container[str] = ()
+    ) -> list[str]:
+        """Their names, without the prefix, for the weight that we call `name`.
+
+        A layer's weights need the `spec`. The layout is the first with the most names in `stored`.
+        """
+        layer, weight = re.findall(r"\d+", name), re.sub(r"\d+", "{}", name)
+        own = self.of_layer(spec.layer(int(layer[0]))) if spec and layer else {}
+        experts = spec.experts.count if spec and spec.experts else 0
+        module, kind = weight.rsplit(".", 1)
+
+        def names(layout: Names) -> list[str]:
+            theirs = layout.get(weight) or [f"{each}.{kind}" for each in layout.get(module, ())]
+            copies = range(experts if any("*" in each for each in theirs) else 1)
+            return [each.format(*layer).replace("*", str(n)) for n in copies for each in theirs]
+
+        layouts = filter(None, map(names, ({**self.modules, **own}, *self.other_layouts)))
+        return max(layouts, key=lambda layout: sum(each in stored for each in layout))
+
+
+def in_layer(names: Names) -> Names:
+    """The same names, for what lies in `layers.{}` on both sides."""
+    return {f"layers.{{}}.{ours}": [f"layers.{{}}.{n}" for n in names[ours]] for ours in names}
+
+
+def stack_experts(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+    """An `arrange` for checkpoints that may hold all experts as [experts, out, in]."""
+    return tensor.reshape(-1, tensor.shape[-1]) if tensor.ndim == 3 else tensor
 
 
 def split_heads(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
@@ -95,6 +124,19 @@ def sliding_fields(config: Config) -> dict[str, Any]:
     return {"sliding_window": config.sliding_window, "sliding_layers": layers}
 
 
+def with_layers(spec: Spec, **fields: list[Any]) -> Spec:
+    """The spec with a value of these fields for each layer."""
+    differing = {name: values for name, values in fields.items() if len(set(values)) > 1}
+    first = {name: values[0] for name, values in fields.items()}
+    return replace(spec, by_layer=spec.by_layer | differing, **first)
+
+
+def experts_of(config: Config, chosen: str = "num_experts_per_tok", **fields: Any) -> Experts:
+    if getattr(config, chosen) not in range(1, (config.num_experts or 0) + 1):
+        raise unsupported(chosen, getattr(config, chosen))
+    return Experts(count=config.num_experts, chosen=getattr(config, chosen), **fields)
+
+
 def unsupported(field: str, value: object) -> TrtgenError:
     return TrtgenError(
         f"The checkpoint's config.json sets {field} to {value!r}. "
@@ -107,6 +149,12 @@ def refuse(config: Config, *fields: str) -> None:
     for field in fields:
         if value := getattr(config, field, None):
             raise unsupported(field, value)
+
+
+def require(config: Config, field: str, *values: object) -> None:
+    """Refuse a config that gives `field` any other value."""
+    if (value := getattr(config, field, values[0])) not in values:
+        raise unsupported(field, value)
 
 
 def activation(config: Config, field: str) -> Activation:

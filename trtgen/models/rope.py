@@ -49,6 +49,12 @@ def read_rope(config: Config, *, partial: bool = False, layer_type: str | None =
     return Rope(frequencies.tolist(), amplitude)
 
 
+def read_ropes(config: Config) -> tuple[Rope, Rope]:
+    """Those of the full layers and of the sliding ones."""
+    full, sliding = (read_rope(config, layer_type=f"{k}_attention") for k in ("full", "sliding"))
+    return full, sliding
+
+
 def _yarn_shares(rope: dict[str, Any], head_dim: int, trained: int) -> NDArray[np.float64]:
     """A ramp between the pairs that make `beta_fast` and `beta_slow` turns in a trained context."""
     first, last = (

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from trtgen.models.families import gemma2, qwen3
 from trtgen.models.family import Config, refuse
-from trtgen.models.rope import read_rope
+from trtgen.models.rope import read_ropes
 from trtgen.models.spec import Spec
 
 
@@ -16,9 +16,7 @@ def describe(config: Config) -> Spec:
     refuse(text, "attn_logit_softcapping")
     if text is not config:
         refuse(text, "final_logit_softcapping")
-    full, sliding = (
-        read_rope(text, layer_type=f"{kind}_attention") for kind in ("full", "sliding")
-    )
+    full, sliding = read_ropes(text)
     spec = gemma2.like_gemma(text, full, sliding_rope=sliding, qk_norm=True)
     return replace(spec, tied=config.tie_word_embeddings)
 

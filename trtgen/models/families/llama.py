@@ -9,14 +9,13 @@ from trtgen.models.spec import Rope, Spec
 
 def like_llama(config: Config, rope: Rope, act: str = "hidden_act", **differences: Any) -> Spec:
     bias = getattr(config, "attention_bias", False)
-    fields: dict[str, Any] = (
-        usual_fields(config) | {"qkv_bias": bias, "out_bias": bias} | differences
-    )
+    fields = usual_fields(config) | {"qkv_bias": bias, "out_bias": bias} | differences
+    if "intermediate" not in fields:
+        fields["intermediate"] = config.intermediate_size
     return Spec(
         norm="rms",
         norm_epsilon=config.rms_norm_eps,
         rope=rope,
-        intermediate=config.intermediate_size,
         activation=activation(config, act),
         gated=True,
         **fields,

@@ -1,0 +1,54 @@
+"""gpt-oss: experts with biases and a clamped gate, attention with sinks, some sliding layers."""
+
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from trtgen.models.families import llama, qwen3_moe
+from trtgen.models.family import Config, experts_of, in_layer, require, sliding_fields, unsupported
+from trtgen.models.rope import read_rope
+from trtgen.models.spec import Spec
+
+OWN = in_layer(
+    {
+        "sinks.weight": ["self_attn.sinks"],
+        "router": ["mlp.router"],
+        "experts_gate_up.bias": ["mlp.experts.gate_up_proj_bias"],
+        "experts_down.bias": ["mlp.experts.down_proj_bias"],
+    }
+)
+PER_EXPERT = in_layer(
+    {"experts_gate_up": ["mlp.experts.*.gate_up_proj"], "experts_down": ["mlp.experts.*.down_proj"]}
+)
+
+
+def describe(config: Config) -> Spec:
+    require(config, "swiglu_alpha", 1.702)
+    if not (limit := getattr(config, "swiglu_limit", 7.0)):
+        raise unsupported("swiglu_limit", limit)
+    experts = experts_of(config, intermediate=config.intermediate_size, bias=True, limit=limit)
+    spec = llama.like_llama(config, read_rope(config), sinks=True, **sliding_fields(config))
+    return replace(spec, activation="quick_gelu", intermediate=0, sparse=True, experts=experts)
+
+
+def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+    """Together, experts are [experts, in, out]. The outputs of a gate and its `up` take turns."""
+    if ".experts_" not in name or not spec.experts:
+        return tensor
+    tensor = tensor.swapaxes(1, 2) if tensor.ndim == 3 else tensor
+    row = tensor.shape[-1:] if name.endswith(".weight") else ()
+    if "gate_up" in name:
+        tensor = tensor.reshape(spec.experts.count, -1, 2, *row).swapaxes(1, 2)
+    return tensor.reshape(-1, *row)
+
+
+FAMILY = replace(
+    llama.FAMILY,
+    architectures=("GptOssForCausalLM", "GptOssModel"),
+    describe=describe,
+    arrange=arrange,
+    dtype="bfloat16",  # as it was trained: its branches give values near the end of FP16's range
+    modules={**llama.FAMILY.modules, **qwen3_moe.FUSED, **OWN},
+    other_layouts=(PER_EXPERT,),
+)

@@ -1,0 +1,84 @@
+"""Qwen3.5: most layers have the gated delta rule, and the others have attention with a gate.
+
+Of a checkpoint that also takes images, this is the text model. A token of text has the same
+position on all three axes of their rotation, which is then the usual one.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.models.families import gemma3, llama, qwen3
+from trtgen.models.family import Config, in_layer, require, unsupported, with_layers
+from trtgen.models.rope import read_rope
+from trtgen.models.spec import Delta, Spec
+
+DELTA = in_layer(
+    {
+        "qkv": ["linear_attn.in_proj_qkv", "linear_attn.in_proj_z"],
+        "convolution": ["linear_attn.conv1d"],
+        "delta_gates": ["linear_attn.in_proj_b", "linear_attn.in_proj_a"],
+        "decay.weight": ["linear_attn.A_log"],
+        "decay.bias": ["linear_attn.dt_bias"],
+        "delta_norm": ["linear_attn.norm"],
+        "out": ["linear_attn.out_proj"],
+    }
+)
+
+
+def describe(config: Config, **differences: Any) -> Spec:
+    text = config.get_text_config()
+    require(text, "attn_output_gate", True)
+    for field in "hidden_act", "output_gate_type":  # the convolution's, and the delta rule's gate
+        require(text, field, "silu", "swish")
+    if not set(text.layer_types) <= {"linear_attention", "full_attention"}:
+        raise unsupported("layer_types", text.layer_types)
+    if text.linear_num_value_heads % text.linear_num_key_heads:
+        raise unsupported("linear_num_value_heads", text.linear_num_value_heads)
+    delta = Delta(
+        key_heads=text.linear_num_key_heads,
+        value_heads=text.linear_num_value_heads,
+        key_dim=text.linear_key_head_dim,
+        value_dim=text.linear_value_head_dim,
+        taps=text.linear_conv_kernel_dim,
+    )
+    recurrent = [kind == "linear_attention" for kind in text.layer_types]
+    spec = llama.like_llama(
+        text,
+        read_rope(text, partial=True),
+        tied=config.tie_word_embeddings or text.tie_word_embeddings,
+        norm_gain="one_plus_weight",
+        qk_norm=True,
+        output_gate=True,
+        delta=delta if any(recurrent) else None,
+        **differences,
+    )
+    bias = [text.attention_bias and not is_recurrent for is_recurrent in recurrent]
+    return with_layers(spec, recurrent=recurrent, qkv_bias=bias, out_bias=bias)
+
+
+def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+    """Each head's gate follows its query. Ours all follow the values."""
+    if ".convolution." in name:
+        return tensor.squeeze(1).T
+    if ".qkv." not in name or spec.layer(int(name.split(".")[1])).recurrent:
+        return tensor
+    both, rest = np.split(tensor, [2 * spec.heads * spec.head_dim])
+    queries, gates = both.reshape(spec.heads, 2, spec.head_dim, *rest.shape[1:]).swapaxes(0, 1)
+    return np.concatenate([*queries, rest, *gates])
+
+
+FAMILY = replace(
+    qwen3.FAMILY,
+    architectures=(
+        *("Qwen3_5ForCausalLM", "Qwen3_5TextModel"),
+        *("Qwen3_5ForConditionalGeneration", "Qwen3_5Model"),
+    ),
+    describe=describe,
+    arrange=arrange,
+    prefixes=gemma3.FAMILY.prefixes,
+    of_layer=lambda layer: DELTA if layer.recurrent else {},
+    other_modules=("visual", "mtp"),
+)

@@ -9,7 +9,8 @@ from trtgen.models.spec import Rope, Spec
 
 def like_llama(config: Config, rope: Rope, act: str = "hidden_act", **differences: Any) -> Spec:
     bias = getattr(config, "attention_bias", False)
-    fields = usual_fields(config) | {"qkv_bias": bias, "out_bias": bias} | differences
+    fields = usual_fields(config)
+    fields.update({"qkv_bias": bias, "out_bias": bias}, **differences)
     if "intermediate" not in fields:
         fields["intermediate"] = config.intermediate_size
     return Spec(

@@ -68,7 +68,7 @@ def test_the_command_builds_it_and_a_rebuild_keeps_it(tmp_path):
 
 
 def test_what_cannot_be_quantized_is_refused(checkpoint, tmp_path):
-    with pytest.raises(ValueError, match='must be "int8"'):
-        build(checkpoint, quantize="fp8")
+    with pytest.raises(ValueError, match="must be one of int4, int8, fp8"):
+        build(checkpoint, quantize="int3")
     with pytest.raises(TrtgenError, match=r"down\.weight needs a width that 4 divides"):
         build(save(tiny_model("llama", intermediate_size=97), tmp_path), quantize="int8")

@@ -13,7 +13,7 @@ from trtgen import Generator, TrtgenError, build
 from trtgen.backends import tensorrt
 from trtgen.engine import compiler
 from trtgen.engine.compiler import PlanRecipe
-from trtgen.engine.convert import int8_packings
+from trtgen.engine.packings import rounded_packings
 from trtgen.engine.plans import PlanCache
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.calls import Call
@@ -30,7 +30,8 @@ build_plan = cache(tensorrt.build_plan)  # many families have pieces in common
 
 def described(family, dtype=None, quantized=False):
     kind, spec = describe(tiny_model(family).config.to_dict())
-    return spec, Precision(DTYPES[dtype or kind.dtype], int8_packings(spec) if quantized else {})
+    dtype, quantize = dtype or kind.dtype, "int8" if quantized else None
+    return spec, Precision(DTYPES[dtype], rounded_packings(spec, dtype, quantize))
 
 
 def graph_of(family, piece, dtype=None):

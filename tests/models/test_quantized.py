@@ -1,7 +1,6 @@
 """Quantized checkpoints give the weights that their makers' libraries give."""
 
 import json
-import logging
 import shutil
 import subprocess
 import sys
@@ -16,11 +15,9 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoints import edit_json, save, tiny_model
 from tests.models.test_adapter import SMALL, adapt, assert_runs_as
 from trtgen import Generator, TrtgenError, build
-from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
-from trtgen.loading import Loader
 from trtgen.models.checkpoint import Checkpoint
-from trtgen.models.quantized import packed
+from trtgen.models.quantized import arrays
 
 FIXTURES = Path(__file__).with_name("quantized")
 NAMES = sorted(path.stem for path in FIXTURES.glob("*.safetensors"))
@@ -64,7 +61,7 @@ def folder(plain, tmp_path):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_values_are_exactly_the_makers(name, folder, plain, monkeypatch):
-    monkeypatch.setattr(packed, "BLOCK", 5 * 64)
+    monkeypatch.setattr(arrays, "BLOCK", 5 * 64)
     parts, settings, expected = fixture(name)
     checkpoint = Checkpoint(str(quantize(folder, parts, settings)))
     np.testing.assert_array_equal(checkpoint.read("layers.0.down.weight"), expected)
@@ -107,13 +104,15 @@ def test_bin_files(name, folder):
     np.testing.assert_array_equal(down_of(folder), expected)
 
 
-def test_an_engine_is_built_with_one_notice_and_verified(folder, caplog):
-    parts, settings, _ = fixture("compressed-w4a16-zeros")
-    with caplog.at_level(logging.WARNING, "trtgen"):
-        engine = Engine(build(quantize(folder, parts, settings), max_context=16, max_batch=1))
-        assert verify(engine, Loader(), 16).passed
-    (notice,) = [message for message in caplog.messages if "widened" in message]
-    assert "compressed-tensors" in notice and "GiB" in notice
+@pytest.mark.parametrize("name", NAMES)
+def test_an_engine_keeps_them_packed_and_exact(name, folder, caplog, monkeypatch):
+    monkeypatch.setattr(arrays, "BLOCK", 64)
+    parts, settings, expected = fixture(name)
+    engine = Engine(build(quantize(folder, parts, settings), max_context=16, max_batch=1))
+    ((module, packing),) = engine.precision.packings.items()
+    stored = {part: engine.weights[f"{module}.{part}"] for part in packing.tensors(32, 64)}
+    np.testing.assert_array_equal(packing.widen(stored, 64), expected)
+    assert "widened" not in caplog.text
 
 
 def test_layers_that_store_their_matrices_transposed(tmp_path):
@@ -202,6 +201,7 @@ def test_variants_are_refused_by_name_from_the_config_alone(name, changes, named
         ("gptq-4-order", "qweight", lambda x: x[:6], "3 bits"),
         ("gptq-4-order", "qzeros", lambda x: x[:, :2], "differ in size"),
         ("gptq-4-order", "scales", lambda x: x * torch.nan, "NaN"),
+        ("fp8-block", "weight", lambda x: (x.view(torch.uint8) | 127).view(x.dtype), "NaN"),
         ("fp8-block", "weight_scale_inv", None, "float8_e4m3fn in .*down_proj.weight"),
         ("fp8-block", "weight", lambda x: x.to(torch.float8_e5m2), "F8_E5M2"),
         ("compressed-w8a8", "weight", lambda x: x.half(), "float16, though it has a scale"),

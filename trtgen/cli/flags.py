@@ -41,7 +41,7 @@ class EngineSettings(TypedDict, total=False):
         Option(help="For a checkpoint: float16, bfloat16 or float32. Default: one that is safe."),
     ]
     quantize: Annotated[
-        str, Option(help="For a checkpoint: int8 halves the weights. It is slower in batches.")
+        str, Option(help="For a checkpoint: int4, int8 or fp8, for smaller and faster weights.")
     ]
 
 

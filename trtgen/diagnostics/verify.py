@@ -28,6 +28,8 @@ Floats = NDArray[np.float32]
 # The most that passes: a relative error, and a mean KL divergence in nats.
 TOLERANCES = {"float32": (0.01, 5e-5), "float16": (0.03, 1e-3), "bfloat16": (0.2, 0.03)}
 TOLERANCES["int8"] = (0.2, 0.02)  # such a divergence adds about 2% to the perplexity
+COARSE = "int4", "fp8"  # these would hide a fault, so transformers gets its layers rounded alike
+TOLERANCES |= dict.fromkeys(COARSE, TOLERANCES["int8"])  # for their head and embedding
 TRACED = BLOCK_SIZE  # the tokens whose hidden states are compared
 TEXT = "persuasion.txt"  # chapter 2 of Jane Austen's Persuasion (1817), in the public domain
 
@@ -88,6 +90,9 @@ def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None =
     limits = loader.limits(engine)
     tokens = _tokens(engine, min(length, limits.max_context, engine.spec.stable_length))
     logits, hidden = _run_transformers(engine, tokens, checkpoint)
+    theirs = _perplexity(logits, tokens)
+    if engine.manifest.quantize in COARSE:
+        logits, hidden = _run_transformers(engine, tokens, checkpoint, rounded=True)
     (executor,) = replace(loader, gpu_forms=True).executors([engine], limits, check=False)
     with closing(executor):
         steps = list(replay(executor, tokens))
@@ -102,7 +107,7 @@ def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None =
     if divergence is None and not comparisons[0].passed:
         divergence = "the final norm or the head, or only at later positions"
     title = f"{engine.folder} in {' and '.join(formats)} on {executor.device}, {len(tokens)} tokens"
-    perplexities = _perplexity([row for _, row in scored], tokens), _perplexity(logits, tokens)
+    perplexities = _perplexity([row for _, row in scored], tokens), theirs
     return Report(title, comparisons, divergence, perplexities)
 
 
@@ -124,7 +129,7 @@ def _perplexity(logits: Iterable[Floats], tokens: list[int]) -> float:
 
 
 def _run_transformers(
-    engine: Engine, tokens: list[int], source: str | None
+    engine: Engine, tokens: list[int], source: str | None, rounded: bool = False
 ) -> tuple[Floats, Floats]:
     """The logits, and for the first tokens the input of the first layer and each layer's output."""
     try:
@@ -132,9 +137,10 @@ def _run_transformers(
     except TrtgenError as error:
         raise TrtgenError(f"{error}\nName the engine's checkpoint with --checkpoint.") from error
     # Format 1 recorded sizes and times, and not the content.
-    if source is None and engine.checksummed and fingerprint(folder) != engine.manifest.fingerprint:
+    checked = source is None and engine.checksummed and not rounded
+    if checked and fingerprint(folder) != engine.manifest.fingerprint:
         log.warning(f"The files in {folder} are not the ones that the engine was built from.")
-    model = load_original(folder)
+    model = load_original(folder, engine.manifest if rounded else None)
     import torch
 
     config = model.config.get_text_config()

@@ -1,21 +1,19 @@
 """Turning a checkpoint into an engine folder."""
 
-import math
 from pathlib import Path
 
 import numpy as np
 
 from trtgen.child import with_transformers
 from trtgen.engine.checksums import checksums_of
-from trtgen.engine.convert import int8_packings, write_weights
+from trtgen.engine.convert import write_weights
 from trtgen.engine.folder import REFERENCE, TOKENIZER, WEIGHTS
 from trtgen.engine.locations import Location, canonical, default_folder
 from trtgen.engine.manifest import MANIFEST, Manifest, Settings
+from trtgen.engine.packings import choose, recorded
 from trtgen.engine.publish import check_destination, publish
 from trtgen.engine.reference import Reference
 from trtgen.engine.weights import Weights
-from trtgen.graph.builder import DTYPES
-from trtgen.graph.inputs import Precision
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.conventions import read_conventions
 from trtgen.reporting import log
@@ -33,9 +31,9 @@ def build(
     """Write an engine folder for `model`, a hub id or a checkpoint folder, and return its path.
 
     `dtype` is "float16", "bfloat16" or "float32", and defaults to one that is safe for the model's
-    family. `quantize="int8"` stores the matrices in 8 bits. `max_context` and `max_batch`
-    become the engine's defaults for those settings of a load. An earlier engine in `folder` stays
-    until the new one is whole.
+    family. `quantize` is "int4", "int8" or "fp8", and rounds the matrices that the checkpoint does
+    not have packed. `max_context` and `max_batch` become the engine's defaults for those settings
+    of a load. An earlier engine in `folder` stays until the new one is whole.
     """
     settings, source = Settings(dtype, quantize, max_context, max_batch), canonical(model)
     destination = default_folder(source) if folder is None else Path(folder).expanduser()
@@ -48,18 +46,13 @@ def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Se
     spec, dtype = checkpoint.spec, settings.dtype or checkpoint.family.dtype
     settings.check_context(spec)
     context, batch = (n and int(n) for n in (settings.max_context, settings.max_batch))
-    precision = Precision(DTYPES[dtype], int8_packings(spec) if settings.quantize else {})
-    if checkpoint.quantization:
-        count = sum(map(math.prod, spec.weight_shapes().values()))
-        size = count * (1 if settings.quantize else DTYPES[dtype].itemsize) / 2**30
-        log.warning(
-            f"The checkpoint's {checkpoint.quantization.method} weights are widened. As "
-            f"{settings.quantize or dtype} they take {size:.3g} GiB, as unquantized ones do."
-        )
+    precision, _, notice = choice = choose(checkpoint, dtype, settings.quantize)
+    if notice:
+        log.warning(notice)
     conventions = with_transformers(read_conventions, source, checkpoint.folder)
 
     def write(data: Path) -> Manifest:
-        offsets = write_weights(data / WEIGHTS, checkpoint.read, spec, precision)
+        offsets = write_weights(data / WEIGHTS, checkpoint, choice)
         mapped = np.memmap(data / WEIGHTS, np.uint8, "r")  # so a model need not fit in memory
         weights = Weights(data / WEIGHTS, spec, precision, checksums=None).arrays_in(mapped)
         reference = Reference.compute(spec, precision, weights, context or spec.max_positions)
@@ -73,6 +66,7 @@ def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Se
             dtype=dtype,
             dtype_chosen=settings.dtype is not None,
             quantize=settings.quantize,
+            packings=recorded(precision.packings, spec),
             max_context=context,
             max_batch=batch,
             spec=spec,

@@ -1,87 +1,137 @@
 """Converting a checkpoint's tensors into the weights file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen import host
+from trtgen.engine.packings import Choice
+from trtgen.engine.rounding import rounded
 from trtgen.engine.weights import layout
 from trtgen.errors import TrtgenError
-from trtgen.graph import int8
-from trtgen.graph.inputs import Precision, matrix_sizes, stored_tensors
-from trtgen.graph.packing import INT8, Packing
-from trtgen.models.spec import Spec
+from trtgen.graph.packing import Parts
+from trtgen.models.checkpoint import Checkpoint
+from trtgen.models.quantized.arrays import Floats, blocks, cast
+from trtgen.models.quantized.packed import Packed
 from trtgen.reporting import in_parallel
 
-WRITERS = 8
-NEVER_PACKED = "position_embedding", "router", "delta_gates", "convolution"
-BLOCK = 2**18  # weights that are converted at a time
+TENSORS = 8  # in memory at a time
+STRIPE = 8  # blocks that a thread converts and then writes
 
 
-def int8_packings(spec: Spec) -> dict[str, Packing]:
-    sizes = matrix_sizes(spec)
-    modules = [name for name in sizes if not name.endswith(NEVER_PACKED)]
-    for name in modules:
-        if sizes[name][1] % int8.PER_WORD:
-            raise TrtgenError(f"For 8 bits, {name}.weight needs a width that 4 divides.")
-    return dict.fromkeys([*modules, "head"], INT8)
-
-
-def write_weights(
-    path: Path, read: Callable[[str], NDArray[Any]], spec: Spec, precision: Precision
-) -> dict[str, int]:
-    """Write the weights, with a few in memory at a time, and return their offsets."""
-    tensors, (offsets, end) = stored_tensors(spec, precision), layout(spec, precision)
+def write_weights(path: Path, checkpoint: Checkpoint, choice: Choice) -> dict[str, int]:
+    """Write the weights, and return their offsets."""
+    offsets, end = layout(checkpoint.spec, choice.precision)
     with path.open("wb") as file:
         file.truncate(end)
-
-    def store(name: str, values: NDArray[Any], first_row: int = 0) -> None:
-        with path.open("r+b") as file:
-            file.seek(offsets[name] + first_row * values[:1].nbytes)
-            file.write(values.view(np.uint8).data)
-
-    def rounded(name: str, values: NDArray[Any]) -> NDArray[Any]:
-        converted = np.ascontiguousarray(values, precision.dtype)
-        if _is_finite(converted):
-            return converted
-        if np.isfinite(values).all():
-            raise TrtgenError(f"{name} overflows {precision.dtype}. Build with dtype bfloat16.")
-        raise TrtgenError(f"The checkpoint is damaged: {name} holds NaN or infinity.")
-
-    @np.errstate(all="ignore")
-    def write(name: str) -> None:
-        tensor, mean, columns = read(name), None, np.ones(1, np.float32)
-        if name == ("embedding.weight" if spec.tied else "head.weight"):
-            store("head.mean", mean := rounded(name, tensor.mean(axis=0, dtype=np.float32)))
-            if "head" in precision.packings:
-                store("head.column_scales", columns := _column_scales(tensor, mean))
-        for row, block in _blocks(tensor, mean):
-            block = rounded(name, block)
-            if tensors[name].dtype == np.int32:
-                block, scales = int8.pack(np.divide(block, columns, dtype=np.float32))
-                store(name.removesuffix("weight") + "scales", scales, row)
-            store(name, block, row)
-
-    in_parallel(write, list(spec.weight_shapes()), "Writing weights", WRITERS)
+    with ThreadPoolExecutor(host.threads()) as pool:
+        writer = _Writer(path, offsets, checkpoint, choice, pool)
+        in_parallel(writer.write, list(checkpoint.spec.weight_shapes()), "Writing weights", TENSORS)
     return offsets
+
+
+class _Writer:
+    def __init__(
+        self,
+        path: Path,
+        offsets: dict[str, int],
+        checkpoint: Checkpoint,
+        choice: Choice,
+        pool: Executor,
+    ) -> None:
+        self._path, self._offsets, self._checkpoint, self._pool = path, offsets, checkpoint, pool
+        (self._dtype, self._packings), self._kept = choice.precision, choice.kept
+
+    def write(self, name: str) -> None:
+        module, _, kind = name.rpartition(".")
+        packing = self._packings.get(module) if kind == "weight" else None
+        if packing and module in self._kept and (matrix := self._checkpoint.packed(name)):
+            size = len(matrix.codes), len(matrix.groups)
+            self._stream(module, size, lambda rows: packing.pack(_checked(name, matrix[rows])))
+            return
+        tensor, mean, columns = self._checkpoint.read(name), None, None
+        if name == ("embedding.weight" if self._checkpoint.spec.tied else "head.weight"):
+            mean, columns = self._centre(name, tensor)
+
+        @np.errstate(all="ignore")
+        def convert(rows: slice) -> Parts:
+            block = tensor[rows] if mean is None else cast(tensor[rows]) - mean
+            if not packing:
+                return {kind: self._in_dtype(name, block)}
+            block = cast(block) if columns is None else block / columns
+            parts = rounded(_finite(name, block), packing)
+            self._refuse_overflow(name, block, parts["scales"])
+            return parts
+
+        def stripe(rows: slice) -> Parts:
+            own = blocks(rows.stop - rows.start, tensor[:1].size)
+            done = [convert(slice(rows.start + b.start, rows.start + b.stop)) for b in own]
+            return {part: np.concatenate([parts[part] for parts in done]) for part in done[0]}
+
+        self._stream(module, (len(tensor), tensor[:1].size), stripe)
+
+    def _stream(self, module: str, size: tuple[int, int], make: Callable[[slice], Parts]) -> None:
+        def write(rows: slice) -> None:
+            self._store(module, make(rows), rows.start)
+
+        list(self._pool.map(write, blocks(*size, times=STRIPE)))
+
+    def _store(self, module: str, parts: Parts, first_row: int = 0) -> None:
+        with self._path.open("r+b") as file:
+            for part, values in parts.items():
+                before = 0 if part == "order" else first_row * values[:1].nbytes
+                file.seek(self._offsets[f"{module}.{part}"] + before)
+                file.write(values.view(np.uint8).data)
+
+    def _centre(self, name: str, head: NDArray[Any]) -> tuple[Floats, Floats | None]:
+        """Store the head's mean row, and the scales of its columns if it is packed."""
+
+        def average(term: Callable[[Floats], Floats]) -> Floats:
+            total = np.errstate(all="ignore")(lambda rows: term(cast(head[rows])).sum(axis=0))
+            with np.errstate(all="ignore"):
+                return np.asarray(sum(self._pool.map(total, blocks(*head.shape))) / len(head))
+
+        self._store("head", {"mean": (stored := self._in_dtype(name, average(lambda x: x)))})
+        mean = cast(stored)
+        if "head" not in self._packings:
+            return mean, None
+        squares = average(lambda x: np.square(x - mean))
+        columns = np.where(squares, np.sqrt(squares), np.float32(1))
+        self._store("head", {"column_scales": columns})
+        return mean, columns
+
+    def _in_dtype(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
+        self._refuse_overflow(name, values, converted := cast(values, self._dtype))
+        return converted
+
+    def _refuse_overflow(self, name: str, values: NDArray[Any], result: NDArray[Any]) -> None:
+        if not _is_finite(result):
+            _finite(name, values)
+            raise TrtgenError(f"{name} overflows {self._dtype}. Build with dtype bfloat16.")
+
+
+def _checked(name: str, matrix: Packed) -> Packed:
+    _finite(name, matrix.scales)
+    if matrix.kind == "e4m3" and (matrix.codes | 128).max() == 255:
+        raise _damaged(name)
+    return matrix
+
+
+def _finite(name: str, values: NDArray[Any]) -> NDArray[Any]:
+    if not _is_finite(values):
+        raise _damaged(name)
+    return values
+
+
+def _damaged(name: str) -> TrtgenError:
+    return TrtgenError(f"The checkpoint is damaged: {name} holds NaN or infinity.")
 
 
 def _is_finite(values: NDArray[Any]) -> bool:
     """By their bits, as NumPy is ten times slower with floats of 16 bits."""
     bits, infinity = (x.view(f"u{x.itemsize}") for x in (values, np.array(np.inf, values.dtype)))
     return bool((bits << 1).max() < infinity << 1)
-
-
-def _blocks(tensor: NDArray[Any], mean: NDArray[Any] | None) -> Iterator[tuple[int, NDArray[Any]]]:
-    """A few rows at a time, less `mean`, each with the number of its first."""
-    rows = max(1, BLOCK // tensor[:1].size)
-    for row in range(0, len(tensor), rows):
-        block = tensor[row : row + rows]
-        yield row, block if mean is None else np.subtract(block, mean, dtype=np.float32)
-
-
-def _column_scales(head: NDArray[Any], mean: NDArray[Any]) -> NDArray[Any]:
-    squares = sum(np.square(block).sum(axis=0) for _, block in _blocks(head, mean))
-    return np.where(squares, np.sqrt(squares / len(head)), np.float32(1))

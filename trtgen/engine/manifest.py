@@ -9,11 +9,13 @@ from typing import Any, Self
 import msgspec
 
 from trtgen.engine.checksums import checksum, reading
-from trtgen.engine.convert import int8_packings
+from trtgen.engine.packings import check_record, from_record, rounded_packings
+from trtgen.engine.rounding import FORMATS
 from trtgen.engine.weights import layout
 from trtgen.errors import ArgumentError, DamagedEngine, TrtgenError, whole_number
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.inputs import Precision
+from trtgen.graph.packing import Packing
 from trtgen.models.spec import Spec
 
 MANIFEST = "trtgen.json"
@@ -37,9 +39,9 @@ class Settings:
             raise ArgumentError(
                 f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r:.80}."
             )
-        if self.quantize not in (None, "int8"):
+        if self.quantize not in (None, *FORMATS):
             raise ArgumentError(
-                f'quantize must be "int8", the only format, not {self.quantize!r:.80}.'
+                f"quantize must be one of {', '.join(FORMATS)}, not {self.quantize!r:.80}."
             )
         if self.max_batch is not None:
             whole_number("max_batch", self.max_batch, 1, MAX_BATCH)
@@ -56,6 +58,7 @@ class Manifest:
     dtype: str
     dtype_chosen: bool = False  # by the user
     quantize: str | None = None
+    packings: dict[str, Packing] | None = None  # format 1 has those that `quantize` gives
     max_context: int | None  # None unless the user set it, though format 1 always has both
     max_batch: int | None
     spec: Spec
@@ -96,6 +99,8 @@ class Manifest:
         if version == 1:  # it says whether scores need FP32, which they now always have
             fields["spec"].pop("large_scores", None)
         try:
+            if record := fields.get("packings"):
+                fields["packings"] = {module: Packing(**own) for module, own in record.items()}
             return cls(spec=Spec.from_json(fields.pop("spec")), **fields)
         except TypeError:
             return None
@@ -107,7 +112,10 @@ class Manifest:
 
     @property
     def precision(self) -> Precision:
-        return Precision(DTYPES[self.dtype], int8_packings(self.spec) if self.quantize else {})
+        spec, dtype = self.spec, DTYPES[self.dtype]
+        if self.packings is None:
+            return Precision(dtype, rounded_packings(spec, self.dtype, self.quantize))
+        return Precision(dtype, from_record(self.packings, spec))
 
     def _validate(self) -> None:
         spec = self.spec
@@ -128,6 +136,7 @@ class Manifest:
             long_pairs = pairs if rope.threshold is None else len(rope.long_frequencies or ())
             if not 0 < pairs == long_pairs <= max(s.head_dim for s in spec.each_layer) // 2:
                 raise ValueError("the rope's frequencies do not fit head_dim")
+        check_record(self.packings or {}, spec)
         if self.offsets != layout(spec, self.precision)[0]:
             raise ValueError("the offsets do not fit the spec and the precision")
 

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from trtgen.graph import int8
 from trtgen.graph.builder import DTYPES, DType
-from trtgen.models.quantized.packed import VALUES, Kind, Packed, unpack
+from trtgen.models.quantized.arrays import Bytes, blocks, cast, unpack
+from trtgen.models.quantized.packed import VALUES, Kind, Packed
 
 GRAIN = 32  # columns. Groups and slices are multiples of this.
 PER_WORD = {"int8": int8.PER_WORD, "uint4": 4, "e2m1": 4, "uint8": 2, "e4m3": 2}
@@ -52,11 +53,22 @@ class Packing:
         if len(sizes) == 1:
             return cls(matrix.kind, zero=zero)
         group, scales = -(-int(sizes.max()) // GRAIN) * GRAIN, matrix.scales
-        with np.errstate(over="ignore"):
-            exact = (n for n in ("bfloat16", "float16") if (scales.astype(n) == scales).all())
-            dtype = next(exact, "float32")
+        dtype = "bfloat16" if not (scales.view(np.uint32) << 16).any() else "float32"
+        if dtype == "float32" and (cast(cast(scales, np.float16)) == scales).all():
+            dtype = "float16"
         in_order = (matrix.groups == np.arange(len(matrix.groups)) // group).all()
         return cls(matrix.kind, group, dtype, zero, 0 if in_order else len(sizes) * group)
+
+    def fits(self, columns: int) -> bool:
+        """Whether its fields make sense for a matrix that is so wide."""
+        if self.kind == "int8":
+            return self == INT8 and columns % self.per_word == 0
+        zeros = [None, *range(len(VALUES[self.kind]))] if self.kind.startswith("uint") else [0]
+        if not self.group:
+            return self.zero in zeros and self.scales == "float32" and not self.ordered
+        groups = self.group > 0 and not self.group % GRAIN and not self.ordered % self.group
+        wide_enough = (self.ordered or columns) >= columns
+        return self.zero in zeros and self.scales in DTYPES and groups and wide_enough
 
     @property
     def per_word(self) -> int:
@@ -83,20 +95,27 @@ class Packing:
 
     def pack(self, matrix: Packed) -> Parts:
         """The parts for a matrix, or for some of its rows."""
-        rows, columns, bits = len(matrix.codes), len(matrix.groups), 16 // self.per_word
-        parts = {n: np.zeros(t.shape, t.dtype) for n, t in self.tensors(rows, columns).items()}
-        used = int(matrix.groups.max()) + 1
-        for name in parts.keys() & {"scales", "zeros"}:
-            parts[name][:, :used] = getattr(matrix, name)[:, :used]
-        codes = unpack(matrix.codes, bits)[:, :columns]
+        used, order = int(matrix.groups.max()) + 1, {}
+        scales, zeros = matrix.scales[:, :used], matrix.zeros[:, :used]
+        codes = unpack(matrix.codes, matrix.bits)[:, : len(matrix.groups)]
         if self.ordered:
-            parts["order"][:], real = _sorted_by_group(matrix.groups, self.group)
-            nothing = matrix.zeros[:, :used].repeat(self.group, axis=1)
-            codes = np.where(real, codes.take(parts["order"], axis=1), nothing)
-        words = parts["weight"].view(np.uint16)
-        for place in range(self.per_word):
-            own = codes[:, place * words.shape[1] :][:, : words.shape[1]]
-            words[:, : own.shape[1]] |= own.astype(np.uint16) << place * bits
+            columns, real = _sorted_by_group(matrix.groups, self.group)
+            codes, order = codes.take(columns, 1, mode="wrap"), {"order": columns.astype(np.int32)}
+            codes[:, ~real] = zeros[:, np.flatnonzero(~real) // self.group]
+        return {**self.parts(codes, scales, zeros), **order}
+
+    def parts(self, codes: Bytes, scales: NDArray[Any], zeros: NDArray[Any] | int = 0) -> Parts:
+        """From a byte for each code, in the stored order of the columns."""
+        tensors = self.tensors(*codes.shape).items()
+        parts = {name: np.zeros(t.shape, t.dtype) for name, t in tensors if name != "order"}
+        parts["scales"][:, : scales.shape[1]] = scales
+        if self.zero is None:
+            parts["zeros"][:, : scales.shape[1]] = zeros
+        words, bits = parts["weight"].view(np.uint16), 16 // self.per_word
+        for rows in blocks(*codes.shape, times=4):
+            for place in range(self.per_word):
+                own = codes[rows, place * words.shape[1] :][:, : words.shape[1]]
+                words[rows, : own.shape[1]] |= np.left_shift(own, place * bits, dtype=np.uint16)
         return parts
 
     def widen(self, parts: Parts, columns: int, rows: slice = slice(None)) -> NDArray[np.float32]:
@@ -106,15 +125,19 @@ class Packing:
 
     def stored_values(self, parts: Parts, rows: slice) -> NDArray[np.float32]:
         """With the columns as they are sorted and padded."""
-        words, scales = parts["weight"][rows], parts["scales"][rows].astype(np.float32)
+        words, scales = parts["weight"][rows], cast(parts["scales"][rows])
         if self.kind == "int8":
             return int8.unpack(words, scales)
-        bits, table = 16 // self.per_word, VALUES[self.kind]
-        codes = [(words >> at).astype(np.uint8) & len(table) - 1 for at in range(0, 16, bits)]
-        spare = scales.shape[1] * self.group - words.shape[1] * self.per_word
-        codes.append(np.zeros((len(words), max(spare, 0)), np.uint8))
-        values = table.take(np.hstack(codes)).reshape(*scales.shape, -1)
-        values -= parts["zeros"][rows, :, None] if self.zero is None else self.zero
+        bits, table, width = 16 // self.per_word, VALUES[self.kind], words.shape[1]
+        codes = np.zeros((len(words), scales.shape[1] * self.group or width * self.per_word), "u1")
+        for place in range(self.per_word):
+            codes[:, place * width : (place + 1) * width] = words >> place * bits
+        codes &= len(table) - 1
+        integers = self.kind.startswith("uint")
+        values = codes.astype(np.float32) if integers else table.take(codes, mode="wrap")
+        values = values.reshape(*scales.shape, -1)
+        if self.zero != 0:
+            values -= self.zero or parts["zeros"][rows, :, None].astype(np.float32)
         values *= scales[:, :, None]
         return values.reshape(len(words), -1)
 

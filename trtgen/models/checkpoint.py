@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint, read as a spec and weights. Its own code is never run."""
 
+import math
 import shutil
 import tempfile
 import weakref
@@ -14,9 +15,11 @@ from trtgen.errors import TrtgenError
 from trtgen.models import source
 from trtgen.models.adapter import Adapter
 from trtgen.models.catalog import describe
-from trtgen.models.quantized.catalog import split_config
+from trtgen.models.mapped import mapped_tensors
+from trtgen.models.quantized.catalog import Quantized, split_config
 from trtgen.models.quantized.format import refusal
-from trtgen.models.tensors import only_floats, stored_tensors
+from trtgen.models.quantized.packed import Packed
+from trtgen.models.tensors import only_floats
 
 
 class Checkpoint:
@@ -36,10 +39,14 @@ class Checkpoint:
         self.fingerprint = source.fingerprint(own)  # of the files that the spec describes
         self.folder = own if own == self._base else self._gather(own)
 
-        stored = stored_tensors(self._base)
+        stored = mapped_tensors(self._base)
         if self.quantization:
             stored = self.quantization.widened(stored, self.family)
-        self._stored = {self.family.bare(name): read for name, read in only_floats(stored).items()}
+        quantized = {name: read for name, read in stored.items() if isinstance(read, Quantized)}
+        self._stored = {
+            self.family.bare(n): r for n, r in (only_floats(stored) | quantized).items()
+        }
+        self._quantized = set(map(self.family.bare, quantized))
         (head,), (embedding,) = map(self.family.stored_names, ("head.weight", "embedding.weight"))
         self._settle_tying(head, embedding)
         if adapter:
@@ -57,14 +64,54 @@ class Checkpoint:
         sources = self._sources(name)
         parts = [self._stored[stored]() for stored in sources]
         try:
-            stacked = parts[0] if len(parts) == 1 else np.concatenate(parts)
-            tensor = self.family.arrange(name, stacked, self.spec)
+            tensor = self._arranged(name, parts)
             if tensor.shape == self._shapes[name]:
                 return tensor
         except ValueError:
             pass
         found = ", ".join(f"{s} {list(part.shape)}" for s, part in zip(sources, parts, strict=True))
         raise TrtgenError(f"The sizes in {self._base / source.CONFIG} do not fit {found}.")
+
+    def is_quantized(self, name: str) -> bool:
+        """In any of its parts."""
+        return bool(self._quantized) and not self._quantized.isdisjoint(self._sources(name))
+
+    def packed(self, name: str, codes: bool = True) -> Packed | None:
+        """One of the spec's matrices, or its outline, if all its parts are quantized alike."""
+        readers = [self._stored[source] for source in self._sources(name)]
+        quantized = [read for read in readers if isinstance(read, Quantized)]
+        if quantized != readers:  # also where an adapter or the family has changed the values
+            return None
+        parts = [read.packed(codes) for read in quantized]
+        if not (matrix := Packed.stacked(parts)):
+            return None
+        # Two columns of numbers show where the family moves each row, and that it stays whole.
+        numbers = np.arange(2 * len(matrix.codes)).reshape(-1, 2)
+        own = np.split(numbers, np.cumsum([len(part.codes) for part in parts[:-1]], dtype=int))
+        try:
+            moved = self._arranged(name, list(map(Quantized.as_stored, quantized, own)))
+        except ValueError:
+            return None
+        rows, columns = self._shapes[name]
+        if moved.shape != (rows, 2) or columns != len(matrix.groups) or (moved % 2 != [0, 1]).any():
+            return None
+        return matrix if np.array_equal(moved, numbers) else matrix[moved[:, 0] // 2]
+
+    def as_stored(self, name: str, tensor: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """The reverse of `read`, by their names. Places that the weight does not have get zeros."""
+        shapes = {source: self._stored[source]().shape for source in self._sources(name)}
+        ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+
+        def parts(flat: NDArray[Any]) -> list[NDArray[Any]]:
+            return list(map(np.ndarray.reshape, np.split(flat, ends[:-1]), shapes.values()))
+
+        stored = np.zeros(ends[-1], tensor.dtype)
+        stored[self._arranged(name, parts(np.arange(ends[-1])))] = tensor
+        return dict(zip(shapes, parts(stored), strict=True))
+
+    def _arranged(self, name: str, parts: list[NDArray[Any]]) -> NDArray[Any]:
+        stacked = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return self.family.arrange(name, stacked, self.spec)
 
     def _settle_tying(self, head: str, embedding: str) -> None:
         """As in transformers, a head that differs from the embedding wins over the config."""

@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.models.quantized.arrays import Bytes, blocks, transposed, unpack
 from trtgen.models.quantized.format import Format, Parts, Settings, forbid, refusal, require
-from trtgen.models.quantized.packed import Bytes, Packed, runs, unpack
+from trtgen.models.quantized.packed import Packed, runs
+
+LOW = 0x0F0F0F0F
 
 
 def check(settings: Settings) -> None:
@@ -22,15 +25,22 @@ def check(settings: Settings) -> None:
         raise refusal("backend='llm-awq'")
 
 
-def read(parts: Parts, settings: Settings) -> Packed:
-    codes, zeros, scales = (
-        _by_output(parts["qweight"]),
-        _by_output(parts["qzeros"]),
-        parts["scales"],
-    )
-    groups = runs(codes.shape[1], len(scales), [settings.get("group_size", 128)])
-    pairs = np.ascontiguousarray(codes[:, ::2] | codes[:, 1::2] << 4)
-    return Packed("uint4", pairs, scales.T.astype(np.float32), zeros, groups)
+def outline(parts: Parts, settings: Settings) -> Packed:
+    scales = parts["scales"]
+    groups = runs(len(parts["qweight"]), len(scales), [settings.get("group_size", 128)])
+    return Packed.outline("uint4", scales.T, _by_output(parts["qzeros"]), groups)
+
+
+def codes(parts: Parts) -> Bytes:
+    """The words of two inputs give two words with a byte for each output."""
+    words = parts["qweight"].view(np.uint32)
+    result = np.empty((words.shape[1], 2, 2, 2, len(words) // 2), np.uint8)
+    for own in blocks(words.shape[1], len(words), times=2):
+        first, second = transposed(words[::2, own]), transposed(words[1::2, own])
+        pairs = first & LOW | (second & LOW) << 4, first >> 4 & LOW | (second >> 4 & LOW) << 4
+        for odd, byte in np.ndindex(2, 4):
+            result[own, byte % 2, odd, byte // 2] = pairs[odd] >> 8 * byte
+    return result.reshape(-1, len(words) // 2)
 
 
 def _by_output(words: NDArray[Any]) -> Bytes:
@@ -38,4 +48,4 @@ def _by_output(words: NDArray[Any]) -> Bytes:
     return halves.swapaxes(2, 3).reshape(len(words), -1).T
 
 
-FORMAT = Format(check=check, marks=("qweight",), read=read, by_output=True)
+FORMAT = Format(check=check, marks=("qweight",), outline=outline, codes=codes, by_output=True)

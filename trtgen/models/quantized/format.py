@@ -7,22 +7,24 @@ from typing import Any
 from numpy.typing import NDArray
 
 from trtgen.errors import TrtgenError
+from trtgen.models.quantized.arrays import Bytes
 from trtgen.models.quantized.packed import Packed
 
 Settings = Mapping[str, Any]  # a config's quantization_config
 Parts = Mapping[str, NDArray[Any]]  # the tensors of one module, by the last part of their names
 
 INSTEAD = (
-    "Use the unquantized original, or a checkpoint in AWQ, GPTQ, FP8 or compressed-tensors "
+    "Use the unquantized original, or a checkpoint in AWQ, GPTQ, FP8, MXFP4 or compressed-tensors "
     "(W4A16, W8A16, W8A8, FP8 or MXFP4)."
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    check: Callable[[Settings], None]  # refuses the variants that `read` would get wrong
+    check: Callable[[Settings], None]  # refuses the variants that we would get wrong
     marks: tuple[str, ...]  # a module with one of these tensors is quantized
-    read: Callable[[Parts, Settings], Packed]
+    outline: Callable[[Parts, Settings], Packed]  # of the codes it reads only the size
+    codes: Callable[[Parts], Bytes]
     by_output: bool = False  # rows are outputs, even where the layer's own matrix is [in, out]
 
 

@@ -6,8 +6,9 @@ multiplies, also under the name `weight_scale_inv`.
 
 import ml_dtypes
 
+from trtgen.models.quantized.arrays import as_bytes
 from trtgen.models.quantized.format import Format, Parts, Settings, forbid, require
-from trtgen.models.quantized.packed import Packed, as_bytes
+from trtgen.models.quantized.packed import Packed
 
 
 def check(settings: Settings) -> None:
@@ -15,13 +16,18 @@ def check(settings: Settings) -> None:
     forbid(settings, "weight_scale_semantics")  # GPTQModel's FP8, whose scales divide
 
 
-def read(parts: Parts, settings: Settings) -> Packed:
+def outline(parts: Parts, settings: Settings) -> Packed:
     codes = parts["weight"]
     if codes.dtype != ml_dtypes.float8_e4m3fn:
         raise ValueError(f"its weight is {codes.dtype}, and not float8_e4m3fn")
     scales = parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"]
     sizes = [block] if (block := settings.get("weight_block_size", (128, 128))) else []
-    return Packed.from_tiles("e4m3", as_bytes(codes), codes.shape[1], scales, 0, sizes)
+    return Packed.from_tiles("e4m3", codes.shape, scales, 0, sizes)
 
 
-FORMAT = Format(check=check, marks=("weight_scale", "weight_scale_inv"), read=read)
+FORMAT = Format(
+    check=check,
+    marks=("weight_scale", "weight_scale_inv"),
+    outline=outline,
+    codes=lambda parts: as_bytes(parts["weight"]),
+)

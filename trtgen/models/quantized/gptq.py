@@ -6,8 +6,9 @@
 
 import numpy as np
 
+from trtgen.models.quantized.arrays import Bytes, as_bytes, transposed, unpack
 from trtgen.models.quantized.format import Format, Parts, Settings, forbid, require
-from trtgen.models.quantized.packed import UNSIGNED, Packed, as_bytes, bits_of, runs, unpack
+from trtgen.models.quantized.packed import UNSIGNED, Packed, bits_of, runs
 
 ONES = {4: 0x11111111, 8: 0x01010101}
 
@@ -20,7 +21,7 @@ def check(settings: Settings) -> None:
         require(settings, field, [None, "gptq", "gptq_v2"])
 
 
-def read(parts: Parts, settings: Settings) -> Packed:
+def outline(parts: Parts, settings: Settings) -> Packed:
     codes, scales, words = parts["qweight"], parts["scales"], parts["qzeros"].view(np.uint32)
     groups = parts.get("g_idx", np.zeros(len(codes) * 32 // int(settings["bits"]), np.int32))
     if not groups.any():  # early checkpoints leave it out, or empty
@@ -30,9 +31,11 @@ def read(parts: Parts, settings: Settings) -> Packed:
         # The first format stores each zero point less one, and a 0 borrows from its neighbour.
         words = words + np.uint32(ONES[bits])
     zeros = unpack(words, bits)[:, : scales.shape[1]]
-    return Packed(
-        UNSIGNED[bits], as_bytes(codes.T), scales.T.astype("f4"), zeros.T, groups.astype("i4")
-    )
+    return Packed.outline(UNSIGNED[bits], scales.T, zeros.T, groups)
 
 
-FORMAT = Format(check=check, marks=("qweight",), read=read, by_output=True)
+def codes(parts: Parts) -> Bytes:
+    return as_bytes(transposed(parts["qweight"]))
+
+
+FORMAT = Format(check=check, marks=("qweight",), outline=outline, codes=codes, by_output=True)

@@ -1,14 +1,15 @@
 """The one form of a quantized matrix, whichever format it came from."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
+from trtgen.models.quantized.arrays import Bytes, blocks, cast, unpack
+
 Kind = Literal["uint4", "uint8", "e2m1", "e4m3"]
 
 UNSIGNED: dict[int, Kind] = {4: "uint4", 8: "uint8"}
@@ -19,12 +20,14 @@ VALUES: dict[Kind, NDArray[np.float32]] = {
     "e2m1": np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32),
     "e4m3": np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32),
 }
-BLOCK = 2**18  # weights that are widened at a time
 
 
 @dataclass(frozen=True)
 class Packed:
-    """A weight is (its code's value - zero point) * scale, by its row and its column's group."""
+    """A weight is (its code's value - zero point) * scale, by its row and its column's group.
+
+    An outline has rows of no bytes for its codes. That is enough to choose a layout.
+    """
 
     kind: Kind
     codes: Bytes  # [rows, bytes]; of two 4-bit codes, the earlier column has the low bits
@@ -35,29 +38,50 @@ class Packed:
     def __post_init__(self) -> None:
         rows, groups = self.scales.shape
         spare = self.codes.shape[1] * 8 - len(self.groups) * self.bits  # rows end at whole words
-        if len(self.codes) != rows or not 0 <= spare < 32 or self.zeros.shape != (rows, groups):
+        fits = 0 <= spare < 32 or not self.codes.size
+        if len(self.codes) != rows or not fits or self.zeros.shape != (rows, groups):
             raise ValueError("its codes, scales and zero points differ in size")
         if not 0 <= self.groups.min() <= self.groups.max() < groups:
             raise ValueError("a column belongs to a group that has no scale")
 
     @classmethod
+    def outline(cls, kind: Kind, scales: NDArray[Any], zeros: Bytes, groups: NDArray[Any]) -> Self:
+        nothing = np.empty((len(scales), 0), np.uint8)
+        return cls(kind, nothing, cast(scales), zeros, groups.astype(np.int32))
+
+    @classmethod
     def from_tiles(
         cls,
         kind: Kind,
-        codes: Bytes,
-        columns: int,
+        size: tuple[int, ...],
         scales: NDArray[Any],
         zeros: NDArray[Any] | int,
         sizes: Iterable[tuple[int, int]],
     ) -> Self:
-        """With a scale for the tensor, for each row, or for each tile of one of `sizes`."""
+        """An outline with a scale for the tensor, each row, or each tile of one of `sizes`."""
         if scales.dtype == np.uint8:  # exponents
             scales = scales.view(ml_dtypes.float8_e8m0fnu)
         scales = scales if scales.ndim == 2 else scales.reshape(-1, 1)
-        zeros = np.reshape(zeros, scales.shape) if np.ndim(zeros) else np.full(scales.shape, zeros)
-        rows = runs(len(codes), scales.shape[0], [height for height, _ in sizes])
-        groups = runs(columns, scales.shape[1], [width for _, width in sizes])
-        return cls(kind, codes, scales[rows].astype(np.float32), zeros[rows].astype("u1"), groups)
+        zeros = np.asarray(zeros).astype(np.uint8)
+        zeros = zeros.reshape(scales.shape) if zeros.ndim else np.full(scales.shape, zeros)
+        rows = runs(size[0], scales.shape[0], [height for height, _ in sizes])
+        groups = runs(size[1], scales.shape[1], [width for _, width in sizes])
+        return cls.outline(kind, cast(scales)[rows], zeros[rows], groups)
+
+    @classmethod
+    def stacked(cls, parts: Sequence[Self]) -> Self | None:
+        """The rows of one after another, if they agree in their kind and their groups."""
+        first, *others = parts
+        forms = {(p.kind, p.codes.shape[1], p.scales.shape[1], p.groups.tobytes()) for p in parts}
+        if len(forms) > 1 or not others:
+            return None if others else first
+        arrays = zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
+        codes, scales, zeros = map(np.concatenate, arrays)
+        return cls(first.kind, codes, scales, zeros, first.groups)
+
+    def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
+        codes, scales, zeros = self.codes[rows], self.scales[rows], self.zeros[rows]
+        return replace(self, codes=codes, scales=scales, zeros=zeros)
 
     @property
     def bits(self) -> int:
@@ -65,8 +89,7 @@ class Packed:
 
     def widen(self) -> NDArray[np.float32]:
         weights = np.empty((len(self.codes), columns := len(self.groups)), np.float32)
-        for first in range(0, len(weights), step := max(1, BLOCK // columns)):
-            rows = slice(first, first + step)
+        for rows in blocks(*weights.shape):
             block = weights[rows]
             block[:] = VALUES[self.kind].take(unpack(self.codes[rows], self.bits)[:, :columns])
             block -= self.zeros[rows].take(self.groups, axis=1)
@@ -82,19 +105,6 @@ def runs(length: int, count: int, sizes: Iterable[int]) -> NDArray[np.int32]:
     if len(fitting) != 1:
         raise ValueError(f"the config has no single size that makes {count} groups of {length}")
     return np.arange(length, dtype=np.int32) // fitting.pop()
-
-
-def as_bytes(words: NDArray[Any]) -> Bytes:
-    """The bytes of each row, lowest first."""
-    return np.ascontiguousarray(words).view(np.uint8)
-
-
-def unpack(words: NDArray[Any], bits: int) -> Bytes:
-    """The fields of each row, lowest first."""
-    fields = as_bytes(words)
-    if bits == 8:
-        return fields
-    return np.stack([fields & 15, fields >> 4], axis=-1).reshape(len(words), -1)
 
 
 def bits_of(words: int, count: int) -> int:

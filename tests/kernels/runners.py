@@ -38,7 +38,7 @@ def interpret(arrays, launches):
     tensors = {name: tensor(x) for name, x in with_scratch(arrays, launches).items()}
     for kernel, grid, arguments, _ in launches:
         function = getattr(importlib.import_module(kernel.module), kernel.function)
-        known = dict.fromkeys(kernel.types, torch.zeros(1)) | kernel.constants
+        known = dict.fromkeys(kernel.types, torch.zeros(1)) | kernel.constants | {"EARLY": False}
         known |= {k: tensors[v] if isinstance(v, str) else v for k, v in arguments.items()}
         function[(grid,)](**{name: known[name] for name in function.arg_names})
     return arrays

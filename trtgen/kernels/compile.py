@@ -36,7 +36,12 @@ class Binary(NamedTuple):
 
 
 class TritonKernel(NamedTuple):
-    """Of `types` and `constants`, it takes those that the function names."""
+    """Of `types` and `constants`, it takes those that the function names.
+
+    With the constant EARLY, it starts beside the kernel before it on GPUs that can do that. Each
+    of its programs must then call `gdc_wait` before it uses anything that an earlier kernel writes,
+    apart from the step's message.
+    """
 
     module: str
     function: str
@@ -60,7 +65,8 @@ class TritonKernel(NamedTuple):
 
         function = getattr(importlib.import_module(self.module), self.function)
         signature = {name: self.types.get(name, "constexpr") for name in function.arg_names}
-        constants = {name: self.constants[name] for name in signature if name not in self.types}
+        known = {**self.constants, "EARLY": target.capability >= 90}
+        constants = {name: known[name] for name in signature if name not in self.types}
         pointers = (n for n, kind in enumerate(signature.values()) if kind.startswith("*"))
         aligned = {(n,): [["tt.divisibility", 16]] for n in pointers}
         source = triton.compiler.ASTSource(function, signature, constants, aligned)
@@ -72,6 +78,7 @@ class TritonKernel(NamedTuple):
                 if (shared := compiled.metadata.shared) <= target.shared_bytes:
                     arguments = {name: signature[name] for name in signature if name in self.types}
                     launch = {"arguments": arguments, "threads": 32 * self.warps, "shared": shared}
+                    launch["early"] = constants.get("EARLY", False)
                     return Binary(compiled.asm["cubin"], json.dumps(launch).encode())
         raise TrtgenError(
             f"For this model, the kernel {self.function} needs {shared} bytes of shared memory, "

@@ -18,6 +18,7 @@ from trtgen.errors import DeviceError
 from trtgen.executor.cuda.driver import Gpu, call, quickly
 
 HINT = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW
+KERNEL = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
 
 
 def capture(
@@ -43,6 +44,20 @@ def capture(
     launch = partial(quickly, "cuGraphLaunch", int(executable), gpu.stream)
     launch()  # and the driver in the first launch
     return launch
+
+
+def start_early(gpu: Gpu) -> None:
+    """In a graph, let the next kernel start once all blocks of the one before it have started.
+
+    This is programmatic dependent launch, in the form that needs no signal from TensorRT's kernels.
+    """
+    _, _, _, before, _, count = call(cu.cuStreamGetCaptureInfo, gpu.stream)
+    if count == 1 and call(cu.cuGraphNodeGetType, before[0]) == KERNEL:
+        edge = cu.CUgraphEdgeData()
+        edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER
+        edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        replace = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+        call(cu.cuStreamUpdateCaptureDependencies, gpu.stream, before, [edge], 1, replace)
 
 
 def nodes(graph: Any) -> list[Any]:

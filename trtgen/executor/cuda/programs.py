@@ -14,6 +14,7 @@ from trtgen.backends.tensorrt import Context, Loaded, Plan
 from trtgen.engine import compiler
 from trtgen.engine.compiler import Built, PlanRecipe, Recipe
 from trtgen.engine.plans import PlanCache
+from trtgen.executor.cuda.capture import start_early
 from trtgen.executor.cuda.driver import Gpu, call, device_errors
 from trtgen.kernels.compile import Binary
 
@@ -51,6 +52,8 @@ class Module:
         """Triton's kernels take two more pointers, to scratch memory that ours do not use."""
         kinds = self._triton["arguments"].items()
         arguments = (SCALARS.get(kind, int)(values.get(argument, 0)) for argument, kind in kinds)
+        if self._triton["early"]:
+            start_early(self._gpu)
         self.launch(name, (programs,), self._triton["threads"], *arguments, 0, 0)
 
 

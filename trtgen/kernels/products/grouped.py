@@ -20,10 +20,12 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 def route(
     x, out, scales, count, counts, members, tiles, tile_tokens,
     EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, RENORMALIZED: tl.constexpr, SCALED: tl.constexpr,
-    WIDTH: tl.constexpr, MOST: tl.constexpr,
+    WIDTH: tl.constexpr, MOST: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Each token joins its experts. The last to do so cuts their members into tiles."""
     token, tokens, experts = tl.program_id(0), tl.load(count), tl.arange(0, WIDTH)
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     logits = tl.load(x + token * EXPERTS + experts, experts < EXPERTS, -float("inf"))
     if token < tokens:
         left = tl.where(experts < EXPERTS, tl.where(logits > -3e38, logits, -3e38), -float("inf"))
@@ -65,26 +67,39 @@ def product(
     WORDS: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, ZERO: tl.constexpr,
     BIAS: tl.constexpr, ROUTED: tl.constexpr, FANNED: tl.constexpr, ROWS: tl.constexpr,
     TOKENS: tl.constexpr, STEP: tl.constexpr, PARTS: tl.constexpr, LATE: tl.constexpr,
+    AHEAD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """A row of `x` serves FANNED rows of `out`. With LATE, a group's scale follows its sum."""
+    """A row of `x` serves FANNED rows of `out`. With LATE, a group's scale follows its sum.
+
+    While the kernel before it runs, it has AHEAD cache lines of each row fetched.
+    """
     DTYPE: tl.constexpr = out.dtype.element_ty
+    EACH: tl.constexpr = ((WORDS + STEP - 1) // STEP + PARTS - 1) // PARTS * STEP
     job, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
     tile, tokens, size = job % most_tiles, tl.arange(0, TOKENS), tl.load(count)
     if ROUTED:  # an empty step has routed nothing, and the tiles are stale
+        if EARLY and not AHEAD:
+            tl.extra.cuda.gdc_wait()
         own = tiles + 1 + 3 * tile
         expert, start = tl.load(own), tl.load(own + 1)
         size = tl.where((size > 0) & (tile < tl.load(tiles)), tl.load(own + 2), 0)
     else:
         expert, size = 0, size - tile * TOKENS
+    real, rows = tokens < size, job // most_tiles * ROWS + tl.arange(0, ROWS)
+    targets = tl.load(members + start + tokens, real, 0) if ROUTED else tile * TOKENS + tokens
+    stored = expert * N + (rows if N % ROWS == 0 else tl.minimum(rows, N - 1))
+    if EARLY:
+        if AHEAD and size > 0:
+            LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
+            first = part * EACH + tl.minimum(tl.arange(0, AHEAD) * LINE, EACH - 1)
+            _prefetch(weight + stored[:, None].to(tl.int64) * WORDS + tl.minimum(first, WORDS - 1))
+            if GROUP:
+                _prefetch(scales + stored * GROUPS)
+        tl.extra.cuda.gdc_wait()
     if size > 0:
-        real, rows = tokens < size, job // most_tiles * ROWS + tl.arange(0, ROWS)
-        targets = tl.load(members + start + tokens, real, 0) if ROUTED else tile * TOKENS + tokens
-        stored = expert * N + (rows if N % ROWS == 0 else tl.minimum(rows, N - 1))
         columns = tl.arange(0, STEP)
         codes = weight + stored[:, None].to(tl.int64) * WORDS + columns[None, :]
         sources = x + (targets // FANNED)[None, :] * K + columns[:, None]
-
-        EACH: tl.constexpr = ((WORDS + STEP - 1) // STEP + PARTS - 1) // PARTS * STEP
         total = tl.zeros([ROWS, TOKENS], tl.float32)
         for word in range(part * EACH, tl.minimum((part + 1) * EACH, WORDS), STEP):
             if WORDS % STEP == 0:
@@ -128,6 +143,12 @@ def product(
                 total += tl.load(bias + stored)[:, None].to(tl.float32) * BIAS
             inside = real[None, :] & (rows < N)[:, None]
             tl.store(out + targets[None, :] * N + rows[:, None], total.to(DTYPE), inside)
+
+
+@triton.jit
+def _prefetch(addresses):
+    CODE: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(CODE, "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -22,7 +22,8 @@ class Tiling(NamedTuple):
     parts: int  # of a row
     warps: int
     stages: int
-    late: bool  # see the kernel
+    late: bool  # see the kernel for these
+    ahead: int
 
 
 def launch_for(call: Call, tokens: int, dtype: DType, target: Target) -> Launch:
@@ -44,7 +45,8 @@ def tiling_for(product: Product, tokens: int, dtype: DType, target: Target) -> T
     jobs = -(-product.rows // rows) * _most_tiles(product.experts, tokens, size)
     wanted = target.multiprocessors * (4 if few else 2 if size <= 64 else 1)
     parts = max(1, min(8, wanted // jobs, words // step // (1 if few else 4)))
-    return Tiling(rows, size, step, parts, rows // 16, 3, few)
+    ahead = 0 if size > 64 or (product.experts and product.per_token) else 4  # `route` comes first
+    return Tiling(rows, size, step, parts, rows // 16, 3, few, ahead)
 
 
 def product_launch(call: Call, tokens: int, dtype: DType, tiling: Tiling) -> Launch:

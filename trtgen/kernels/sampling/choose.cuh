@@ -28,7 +28,7 @@ constexpr float MASS_UNIT = 1ull << 40;   // probabilities are summed in fixed p
 constexpr float DEPTH_UNIT = 1ull << 26;  // 32 bits reach 64 nats below the best; noise spans 48
 
 #define FOR_EACH_TOKEN(t) \
-  _Pragma("unroll 4")     \
+  _Pragma("unroll 8")     \
   for (int t = blockIdx.x * THREADS + threadIdx.x; t < VOCABULARY; t += gridDim.x * THREADS)
 
 // A score and its token as one integer, which is largest for the best score and lowest token.
@@ -87,8 +87,8 @@ __device__ u32 depth_of(float score) { return __float2uint_rz(-score * DEPTH_UNI
 
 // The least depth at which the tokens down to it weigh `goal(total weight)`, among those no deeper
 // than `deepest`. It is found a byte at a time, from a histogram each, so nothing is sorted.
-template <class Weigh, class Goal>
-__device__ u32 cutoff(Team& team, const float* scores, u32 deepest, Weigh weigh, Goal goal) {
+template <class Score, class Weigh, class Goal>
+__device__ u32 cutoff(Team& team, Score score, u32 deepest, Weigh weigh, Goal goal) {
   __shared__ u64 bins[BINS], remaining;
   __shared__ u32 found;
   u32 prefix = 0;
@@ -97,10 +97,11 @@ __device__ u32 cutoff(Team& team, const float* scores, u32 deepest, Weigh weigh,
     if (threadIdx.x < BINS) bins[threadIdx.x] = 0;
     __syncthreads();
     FOR_EACH_TOKEN(token) {
-      u32 depth = depth_of(scores[token]);
+      const float its = score(token);
+      u32 depth = depth_of(its);
       if (depth > deepest || (depth ^ prefix) >> shift >= BINS) continue;
       // Two native 32-bit atomics, as a 64-bit one on shared memory is a loop.
-      u64 weight = weigh(scores[token]);
+      u64 weight = weigh(its);
       u32 *bin = (u32*)&bins[depth >> shift & BINS - 1], low = weight, high = weight >> 32;
       if (low) high += atomicAdd(bin, low) > ~low;
       if (high) atomicAdd(bin + 1, high);
@@ -130,38 +131,41 @@ __device__ u32 cutoff(Team& team, const float* scores, u32 deepest, Weigh weigh,
   return prefix;
 }
 
-__device__ int sample_token(Team& team, const Sampler& sampler, float* scores, float best, u64 position) {
-  const float temperature = sampler.temperature;
-  FOR_EACH_TOKEN(token) scores[token] = (scores[token] - best) / temperature;
+__device__ int sample_token(Team& team, const Sampler& sampler, const float* scores, float best, u64 position) {
+  const auto score = [=, temperature = sampler.temperature](int token) { return (scores[token] - best) / temperature; };
   u32 deepest = ~0u;
   if (sampler.top_k > 0)
-    deepest = cutoff(team, scores, deepest, [](float) { return 1ull; },
+    deepest = cutoff(team, score, deepest, [](float) { return 1ull; },
                      [&](u64) { return u64(sampler.top_k); });
   if (sampler.top_p < 1)
-    deepest = cutoff(team, scores, deepest, [](float score) { return u64(expf(score) * MASS_UNIT); },
+    deepest = cutoff(team, score, deepest, [](float its) { return u64(expf(its) * MASS_UNIT); },
                      [&](u64 total) { return u64(ceil(double(sampler.top_p) * total)); });
   deepest = min(deepest, depth_of(logf(sampler.min_p)));
 
   u64 seed = u64(sampler.seed[1]) << 32 | sampler.seed[0];
   u64 key = mix(mix(seed) + GOLDEN * position), winner = 0;
   FOR_EACH_TOKEN(token) {
-    if (depth_of(scores[token]) <= deepest)
-      winner = max(winner, ranked(scores[token] + gumbel(key, token), token));
+    const float its = score(token);
+    if (depth_of(its) <= deepest) winner = max(winner, ranked(its + gumbel(key, token), token));
   }
   return token_of(team.reduce(winner, Max()));
 }
 
 // From the model's own logits, before any penalty, temperature or filter.
 __device__ void write_logprobs(Team& team, const float* logits, int count, int chosen, Sample* sample) {
-  u64 previous = ~0ull;
+  u64 previous = ~0ull, first = 0, second = 0;  // a thread keeps its two best, and so seldom looks again
   float normalizer;
   for (int place = 0; place < max(count, 1); place++) {
-    u64 next = 0;
-    FOR_EACH_TOKEN(token) {
-      u64 rank = ranked(logits[token], token);
-      if (rank < previous) next = max(next, rank);
+    if (place == 0 || (first == previous && !second)) {
+      first = 0;
+      FOR_EACH_TOKEN(token) {
+        u64 rank = ranked(logits[token], token);
+        if (rank < previous) second = max(second, min(first, rank)), first = max(first, rank);
+      }
+    } else if (first == previous) {
+      first = second, second = 0;
     }
-    previous = team.reduce(next, Max());
+    previous = team.reduce(first, Max());
     if (place == 0) {
       u64 mass = 0;
       FOR_EACH_TOKEN(token) mass += u64(expf(logits[token] - score_of(previous)) * MASS_UNIT);
@@ -183,10 +187,11 @@ __device__ int choose(Team& team, const float* __restrict__ logits, float* __res
   FOR_EACH_TOKEN(token) {
     const float logit = logits[token];
     const float score = sampler.adjusts ? penalties.apply(sampler, logit, token) : logit;
-    if (!greedy) scores[token] = score;
+    if (!greedy && sampler.adjusts) scores[token] = score;
     best = max(best, isfinite(logit) && isfinite(score) ? ranked(score, token) : NOT_FINITE);
   }
   best = team.reduce(best, Max());
   if (best == NOT_FINITE) return -1;
-  return greedy ? token_of(best) : sample_token(team, sampler, scores, score_of(best), penalties.position);
+  if (greedy) return token_of(best);
+  return sample_token(team, sampler, sampler.adjusts ? scores : logits, score_of(best), penalties.position);
 }

@@ -41,6 +41,10 @@ struct Team {
   // Each of the first `count` threads gets its value combined with that of its twins in other blocks.
   template <class Op>
   __device__ u64 across_blocks(u64 value, int count, Op op) {
+    if (gridDim.x == 1) {
+      __syncthreads();
+      return threadIdx.x < count ? value : 0;
+    }
     auto values = exchange.values[round++ % 2];
     if (threadIdx.x < count) values[blockIdx.x][threadIdx.x] = value;
     barrier();

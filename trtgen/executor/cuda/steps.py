@@ -12,6 +12,7 @@ from trtgen.graph.pieces import Piece, body_pieces, buffers, ending, layer_kinds
 from trtgen.graph.writer import piece_parts
 from trtgen.kernels.attention.tiles import PagedAttention
 from trtgen.kernels.compile import Launch, Target
+from trtgen.kernels.delta.chunks import DeltaRule
 from trtgen.kernels.layers import Layer, layers_of
 from trtgen.kernels.products.tiles import launch_for
 from trtgen.kernels.span import Span
@@ -70,7 +71,8 @@ class Steps:
     def _mixer(self, layer: Spec) -> Mixer:
         key = layer.recurrent or (layer.kv_heads, layer.head_dim)
         if key not in self.mixers:
-            self.mixers[key] = PagedAttention(layer, self._precision.dtype, self._target)
+            kind = DeltaRule if layer.recurrent else PagedAttention
+            self.mixers[key] = kind(layer, self._precision.dtype, self._target)
         return self.mixers[key]
 
     def _prepare(self, piece: Piece) -> list[str | Launch]:

@@ -26,7 +26,7 @@ def rounded(rows: Floats, packing: Packing) -> Parts:
         return dict(zip(("weight", "scales"), int8.pack(rows), strict=True))
     if packing.kind == "e4m3":
         return packing.parts(*_fp8(rows))
-    return packing.parts(*_int4(rows, packing))
+    return packing.parts(*_int4(rows, packing.group))
 
 
 def _fp8(rows: Floats) -> tuple[Bytes, Floats]:
@@ -41,12 +41,16 @@ def _fp8(rows: Floats) -> tuple[Bytes, Floats]:
     return (codes | codes >> 4 & 128).astype(np.uint8), scales
 
 
-def _int4(rows: Floats, packing: Packing) -> tuple[Bytes, Floats, Floats]:
-    """Each group takes the range with the least error: a narrower one clips, in finer steps."""
+def _int4(rows: Floats, group: int) -> tuple[Bytes, Floats, Floats]:
+    """Each group takes the range with the least error: a narrower one clips, in finer steps.
+
+    Clipping shrinks the weights, and that error adds up over a row. So the scale then grows by as
+    much. Without this, real models come out no closer than with the whole range.
+    """
     count, columns = rows.shape
-    if spare := -columns % packing.group:
+    if spare := -columns % group:
         rows = np.pad(rows, [(0, 0), (0, spare)])
-    groups = np.ascontiguousarray(rows.reshape(-1, packing.group).T)  # so NumPy's loops are long
+    groups = np.ascontiguousarray(rows.reshape(-1, group).T)  # so NumPy's loops are long
     low, high = groups.min(axis=0, initial=0), groups.max(axis=0, initial=0)
     steps, codes = np.empty_like(groups), np.empty_like(groups)
 
@@ -57,14 +61,21 @@ def _int4(rows: Floats, packing: Packing) -> tuple[Bytes, Floats, Floats]:
 
     tried = []
     for share in RANGES:
-        scales = ((high - low) * (share / 15)).astype(packing.scales).astype(np.float32)
+        scales = (high - low) * (share / 15)
         zeros = np.rint(7.5 - np.nan_to_num((high + low) / (2 * scales))).clip(0, 15)
         round_to(scales, zeros)
         steps -= codes
-        tried.append((np.einsum("kg,kg->g", steps, steps) * scales**2, scales, zeros))
+        tried.append((_dot(steps, steps) * scales**2, scales, zeros))
     errors, *options = np.stack(tried, axis=1)
     scales, zeros = (np.choose(errors.argmin(axis=0), option) for option in options)
     round_to(scales, zeros)
+    kept = _dot(steps, codes)
+    scales *= np.where(kept > 0, _dot(steps, steps) / kept, 1)
     codes += zeros
     by_row = codes.astype(np.uint8).T.reshape(count, -1)
     return by_row, scales.reshape(count, -1), zeros.reshape(count, -1)
+
+
+def _dot(first: Floats, second: Floats) -> Floats:
+    """For each group."""
+    return np.asarray(np.einsum("kg,kg->g", first, second))

@@ -20,6 +20,7 @@ from trtgen.graph.builder import FLOAT32
 from trtgen.graph.inputs import Precision, aliases, stored_tensors
 from trtgen.kernels.layers import block_bytes
 from trtgen.kernels.span import Span
+from trtgen.models.quantized.arrays import blocks
 
 
 class DecoderOnCpu:
@@ -65,7 +66,8 @@ def _widened(engine: Engine, stored: dict[str, NDArray[Any]]) -> dict[str, NDArr
         module = name.removesuffix(".weight")
         if packing := engine.precision.packings.get(module):
             parts = {part: stored[f"{module}.{part}"] for part in packing.tensors(*shape)}
-            arrays[name][:] = packing.widen(parts, shape[1])
+            for rows in blocks(*shape, times=8):
+                arrays[name][rows] = packing.widen(parts, shape[1], rows)
         else:
             arrays[name][:] = stored[name]
     if "head" in engine.precision.packings:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from trtgen import host
 from trtgen.graph.calls import Product
+from trtgen.models.quantized.arrays import cast
 from trtgen.models.spec import Experts
 
 Floats = NDArray[np.float32]
@@ -38,23 +39,23 @@ def multiply(
     out, height = np.empty((len(owners), product.rows), np.float32), BLOCK // product.columns + 1
 
     @np.errstate(all="ignore")
-    def block(job: tuple[int, int]) -> None:
+    def widened(job: tuple[int, int]) -> tuple[Floats, Floats | int]:
         expert, first = job
-        end, targets = min(first + height, product.rows), np.flatnonzero(owners == expert)
-        rows = slice(expert * product.rows + first, expert * product.rows + end)
+        start = expert * product.rows
+        rows = slice(start + first, start + min(first + height, product.rows))
+        bias = cast(parts["bias"][rows]) * product.bias if product.bias else 0
         if product.packing:
-            weights = product.packing.stored_values(parts, rows)[:, : product.columns]
-        else:
-            weights = parts["weight"][rows].astype(np.float32, copy=False)
-        y = (x[targets // (len(owners) // len(x))] if product.experts else x) @ weights.T
-        if product.bias:
-            y += parts["bias"][rows].astype(np.float32) * product.bias
-        out[targets, first:end] = y
+            return product.packing.stored_values(parts, rows)[:, : product.columns], bias
+        return cast(parts["weight"][rows]), bias
 
     jobs = [(e, row) for e in np.unique(owners).tolist() for row in range(0, product.rows, height)]
-    if product.rows * product.columns < BLOCK:
-        list(map(block, jobs))
-    else:
-        with ThreadPoolExecutor(host.threads()) as pool:
-            list(pool.map(block, jobs))
+    # BLAS has threads of its own, which would wait for the pool's. So the two take turns.
+    with ThreadPoolExecutor(threads := host.threads()) as pool, np.errstate(all="ignore"):
+        spread = pool.map if product.rows * product.columns >= BLOCK else map
+        for turn in (jobs[at : at + threads] for at in range(0, len(jobs), threads)):
+            blocks = list(spread(widened, turn))
+            for (expert, first), (weights, bias) in zip(turn, blocks, strict=True):
+                targets = np.flatnonzero(owners == expert)
+                inputs = x[targets // (len(owners) // len(x))] if product.experts else x
+                out[targets, first : first + height] = inputs @ weights.T + bias
     return out.reshape(tokens, -1)

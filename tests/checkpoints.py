@@ -37,9 +37,9 @@ CONFIGS = {
 }
 # These have the graphs and kernels of the families above, so only test_families.py runs them.
 GPTJ = GPT2 | {"rotary_dim": 12}
-MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 3.0, "mscale": 1.0}
-MINISTRAL_ROPE |= {"mscale_all_dim": 1.0, "original_max_position_embeddings": 200}
-MINISTRAL_ROPE["llama_4_scaling_beta"] = 0.1
+MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 12.0, "mscale": 1.0}
+MINISTRAL_ROPE |= {"mscale_all_dim": 1.0, "original_max_position_embeddings": 50}
+MINISTRAL_ROPE["llama_4_scaling_beta"] = 0.3
 GRANITE = {"embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 10}
 DERIVED_CONFIGS = {
     "smollm3": LLAMA | {"no_rope_layer_interval": 2},
@@ -57,12 +57,16 @@ HYBRID |= {"linear_num_key_heads": 2, "linear_key_head_dim": 16}
 HYBRID |= {"linear_num_value_heads": 4, "linear_value_head_dim": 32}
 OLMO3 = SLIDING | {"layer_types": GEMMA["layer_types"]}
 OLMO3["rope_scaling"] = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 75}
+GEMMA4 = SLIDING | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 3.0}
+GEMMA4 |= {"num_hidden_layers": 4, "layer_types": GEMMA["layer_types"] * 2}
+GEMMA4 |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY}
 SPECIAL_CONFIGS = {
     "qwen3_moe": LLAMA | EXPERTS | {"head_dim": 24, "norm_topk_prob": True},
     "mixtral": LLAMA | LOCAL_EXPERTS,
     "gpt_oss": SLIDING | LOCAL_EXPERTS | {"head_dim": 24},
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 48},
+    "gemma4_text": GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     "olmo2": LLAMA,
     "olmo3": OLMO3,
 }
@@ -92,8 +96,21 @@ def tiny_model(family, seed=0, std=0.15, **overrides):
     config = AutoConfig.for_model(family, **deepcopy(fields))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
-        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        is_gain = parameter.ndim == 1 and name.endswith(("weight", "scale"))
         parameter.data.normal_(1 if is_gain else 0, std)
+        if name.endswith(("sinks", "gate_up_proj_bias")):  # so that some values reach the clamp
+            parameter.data *= 4 / std
+        elif name.endswith("dt_bias"):  # some heads forget at once, and some hardly at all
+            parameter.data += torch.linspace(-6, 1, len(parameter))
+        elif (
+            name.endswith("k_norm.weight") and family == "gemma4_text"
+        ):  # nothing else scales scores
+            parameter.data *= len(parameter) ** -0.5
+        elif name.endswith("norm.weight") and "qwen3_5" in family and "linear_attn" not in name:
+            parameter.data -= 1  # their gain is one more
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     return model
 
 

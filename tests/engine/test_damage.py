@@ -218,6 +218,9 @@ def test_format_1_manifests_are_validated(format1, edit):
         *({"activation": "relu"}, {"norm_epsilon": 0.5}, {"attention_scales": [1]}),
         *({"rope": {"frequencies": []}}, {"rope": {"frequencies": [1] * 8}}),
         *({"sliding_layers": [0]}, {"vocabulary": 200}, {"a_later_field": 1}),
+        *({"by_layer": {"heads": [4]}}, {"by_layer": {"kv_heads": [2, 0]}}, {"recurrent": True}),
+        *({"by_layer": {"wings": [1, 2]}}, {"shares_kv": True}, {"query_period": 0}),
+        {"experts": {"count": 0, "chosen": 1, "intermediate": 8}},
     ],
     ids=str,
 )

@@ -9,6 +9,7 @@ import pytest
 from onnx import helper
 
 from tests.checkpoints import CONFIGS, H100, assert_greedy, tiny_model
+from tests.models.test_special_families import VARIANTS as SPECIAL_VARIANTS
 from trtgen import Generator, TrtgenError, build
 from trtgen.backends import tensorrt
 from trtgen.engine import compiler
@@ -18,8 +19,9 @@ from trtgen.engine.plans import PlanCache
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.calls import Call
 from trtgen.graph.inputs import Precision
+from trtgen.graph.mlp import mlp
 from trtgen.graph.pieces import MAX_TOKENS, Piece, body_pieces, head_pieces, layer_kinds
-from trtgen.graph.writer import Writer, piece_parts
+from trtgen.graph.writer import piece_parts
 from trtgen.models.catalog import describe
 
 pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
@@ -28,8 +30,8 @@ pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this p
 build_plan = cache(tensorrt.build_plan)  # many families have pieces in common
 
 
-def described(family, dtype=None, quantized=False):
-    kind, spec = describe(tiny_model(family).config.to_dict())
+def described(family, dtype=None, quantized=False, **options):
+    kind, spec = describe(tiny_model(family, **options).config.to_dict())
     dtype, quantize = dtype or kind.dtype, "int8" if quantized else None
     return spec, Precision(DTYPES[dtype], rounded_packings(spec, dtype, quantize))
 
@@ -64,7 +66,23 @@ def folder(checkpoint, tmp_path):
 )
 def test_every_kind_of_piece_builds(family, dtype, quantized):
     spec, precision = described(family, dtype, quantized)
-    sizes = product([1, 8] if dtype else [1, 8, MAX_TOKENS], set(layer_kinds(spec, precision)))
+    assert_builds(spec, precision, [1, 8] if dtype else [1, 8, MAX_TOKENS])
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        *("qwen3_moe-dense-layers", "gpt_oss", "qwen3_5_moe_text", "gemma4_text"),
+        *("gemma4-experts", "olmo2", "ministral3"),
+    ],
+)
+def test_the_pieces_of_special_families_build(variant):
+    family, options = SPECIAL_VARIANTS.get(variant, (variant, {}))
+    assert_builds(*described(family, **options), [1, 8])
+
+
+def assert_builds(spec, precision, tokens):
+    sizes = product(tokens, set(layer_kinds(spec, precision)))
     pieces = [*(piece for size in sizes for piece in body_pieces(*size)), *head_pieces(1)]
     for piece in [*pieces, *head_pieces(8)]:
         for step in piece_parts(spec, precision, piece).steps:
@@ -129,8 +147,10 @@ def test_bad_plans_are_rebuilt_at_load(folder, model, request):
 
 @pytest.mark.gpu
 def test_a_plan_that_computes_wrongly_is_refused(folder, monkeypatch):
-    activate = Writer._activate
-    monkeypatch.setattr(Writer, "_activate", lambda s, x: x if s.tokens == 8 else activate(s, x))
+    def wrong(modules, x, norm):
+        return mlp(modules, x, norm) * (-1 if modules.tokens == 8 else 1)
+
+    monkeypatch.setattr("trtgen.graph.writer.mlp", wrong)
     with pytest.raises(TrtgenError, match="plans are refused: in the check decode-8,"):
         Generator(folder, "cuda")
     assert not list(folder.glob("plans/*/*"))

@@ -14,7 +14,6 @@ from tests.checkpoints import (
     CONFIGS,
     DERIVED_CONFIGS,
     MINISTRAL_ROPE,
-    SPECIAL_CONFIGS,
     logits_of,
     random_tokens,
     save,
@@ -143,7 +142,7 @@ DERIVED_VARIANTS = {
     "phi-grouped": (
         "phi",
         {"num_key_value_heads": 2, "partial_rotary_factor": 0.25}
-        | {"layer_norm_eps": 0.1, "hidden_act": "relu"},
+        | {"layer_norm_eps": 0.1, "hidden_act": "relu", "qk_layernorm": True},
     ),
     "gptj-whole-heads": (
         "gptj",
@@ -215,11 +214,6 @@ def test_every_family(loader, family, dtype, tmp_path):
 )
 def test_every_derived_family(loader, family, dtype, tmp_path):
     assert_matches(tiny_model(family), tmp_path, loader, dtype)
-
-
-@pytest.mark.parametrize(("loader", "family"), each_way(SPECIAL_CONFIGS, on_gpu=[]))
-def test_every_special_family(loader, family, tmp_path):
-    assert_matches(tiny_model(family), tmp_path, loader, "float32")
 
 
 @pytest.mark.parametrize(("loader", "batch"), each_way([256]))
@@ -310,11 +304,6 @@ def test_the_text_model_of_a_mistral_that_takes_images(family, tied, tmp_path):
     assert report.passed and report.divergence is None, report
 
 
-def test_ministral_3_ends_where_its_queries_would_be_scaled(tmp_path):
-    with pytest.raises(ValueError, match="from 2 to 200"):
-        build(save(tiny_model("ministral3"), tmp_path), max_context=201)
-
-
 @pytest.mark.parametrize(
     ("family", "targets", "norm"),
     [("codegen", ["qkv_proj", "lm_head"], "ln_f"), ("granite", ["q_proj"], "model.norm")],
@@ -351,7 +340,7 @@ def test_a_head_without_its_bias(bias, message, tmp_path):
         ("mistral3", {"text_config": {"model_type": "qwen2"}}, "model_type to 'qwen2'"),
         ("mistral3", {"text_config": {"model_type": "mistral", "is_causal": False}}, "is_causal"),
         ("phi", {"tie_word_embeddings": True}, "tie_word_embeddings"),
-        ("phi", {"qk_layernorm": True}, "qk_layernorm"),
+        ("llama", {"per_layer_config": {"1": {"head_dim": 8}}}, "per_layer_config.*head_dim"),
         ("codegen", {"tie_word_embeddings": True}, "tie_word_embeddings"),
         ("gptj", {"rotary_dim": 258}, "rotary_dim"),
         ("gptj", {"architectures": ["GPTJModel"]}, "GPTJModel.*it runs GPTJForCausalLM"),

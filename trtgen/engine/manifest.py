@@ -22,7 +22,7 @@ MANIFEST = "trtgen.json"
 FORMAT = 2
 DATA = re.compile(r"data-[0-9a-f]{32}")
 MAX_BATCH = 1024
-SIZES = ("vocabulary", "layers", "hidden", "heads", "kv_heads", "head_dim")
+SIZES = ("vocabulary", "max_positions", "hidden", "heads", "kv_heads", "head_dim", "query_period")
 
 
 @dataclass(frozen=True)
@@ -120,25 +120,44 @@ class Manifest:
     def _validate(self) -> None:
         spec = self.spec
         Settings(self.dtype, self.quantize, self.max_context, self.max_batch).check_context(spec)
-        for name in (*SIZES, "max_positions"):
-            whole_number(name, getattr(spec, name), 1)
-        whole_number("intermediate", spec.intermediate, 0 if spec.experts else 1)
         if not DATA.fullmatch(self.data):
             raise ValueError(f"data must name a data folder beside it, not {self.data!r:.80}")
-        if len(spec.attention_scales) != spec.layers:
-            raise ValueError("attention_scales must have a value for each of the layers")
-        if spec.sliding_layers:
-            whole_number("sliding_window", spec.sliding_window, 1)
-        if spec.heads % spec.kv_heads:
-            raise ValueError("heads must be a multiple of kv_heads")
-        for rope in spec.ropes.values():
-            pairs = len(rope.frequencies)
-            long_pairs = pairs if rope.threshold is None else len(rope.long_frequencies or ())
-            if not 0 < pairs == long_pairs <= max(s.head_dim for s in spec.each_layer) // 2:
-                raise ValueError("the rope's frequencies do not fit head_dim")
+        _validate_spec(spec)
         check_record(self.packings or {}, spec)
         if self.offsets != layout(spec, self.precision)[0]:
             raise ValueError("the offsets do not fit the spec and the precision")
+
+
+def _validate_spec(spec: Spec) -> None:
+    whole_number("layers", spec.layers, 1)
+    for name, values in {"attention_scales": spec.attention_scales, **spec.by_layer}.items():
+        if len(values) != spec.layers:
+            raise ValueError(f"{name} must have a value for each of the layers")
+    if unknown := [n for n in spec.by_layer if not isinstance(getattr(spec, n, None), int)]:
+        raise ValueError(f"by_layer cannot hold {unknown[0]!r:.80}")
+    if spec.sliding_layers:
+        whole_number("sliding_window", spec.sliding_window, 1)
+    for name, size in asdict(spec.delta).items() if spec.delta else ():
+        whole_number(name, size, 1)
+    if spec.experts:
+        whole_number("chosen", spec.experts.chosen, 1, spec.experts.count)
+    cached = set()  # of the two kinds of layer, sliding and full
+    for index, layer in enumerate(spec.each_layer):
+        for name in SIZES:
+            whole_number(name, getattr(layer, name), 1)
+        whole_number("intermediate", layer.intermediate, 0 if layer.sparse and spec.experts else 1)
+        if layer.heads % layer.kv_heads:
+            raise ValueError("heads must be a multiple of kv_heads")
+        if layer.recurrent and not spec.delta:
+            raise ValueError("a recurrent layer needs delta")
+        if layer.shares_kv and (index in spec.sliding_layers) not in cached:
+            raise ValueError("shares_kv needs an earlier layer with the same window")
+        cached.add(index in spec.sliding_layers)
+    for rope in spec.ropes.values():
+        pairs = len(rope.frequencies)
+        long_pairs = pairs if rope.threshold is None else len(rope.long_frequencies or ())
+        if not 0 < pairs == long_pairs <= max(s.head_dim for s in spec.each_layer) // 2:
+            raise ValueError("the rope's frequencies do not fit head_dim")
 
 
 def _checksum_of(fields: dict[str, Any]) -> str:

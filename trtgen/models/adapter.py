@@ -29,6 +29,7 @@ PLAIN_SETTINGS = {
 }
 # Others, such as PiSSA, also change the base's weights, and the adapter does not hold that change.
 PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "nora")
+MERGE_YOURSELF = "If PEFT's merge_and_unload() takes this adapter, save its result."
 
 # A saved name is a module's, and then the role of the tensor in it.
 SAVED_NAME = re.compile(
@@ -111,6 +112,10 @@ class Adapter:
 
         def update() -> Floats:
             down, up, rank = a(), b(), self._setting(module, "r", "rank_pattern")
+            if down.ndim > 2:
+                raise TrtgenError(
+                    f"{self._path} adapts {module}, which is no linear layer. {MERGE_YOURSELF}"
+                )
             if not down.shape[:-1] == up.shape[1:] == (rank,):
                 raise TrtgenError(
                     f"{self._config} gives {module} the rank {rank:g}, which does not fit its "
@@ -157,5 +162,5 @@ class Adapter:
             name = variants[0]
             raise TrtgenError(
                 f"{self._config} sets {name} to {settings.get(name)!r:.80}, and trtgen merges only "
-                "plain LoRA. If PEFT's merge_and_unload() takes this adapter, save its result."
+                f"plain LoRA. {MERGE_YOURSELF}"
             )

@@ -9,7 +9,7 @@ from trtgen.models.family import Family, unsupported
 from trtgen.models.spec import Spec
 
 MODULES = (
-    *("codegen", "gemma2", "gemma3", "gpt2", "gpt_bigcode", "gpt_neox", "gpt_oss"),
+    *("codegen", "gemma2", "gemma3", "gemma4", "gpt2", "gpt_bigcode", "gpt_neox", "gpt_oss"),
     *("gptj", "granite", "llama", "ministral3", "mistral", "mistral3", "mixtral", "olmo2", "olmo3"),
     *("opt", "phi", "phi3", "qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "smollm3"),
     "starcoder2",
@@ -17,7 +17,7 @@ MODULES = (
 FAMILIES: dict[str, Family] = {
     n: import_module(f"{__package__}.families.{n}").FAMILY for n in MODULES
 }
-FAMILIES |= {f"{n}_text": FAMILIES[n] for n in ("gemma3", "qwen3_5", "qwen3_5_moe")}
+FAMILIES |= {f"{n}_text": FAMILIES[n] for n in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
 
 
 def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
@@ -58,4 +58,10 @@ def _spec_of(config: dict[str, Any]) -> Spec:
         parsed = CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
     except Exception as error:  # its validators share no narrower class
         raise TrtgenError(f"The checkpoint's config.json is not valid: {error}") from error
-    return FAMILIES[config["model_type"]].describe(parsed)
+    family, differing = (
+        FAMILIES[config["model_type"]],
+        parsed.get_text_config().per_layer_attributes,
+    )
+    if others := set(differing or ()) - set(family.layer_fields):
+        raise unsupported("per_layer_config", sorted(others))
+    return family.describe(parsed)

@@ -31,6 +31,7 @@ ACTIVATIONS: dict[str, Activation] = {
 class Family:
     architectures: tuple[str, ...]
     describe: Callable[[Config], Spec]
+    layer_fields: tuple[str, ...] = ()  # those that it follows in a config's `per_layer_config`
     dtype: str = "float16"  # the default: the fastest that is safe for this family
     prefixes: tuple[str, ...]  # one of them, or none, stands before the tensor names
     modules: Names

@@ -14,6 +14,7 @@ def read_rope(config: Config, *, partial: bool = False, layer_type: str | None =
     """`partial` says that the family can turn only the first part of each head."""
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     share = rope.get("partial_rotary_factor", 1.0)
+    share = 1.0 if rope["rope_type"] == "proportional" else share
     head_dim = int(usual_fields(config)["head_dim"] * share)
     if (share != 1 and not partial) or head_dim % 2 or not head_dim:
         raise unsupported("partial_rotary_factor", share)
@@ -32,6 +33,9 @@ def read_rope(config: Config, *, partial: bool = False, layer_type: str | None =
             pass
         case "linear":
             frequencies /= factor
+        case "proportional":  # pairs span the whole head, and the later ones do not turn
+            frequencies[int(rope.get("partial_rotary_factor", 1.0) * head_dim // 2) :] = 0
+            frequencies /= rope.get("factor", 1.0)
         case "llama3":
             turns = frequencies * trained / math.tau
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]

@@ -5,8 +5,9 @@ import json
 import pickle
 import zipfile
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import ml_dtypes  # also teaches NumPy, and so safetensors, about bfloat16
@@ -59,6 +60,17 @@ def only_floats(tensors: Readers) -> Readers:
         return tensor
 
     return {name: partial(read, name) for name in tensors}
+
+
+def read_once(read: Reader) -> Reader:
+    """A reader that keeps its tensor, for one that several threads each need a part of."""
+    lock, kept = Lock(), cache(read)
+
+    def locked() -> NDArray[Any]:
+        with lock:
+            return kept()
+
+    return locked
 
 
 def _open_safetensors(path: Path) -> Readers:

@@ -19,7 +19,10 @@ OWN = in_layer(
     }
 )
 PER_EXPERT = in_layer(
-    {"experts_gate_up": ["mlp.experts.*.gate_up_proj"], "experts_down": ["mlp.experts.*.down_proj"]}
+    {
+        "experts_gate_up": ["mlp.experts.gate_up_projs.*"],
+        "experts_down": ["mlp.experts.down_projs.*"],
+    }
 )
 
 
@@ -48,7 +51,7 @@ FAMILY = replace(
     architectures=("GptOssForCausalLM", "GptOssModel"),
     describe=describe,
     arrange=arrange,
-    dtype="bfloat16",  # as it was trained: its branches give values near the end of FP16's range
+    dtype="bfloat16",  # as it was trained. No real weights have shown that FP16 holds its values.
     modules={**llama.FAMILY.modules, **qwen3_moe.FUSED, **OWN},
     other_layouts=(PER_EXPERT,),
 )

@@ -1,7 +1,4 @@
-"""Ministral 3: Mistral, up to the length that it was first trained for.
-
-From that position on, each query is scaled by a factor of its position, which no kernel does.
-"""
+"""Ministral 3: Mistral, with queries that grow past the length that it was first trained for."""
 
 from dataclasses import replace
 
@@ -12,10 +9,9 @@ from trtgen.models.spec import Spec
 
 def describe(config: Config) -> Spec:
     spec, rope = mistral.describe(config), config.rope_parameters
-    if not rope.get("llama_4_scaling_beta"):
-        return spec
+    growth = rope.get("llama_4_scaling_beta")
     trained = rope.get("original_max_position_embeddings", spec.max_positions)
-    return replace(spec, max_positions=min(spec.max_positions, trained))
+    return replace(spec, query_growth=growth, query_period=trained) if growth else spec
 
 
 FAMILY = replace(

@@ -8,12 +8,12 @@ from trtgen.models.spec import Spec
 
 def describe(config: Config) -> Spec:
     refuse(config, "tie_word_embeddings")  # the bias goes into the head's matrix
-    refuse(config, "qk_layernorm")  # in a parallel block, one token's norms take only one row
     return Spec(
         **usual_fields(config),
         block="parallel",
         norm="layer",
         norm_epsilon=config.layer_norm_eps,
+        qk_norm=config.qk_layernorm,
         qkv_bias=True,
         out_bias=True,
         rope=read_rope(config, partial=True),
@@ -32,6 +32,8 @@ FAMILY = Family(
         "embedding": ["embed_tokens"],
         "layers.{}.attention_norm": ["layers.{}.input_layernorm"],
         "layers.{}.qkv": [f"layers.{{}}.self_attn.{part}_proj" for part in "qkv"],
+        "layers.{}.query_norm": ["layers.{}.self_attn.q_layernorm"],
+        "layers.{}.key_norm": ["layers.{}.self_attn.k_layernorm"],
         "layers.{}.out": ["layers.{}.self_attn.dense"],
         "layers.{}.mlp_norm": ["layers.{}.input_layernorm"],
         "layers.{}.up": ["layers.{}.mlp.fc1"],

@@ -78,6 +78,7 @@ FAMILY = replace(
     ),
     describe=describe,
     arrange=arrange,
+    dtype="bfloat16",  # as it was trained. No real weights have shown that FP16 holds its values.
     prefixes=gemma3.FAMILY.prefixes,
     of_layer=lambda layer: DELTA if layer.recurrent else {},
     other_modules=("visual", "mtp"),

@@ -1,0 +1,275 @@
+"""The families with experts, recurrent layers or other maths of their own, against transformers."""
+
+import json
+import re
+from collections import Counter
+from functools import partial
+from itertools import product
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from tests.checkpoints import SPECIAL_CONFIGS, edit_json, save, tiny_model
+from tests.loaders import each_way
+from tests.models.test_adapter import adapt
+from tests.models.test_families import TRAINED, assert_matches, assert_same_logits
+from trtgen import TrtgenError, build
+from trtgen.diagnostics.verify import verify
+from trtgen.engine.folder import Engine
+from trtgen.loading import Loader
+from trtgen.models.catalog import describe
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, **TRAINED}
+OTHERWISE = {"attention_bias": True, "tie_word_embeddings": True, "rms_norm_eps": 0.1}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "moe_intermediate_size": 32}
+GEMMA4_LARGE = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+GEMMA4_LARGE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_LARGE |= {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL]}
+PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 50.0, "factor": 2.0}
+VARIANTS = {family: (family, {}) for family in SPECIAL_CONFIGS} | {
+    "qwen3_moe-dense-layers": (
+        "qwen3_moe",
+        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+        | {"norm_topk_prob": False},
+    ),
+    "qwen3_moe-sliding": (
+        "qwen3_moe",
+        OTHERWISE | {"use_sliding_window": True, "sliding_window": 20, "hidden_act": "gelu"},
+    ),
+    "qwen3_moe-no-experts": ("qwen3_moe", {"num_experts": 0}),
+    "mixtral-one-expert": (
+        "mixtral",
+        {"num_experts_per_tok": 1, "sliding_window": 70, "head_dim": 8, "router_jitter_noise": 0.5},
+    ),
+    "gpt_oss-bare": (
+        "gpt_oss",
+        OTHERWISE | {"attention_bias": False, "layer_types": [FULL, SLIDING], "hidden_act": "relu"},
+    ),
+    "qwen3_5-attention-first": (
+        "qwen3_5_text",
+        OTHERWISE
+        | {"num_hidden_layers": 3, "layer_types": [FULL, LINEAR, LINEAR]}
+        | {"linear_conv_kernel_dim": 3, "linear_num_value_heads": 2, "linear_value_head_dim": 8}
+        | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}},
+    ),
+    "qwen3_5-no-delta": ("qwen3_5_text", {"layer_types": [FULL, FULL]}),
+    "gemma4-experts": ("gemma4_text", GEMMA4_LARGE | GEMMA4_EXPERTS | {"top_k_experts": 3}),
+    "gemma4-untied": (
+        "gemma4_text",
+        OTHERWISE
+        | {"tie_word_embeddings": False, "final_logit_softcapping": None}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_activation": "silu"}
+        | {"use_double_wide_mlp": False, "use_bidirectional_attention": "vision"}
+        | {"num_hidden_layers": 5, "layer_types": [FULL, SLIDING, SLIDING, SLIDING, FULL]}
+        | {"rope_parameters": {FULL: PROPORTIONAL | {"partial_rotary_factor": 0.5}, SLIDING: YARN}},
+    ),
+    "gemma4-all-full": ("gemma4_text", {"layer_types": [FULL] * 4}),
+    "olmo2-biases": ("olmo2", OTHERWISE | {"num_key_value_heads": 4, "rope_parameters": YARN}),
+    "olmo3-unscaled": ("olmo3", OTHERWISE | {"rope_scaling": None, "sliding_window": 70}),
+}
+ON_GPU = ["qwen3_moe-dense-layers", "gpt_oss", "qwen3_5_moe_text", "gemma4_text", "gemma4-experts"]
+ON_GPU += ["olmo3"]
+# Rounding decides between experts that nearly tie, so here a token takes all of them.
+# The heads have their published sizes, which need the most of a kernel's memory.
+IN_16_BITS = {
+    "qwen3_moe": {"num_experts_per_tok": 6},
+    "mixtral": {"num_experts_per_tok": 4},
+    "gpt_oss": {"num_experts_per_tok": 4, "head_dim": 64},
+    "qwen3_5_text": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "qwen3_5_moe_text": {"num_experts_per_tok": 6},
+    "gemma4_text": {"head_dim": 256, "global_head_dim": 512},
+    "olmo2": {},
+}
+
+
+def variant_model(variant):
+    family, options = VARIANTS[variant]
+    return tiny_model(family, **options)
+
+
+@pytest.mark.parametrize(("loader", "variant"), each_way(VARIANTS, ON_GPU))
+def test_config_options(loader, variant, tmp_path):
+    assert_matches(variant_model(variant), tmp_path, loader, "float32")
+
+
+@pytest.mark.parametrize(
+    ("loader", "family"),
+    each_way(
+        IN_16_BITS,
+        on_gpu=["qwen3_moe", "gpt_oss", "qwen3_5_text", "gemma4_text", "olmo2"],
+        ways=["gpu-forms", "cuda"],
+    ),
+)
+def test_the_default_dtype(loader, family, tmp_path):
+    assert_matches(tiny_model(family, **IN_16_BITS[family]), tmp_path, loader, None)
+
+
+def test_the_limit_of_gpt_oss(tmp_path):
+    model = tiny_model("gpt_oss", swiglu_limit=2.0)
+    for layer in model.model.layers:  # transformers 5.17 does not read the field
+        layer.mlp.experts.limit = 2.0
+    assert_same_logits(save(model, tmp_path), model)
+
+
+def save_as(tensors, model, folder):
+    model.config.save_pretrained(folder)
+    save_file({n: t.contiguous().clone() for n, t in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+def apart(name, tensor, family):
+    """The tensors of each expert, from a fused one."""
+    match = re.fullmatch(r"(.*experts)\.(gate_up|down)_proj(_bias)?", name)
+    if not match:
+        return {
+            name.replace(".mlp.", ".block_sparse_moe.") if family == "mixtral" else name: tensor
+        }
+    module, part, bias = match.groups()
+    if family == "gpt_oss":
+        kind, each = ("bias", tensor) if bias else ("weight", tensor.mT)
+        return {f"{module}.{part}_projs.{n}.{kind}": one for n, one in enumerate(each)}
+    names = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
+    if family == "mixtral":
+        module = module.replace(".mlp.", ".block_sparse_moe.")
+        names = {"gate": "w1", "up": "w3", "down": "w2"}
+    parts = part.split("_")
+    return {
+        f"{module}.{n}.{names[part]}.weight": rows
+        for n, one in enumerate(tensor)
+        for part, rows in zip(parts, one.chunk(len(parts)), strict=True)
+    }
+
+
+@pytest.mark.parametrize(
+    ("variant", "fused"),
+    list(
+        product(["qwen3_moe", "mixtral", "gpt_oss", "qwen3_5_moe_text", "gemma4-experts"], [0, 1])
+    ),
+)
+def test_both_layouts_of_experts(variant, fused, tmp_path):
+    tensors = (model := variant_model(variant)).state_dict()
+    assert any(name.endswith("experts.gate_up_proj") for name in tensors)
+    if not fused:
+        tensors = {n: t for item in tensors.items() for n, t in apart(*item, variant).items()}
+    assert_same_logits(save_as(tensors, model, tmp_path), model)
+
+    del tensors[lost := max(name for name in tensors if re.search(r"experts.*(down|w2)", name))]
+    if not fused:
+        with pytest.raises(TrtgenError, match=f"lacks the tensor {lost.removeprefix('model.')}"):
+            build(save_as(tensors, model, tmp_path))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "gemma4"])
+def test_the_text_model_of_a_checkpoint_that_takes_images(family, tmp_path):
+    text = tiny_model(f"{family}_text", tie_word_embeddings=True)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "out_hidden_size": 64}
+    vision |= {"depth": 1, "num_heads": 1, "num_position_embeddings": 4}
+    config = AutoConfig.for_model(
+        family,
+        text_config=text.config,
+        vision_config=None if family == "gemma4" else vision,
+        tie_word_embeddings=True,
+    )
+    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    tensors = load_file(path := save(model, tmp_path / "model") / "model.safetensors")
+    assert "model.language_model.norm.weight" in tensors
+    # Published checkpoints also hold tensors that generating does not read.
+    unread = {
+        "mtp.norm.weight": torch.ones(64),
+        "mtp.layers.0.input_layernorm.weight": torch.ones(64),
+    }
+    unread["model.language_model.layers.2.self_attn.k_proj.weight"] = torch.ones(32, 64)
+    save_file(tensors | unread, path, {"format": "pt"})
+    assert_same_logits(path.parent, model)
+    engine = Engine(build(path.parent, dtype="float32", max_context=32, max_batch=1))
+    report = verify(engine, Loader(), 32)
+    assert report.comparisons[0].passed and report.divergence is None, report
+
+
+def test_the_published_config_of_gemma_4_names_the_sizes_of_full_layers(tmp_path):
+    folder = save(model := variant_model("gemma4-experts"), tmp_path)
+    config = json.loads((path := folder / "config.json").read_text())
+    del config["per_layer_config"]
+    path.write_text(json.dumps(config))
+    edit_json(path, global_head_dim=32, num_global_key_value_heads=1)
+    assert_same_logits(folder, model)
+
+
+def test_the_table_of_gemma_4_is_read_once(tmp_path, monkeypatch):
+    reads = Counter()
+
+    def counted(path, name):
+        reads[name] += 1
+        with safe_open(path, "numpy") as file:
+            return file.get_tensor(name)
+
+    path = save(model := tiny_model("gemma4_text"), tmp_path) / "model.safetensors"
+    readers = {name: partial(counted, path, name) for name in load_file(path)}
+    monkeypatch.setattr("trtgen.models.tensors.open_tensors", lambda _: readers)
+    assert_same_logits(tmp_path, model)
+    assert reads["model.embed_tokens_per_layer.weight"] == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("qwen3_5_text", "all-linear"),
+        ("qwen3_5_moe_text", r".*(shared_expert\.\w+_proj|shared_expert_gate|q_proj)"),
+        ("gemma4_text", r".*(_proj|per_layer_\w*(projection|gate)|embed_tokens_per_layer)"),
+        ("gpt_oss", ["q_proj", "o_proj"]),
+    ],
+)
+def test_an_adapter(family, targets, tmp_path):
+    assert_same_logits(*adapt(tiny_model(family), tmp_path, target_modules=targets))
+
+
+def test_an_adapter_of_experts_is_refused(tmp_path):
+    settings = {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}
+    with pytest.raises(TrtgenError, match=r"target_parameters.*experts\.down_proj"):
+        build(adapt(tiny_model("gpt_oss"), tmp_path, **settings)[0])
+
+
+def test_an_adapter_of_a_convolution_is_refused(tmp_path):
+    folder, _ = adapt(tiny_model("qwen3_5_text"), tmp_path, target_modules=["q_proj"])
+    module = "base_model.model.model.layers.0.linear_attn.conv1d"
+    tensors = {f"{module}.lora_{part}.weight": torch.ones(2, 2, 4) for part in "AB"}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    with pytest.raises(TrtgenError, match=r"linear_attn\.conv1d, which is no linear layer"):
+        build(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("qwen3_moe", {"num_experts_per_tok": 129}),
+        ("qwen3_moe", {"decoder_sparse_step": 0}),
+        ("qwen3_moe", {"layer_types": [FULL] * 24, "use_sliding_window": True}),
+        ("mixtral", {"num_experts_per_tok": 0}),
+        ("gpt_oss", {"swiglu_alpha": 1.0}),
+        ("gpt_oss", {"swiglu_limit": 0.0}),
+        ("qwen3_5_text", {"hidden_act": "gelu"}),
+        ("qwen3_5_text", {"attn_output_gate": False}),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}),
+        ("qwen3_5_text", {"layer_types": [SLIDING] * 32}),
+        ("qwen3_5_text", {"linear_num_value_heads": 24}),
+        ("qwen3_5_moe_text", {"mlp_only_layers": [0]}),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}),
+        ("gemma4_text", {"vocab_size_per_layer_input": 9}),
+        ("gemma4_text", {"num_kv_shared_layers": 28}),
+        ("gemma4_text", {"top_k_experts": None, "enable_moe_block": True}),
+        ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 8}}}),
+        ("gemma4_text", {"per_layer_config": {"0": {"intermediate_size": 8}}}),
+        ("olmo2", {"clip_qkv": 8.0}),
+    ],
+    ids=str,
+)
+def test_what_is_not_implemented_is_refused_by_name(family, fields):
+    with pytest.raises(TrtgenError, match=f"sets {next(iter(fields))} to"):
+        describe({"model_type": family} | fields)

@@ -1,0 +1,136 @@
+"""Gemma 4: full layers have larger heads, and the last layers may read the KV cache of others.
+
+The small models have a further embedding for each layer, and one has experts beside each MLP.
+Of a checkpoint that also takes images or sound, this is the text model.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from trtgen.models.families import gemma3, llama
+from trtgen.models.family import (
+    Config,
+    Names,
+    experts_of,
+    in_layer,
+    require,
+    sliding_fields,
+    stack_experts,
+    unsupported,
+    with_layers,
+)
+from trtgen.models.rope import read_rope
+from trtgen.models.spec import Spec
+from trtgen.models.tensors import Readers, read_once
+
+OWN = in_layer(
+    {
+        "scale.weight": ["layer_scalar"],
+        "input_gate": ["per_layer_input_gate"],
+        "input_out": ["per_layer_projection"],
+        "input_output_norm": ["post_per_layer_input_norm"],
+        "router": ["router.proj"],
+        "router_norm.weight": ["router.scale"],
+        "experts_scale.weight": ["router.per_expert_scale"],
+        "experts_gate_up.weight": ["experts.gate_up_proj"],
+        "experts_down.weight": ["experts.down_proj"],
+        "experts_norm": ["pre_feedforward_layernorm_2"],
+        "experts_output_norm": ["post_feedforward_layernorm_2"],
+        "shared_output_norm": ["post_feedforward_layernorm_1"],
+    }
+)
+OF_ALL_LAYERS = {
+    "layers.{}.input_embedding": ["embed_tokens_per_layer"],
+    "layers.{}.input_projection": ["per_layer_model_projection"],
+    "layers.{}.input_norm": ["per_layer_projection_norm"],
+}
+PER_EXPERT = in_layer(
+    {
+        "experts_gate_up": ["experts.*.gate_proj", "experts.*.up_proj"],
+        "experts_down": ["experts.*.down_proj"],
+    }
+)
+
+
+def describe(config: Config) -> Spec:
+    text = config.get_text_config()
+    kinds, layers = text.layer_types, list(text.per_layer_config)
+    own = len(kinds) - text.num_kv_shared_layers  # these layers have a cache
+    require(text, "use_bidirectional_attention", None, "vision")
+    if text.hidden_size_per_layer_input:
+        require(text, "vocab_size_per_layer_input", text.vocab_size)
+    if own < 0 or set(kinds[:own]) != set(kinds):
+        raise unsupported("num_kv_shared_layers", text.num_kv_shared_layers)
+    heads = [(layer.head_dim, layer.num_key_value_heads) for layer in layers]
+    if len(set(zip(kinds, heads, strict=True))) > len(set(kinds)):
+        raise unsupported("per_layer_config", heads)
+
+    ropes = {kind: read_rope(layers[kinds.index(kind)], layer_type=kind) for kind in set(kinds)}
+    spec = llama.like_llama(
+        layers[0],
+        ropes["full_attention"],
+        act="hidden_activation",
+        tied=config.tie_word_embeddings,
+        block="sandwich",
+        embedding_scale=text.hidden_size**0.5,
+        logit_cap=text.final_logit_softcapping,
+        attention_scales=[1.0] * len(kinds),
+        qk_norm=True,
+        value_norm=True,
+        sliding_rope=ropes.get("sliding_attention"),
+        layer_input=text.hidden_size_per_layer_input or 0,
+        layer_scale=True,
+        **sliding_fields(text),
+    )
+    if text.enable_moe_block:
+        width = text.moe_intermediate_size
+        experts = experts_of(text, "top_k_experts", intermediate=width, scaled=True, own_norms=True)
+        spec = replace(spec, sparse=True, experts=experts)
+    shares = [index >= own for index in range(spec.layers)]
+    return with_layers(
+        spec,
+        head_dim=[layer.head_dim for layer in layers],
+        kv_heads=[layer.num_key_value_heads for layer in layers],
+        keys_as_values=[text.attention_k_eq_v and kind == "full_attention" for kind in kinds],
+        shares_kv=shares,
+        intermediate=[spec.intermediate * (1 + (s and text.use_double_wide_mlp)) for s in shares],
+    )
+
+
+def of_layer(layer: Spec) -> Names:
+    return in_layer({"qkv": [f"self_attn.{part[0]}_proj" for part in layer.qkv_parts]})
+
+
+def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+    """A layer takes its part of the table, and of the projection, that all layers have together."""
+    match name.split("."):
+        case [_, layer, "input_embedding", _]:
+            return tensor.reshape(len(tensor), spec.layers, -1)[:, int(layer)]
+        case [_, layer, "input_projection", _]:
+            return tensor.reshape(spec.layers, spec.layer_input, -1)[int(layer), :]
+    return stack_experts(name, tensor, spec)
+
+
+def fold(stored: Readers, config: dict[str, Any]) -> Readers:
+    """That table has several GB."""
+    table = "embed_tokens_per_layer.weight"
+    return stored | {table: read_once(stored[table])} if table in stored else stored
+
+
+FAMILY = replace(
+    gemma3.FAMILY,
+    architectures=(
+        *("Gemma4ForCausalLM", "Gemma4TextModel"),
+        *("Gemma4ForConditionalGeneration", "Gemma4Model"),
+    ),
+    describe=describe,
+    layer_fields=("head_dim", "num_key_value_heads"),
+    arrange=arrange,
+    fold=fold,
+    modules={**gemma3.FAMILY.modules, **OWN, **OF_ALL_LAYERS},
+    of_layer=of_layer,
+    other_layouts=(PER_EXPERT,),
+    other_modules=("vision_tower", "embed_vision", "audio_tower", "embed_audio"),
+)

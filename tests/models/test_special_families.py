@@ -6,19 +6,21 @@ from collections import Counter
 from functools import partial
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.checkpoints import SPECIAL_CONFIGS, edit_json, save, tiny_model
-from tests.loaders import each_way
+from tests.checkpoints import SPECIAL_CONFIGS, edit_json, logits_of, random_tokens, save, tiny_model
+from tests.loaders import LOADERS, each_way, opened
 from tests.models.test_adapter import adapt
 from tests.models.test_families import TRAINED, assert_matches, assert_same_logits
 from trtgen import TrtgenError, build
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
+from trtgen.executor.checks import read_text, relative_error
 from trtgen.loading import Loader
 from trtgen.models.catalog import describe
 
@@ -107,7 +109,16 @@ def test_config_options(loader, variant, tmp_path):
     ),
 )
 def test_the_default_dtype(loader, family, tmp_path):
-    assert_matches(tiny_model(family, **IN_16_BITS[family]), tmp_path, loader, None)
+    assert_matches(tiny_model(family, std=0.1, **IN_16_BITS[family]), tmp_path, loader, None)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text", "gemma4_text"])
+def test_weights_of_8_bits(family, tmp_path):
+    model, tokens = tiny_model(family, std=0.1, **IN_16_BITS[family]), random_tokens(70)
+    settings = {"dtype": "float32", "quantize": "int8", "max_context": 70, "max_batch": 1}
+    with opened(LOADERS["gpu-forms"], Engine(build(save(model, tmp_path), **settings))) as executor:
+        logits = np.array([row for _, row in read_text(executor, tokens)])
+    assert max(map(relative_error, logits, logits_of(model, tokens))) < 0.1
 
 
 def test_the_limit_of_gpt_oss(tmp_path):

@@ -9,7 +9,6 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -23,6 +22,7 @@ from trtgen.engine.folder import Engine
 from trtgen.executor.checks import read_text, relative_error
 from trtgen.loading import Loader
 from trtgen.models.catalog import describe
+from trtgen.models.tensors import stored_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -216,15 +216,14 @@ def test_the_published_config_of_gemma_4_names_the_sizes_of_full_layers(tmp_path
 def test_the_table_of_gemma_4_is_read_once(tmp_path, monkeypatch):
     reads = Counter()
 
-    def counted(path, name):
+    def counted(name, read):
         reads[name] += 1
-        with safe_open(path, "numpy") as file:
-            return file.get_tensor(name)
+        return read()
 
-    path = save(model := tiny_model("gemma4_text"), tmp_path) / "model.safetensors"
-    readers = {name: partial(counted, path, name) for name in load_file(path)}
-    monkeypatch.setattr("trtgen.models.tensors.open_tensors", lambda _: readers)
-    assert_same_logits(tmp_path, model)
+    folder = save(model := tiny_model("gemma4_text"), tmp_path)
+    readers = {name: partial(counted, name, read) for name, read in stored_tensors(folder).items()}
+    monkeypatch.setattr("trtgen.models.checkpoint.mapped_tensors", lambda _: readers)
+    assert_same_logits(folder, model)
     assert reads["model.embed_tokens_per_layer.weight"] == 1
 
 

@@ -114,7 +114,7 @@ def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
 
 
 def fold(stored: Readers, config: dict[str, Any]) -> Readers:
-    """That table has several GB."""
+    """That table has several GB, and reading it may mean widening it or merging an adapter."""
     table = "embed_tokens_per_layer.weight"
     return stored | {table: read_once(stored[table])} if table in stored else stored
 

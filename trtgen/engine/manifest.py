@@ -130,7 +130,8 @@ class Manifest:
 
 def _validate_spec(spec: Spec) -> None:
     whole_number("layers", spec.layers, 1)
-    for name, values in [("attention_scales", spec.attention_scales), *spec.by_layer.items()]:
+    lists: dict[str, Any] = {"attention_scales": spec.attention_scales, **spec.by_layer}
+    for name, values in lists.items():
         if len(values) != spec.layers:
             raise ValueError(f"{name} must have a value for each of the layers")
     if unknown := [n for n in spec.by_layer if not isinstance(getattr(spec, n, None), int)]:

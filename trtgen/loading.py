@@ -19,6 +19,7 @@ from trtgen.executor.protocol import Executor, Wait
 from trtgen.exports.export import Export, is_export
 from trtgen.exports.on_cpu import ExportOnCpu
 from trtgen.graph.builder import FLOAT32
+from trtgen.kernels.layers import NO_WINDOW, BlockBytes, layers_of
 from trtgen.models.conventions import Conventions
 from trtgen.reporting import log
 from trtgen.speculative.draft import DraftProposer, limits_with_draft
@@ -68,34 +69,42 @@ class Loader:
         spec, built, given = engine.spec, engine.manifest, self.settings
         given.check_context(spec)
         context, batch = given.max_context or built.max_context, given.max_batch or built.max_batch
+        layers = layers_of(spec)
+        recurrent = any(layer.spec.recurrent for layer in layers)
         return Limits(
             int(context or spec.max_positions),
             int(batch or DEFAULT_BATCH),
             not context,
             spec.stable_length,
+            window=2 if recurrent else min(layer.window for layer in layers),
+            recurrent=recurrent,
         )
 
     def executors(
         self, models: Sequence[Engine | Export], limits: Limits | None = None, check: bool = True
     ) -> "list[CpuExecutor | CudaExecutor]":
-        """Their KV caches have the same number of blocks. Without `check`, wrong plans run too."""
+        """Of a model, and of its draft if it has one. Without `check`, wrong plans run too.
+
+        A draft reads a text late, so it keeps every position, by the model's block tables.
+        """
         with ExitStack() as on_failure:
             executors = []
             for model in models:
                 executors.append(executor := self._open(model, limits))
                 on_failure.callback(executor.close)
-            block_bytes = sum(sum(executor.model.block_bytes) for executor in executors)
+            sizes, *drafts = (executor.model.block_bytes for executor in executors)
+            sizes = BlockBytes(sizes.full + sum(map(sum, drafts)), sizes.recent)
             wanted, free = executor.limits, executor.free_bytes()
-            limits = with_kv_cache(wanted, self.kv_cache_memory, block_bytes, free)
-            limits = replace(limits, recent_blocks=limits.blocks)
+            limits = with_kv_cache(wanted, self.kv_cache_memory, sizes, free)
+            each = limits, replace(limits, recent_blocks=limits.blocks, window=NO_WINDOW)
             if limits.max_context < wanted.max_context:
                 log.warning(
                     f"max_context is {limits.max_context} and not {wanted.max_context}, as the KV "
                     "cache holds no more. kv_cache_memory can give it more of the memory."
                 )
-            for model, executor in zip(models, executors, strict=True):
+            for model, executor, own in zip(models, executors, each, strict=False):
                 with tensorrt.loading(self._is_exact(model)):
-                    executor.start(limits)
+                    executor.start(own)
                     if check:  # which may make contexts
                         executor.model.check(executor)
             on_failure.pop_all()
@@ -103,11 +112,14 @@ class Loader:
 
     def _load_engine(self, engine: Engine, speculate: Location | None) -> Loaded:
         limits = self.limits(engine)
+        if speculate is not None:
+            self._refuse_recurrent(engine)
         if speculate is None or speculate == NGRAM:
             (executor,) = self.executors([engine], limits)
             return Loaded(engine.conventions, executor, NgramProposer() if speculate else None)
 
         def with_draft(draft: Engine) -> Loaded:
+            self._refuse_recurrent(draft)
             shared = limits_with_draft(limits, engine, draft)
             if shared.max_context < limits.max_context:
                 log.warning(
@@ -123,6 +135,13 @@ class Loader:
         except TrtgenError as error:
             raise ArgumentError(f'speculate takes "{NGRAM}" or a draft model. {error}') from error
         return use_engine(draft, with_draft)
+
+    def _refuse_recurrent(self, engine: Engine) -> None:
+        if any(layer.recurrent for layer in engine.spec.each_layer):
+            raise ArgumentError(
+                f"speculate cannot be used with {engine.folder}: it has recurrent layers, whose "
+                "state cannot take back a rejected draft token."
+            )
 
     def _open(self, model: Engine | Export, limits: Limits | None) -> "CpuExecutor | CudaExecutor":
         if self.gpu is None:

@@ -4,6 +4,8 @@ import math
 import random
 import zlib
 from collections import Counter
+from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from trtgen.core.sequence import Sequence
 from trtgen.executor.cpu.executor import CpuExecutor
 from trtgen.executor.limits import Limits, bucket_for
 from trtgen.kernels.attention.tiles import MAX_CHUNKS
-from trtgen.kernels.layers import BlockBytes
+from trtgen.kernels.layers import NO_WINDOW, BlockBytes
 from trtgen.kernels.sampling.reference import Penalties, sample
 from trtgen.kernels.sampling.sampler import DEAD_END
 from trtgen.kernels.span import BLOCK_SIZE, blocks_for
@@ -22,6 +24,7 @@ from trtgen.speculative.ngram import NgramProposer
 
 VOCABULARY = 5  # so that texts repeat, and some drafts are right
 LOGITS = np.random.default_rng(0).normal(size=(4099, VOCABULARY)).astype(np.float32)
+RECURRENT = {"recurrent": True, "window": 2}  # limits
 STEP = 1e-4  # seconds, and as much again for each 128 tokens
 
 
@@ -39,8 +42,16 @@ def logits_after(history, mistakes=False):
     return -LOGITS[row] if mistakes and row % 4 == 0 else LOGITS[row]
 
 
+def states_after(state, new):
+    """The state of a recurrent layer after each of these entries."""
+    return list(accumulate(new.tolist(), lambda h, x: (h * 31 + x) % 1000003, initial=state))[1:]
+
+
 class HashModel:
-    """Its logits are a hash of the whole history, as it reads that through the block table."""
+    """Its logits are a hash of the whole history, as it reads that through the block table.
+
+    What it reads through the recent table must be that history's window, or its state.
+    """
 
     vocabulary, block_bytes = VOCABULARY, BlockBytes(8 * BLOCK_SIZE)
 
@@ -49,28 +60,64 @@ class HashModel:
 
     def allocate(self, limits):
         self.kv_cache = np.full((limits.blocks, BLOCK_SIZE), -1)
+        self.recent = np.full((limits.recent_blocks, BLOCK_SIZE), -1)
 
     def forward(self, spans):
         """As on a GPU, no span sees what a single token of the same batch writes."""
-        logits = []
+        logits, histories = [], []
         for span in spans:
             if len(span.tokens) > 1:
                 self._write(span)
         for span in spans:
             known = self.kv_cache[span.block_table].ravel()[: span.start]
-            history = np.concatenate([known, self._entries(span)])
+            histories.append(history := np.concatenate([known, self._entries(span)]))
             ends = range(len(history) - span.samples + 1, len(history) + 1)
             logits += [logits_after(history[:end], self._mistakes) for end in ends]
         for span in spans:
             self._write(span)
+        if self.limits.recent_blocks:
+            assert all(len(span.recent_blocks) == len(span.block_table) for span in spans)
+            (self._advance if self.limits.recurrent else self._slide)(spans, histories)
         return np.array(logits, np.float32).reshape(-1, VOCABULARY)
 
     def _entries(self, span):
         return entries(span.tokens, span.sampler.params.cache_salt, span.long)
 
     def _write(self, span):
-        blocks, places = np.divmod(span.start + np.arange(len(span.tokens)), BLOCK_SIZE)
-        self.kv_cache[np.take(span.block_table, blocks), places] = self._entries(span)
+        self.kv_cache[_places(span.block_table, span.start, span)] = self._entries(span)
+
+    def _slide(self, spans, histories):
+        """A key depends on all tokens before it, as a state does."""
+        keys = [states_after(0, history) for history in histories]
+        for span, own in zip(spans, keys, strict=True):
+            self.recent[_places(span.recent_blocks, span.start, span)] = own[span.start :]
+        for span, own in zip(spans, keys, strict=True):
+            first = max(0, span.start - self.limits.window + 1)
+            assert self.recent[_places(span.recent_blocks, first, span)].tolist() == own[first:]
+
+    def _advance(self, spans, histories):
+        before, writers, readers = self.recent[:, 0].copy(), {}, []
+        for span, history in zip(spans, histories, strict=True):
+            table, states = span.recent_blocks, states_after(0, history)
+            if span.start:
+                readers.append((span, block := table[(span.start - 1) // BLOCK_SIZE]))
+                assert block >= 0 and before[block] == states[span.start - 1]
+                assert len(span.tokens) == 1 or block not in table[blocks_for(span.start) :]
+            assert table[blocks_for(len(states)) - 1] >= 0
+            for index in range(span.start // BLOCK_SIZE, blocks_for(len(states))):
+                if (block := table[index]) >= 0:
+                    assert block not in writers
+                    writers[block] = span
+                    self.recent[block] = states[: (index + 1) * BLOCK_SIZE][-1]
+        assert all(writers.get(block, span) is span for span, block in readers)
+
+
+def _places(table, first, span):
+    """Of the positions from `first` to the span's end."""
+    indices, places = np.divmod(np.arange(first, span.start + len(span.tokens)), BLOCK_SIZE)
+    blocks = np.take(table, indices)
+    assert blocks.min() >= 0
+    return blocks, places
 
 
 def mask_after(output):
@@ -158,17 +205,24 @@ def assert_within(limits, batch, spare_rows=0):
         assert min(span.tokens) >= 0 or span.tokens == [~span.slot]
 
 
-def assert_blocks_are_accounted_for(scheduler, blocks):
-    pool = scheduler.pool
-    held = Counter(block for sequence in scheduler.running for block in sequence.block_table)
-    assert pool.users == [held[block] for block in range(blocks)]
-    assert sorted([*held, *pool._empty, *pool._idle]) == list(range(blocks))
-    assert {block: key for key, block in pool._blocks.items()} == pool._hashes
+def assert_blocks_are_accounted_for(scheduler):
+    running, cache = scheduler.running, scheduler.cache
+    assert not any(s.block_table or s.recent_table for s in scheduler.waiting.copy())
+    _assert_held(cache.pool, {s: s.block_table for s in running})
+    if hasattr(cache, "recent"):
+        _assert_held(cache.recent, {s: s.recent_table for s in running})
+
+
+def _assert_held(pool, tables):
+    held = Counter(block for table in tables.values() for block in table if block >= 0)
+    blocks = range(len(pool.users))
+    assert pool.users == [held[block] for block in blocks]
+    assert sorted([*held, *pool._empty, *pool._idle]) == list(blocks)
+    assert {block: key for key, block in pool.cached.items()} == pool._hashes
     assert pool._idle.keys() == pool._hashes.keys() - held.keys()
-    assert not any(sequence.block_table for sequence in scheduler.waiting.copy())
-    for sequence in scheduler.running:
-        unwritten = sequence.block_table[sequence.computed // BLOCK_SIZE :]
-        assert all(held[block] == 1 and block not in pool._hashes for block in unwritten)
+    for sequence, table in tables.items():
+        for block in set(table[sequence.computed // BLOCK_SIZE :]) - {-1}:  # still to be written
+            assert held[block] == table.count(block) and block not in pool._hashes
 
 
 class Simulation:
@@ -181,7 +235,8 @@ class Simulation:
         if speculate == "ngram":
             self.proposer = NgramProposer()
         elif speculate:
-            self.draft = StrictExecutor(self.limits, 16, STEP / 20, mistakes=speculate == "draft")
+            own = replace(self.limits, recent_blocks=0, window=NO_WINDOW)
+            self.draft = StrictExecutor(own, 16, STEP / 20, mistakes=speculate == "draft")
             self.proposer = DraftProposer(self.draft, VOCABULARY, longrope=True)
         self.loop = Loop(self.executor, self.proposer, gap_budget, prefix_caching)
         self.batches = self.executor.batches
@@ -202,7 +257,7 @@ class Simulation:
     def step(self, count=1):
         for _ in range(count):
             self.loop.wait_for_a_step()
-            assert_blocks_are_accounted_for(self.loop.scheduler, self.limits.blocks)
+            assert_blocks_are_accounted_for(self.loop.scheduler)
 
     def finish(self, *sequences):
         """Run them to the end, and check their tokens. One that starves fails."""

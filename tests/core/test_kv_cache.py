@@ -36,7 +36,7 @@ def test_running_requests_hold_the_same_blocks():
     later = [simulation.submit([*opening, *text(5, seed)], 30) for seed in range(7)]
     simulation.step(8)
     assert all(s.block_table[:4] == first.block_table[:4] for s in later)
-    assert simulation.loop.scheduler.pool.free == 20 - 4 - 8
+    assert simulation.loop.scheduler.cache.pool.free == 20 - 4 - 8
     simulation.loop.cancel(first)
     simulation.finish(*later)
 

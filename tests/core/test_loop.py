@@ -97,7 +97,7 @@ def test_a_kv_cache_that_is_too_small_changes_no_result(tiny, tiny_engine, devic
         preempt = scheduler._preempt
         monkeypatch.setattr(scheduler, "_preempt", lambda s: (preempted.append(s), preempt(s)))
         results = small.generate(prompts, **options, logprobs=0)
-        assert_blocks_are_accounted_for(scheduler, 10)
+        assert_blocks_are_accounted_for(scheduler)
     assert preempted
     for prompt, result in zip(prompts, results, strict=True):
         alone = tiny.generate(prompt, **options, logprobs=0)
@@ -112,7 +112,7 @@ def test_an_abandoned_stream_frees_its_slot_and_blocks(tiny):
     loop = tiny._loop
     loop.poll()
     assert not (loop.load or loop.scheduler.running or loop.scheduler.waiting)
-    assert loop.scheduler.pool.free == loop.executor.limits.blocks
+    assert loop.scheduler.cache.pool.free == loop.executor.limits.blocks
 
 
 def test_streams_that_nobody_reads_hold_nobody_up(tiny):

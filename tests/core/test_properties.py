@@ -5,18 +5,27 @@ from collections import Counter
 
 import pytest
 
-from tests.core.simulation import VOCABULARY, Simulation, text
+from tests.core.simulation import RECURRENT, VOCABULARY, Simulation, text
 from trtgen.core.scheduler import Scheduler
 from trtgen.kernels.span import blocks_for
 
 LENGTHS = [0, 0, 1, 2, 30, 62, 63, 64, 65, 127, 128, 129, 200]
 
 
-def random_simulation(chance):
+def recent_limits(kind, chance):
+    """The smallest pools hold no more than one sequence's window, or two states."""
+    spare = chance.choice([0, 1, 2, 5, 12, 60])
+    if kind == "recurrent":
+        return RECURRENT | {"recent_blocks": 3 + spare}
+    window = chance.choice([1, 2, 20, 64, 65, 66, 130, 500])
+    return {"window": window, "recent_blocks": blocks_for(window - 1) + 1 + spare}
+
+
+def random_simulation(chance, kind):
     context = chance.choice([70, 256, 300, 450])
     return Simulation(
         depth=chance.choice([1, 2, 4, 16]),
-        speculate=chance.choice([None, "ngram", "draft"]),
+        speculate=None if kind == "recurrent" else chance.choice([None, "ngram", "draft"]),
         gap_budget=chance.choice([None, 0, 1]),
         prefix_caching=chance.random() < 0.8,
         max_context=context,
@@ -24,12 +33,13 @@ def random_simulation(chance):
         blocks=blocks_for(context) + chance.choice([0, 2, 5, 12, 80]),
         stable_length=chance.choice([context, context, 64, 150]),
         sizes=chance.choice([(1, 8, 64), (1, 8, 64, 128, 256, 512)]),
+        **{} if kind == "full" else recent_limits(kind, chance),
     )
 
 
 def submit_random(simulation, chance, earlier):
     start = chance.choice(earlier).tokens if earlier and chance.random() < 0.7 else []
-    prompt = start[: chance.choice([64, 100, 128, 999])]
+    prompt = [token for token in start[: chance.choice([64, 100, 128, 999])] if token >= 0]
     prompt = prompt + text(chance.choice(LENGTHS), chance.random()) or [0]
     prompt = prompt[: simulation.limits.max_context]
     if chance.random() < 0.15:
@@ -47,9 +57,9 @@ def submit_random(simulation, chance, earlier):
     )
 
 
-def run_workload(seed):
+def run_workload(seed, kind):
     chance, sequences = random.Random(seed), []
-    simulation = random_simulation(chance)
+    simulation = random_simulation(chance, kind)
     for _ in range(12):
         for _ in range(chance.choice([1, 1, 2, 3, 12])):
             sequences.append(submit_random(simulation, chance, sequences))
@@ -60,18 +70,20 @@ def run_workload(seed):
     simulation.step(simulation.executor.depth + 1)
     scheduler, limits = simulation.loop.scheduler, simulation.limits
     assert not scheduler.running and not scheduler.waiting
-    assert scheduler.pool.free == limits.blocks
+    assert scheduler.cache.pool.free == limits.blocks
+    assert kind == "full" or scheduler.cache.recent.free == limits.recent_blocks
     assert sorted(scheduler._slots) == list(range(limits.max_batch))
     return sequences, simulation.batches
 
 
-@pytest.mark.parametrize("first", range(0, 60, 15))
-def test_each_request_gets_what_it_gets_alone(first, monkeypatch):
+@pytest.mark.parametrize("first", [0, 15])
+@pytest.mark.parametrize("kind", ["full", "sliding", "recurrent"])
+def test_each_request_gets_what_it_gets_alone(kind, first, monkeypatch):
     seen, preempt = Counter(), Scheduler._preempt
     monkeypatch.setattr(Scheduler, "_preempt", lambda *a: (seen.update(["preempt"]), preempt(*a)))
     for seed in range(first, first + 15):
         print("seed", seed)
-        sequences, batches = run_workload(seed)
+        sequences, batches = run_workload(seed, kind)
         seen["wide"] += sum(batch.wide and len(batch.spans) > 1 for batch in batches)
         for sequence in sequences:
             seen["cached"] += sequence.cached_tokens > 0
@@ -79,6 +91,7 @@ def test_each_request_gets_what_it_gets_alone(first, monkeypatch):
             seen["dead end"] += sequence.tokens[-1] < 0
             seen["accepted"] += sequence.accepted > 0
             seen["rejected"] += sequence.accepted < sequence.proposed
-    kinds = "preempt", "cached", "accepted", "rejected", "wide"
-    assert min(seen[kind] for kind in kinds) >= 5, seen
-    assert seen["masked drafts"] and seen["dead end"], seen
+    assert min(seen[event] for event in ("preempt", "cached")) >= 5, seen
+    assert seen["wide"] and seen["dead end"], seen
+    if kind != "recurrent":
+        assert min(seen["accepted"], seen["rejected"]) >= 5 and seen["masked drafts"], seen

@@ -75,7 +75,7 @@ def test_one_batch_mixes_drafts_plain_decoding_and_prompts():
     simulation.step()
     sequences += [simulation.submit(text(n, n)) for n in (70, 20)]
     simulation.finish(*sequences)
-    assert simulation.sizes()[1] == [16, 1, 70, 20]
+    assert simulation.sizes()[1] == [1, 16, 70, 20]
 
 
 def test_drafts_and_prompts_share_the_chunks_of_a_step():

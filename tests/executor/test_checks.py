@@ -1,5 +1,3 @@
-from itertools import product
-
 import numpy as np
 import pytest
 
@@ -8,14 +6,12 @@ from trtgen import TrtgenError, build
 from trtgen.engine.folder import Engine
 from trtgen.executor.checks import (
     check_engine,
-    mixed_spans,
     relative_error,
     replay,
     without_outliers,
 )
-from trtgen.executor.limits import BUCKETS, Limits, bucket_for
+from trtgen.executor.limits import BUCKETS, bucket_for
 from trtgen.graph.pieces import Writer
-from trtgen.kernels.attention.tiles import MAX_CHUNKS
 from trtgen.kernels.span import BLOCK_SIZE
 
 
@@ -25,6 +21,12 @@ def test_only_a_rare_and_finite_error_is_an_outlier():
     assert without_outliers(enumerate([0.1] * 989 + [9] * 11)) == 9
     assert np.isnan(without_outliers(enumerate([0.1] * 999 + [np.inf])))
     assert without_outliers([(7, 9), (7, 8), (8, 0.1), (9, 0.2)]) == 0.2
+
+
+def test_where_tokens_are_rerouted_most_positions_must_be_wrong():
+    assert without_outliers(enumerate([0.1] * 50 + [9] * 50), rerouted=True) == 0.1
+    assert without_outliers(enumerate([0.1] * 48 + [9] * 52), rerouted=True) == 9
+    assert np.isnan(without_outliers(enumerate([0.1] * 9 + [np.nan]), rerouted=True))
 
 
 def test_outliers_that_meet_in_a_step_refuse_no_plan(tiny_engine):
@@ -64,19 +66,3 @@ def test_a_fault_in_one_bucket_is_refused(size, checkpoint, monkeypatch):
         check_engine(executor, engine, new_plans=False)
         with pytest.raises(TrtgenError, match="plans are refused"):
             check_engine(executor, engine, new_plans=True)
-
-
-@pytest.mark.parametrize(
-    ("context", "batch"), [*product([2, 5, 40, 65, 192, 131072], [1, 3, 33, 256, 1024])]
-)
-def test_mixed_steps_reach_every_bucket_within_the_limits(context, batch):
-    limits, tokens = Limits(context, batch), [0] * min(context, 192)
-    for size in limits.buckets[1:]:
-        spans = mixed_spans(tokens, size, limits)
-        lengths = [len(span.tokens) for span in spans]
-        most = MAX_CHUNKS * context + limits.max_rows - MAX_CHUNKS  # that any step can have
-        assert bucket_for(sum(lengths), limits.buckets) == size or sum(lengths) == most
-        assert sum(length > 1 for length in lengths) in range(1, MAX_CHUNKS + 1)
-        assert 1 in lengths or size > context
-        assert len(spans) <= sum(span.samples for span in spans) <= limits.max_rows
-        assert all(span.start + len(span.tokens) <= len(tokens) for span in spans)

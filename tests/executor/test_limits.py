@@ -7,13 +7,14 @@ from trtgen import TrtgenError
 from trtgen.engine.manifest import MAX_BATCH
 from trtgen.executor.cpu.executor import SIZES
 from trtgen.executor.limits import BUCKETS, Limits, check_memory_setting, with_kv_cache
+from trtgen.kernels.layers import BlockBytes
 
 TOKEN, GIB = 2**15, 2**30  # so a GiB holds 32,768 tokens
 
 
 def sized(context, batch=256, memory=None, free=80 * GIB, chosen=False):
     """The context, and the tokens that the KV cache holds."""
-    limits = with_kv_cache(Limits(context, batch, not chosen), memory, 64 * TOKEN, free)
+    limits = with_kv_cache(Limits(context, batch, not chosen), memory, BlockBytes(64 * TOKEN), free)
     return limits.max_context, limits.blocks * 64
 
 
@@ -60,6 +61,54 @@ def test_a_chosen_context_may_take_nine_tenths():
 def test_what_does_not_fit_is_refused_with_the_numbers(settings, message):
     with pytest.raises(TrtgenError, match=message):
         sized(131072, **settings)
+
+
+MIB = 2**20
+MODELS = {  # the bytes of their blocks, and their limits
+    "gemma": (BlockBytes(5 * MIB, 26 * MIB), {"window": 1024}),
+    "gpt-oss": (BlockBytes(2 * MIB, 2 * MIB), {"window": 128}),
+    "mistral": (BlockBytes(0, 8 * MIB), {"window": 4096}),
+    "qwen": (BlockBytes(2 * MIB, 50 * MIB), {"window": 2, "recurrent": True}),
+}
+
+
+def both_pools(model, memory=None, context=131072, batch=256, chosen=True):
+    sizes, kind = MODELS[model]
+    return with_kv_cache(Limits(context, batch, not chosen, **kind), memory, sizes, 80 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "blocks"),
+    [
+        ("gemma", {}, (2048, 1024)),
+        ("gemma", {"batch": 1}, (2048, 32 + 2 * 18)),
+        ("gpt-oss", {}, (2048, 32 + 64 * 4)),
+        ("mistral", {}, (2**16, 1024)),
+        ("qwen", {}, (2048, 80)),
+        ("qwen", {"batch": 1}, (2048, 7)),
+        ("qwen", {"context": 4096, "memory": 0.9}, (16384, 772)),
+    ],
+)
+def test_the_sizes_of_both_pools(model, settings, blocks):
+    limits = both_pools(model, **settings)
+    assert (limits.blocks, limits.recent_blocks) == blocks
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("memory", [GIB, 3 * GIB, 20 * GIB])
+def test_the_memory_covers_both_pools_and_a_context_fits(model, memory):
+    limits, (sizes, _) = both_pools(model, memory, chosen=False), MODELS[model]
+    used = limits.blocks * sizes.full + limits.recent_blocks * sizes.recent
+    assert memory - sum(sizes) <= used <= memory
+    assert limits.blocks * 64 >= limits.max_context and limits.recent_blocks > limits.window_blocks
+
+
+def test_a_long_context_pays_only_for_the_window_of_its_sliding_layers():
+    assert both_pools("mistral", GIB).max_context == 131072
+    needed = 2048 * 5 + 21 * 26
+    assert both_pools("gemma", needed * MIB).recent_blocks == 21
+    with pytest.raises(TrtgenError, match=r"needs a KV cache of 10\.5 GiB.* holds 131008 tokens"):
+        both_pools("gemma", needed * MIB - 1)
 
 
 def test_the_memory_is_bytes_or_a_share():

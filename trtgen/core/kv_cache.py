@@ -1,77 +1,63 @@
-"""Who holds which block of the KV cache, and prefix caching.
+"""Which sequence holds which block of the KV cache, and prefix caching.
 
-A full block is known by a hash of its tokens and of all before them. Any number of sequences share
-it. When the last lets go, it stays until its place is needed, and the least recently used go first.
+A block that is filled is known by a hash of its tokens and of all before them.
 """
 
 from array import array
-from collections import OrderedDict
 from hashlib import sha256
 
+from trtgen.core.block_pool import BlockPool
 from trtgen.core.sequence import Sequence
+from trtgen.executor.limits import Limits
 from trtgen.kernels.span import BLOCK_SIZE, blocks_for
 
 
-class BlockPool:
-    def __init__(self, blocks: int, prefix_caching: bool) -> None:
-        self._prefix_caching = prefix_caching
-        self.users = [0] * blocks
-        self._empty = list(reversed(range(blocks)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached, and without a user
-        self._blocks: dict[bytes, int] = {}
-        self._hashes: dict[int, bytes] = {}
-        self._is_output = [False] * blocks  # it holds tokens that were generated
+class KvCache:
+    """For a model whose layers all attend to every position. recent.py extends it to the others."""
 
-    @property
-    def free(self) -> int:
-        return len(self._empty) + len(self._idle)
+    def __init__(self, limits: Limits, prefix_caching: bool) -> None:
+        self._limits, self._prefix_caching = limits, prefix_caching
+        self.pool = BlockPool(limits.blocks)
+        self._is_output = [False] * limits.blocks  # it holds tokens that were generated
 
-    def admit(self, sequence: Sequence, spare: int) -> bool:
-        """Give it blocks for all its tokens, the cached ones first, if `spare` more stay free."""
+    def admit(self, sequence: Sequence, running: int) -> bool:
+        """Give it blocks for its tokens, cached ones first, if those `running` can still grow."""
         shared = self._find_prefix(sequence)
-        new = blocks_for(len(sequence.tokens)) - len(shared)
-        if new + sum(not self.users[block] for block in shared) + spare > self.free:
+        known = len(shared)
+        while shared and not self._may_resume(sequence, shared):
+            shared.pop()
+        if not self._has_room(sequence, shared, running):
             return False
-        for block in shared:
-            self._idle.pop(block, None)
-            self.users[block] += 1
-        sequence.block_table, sequence.computed = array("i", shared), len(shared) * BLOCK_SIZE
-        sequence.offered = len(shared)
-        return self.grow(sequence, len(sequence.tokens))
-
-    def grow(self, sequence: Sequence, positions: int) -> bool:
-        """False means that too few blocks are free."""
-        if (needed := blocks_for(positions) - len(sequence.block_table)) > self.free:
-            return False
-        for _ in range(needed):
-            if not self._empty:
-                self._forget(next(iter(self._idle)))
-            sequence.block_table.append(block := self._empty.pop())
-            self.users[block] = 1
+        self._resume(sequence, shared, known)
+        self._extend(sequence, blocks_for(len(sequence.tokens)) - len(shared))
         return True
 
+    def grow(self, sequence: Sequence, end: int) -> bool:
+        """For a span up to `end` that may pass its tokens. False if too few blocks are free."""
+        if (needed := blocks_for(end) - len(sequence.block_table)) > self.pool.free:
+            return False
+        self._extend(sequence, needed)
+        return self.reserve(sequence, end) == end
+
+    def reserve(self, sequence: Sequence, end: int) -> int:
+        """For a span up to `end`, within its block table. The result is where that has to end."""
+        sequence.room = len(sequence.block_table) * BLOCK_SIZE
+        return end
+
+    def slide(self, running: list[Sequence]) -> None:
+        """Between two steps: take back the blocks that no later span reads."""
+
     def offer(self, sequence: Sequence, positions: int) -> None:
-        """Cache the full blocks among its first positions, which submitted steps fill."""
+        """Cache the blocks that submitted steps fill among its first positions."""
         first, sequence.offered = sequence.offered, positions // BLOCK_SIZE
         for index in range(first, sequence.offered) if self._prefix_caching else ():
-            key = _hash(sequence, index)
-            if key in self._blocks:  # it was computed twice, and the newer block takes over
-                self._forget(self._blocks[key])
-            self._blocks[key] = block = sequence.block_table[index]
-            self._hashes[block] = key
-            self._is_output[block] = (index + 1) * BLOCK_SIZE > len(sequence.prompt)
+            self._cache(sequence, index)
 
-    def release(self, sequence: Sequence, spoiled: bool = False) -> None:
-        """Steps run in order, so the next user's writes come after any that are still queued."""
+    def release(self, sequence: Sequence, spoiled: bool) -> None:
         for block in reversed(sequence.block_table):  # a prefix outlasts what follows it
-            if spoiled and block in self._hashes:
-                self._forget(block)
-            self.users[block] -= 1
-            if not self.users[block]:
-                if block in self._hashes:
-                    self._idle[block] = None
-                else:
-                    self._empty.append(block)
+            if spoiled:
+                self.pool.forget(block)
+            self.pool.give_back(block)
         sequence.block_table, sequence.computed = array("i"), 0
 
     def _find_prefix(self, sequence: Sequence) -> list[int]:
@@ -79,22 +65,35 @@ class BlockPool:
         blocks: list[int] = []
         wanted = self._prefix_caching and sequence.logits is None and not sequence.unscored
         for index in range((len(sequence.tokens) - 1) // BLOCK_SIZE if wanted else 0):
-            if (block := self._blocks.get(_hash(sequence, index))) is None:
+            if (block := self.pool.cached.get(_hash(sequence, index))) is None:
                 break
             blocks.append(block)
-        # Other chunks round differently. So that a seed repeats its text when it runs alone, it
-        # only continues an earlier answer, or shares with a sequence that runs beside it.
-        while sequence.repeatable and blocks and not sequence.samples:
-            if self.users[blocks[-1]] or self._is_output[blocks[-1]]:
-                break
-            blocks.pop()
         return blocks
 
-    def _forget(self, block: int) -> None:
-        del self._blocks[self._hashes.pop(block)]
-        if block in self._idle:
-            del self._idle[block]
-            self._empty.append(block)
+    def _may_resume(self, sequence: Sequence, shared: list[int]) -> bool:
+        # Other chunks round differently. So that a seed repeats its text when it runs alone, it
+        # only continues an earlier answer, or shares with a sequence that runs beside it.
+        if sequence.repeatable and not sequence.samples:
+            return self.pool.users[shared[-1]] > 0 or self._is_output[shared[-1]]
+        return True
+
+    def _has_room(self, sequence: Sequence, shared: list[int], running: int) -> bool:
+        new = blocks_for(len(sequence.tokens)) - len(shared)
+        return new + self.pool.free_among(shared) + running <= self.pool.free
+
+    def _resume(self, sequence: Sequence, shared: list[int], known: int) -> None:
+        """It has its first `known` blocks in common with an earlier one, and goes on from these."""
+        sequence.block_table = array("i", map(self.pool.share, shared))
+        sequence.computed = sequence.room = len(shared) * BLOCK_SIZE
+        sequence.offered = len(shared)
+
+    def _extend(self, sequence: Sequence, blocks: int) -> None:
+        for _ in range(blocks):
+            sequence.block_table.append(self.pool.take())
+
+    def _cache(self, sequence: Sequence, index: int) -> None:
+        self.pool.cache(block := sequence.block_table[index], _hash(sequence, index))
+        self._is_output[block] = (index + 1) * BLOCK_SIZE > len(sequence.prompt)
 
 
 def _hash(sequence: Sequence, index: int) -> bytes:

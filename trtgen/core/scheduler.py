@@ -4,7 +4,7 @@ import time
 from collections import deque
 from functools import partial
 
-from trtgen.core.kv_cache import BlockPool
+from trtgen.core.recent import kv_cache_for
 from trtgen.core.sequence import Sequence
 from trtgen.core.speculation import Speculation
 from trtgen.core.step import Step
@@ -33,7 +33,7 @@ class Scheduler:
     ) -> None:
         self._executor, self._limits = executor, executor.limits
         self._gap_budget, self._speculation = gap_budget, speculation
-        self.pool = BlockPool(self._limits.blocks, prefix_caching)
+        self.cache = kv_cache_for(self._limits, prefix_caching)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
         self._slots = list(reversed(range(self._limits.max_batch)))
@@ -51,17 +51,14 @@ class Scheduler:
             counts = self._speculation.wanted(decoding, has_prompts)
             if counts and self._in_flight:
                 return None  # drafts follow on the latest token, which the host must know
-            counts = {s: n for s, n in counts.items() if self.pool.grow(s, s.computed + 1 + n)}
+            counts = {s: n for s, n in counts.items() if self.cache.grow(s, s.computed + 1 + n)}
             drafts = self._speculation.drafts(decoding, counts)
             self._verifying = bool(drafts)
 
         step = Step()
-        for sequence in decoding:
-            latest = ~sequence.slot if sequence.pending else sequence.tokens[-1]
-            if sequence in drafts:
-                step.add(sequence, [latest, *drafts[sequence]], 1 + len(drafts[sequence]))
-            else:
-                step.add(sequence, [latest], 1)
+        step.add_decoding([s for s in decoding if s not in drafts] if drafts else decoding)
+        for sequence, tokens in drafts.items():
+            step.add(sequence, [sequence.tokens[-1], *tokens], 1 + len(tokens))
         if has_prompts:
             self._add_prompts(step, prefilling, MAX_CHUNKS - len(drafts))
         if not step.sequences:
@@ -75,15 +72,15 @@ class Scheduler:
         self._in_flight, self._verifying = self._in_flight - 1, False
         for row, failure in step.failures:
             output.samples[row] = Sample(failure, output.samples[row].device_time)
-        now, row = time.perf_counter(), 0
+        now, samples, row = time.perf_counter(), output.samples, 0
         for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
-            if not span.samples:
+            if not (count := span.samples):
                 continue
-            first, row = row, row + span.samples
+            first, row = row, row + count
             if span.targets:
                 if not sequence.finished:  # after a preemption, it may have some of these
                     known = len(sequence.scores) - span.start
-                    sequence.add_scores(output.samples[first + known : row], now)
+                    sequence.add_scores(samples[first + known : row], now)
                 continue
             sequence.pending -= 1
             if sequence.finished:  # this step ran ahead of a stop
@@ -92,17 +89,18 @@ class Scheduler:
                 assert output.logits is not None
                 sequence.score(span.start, output.logits[first:row])
                 continue
-            sequence.append(output.samples[first], now)
-            if span.samples > 1:
-                self._accept(sequence, span, output.samples[first + 1 : row], now)
+            sequence.append(samples[first], now)
+            if count > 1:
+                self._accept(sequence, span, samples[first + 1 : row], now)
             if len(sequence.tokens) > (sequence.offered + 1) * BLOCK_SIZE:
-                self.pool.offer(sequence, min(sequence.computed, len(sequence.tokens) - 1))
+                self.cache.offer(sequence, min(sequence.computed, len(sequence.tokens) - 1))
 
     def _sort_running(self) -> tuple[list[Sequence], list[Sequence]]:
         """Those that can decode, each with a block for its token, and those with a prompt to go."""
         for sequence in [s for s in self.running if s.finished or s.cancelled]:
             self._release(sequence)
-        decoding, prefilling = [], []
+        self.cache.slide(self.running)
+        decoding, prefilling, stable_length = [], [], self._limits.stable_length
         for sequence in self.running.copy():
             computed, known = sequence.computed, len(sequence.tokens)
             if not sequence.block_table:  # an older one has just preempted it
@@ -112,15 +110,15 @@ class Scheduler:
                     prefilling.append(sequence)
             elif len(sequence.samples) + sequence.pending >= sequence.limit:
                 continue  # its last token is on the way
-            elif computed >= self._limits.stable_length and not sequence.long:
+            elif computed >= stable_length and not sequence.long:
                 self._preempt(sequence)  # all its positions turn by other angles from now on
-            elif computed < len(sequence.block_table) * BLOCK_SIZE or self._make_room(sequence):
+            elif computed < sequence.room or self._make_room(sequence):
                 decoding.append(sequence)
         return decoding, prefilling
 
     def _make_room(self, sequence: Sequence) -> bool:
         """False if the sequence itself had to go. The KV cache holds a lone one of any length."""
-        while not self.pool.grow(sequence, sequence.computed + 1):
+        while not self.cache.grow(sequence, sequence.computed + 1):
             self._preempt(newest := self.running[-1])
             if newest is sequence:
                 return False
@@ -145,12 +143,14 @@ class Scheduler:
                 spare = 0 if batch.masked or batch.wants_logits else self._executor.spare_rows()
             left = len(sequence.tokens) - start - scoring  # its last token then runs as a decode
             count = min(left, most_tokens(start, logprobs) - step.tokens)
+            all_rows = scoring or sequence.logits is not None
+            count = min(count, rows + spare) if all_rows else count
             if count < 1 or rows + spare < 1:
                 return
-            samples = int(count == left)
-            if scoring or sequence.logits is not None:
-                samples = count = min(count, rows + spare)
-                batch.wants_logits |= not scoring
+            if not (count := self.cache.reserve(sequence, start + count) - start):
+                return
+            samples = count if all_rows else int(count == left)
+            batch.wants_logits |= all_rows and not scoring
             step.pairs += count * start
             rows -= max(samples, 1)
             if scoring:
@@ -160,7 +160,7 @@ class Scheduler:
             else:
                 step.add(sequence, sequence.tokens[start : start + count], samples)
             if count > 1:  # later spans of this batch may then share its blocks
-                self.pool.offer(sequence, sequence.computed)
+                self.cache.offer(sequence, sequence.computed)
             if count < left:
                 return
 
@@ -188,7 +188,7 @@ class Scheduler:
         return size
 
     def _admit(self) -> Sequence | None:
-        """The first in line, if there is a slot, and a spare block for each that runs."""
+        """The first in line, if there is a slot and the KV cache has room."""
         waiting = self.waiting
         while waiting and (waiting[0].finished or waiting[0].cancelled):
             waiting.popleft()
@@ -196,7 +196,7 @@ class Scheduler:
             return None  # one that was preempted waits for its samples
         if len(sequence.tokens) > self._limits.stable_length and not sequence.long:
             sequence.long, sequence.hashes = True, []
-        if not self.pool.admit(sequence, spare=len(self.running)):
+        if not self.cache.admit(sequence, len(self.running)):
             return None
         self.running.append(waiting.popleft())
         sequence.begin(self._slots.pop())
@@ -222,6 +222,6 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._slots.append(sequence.slot)
-        self.pool.release(sequence, spoiled=sequence.tokens[-1] == NOT_FINITE)
+        self.cache.release(sequence, spoiled=sequence.tokens[-1] == NOT_FINITE)
         if sequence.guide and sequence.finished:  # its matcher is large
             sequence.guide.forget()

@@ -45,7 +45,11 @@ class Sequence:
     pending: int = 0  # the submitted steps that sample for it
     slot: int = 0
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
-    hashes: list[bytes] = field(default_factory=list)  # of its first full blocks
+    recent_table: "array[int] | None" = None  # see recent.py
+    checkpoints: tuple[int, ...] = ()  # in blocks
+    passed: int = 0  # it has given back the recent blocks before this index
+    room: int = 0  # it needs no more blocks of either kind for the positions before this
+    hashes: list[bytes] = field(default_factory=list)  # of its first blocks
     offered: int = 0  # its first blocks, which the prefix cache has seen
     long: bool = False  # its KV cache is that of a sequence past the spec's `stable_length`
     needs_adjustments: bool = False  # the device lacks its biases and penalties
@@ -60,6 +64,7 @@ class Sequence:
         """Forget all that lives on the device."""
         self.tokens = self.prompt + [sample.token for sample, _ in self.samples]
         self.block_table, self.hashes, self.computed, self.pending = array("i"), [], 0, 0
+        self.recent_table = None
         if self.guide:
             self.guide.forget()
         if self.logits is None:
@@ -95,8 +100,10 @@ class Sequence:
 
     def append(self, sample: Sample, arrival: float) -> None:
         self.samples.append((sample, arrival))
-        self.tokens.append(sample.token)
-        self.finished = self.ending(len(self.samples)) is not None
+        self.tokens.append(token := sample.token)
+        self.finished = (  # as `ending` says, without a call for each token
+            len(self.samples) >= self.limit or token < 0 or token in self.params.stop_token_ids
+        )
 
     def ending(self, count: int) -> Ending | None:
         """Why it ends after its first `count` samples, if it does."""

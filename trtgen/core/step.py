@@ -21,16 +21,35 @@ class Step:
     def add(self, s: Sequence, tokens: list[int], samples: int) -> None:
         """From here on, the sequence counts these tokens as computed."""
         span = Span(tokens, s.computed, s.block_table, samples, s.slot, s.sampler, s.long)
+        span.recent_table = s.recent_table
         self.batch.spans.append(span)
         self.sequences.append(s)
         self.tokens += (count := len(tokens))
         s.computed += count
         if samples:
             s.pending += 1
-            if s.needs_adjustments:
-                self.batch.adjustments[s.slot], s.needs_adjustments = s.adjustments(), False
-            if s.guide:
-                span.masked = self.batch.masked = True
+            self._steer(s, span)
+
+    def add_decoding(self, sequences: list[Sequence]) -> None:
+        """As `add` with the latest token of each. Most of the host's time for a token is here."""
+        spans = self.batch.spans
+        for s in sequences:
+            latest = [~s.slot if s.pending else s.tokens[-1]]
+            span = Span(latest, s.computed, s.block_table, 1, s.slot, s.sampler, s.long)
+            span.recent_table = s.recent_table
+            spans.append(span)
+            s.computed += 1
+            s.pending += 1
+            if s.needs_adjustments or s.guide:
+                self._steer(s, span)
+        self.sequences += sequences
+        self.tokens += len(sequences)
+
+    def _steer(self, s: Sequence, span: Span) -> None:
+        if s.needs_adjustments:
+            self.batch.adjustments[s.slot], s.needs_adjustments = s.adjustments(), False
+        if s.guide:
+            span.masked = self.batch.masked = True
 
     def add_scored(self, s: Sequence, count: int) -> None:
         """A chunk of a prompt, each of whose tokens has a next one to score."""

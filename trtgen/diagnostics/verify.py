@@ -16,7 +16,7 @@ from rich.text import Text
 from trtgen.diagnostics.original import load_original
 from trtgen.engine.folder import Engine
 from trtgen.errors import TrtgenError, whole_number
-from trtgen.executor.checks import relative_error, replay, without_outliers
+from trtgen.executor.checks import may_reroute, relative_error, replay, without_outliers
 from trtgen.kernels.span import BLOCK_SIZE, Span, own_blocks
 from trtgen.loading import Loader
 from trtgen.models.source import fingerprint, locate_checkpoint
@@ -87,7 +87,7 @@ def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None =
         np.max([TOLERANCES[n] for n in formats], axis=0),
         whole_number("tokens", length, 2),
     )
-    limits = loader.limits(engine)
+    limits, rerouted = loader.limits(engine), may_reroute(engine)
     tokens = _tokens(engine, min(length, limits.max_context, engine.spec.stable_length))
     logits, hidden = _run_transformers(engine, tokens, checkpoint)
     theirs = _perplexity(logits, tokens)
@@ -98,12 +98,12 @@ def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None =
         steps = list(replay(executor, tokens))
         scored = list(steps[0][1])
         comparisons = [
-            _compare(name, scored if name == "text" else ours, logits, *tolerance)
+            _compare(name, scored if name == "text" else ours, logits, rerouted, *tolerance)
             for name, ours in progress(steps, "Comparing", len(steps))
         ]
         start = Span(tokens[:TRACED], 0, own_blocks(min(TRACED, len(tokens))))
         states = np.stack(list(executor.model.hidden_states(start)))  # type: ignore[union-attr]
-    divergence = _first_divergence(states, hidden, tolerance[0])
+    divergence = _first_divergence(states, hidden, rerouted, tolerance[0])
     if divergence is None and not comparisons[0].passed:
         divergence = "the final norm or the head, or only at later positions"
     title = f"{engine.folder} in {' and '.join(formats)} on {executor.device}, {len(tokens)} tokens"
@@ -164,7 +164,12 @@ def _run_transformers(
 
 @np.errstate(all="ignore")  # an engine that gives NaN fails the comparisons, which is the point
 def _compare(
-    step: str, replayed: Iterable[tuple[int, Floats]], logits: Floats, relative: float, kl: float
+    step: str,
+    replayed: Iterable[tuple[int, Floats]],
+    logits: Floats,
+    rerouted: bool,
+    relative: float,
+    kl: float,
 ) -> Comparison:
     rows = []
     for position, ours in replayed:
@@ -173,15 +178,18 @@ def _compare(
         errors = np.abs(ours - theirs).max(), relative_error(ours, theirs)
         rows.append((position, *errors, ours.argmax() == theirs.argmax(), np.exp(p) @ (p - q)))
     positions, absolute, errors, agreements, divergences = np.transpose(rows)
-    error, divergence = without_outliers(zip(positions, errors, strict=True)), divergences.mean()
+    error = without_outliers(zip(positions, errors, strict=True), rerouted)
+    divergence = without_outliers(enumerate(divergences), True) if rerouted else divergences.mean()
     passed = bool(error <= relative and divergence <= kl)
     return Comparison(step, len(rows), absolute.max(), error, agreements.mean(), divergence, passed)
 
 
 @np.errstate(all="ignore")
-def _first_divergence(hidden: Floats, expected: Floats, tolerance: float) -> str | None:
+def _first_divergence(
+    hidden: Floats, expected: Floats, rerouted: bool, tolerance: float
+) -> str | None:
     errors = np.linalg.norm(hidden - expected, axis=2) / np.linalg.norm(expected, axis=2)
-    for place, error in enumerate(errors.max(axis=1)):
+    for place, error in enumerate((np.median if rerouted else np.max)(errors, axis=1)):
         if not error <= tolerance / 2:  # a fault is smaller where it starts than in the logits
             name = f"layer {place - 1}" if place else "the embedding"
             return f"{name}, whose output is off by {error:.2g} of its size"

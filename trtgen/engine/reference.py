@@ -11,7 +11,7 @@ from safetensors.numpy import load, save
 from trtgen.engine.cpu_decoder import CpuDecoder
 from trtgen.errors import TrtgenError
 from trtgen.graph.inputs import Precision
-from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for, own_blocks
+from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for, own_blocks, state_table
 from trtgen.models.spec import Spec
 
 MIN_TOKENS, MAX_TOKENS = 3 * BLOCK_SIZE, 1024  # enough for attention to split its keys
@@ -34,8 +34,11 @@ class Reference(NamedTuple):
         random = np.random.default_rng(0)
         tokens = random.integers(spec.vocabulary, size=count)
         columns = random.permutation(spec.vocabulary)[:COLUMNS]
-        decoder = CpuDecoder(spec, precision, weights, count, blocks_for(count), blocks_for(count))
-        logits = decoder.forward([Span(tokens.tolist(), 0, own_blocks(count), samples=count)])
+        span = Span(tokens.tolist(), 0, own_blocks(count), samples=count)
+        blocks = recent_blocks = blocks_for(count)
+        if spec.delta:  # states are large
+            span.recent_table, recent_blocks = state_table(blocks, {count: 0}), 1
+        logits = CpuDecoder(spec, precision, weights, count, blocks, recent_blocks).forward([span])
         if not np.isfinite(logits).all():
             raise TrtgenError(
                 f"The model's logits are not finite in {dtype}. Build with bfloat16 or float32."

@@ -2,21 +2,18 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.engine.folder import WEIGHTS, Engine
 from trtgen.errors import DamagedEngine, TrtgenError
-from trtgen.executor.limits import Limits
+from trtgen.executor.known_text import STEPS, known_text
 from trtgen.executor.protocol import Batch, Executor
-from trtgen.kernels.attention.tiles import MAX_CHUNKS
-from trtgen.kernels.span import Span, own_blocks
+from trtgen.kernels.span import Span
 
 # On `relative_error`. These are far above rounding, and far below a plan that computes wrongly.
 PLAN_TOLERANCE = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.3}
-STEPS = 4  # of a lone sequence
 
 Replayed = Iterator[tuple[int, NDArray[np.float32]]]  # positions, and the logits there
 
@@ -29,13 +26,12 @@ def check_engine(executor: Executor, engine: Engine, new_plans: bool) -> None:
     tolerance = PLAN_TOLERANCE[engine.manifest.dtype]
 
     def error_of(replayed: Replayed) -> float:
-        return without_outliers(
-            (at, relative_error(x[columns], expected[at])) for at, x in replayed
-        )
+        errors = ((at, relative_error(x[columns], expected[at])) for at, x in replayed)
+        return without_outliers(errors, rerouted=may_reroute(engine))
 
     # Two of a step's few positions may be outliers by chance. A fault shows at other positions too.
-    text = tokens[: executor.limits.max_context].tolist()
-    first_tries, second_tries = replay(executor, text), replay(executor, text[: -2 * STEPS] or text)
+    text = tokens.tolist()
+    first_tries, second_tries = replay(executor, text), replay(executor, text, spared=2 * STEPS)
     for (name, replayed), (_, elsewhere) in zip(first_tries, second_tries, strict=True):
         if (error := error_of(replayed)) > tolerance and name != "text":
             error = error_of(elsewhere)
@@ -54,56 +50,33 @@ def check_engine(executor: Executor, engine: Engine, new_plans: bool) -> None:
             return
 
 
-def replay(executor: Executor, tokens: Sequence[int]) -> Iterator[tuple[str, Replayed]]:
+def may_reroute(engine: Engine) -> bool:
+    """Whether rounding often makes a router choose another expert than the reference's."""
+    manifest = engine.manifest
+    return bool(engine.spec.experts and (manifest.dtype != "float32" or manifest.quantize))
+
+
+def replay(
+    executor: Executor, tokens: Sequence[int], spared: int = 0
+) -> Iterator[tuple[str, Replayed]]:
     """Each kind of step by its name. The first fills the KV cache, which the others then share."""
     limits = executor.limits
-    tokens = tokens[: limits.max_context]
-    yield "text", read_text(executor, tokens)
-    yield "decode-1", run(executor, *([span] for span in _decoding(tokens, STEPS)))
+    text = known_text(tokens[: limits.max_context], limits, spared)
+    yield "text", run(executor, *text.reading())
+    yield "decode-1", run(executor, *text.alone())
     for rows in limits.row_buckets[1:]:
-        yield f"decode-{rows}", run(executor, _decoding(tokens, rows))
+        yield f"decode-{rows}", run(executor, *text.decoding(rows))
     for size in limits.buckets[1:]:
-        yield f"mixed-{size}", run(executor, mixed_spans(tokens, size, limits))
-
-
-def read_text(executor: Executor, tokens: Sequence[int]) -> Replayed:
-    """The logits at every position, from chunks that cross the blocks' edges and from decoding."""
-    table, chunked = own_blocks(len(tokens)), max(0, len(tokens) - STEPS)
-    size = max(1, executor.limits.max_rows - 3)
-    cuts = pairwise([*range(0, chunked, size), *range(chunked, len(tokens) + 1)])
-    return run(executor, *([Span(tokens[a:b], a, table, b - a)] for a, b in cuts))
-
-
-def mixed_spans(tokens: Sequence[int], size: int, limits: Limits) -> list[Span]:
-    """Spans of `size` tokens in all: chunks from all over the text, and a few single tokens."""
-    table, left, spans = own_blocks(len(tokens)), size - min(3, size // 4), list[Span]()
-    longest = max(-(-left // MAX_CHUNKS), left // 2 + 1)
-    while left > 1 and len(spans) < min(MAX_CHUNKS, limits.max_rows // 2):
-        count = min(left, longest, len(tokens))
-        start = (len(tokens) - count) // (len(spans) + 1)
-        spans.append(Span(tokens[start : start + count], start, table, 1))
-        left -= count
-    room = limits.max_rows - len(spans)
-    singles = min(size - sum(len(span.tokens) for span in spans), room)
-    for span in spans:
-        span.samples += min(len(span.tokens) - 1, STEPS, (room - singles) // len(spans))
-    return spans + _decoding(tokens, singles)
+        yield f"mixed-{size}", run(executor, *text.mixed(size))
 
 
 def run(executor: Executor, *steps: list[Span]) -> Replayed:
     for spans in steps:
-        executor.submit(Batch(spans, wants_logits=True))
-        logits = executor.collect().logits
-        assert logits is not None
         ends = ((span.start + len(span.tokens), span.samples) for span in spans)
-        positions = (at for end, count in ends for at in range(end - count, end))
-        yield from zip(positions, logits, strict=True)
-
-
-def _decoding(tokens: Sequence[int], count: int) -> list[Span]:
-    table, last = own_blocks(len(tokens)), len(tokens) - 1
-    positions = (last - n * last // count for n in range(count))
-    return [Span(tokens[at : at + 1], at, table, 1) for at in positions]
+        positions = [at for end, count in ends for at in range(end - count, end)]
+        executor.submit(Batch(spans, wants_logits=bool(positions)))
+        if (logits := executor.collect().logits) is not None:
+            yield from zip(positions, logits, strict=True)
 
 
 def relative_error(logits: NDArray[np.floating], expected: NDArray[np.floating]) -> float:
@@ -111,10 +84,11 @@ def relative_error(logits: NDArray[np.floating], expected: NDArray[np.floating])
     return float(np.std(logits - expected) / max(float(np.std(expected)), 1e-6))
 
 
-def without_outliers(errors: Iterable[tuple[int, float]]) -> float:
+def without_outliers(errors: Iterable[tuple[int, float]], rerouted: bool = False) -> float:
     """The largest error after the worst hundredth of the positions, or the worst one.
 
     At a few positions in a thousand, a real model magnifies any rounding thirty times or more.
+    Where tokens may be `rerouted`, many are far off, so just over half of the positions go.
     It is NaN if any error is not finite.
     """
     worst: dict[int, float] = {}
@@ -122,4 +96,5 @@ def without_outliers(errors: Iterable[tuple[int, float]]) -> float:
         if not math.isfinite(error):
             return math.nan
         worst[position] = max(error, worst.get(position, 0))
-    return sorted(worst.values(), reverse=True)[min(math.ceil(len(worst) / 100), len(worst) - 1)]
+    outliers = len(worst) // 2 + 1 if rerouted else math.ceil(len(worst) / 100)
+    return sorted(worst.values(), reverse=True)[min(outliers, len(worst) - 1)]

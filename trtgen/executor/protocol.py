@@ -22,6 +22,9 @@ class Batch:
     with one sample leaves its token in its slot, and counts it for the slot's penalties. One with
     more does neither.
 
+    Recurrent spans run side by side: none reads or writes a state that another writes. A single
+    token may have the same recent block as the position before it, across a block boundary too.
+
     A wide batch has no masks and wants no logits, and its samples past `max_rows` all have targets.
     """
 

@@ -1,7 +1,7 @@
 """What a step knows of one sequence."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -54,3 +54,9 @@ def flatten(spans: Sequence[Span]) -> Flat:
 def own_blocks(positions: int) -> "array[int]":
     """The block table of a sequence that has the KV cache to itself."""
     return array("i", range(blocks_for(positions)))
+
+
+def state_table(blocks: int, states: Mapping[int, int]) -> "array[int]":
+    """A recent table, from the recent block that has the state after each number of tokens."""
+    known = {blocks_for(tokens) - 1: block for tokens, block in states.items()}
+    return array("i", [known.get(index, -1) for index in range(blocks)])

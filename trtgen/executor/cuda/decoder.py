@@ -42,7 +42,7 @@ class DecoderOnGpu:
                 f"The weights take {gib(weights.size)}, and the {gpu.target.name} has {gib(free)} "
                 'free. Try quantize="int8" or "int4", or a smaller model.'
             )
-        with_kv_cache(limits, memory, sum(self.block_bytes), free - weights.size)  # to refuse early
+        with_kv_cache(limits, memory, self.block_bytes, free - weights.size)  # to refuse early
 
         self._steps = steps = Steps(spec, engine.precision, limits, gpu.target)
         tables = limits.max_rows * blocks_for(limits.max_context)

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from trtgen.engine.compiler import Recipe
 from trtgen.errors import TrtgenError
-from trtgen.executor.checks import mixed_spans
 from trtgen.executor.cuda import inbox
 from trtgen.executor.cuda.capture import capture
 from trtgen.executor.cuda.driver import Gpu, OutOfMemory, call, quickly
@@ -21,6 +20,7 @@ from trtgen.executor.cuda.inbox import Inbox, Message
 from trtgen.executor.cuda.programs import Programs
 from trtgen.executor.cuda.sampler import CudaSampler, Expected, sampler_sections
 from trtgen.executor.devices import MIN_CAPABILITY
+from trtgen.executor.known_text import known_text
 from trtgen.executor.limits import Limits, bucket_for
 from trtgen.executor.protocol import Batch, Model, StepOutput, Wait
 from trtgen.kernels.sampling.layout import sampling_source
@@ -202,11 +202,10 @@ class CudaExecutor:
 
     def _time(self, size: int) -> float:
         """On the GPU's clock, from the end of one such step to the end of the next."""
-        tokens = [0] * min(TIMED_CONTEXT, self.limits.max_context)
-        lone = Span([0], len(tokens) - 1, own_blocks(len(tokens)), 1)
-        batch = Batch(mixed_spans(tokens, size, self.limits) if size > 1 else [lone])
+        text = known_text([0] * min(TIMED_CONTEXT, self.limits.max_context), self.limits)
+        spans = list(text.mixed(size) if size > 1 else text.decoding(1))[-1]
         for _ in range(runs := 4 if size <= TIMED_CONTEXT else 2):
-            self.submit(batch)
+            self.submit(Batch(spans))
         ends = [self.collect().samples[0].device_time for _ in range(runs)]
         return max(float(np.diff(ends).min()), 1e-6)
 

@@ -1,0 +1,58 @@
+from dataclasses import replace
+from itertools import product
+
+import pytest
+
+from tests.core.simulation import RECURRENT, HashModel, entries, logits_after, text
+from trtgen.executor.checks import replay
+from trtgen.executor.cpu.executor import CpuExecutor
+from trtgen.executor.known_text import known_text
+from trtgen.executor.limits import Limits, _least, bucket_for
+from trtgen.kernels.attention.tiles import MAX_CHUNKS
+
+
+@pytest.mark.parametrize(
+    ("context", "batch"), [*product([2, 5, 40, 65, 192, 131072], [1, 3, 33, 256, 1024])]
+)
+def test_mixed_steps_reach_every_bucket_within_the_limits(context, batch):
+    limits, tokens = Limits(context, batch), [0] * min(context, 192)
+    for size in limits.buckets[1:]:
+        (spans,) = known_text(tokens, limits).mixed(size)
+        lengths = [len(span.tokens) for span in spans]
+        most = MAX_CHUNKS * context + limits.max_rows - MAX_CHUNKS  # that any step can have
+        assert bucket_for(sum(lengths), limits.buckets) == size or sum(lengths) == most
+        assert sum(length > 1 for length in lengths) in range(1, MAX_CHUNKS + 1)
+        assert 1 in lengths or size > context
+        assert len(spans) <= sum(span.samples for span in spans) <= limits.max_rows
+        assert all(span.start + len(span.tokens) <= len(tokens) for span in spans)
+
+
+class Recording(CpuExecutor):
+    def submit(self, batch):
+        spans, limits = batch.spans, self.limits
+        self.tokens, self.rows = sum(len(s.tokens) for s in spans), sum(s.samples for s in spans)
+        assert self.tokens <= limits.max_tokens and max(self.rows, len(spans)) <= limits.max_rows
+        assert sum(len(span.tokens) > 1 for span in spans) <= MAX_CHUNKS
+        super().submit(batch)
+
+
+@pytest.mark.parametrize("kind", [{"window": 70}, RECURRENT], ids=["sliding", "recurrent"])
+@pytest.mark.parametrize("more", [0, 70])
+@pytest.mark.parametrize(
+    ("context", "batch", "length"),
+    [(5, 3, 5), (128, 1, 128), (256, 256, 192), (4096, 256, 192), (4096, 3, 900)],
+)
+def test_every_bucket_is_checked_with_few_recent_blocks(kind, more, context, batch, length):
+    blocks, recent_blocks = _least(limits := Limits(context, batch, **kind), context)
+    limits = replace(limits, blocks=blocks, recent_blocks=recent_blocks + more)
+    executor, tokens = Recording(HashModel(limits, mistakes=False)), text(length)
+    executor.start(limits)
+    history = entries(tokens, None, False)
+    steps = list(replay(executor, tokens))
+    for name, replayed in steps + list(replay(executor, tokens, spared=8))[1:]:
+        right = [(logits == logits_after(history[: at + 1])).all() for at, logits in replayed]
+        assert right and all(right), name
+        if name.startswith("decode"):
+            assert name == f"decode-{bucket_for(executor.rows, limits.row_buckets)}"
+        elif name.startswith("mixed"):
+            assert name == f"mixed-{bucket_for(executor.tokens, limits.buckets)}"

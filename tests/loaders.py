@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 from trtgen import Generator
+from trtgen.executor.limits import BUCKETS, bucket_for
+from trtgen.graph.mlp import mlp
 from trtgen.loading import Loader
 
 LOADERS = {"cpu": Loader(), "gpu-forms": Loader(gpu_forms=True), "cuda": Loader(0)}
@@ -31,9 +33,20 @@ def opened(loader, engine, sizes=FEW_SIZES):
     return closing(executor)
 
 
-def running_ahead(engine, device):
+def running_ahead(engine, device, **settings):
     """A Generator that queues steps as the GPU does, on the CPU too."""
-    generator = Generator(engine, device)
+    generator = Generator(engine, device, **settings)
     if device == "cpu":
         generator._loop.executor.depth = 4
     return generator
+
+
+def break_bucket(monkeypatch, size):
+    """From now on, the MLPs in the GPU's forms give wrong results in steps of this bucket."""
+
+    def faulty(modules, x, norm):
+        return mlp(modules, x, norm) * (
+            -1.0 if bucket_for(modules.tokens, BUCKETS) == size else 1.0
+        )
+
+    monkeypatch.setattr("trtgen.graph.writer.mlp", faulty)

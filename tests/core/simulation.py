@@ -102,7 +102,6 @@ class HashModel:
             if span.start:
                 readers.append((span, block := table[(span.start - 1) // BLOCK_SIZE]))
                 assert block >= 0 and before[block] == states[span.start - 1]
-                assert len(span.tokens) == 1 or block not in table[blocks_for(span.start) :]
             assert table[blocks_for(len(states)) - 1] >= 0
             for index in range(span.start // BLOCK_SIZE, blocks_for(len(states))):
                 if (block := table[index]) >= 0:

@@ -5,13 +5,12 @@ import pytest
 
 from tests.checkpoints import CONFIGS, real, save, tiny_model
 from tests.cli.test_commands import trtgen
-from tests.loaders import LOADERS
+from tests.loaders import LOADERS, break_bucket
 from trtgen import build
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
 from trtgen.graph.builder import FLOAT32
 from trtgen.graph.modules import Modules
-from trtgen.graph.pieces import Writer
 from trtgen.loading import Loader
 
 
@@ -74,11 +73,21 @@ def test_a_norm_in_float16_is_caught(real_engine, monkeypatch):
 
 
 def test_a_fault_in_one_size_of_step_alone_is_caught(small, monkeypatch):
-    engine, activate = Engine(small), Writer._activate
-    monkeypatch.setattr(Writer, "_activate", lambda s, x: x if s.tokens == 8 else activate(s, x))
+    engine = Engine(small)
+    break_bucket(monkeypatch, 8)
     report = verify(engine, Loader(), 64)
     assert [c.step for c in report.comparisons if not c.passed] == ["decode-8", "mixed-8"]
     assert "the failed steps' plans are at fault" in report.verdict
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("mixtral", "bfloat16"), ("qwen3_5_moe_text", "float16")]
+)
+def test_experts_and_states_pass_in_16_bits(family, dtype, tmp_path):
+    model = tiny_model(family, std=0.1)
+    engine = build(save(model, tmp_path), dtype=dtype, max_context=130, max_batch=1)
+    report = verify(Engine(engine), Loader(), 130)
+    assert report.passed and report.divergence is None, report
 
 
 def test_a_checkpoint_that_has_moved(tmp_path):

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.loaders import LOADERS, opened
+from tests.checkpoints import save, tiny_model
+from tests.loaders import LOADERS, break_bucket, opened
 from trtgen import TrtgenError, build
 from trtgen.engine.folder import Engine
 from trtgen.executor.checks import (
@@ -10,8 +11,7 @@ from trtgen.executor.checks import (
     replay,
     without_outliers,
 )
-from trtgen.executor.limits import BUCKETS, bucket_for
-from trtgen.graph.pieces import Writer
+from trtgen.executor.limits import BUCKETS
 from trtgen.kernels.span import BLOCK_SIZE
 
 
@@ -55,14 +55,22 @@ def test_the_check_reaches_late_positions(tiny_engine):
 def test_a_fault_in_one_bucket_is_refused(size, checkpoint, monkeypatch):
     """The text is as short as that of a large model."""
     monkeypatch.setattr("trtgen.engine.reference.MULTIPLICATIONS", 0)
-    engine, activate = Engine(build(checkpoint, dtype="float32")), Writer._activate
+    engine = Engine(build(checkpoint, dtype="float32"))
     assert len(engine.reference.tokens) >= 3 * BLOCK_SIZE
-
-    def faulty(self, x):
-        return x if bucket_for(self.tokens, BUCKETS) == size else activate(self, x)
-
-    monkeypatch.setattr(Writer, "_activate", faulty)
+    break_bucket(monkeypatch, size)
     with opened(LOADERS["gpu-forms"], engine, BUCKETS) as executor:
         check_engine(executor, engine, new_plans=False)
         with pytest.raises(TrtgenError, match="plans are refused"):
             check_engine(executor, engine, new_plans=True)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_other_experts_refuse_no_plan_and_a_fault_still_does(dtype, device, tmp_path, monkeypatch):
+    model = tiny_model("mixtral", num_local_experts=8, num_hidden_layers=4)
+    engine = Engine(build(save(model, tmp_path), dtype=dtype, max_context=256, max_batch=2))
+    with opened(LOADERS["gpu-forms" if device == "cpu" else device], engine) as executor:
+        check_engine(executor, engine, new_plans=True)
+    break_bucket(monkeypatch, 1)
+    refusal = pytest.raises(TrtgenError, match="refused: in the check decode-1,")
+    with opened(LOADERS["gpu-forms"], engine) as executor, refusal:
+        check_engine(executor, engine, new_plans=True)

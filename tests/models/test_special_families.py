@@ -19,7 +19,7 @@ from tests.models.test_families import TRAINED, assert_matches, assert_same_logi
 from trtgen import TrtgenError, build
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
-from trtgen.executor.checks import read_text, relative_error
+from trtgen.executor.checks import relative_error, replay
 from trtgen.loading import Loader
 from trtgen.models.catalog import describe
 from trtgen.models.tensors import stored_tensors
@@ -117,7 +117,7 @@ def test_weights_of_8_bits(family, tmp_path):
     model, tokens = tiny_model(family, std=0.1, **IN_16_BITS[family]), random_tokens(70)
     settings = {"dtype": "float32", "quantize": "int8", "max_context": 70, "max_batch": 1}
     with opened(LOADERS["gpu-forms"], Engine(build(save(model, tmp_path), **settings))) as executor:
-        logits = np.array([row for _, row in read_text(executor, tokens)])
+        logits = np.array([row for _, row in next(replay(executor, tokens))[1]])
     assert max(map(relative_error, logits, logits_of(model, tokens))) < 0.1
 
 

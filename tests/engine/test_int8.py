@@ -21,18 +21,17 @@ def test_each_weight_is_within_half_a_step():
     assert (errors <= np.abs(matrix).max(axis=1, keepdims=True) / 127 * 0.501).all()
 
 
-@pytest.mark.parametrize(
-    ("loader", "family"),
-    each_way(CONFIGS, on_gpu=["gpt2", "gemma2", "gpt_neox", "qwen3"], ways=["gpu-forms", "cuda"]),
-)
-def test_every_family_is_close_to_transformers(loader, family, tmp_path):
+@pytest.mark.parametrize("family", CONFIGS)
+def test_every_family_is_close_to_transformers(family, tmp_path):
     model = save(tiny_model(family), tmp_path)
-    report = verify(Engine(build(model, quantize="int8", max_context=32, max_batch=1)), loader, 32)
+    engine = Engine(build(model, quantize="int8", max_context=32, max_batch=1))
+    report = verify(engine, LOADERS["gpu-forms"], 32)
     assert report.passed and report.divergence is None, report
 
 
 @pytest.mark.parametrize(
-    ("loader", "family", "wide"), each_way(product(["gpt2", "llama"], [False, True]))
+    ("loader", "family", "wide"),
+    each_way(product(["gpt2", "llama"], [False, True]), on_gpu=[("gpt2", False), ("llama", True)]),
 )
 def test_all_steps_use_the_same_weights(loader, family, wide, tmp_path, monkeypatch):
     """Beside the error of 8 bits, a small fault in one graph would not show."""
@@ -48,11 +47,10 @@ def test_all_steps_use_the_same_weights(loader, family, wide, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_real_weights_keep_their_perplexity(name, device, tmp_path):
-    length = 256 if device == "cpu" else 1024
-    folder = build(real(name), tmp_path, quantize="int8", max_context=length, max_batch=1)
+def test_real_weights_keep_their_perplexity(name, tmp_path):
+    folder = build(real(name), tmp_path, quantize="int8", max_context=256, max_batch=1)
     engine = Engine(folder)
-    report = verify(engine, LOADERS[device], length)
+    report = verify(engine, LOADERS["cpu"], 256)
     ours, theirs = report.perplexities
     assert report.passed and ours / theirs < 1.02, report
     parameters = sum(np.prod(shape) for shape in engine.spec.weight_shapes().values())

@@ -5,7 +5,6 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 
 from harness import Row
 from harness.bad_clients import KINDS
@@ -14,10 +13,10 @@ from harness.machine import HostPeak, gpu_mib, host_mib
 from harness.models import Model
 from harness.report import Report, Table
 from harness.server import Server, serving
-from harness.traffic import Traffic, highest_rate, summarize
+from harness.traffic import Traffic, summarize
 from harness.worker import Failed, Worker
 
-CASES = ["streams", "rate", "soak", *KINDS]  # in this order, as the last may leave the server busy
+CASES = ["streams", "soak", *KINDS]  # in this order, as the last may leave the server busy
 SOAK_PARTS = 5
 STREAMS = Table("Streams over HTTP, with times in ms", ("model", "case"))
 BESIDE = Table("Well-behaved streams beside bad clients, with times in ms", ("model", "beside"))
@@ -54,17 +53,11 @@ def run(model: Model, arguments: argparse.Namespace, report: Report) -> None:
             return summarize(outcomes) | {"host MiB": peak.mib}
 
         bad.wait()
-        if "streams" in cases or "rate" in cases:
+        if "streams" in cases:
             lone = streams("lone", 1, seconds / 2)
             report.add(STREAMS, named | {"case": "1 stream"} | lone)
-        if "streams" in cases:
             row = streams("many", arguments.streams)
             report.add(STREAMS, named | {"case": f"{arguments.streams} streams"} | row)
-        if "rate" in cases and "ITL p50" in lone:
-            row = highest_rate(
-                "rate", model.positions, lone, partial(pool.poisson, seconds=seconds)
-            )
-            report.add(STREAMS, named | {"case": "the highest steady rate"} | row)
         if "soak" in cases:
             for row in soak(server, bad, arguments):
                 report.add(SOAK, named | row)

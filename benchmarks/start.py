@@ -13,7 +13,6 @@ from harness.report import Table
 from harness.worker import Failed, Python, Worker
 from peers.engines import ENGINES
 
-PEERS = ENGINES | {"baseline": ENGINES["trtgen"]}
 CACHES = "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR"
 KEPT = "TRTGEN_ENGINES", "VLLM_CACHE_ROOT"
 TABLE = Table("Starts with default settings", ("model", "start", "peer"), ("seconds", "host MiB"))
@@ -21,10 +20,8 @@ TABLE = Table("Starts with default settings", ("model", "start", "peer"), ("seco
 
 def time_start(peer: str, python: Python, model: Model, settings: Row) -> Row:
     """The memory is the peak of the process and its children together."""
-    started, job = (
-        time.perf_counter(),
-        ("harness.scenarios:Scenarios", PEERS[peer], model, settings),
-    )
+    job = "harness.scenarios:Scenarios", ENGINES[peer], model, settings
+    started = time.perf_counter()
     with Worker(*job, python=python) as worker, HostPeak(worker.process.pid) as peak:
         try:
             worker.wait()
@@ -36,18 +33,18 @@ def time_start(peer: str, python: Python, model: Model, settings: Row) -> Row:
 
 def main() -> None:
     command = Command(__doc__, ["gpt2", "llama-1b", "llama-8b"])
-    command.add_peers(PEERS)
+    command.add_peers(ENGINES)
     command.add("--later", type=int, default=1, help="how many starts follow the first")
     command.add("--keep", action="store_true", help="leave what was built to the other benchmarks")
     with command.run() as (arguments, report):
         for model in map(command.model, arguments.models):
-            ours = model.settings if arguments.dtype else {}
+            ours = model.settings if arguments.dtype or model.dtype == "bfloat16" else {}
             if arguments.keep and default_folder(model.source, **ours).exists():
                 command.parser.error(f"{model.name} has an engine, so --keep gives no first start")
             for peer, python in command.peers().items():
                 settings = arguments.vllm_settings if peer == "vllm" else ours
                 with tempfile.TemporaryDirectory() as scratch:
-                    caches = CACHES if arguments.keep and peer != "baseline" else CACHES + KEPT
+                    caches = CACHES if arguments.keep else CACHES + KEPT
                     empty = python._replace(variables={n: f"{scratch}/{n}" for n in caches})
                     for which in ["first"] + ["later"] * arguments.later:
                         row = {"model": model.name, "start": which, "peer": peer}

@@ -1,23 +1,27 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.checkpoints import LLAMA, save, tiny_model, with_tokenizer
 from trtgen import Generator, host
 
+import page
 import speculation
 import speed
-from harness.checkpoints import write_random_checkpoint
+from harness.checkpoints import find_model, shape
+from harness.random_weights import write_random_checkpoint
 from harness.report import Report, Table
-from harness.steps import Case, Outcome
+from harness.scenarios import plan_for
 from harness.traffic import Outcome as Answer
 from harness.traffic import highest_rate, summarize
+from harness.turns import take_turns
 from harness.worker import Python, Worker
 
 ROOT = Path(__file__).parents[1]
@@ -80,20 +84,63 @@ def test_a_peer_that_fails_costs_only_its_own_rows(run, llama):
     assert "needs a host with more" in quota["error"]
 
 
-def test_speed_runs_small_and_all_peers_agree(run, llama):
-    rows = run("speed", llama, f"--cases 1@60 3@1100 1@9000 --seconds 0 --baseline {ROOT}")
+def test_speed_runs_small_and_agrees_with_transformers(run, llama):
+    rows = run("speed", llama, "--cases 1@60 3@550 1@9000 --seconds 0")
     assert {(row["batch"], row["position"]) for row in rows} == {(1, 60), (3, 550)}
-    assert sum(row.get("step", 0) > 0 for row in rows) == 2 * len(speed.PEERS) - 1
-    checked = [row for row in rows if "step" not in row]
-    assert len(checked) == 11
-    for row in checked:
-        assert row["logit error"] < (0.1 if row["peer"] == "trtgen-int8" else 1e-3)
+    assert sum(row["step"] > 0 for row in rows) == 2 * 3
+    assert all(row["logit error"] < 1e-3 for row in rows if row["peer"] == "trtgen")
 
 
 def test_speed_does_not_count_the_time_of_wrong_logits():
-    right, wrong = (Outcome([1.0], x) for x in np.random.default_rng(0).normal(size=(2, 500)))
-    assert speed.verdict("trtgen", right, right) == {"logit error": 0}
-    assert "does not count" in speed.verdict("trtgen", wrong, right)["error"]
+    right, wrong = np.random.default_rng(0).normal(size=(2, 500))
+    assert speed.verdict(dict(enumerate(right[:20])), right) == {"logit error": 0}
+    assert "does not count" in speed.verdict(dict(enumerate(wrong[:20])), right)["error"]
+
+
+SHAPES = ["llama-8b-int4", "llama-8b-fp8", *page.NEW, *page.FAMILIES, "llama-like-phi-2"]
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_each_shape_runs_when_it_is_made_small(name, tmp_path):
+    config = shape(f"{name}-4-layers")
+    small = {"vocab_size": 300, "hidden_size": 128, "intermediate_size": 128, "pad_token_id": 0}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+    small |= {"moe_intermediate_size": 32, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    small |= {n: v for n, v in [("num_experts", 8), ("partial_rotary_factor", 0.5)] if n in config}
+    text = config.get("text_config")
+    write_random_checkpoint(config | ({"text_config": text | small} if text else small), tmp_path)
+    with Generator(tmp_path, "cpu", max_context=64) as generator:
+        assert 0.01 < np.std(generator.logits([1, 2, 3])) < 1
+
+
+def test_shapes_have_their_published_sizes_and_room_for_their_cases():
+    billions = {"qwen3-30b-a3b": 30.5, "gpt-oss-20b": 20.9, "qwen3.5-4b": 4.2, "llama-8b-int4": 8.0}
+    models = {name: find_model(name, None, "cuda") for name in billions}
+    assert {name: round(m.parameters / 1e9, 1) for name, m in models.items()} == billions
+    assert round(models["gpt-oss-20b"].weight_bytes / 1e9, 1) == 13.8
+    hybrid = plan_for(models["qwen3.5-4b"], ["mixed"], 1, None)
+    assert hybrid.cache_bytes > 128 * (24 * 32 * 128 * 128 * 4 + 600 * 32 * 2**10)
+
+
+def test_checkpoints_share_the_files_that_are_the_same(tmp_path):
+    for layers in (1, 2):
+        config = {"model_type": "llama", "vocab_size": 300, **LLAMA, "num_hidden_layers": layers}
+        write_random_checkpoint(config, tmp_path / str(layers))
+    assert sorted(p.stat().st_nlink for p in tmp_path.glob("2/*.safetensors")) == [1, 2, 2, 2, 2]
+
+
+def test_workers_load_together_if_they_fit_and_are_stopped_in_the_turns_of_others():
+    def start(seconds):
+        workers[seconds] = Worker("subprocess:call", ["sleep", str(seconds)])
+        return workers[seconds]
+
+    workers, turns = {}, take_turns({600: 1, 0.5: 1, 0: 1}, 2, start, limit=3)
+    assert next(turns)[0] == 0.5 and 0 not in workers
+    slow = psutil.Process(workers[600].process.pid)
+    time.sleep(0.2)
+    assert {p.status() for p in (slow, *slow.children())} == {psutil.STATUS_STOPPED}
+    assert [(job, worker.has_answered()) for job, worker, _ in turns] == [(0, True), (600, False)]
+    assert not slow.is_running()
 
 
 def test_a_stall_counts_when_the_client_leaves_during_it():
@@ -103,14 +150,8 @@ def test_a_stall_counts_when_the_client_leaves_during_it():
 
 def test_the_prompts_of_a_batch_share_no_block(llama):
     with Generator(llama, "cpu") as generator:
-        results = generator.generate(Case(4, 200).prompts, max_new_tokens=1)
+        results = generator.generate(speed.Case(4, 200).prompts, max_new_tokens=1)
     assert [result.cached_tokens for result in results] == [0] * 4
-
-
-def test_a_baseline_is_the_other_checkout(tmp_path):
-    shutil.copytree(ROOT / "trtgen", tmp_path / "trtgen")
-    with Worker("importlib.resources:files", "trtgen", python=Python(checkout=tmp_path)) as worker:
-        assert worker.call("as_posix") == str(tmp_path / "trtgen")
 
 
 def test_what_runs_beside_vllm_needs_no_trtgen():
@@ -125,11 +166,44 @@ def test_start_times_a_first_and_a_later_load(run, llama):
     assert first["seconds"] > 0 and later["host MiB"] > 20
 
 
-def test_workloads_run_small(run, llama):
-    load, *rows = run("workloads", llama, "--seconds 0.2 --requests 3 --kv-tokens 16384")
-    requests = {row["case"]: row.get("requests") for row in rows}
-    assert "error" not in load and len(rows) == 8 and "ttft-1000" not in requests
-    assert (requests["mixed"], requests["chats"], requests["those arrivals"]) == (3, 15, 2)
+def test_workloads_run_small_and_a_peer_that_fails_costs_only_its_rows(run, llama):
+    cases = (
+        "lone,step-8,mixed,mixed-long,ttft-512,ttft-8000,arrivals,chats,sweep,guessing,verify,http"
+    )
+    flags = f"--seconds 0.1 --requests 3 --side-by-side --vllm {sys.executable}"
+    rows = run("workloads", f"{llama}:{cases}", f'{flags} --vllm-settings {{"unknown":1}}')
+    assert [row["peer"] for row in rows if "error" in row] == ["vllm"]
+    rows = {row["case"]: row for row in rows if "case" in row}
+    assert len(rows) == 19 and "ttft-8000" not in rows and rows["step-8"]["step"] > 0
+    assert [rows[case]["requests"] for case in ("mixed", "chats")] == [3, 15]
+    assert len(rows["http"]["probes"]) == 5 and rows["verify-8x4"]["plain"] > 0
+
+
+def test_the_page_compares_the_latest_rows_of_one_device(tmp_path, monkeypatch, capsys):
+    def save(name, device, *rows):
+        named = (
+            dict(zip(("model", "case", "peer"), row[:3], strict=True)) | row[3] for row in rows
+        )
+        (tmp_path / name).write_text("\n".join(map(json.dumps, [{"device": device}, *named])))
+        return str(tmp_path / name)
+
+    first = save(
+        "first",
+        "H100",
+        ("llama-8b", "mixed", "trtgen", {"tokens/s": 10.0}),
+        ("llama-8b", "mixed", "vllm", {"tokens/s": 1000.0}),
+        ("llama-8b", "step-8", "trtgen", {"step": 6.0}),
+        ("llama-8b", "sweep-4", "trtgen", {"tokens/s": 500.0, "ITL p99": 9.0}),
+        ("llama-8b-int4", "step-8", "trtgen", {"step": 4.0}),
+    )
+    later = save("later", "H100", ("llama-8b", "mixed", "trtgen", {"tokens/s": 950.0}))
+    other = save("other", "H200", ("llama-8b", "mixed", "vllm", {"tokens/s": 2000.0}))
+    monkeypatch.setattr(sys, "argv", ["", "--out", str(tmp_path), "--rows", first, later, other])
+    page.main()
+    text = " ".join(capsys.readouterr().out.split())
+    assert "| 950 | 1,000 | 0.950 | at least 0.9 | yes |" in text
+    assert "| 4.00 | 6.00 | 1.50 | at least 1.6 | **no** |" in text
+    assert (tmp_path / "sweep-1.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_highest_rate_is_the_last_that_stays_steady():

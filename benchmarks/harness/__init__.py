@@ -1,7 +1,7 @@
 """What the benchmarks share: models, traffic, conditions, processes and tables.
 
-The baseline and vLLM run without this checkout's trtgen, so `models`, `steps`, `traffic`,
-`scenarios` and `worker` must not import it.
+vLLM's interpreter need not have trtgen, so `models`, `traffic`, `scenarios` and `worker` must not
+import it.
 """
 
 from typing import Any

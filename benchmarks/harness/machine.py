@@ -4,9 +4,11 @@ import platform
 import shutil
 import subprocess
 import threading
+import time
 from contextlib import closing, suppress
 from functools import cache
 from importlib.metadata import version
+from itertools import pairwise
 from typing import Any, Self
 
 import psutil
@@ -36,6 +38,31 @@ def restore_fast_launches(device: str) -> None:
     if (ordinal := choose_gpu(device)) is not None:
         with (gpu := _lasting_gpu(ordinal)):
             gpu.restore_fast_launches()
+
+
+def free_bytes(device: str) -> int:
+    if (ordinal := choose_gpu(device)) is None:
+        return psutil.virtual_memory().available
+    with (gpu := _lasting_gpu(ordinal)):
+        return gpu.free_bytes()
+
+
+@cache
+def bandwidth(device: str) -> float:
+    """The bytes that a large copy reads and writes in a second. It gives a step's floor."""
+    import torch
+
+    size, copies = (2**29, 20) if device == "cuda" else (2**25, 3)
+    source, target = torch.randint(256, (2, size), dtype=torch.uint8, device=device)
+    times = []
+    for _ in range(4):
+        for _ in range(copies):
+            target.copy_(source)
+        target[0].item()  # waits for the device
+        times.append(time.perf_counter())
+    del source, target
+    torch.cuda.empty_cache()
+    return 2 * size * copies / min(b - a for a, b in pairwise(times))
 
 
 @cache

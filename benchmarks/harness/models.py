@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness import Row
+
 PROMPT_IDS = 200  # prompts are drawn from the first ids, which every vocabulary has
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -15,8 +17,12 @@ class Model(NamedTuple):
     device: str
     positions: int
     parameters: int
+    weight_bytes: int
+    step_bytes: int  # the weights that one token meets
     token_bytes: int  # in the KV cache
-    settings: dict[str, str]  # for trtgen: none if `dtype` is its default, so one engine serves all
+    sequence_bytes: int  # there too, for sliding windows and recurrent states
+    settings: Row  # for trtgen: none if `dtype` is its default, so that one engine serves all
+    config: Row  # if its weights are random
 
 
 def random_prompt(length: int, seed: int | tuple[int, ...] = 0) -> list[int]:

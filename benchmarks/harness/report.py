@@ -40,14 +40,14 @@ class Report:
             ratios = table.compared and any(row["peer"] != "trtgen" for row in rows)
             legend = " In brackets is trtgen's figure over the peer's." if ratios else ""
             lines += ["", f"{table.title}.{legend}", ""]
-            lines += _grid(table, [row for row in rows if "error" not in row])
+            lines += grid(table, [row for row in rows if "error" not in row])
             lines += [""] * any("error" in row for row in rows)
             for row in (row for row in rows if "error" in row):
                 lines.append(f"- {', '.join(str(row[key]) for key in table.keys)}: {row['error']}")
         return "\n".join(lines) + "\n"
 
 
-def _grid(table: Table, rows: list[Row]) -> list[str]:
+def grid(table: Table, rows: list[Row]) -> list[str]:
     def case(row: Row) -> tuple[Any, ...]:
         return tuple(row[key] for key in table.keys if key != "peer")
 

@@ -44,13 +44,18 @@ class Clients:
         gc.disable()  # a client's own pauses would count as the server's
 
     async def send(self, request: Request) -> AsyncGenerator[tuple[None, str | None], None]:
+        """vLLM joins the tokens that it was late for. Those are counted at the answer's end."""
+        events = 0
         try:
             async with self.session.post("/v1/completions", json=body_of(request)) as response:
                 response.raise_for_status()
                 async for line in response.content:
                     if line.startswith(b"data: {"):
-                        choices = json.loads(line[6:]).get("choices")
-                        yield None, choices[0]["finish_reason"] if choices else "error"
+                        choices, events = json.loads(line[6:]).get("choices"), events + 1
+                        reason = choices[0].get("finish_reason") if choices else "error"
+                        for _ in range(request.new_tokens - events if reason == "length" else 0):
+                            yield None, None
+                        yield None, reason
         except aiohttp.ClientError as error:
             raise Refused from error
 
@@ -90,7 +95,7 @@ def serving(
     model: Model, processes: int, flags: Sequence[str] = ()
 ) -> Iterator[tuple[Server, ClientPool]]:
     """Both are warm."""
-    settings = [f"--{name}={value}" for name, value in model.settings.items()]
+    settings = [f"--{name.replace('_', '-')}={value}" for name, value in model.settings.items()]
     command = "-m", "trtgen", "serve", model.source, "--device", model.device, *settings, *flags
     with ExitStack() as stack:
         log = stack.enter_context(tempfile.NamedTemporaryFile())
@@ -103,10 +108,16 @@ def serving(
                 raise Failed(f"The server did not start. {said[-2000:]}")
             time.sleep(0.05)
         server = Server(int(found[1]), child.pid)
-        job = "harness.server:Clients", server.port
-        pool = ClientPool([stack.enter_context(Worker(*job)) for _ in range(processes)])
+        yield server, stack.enter_context(clients_of(server.port, processes))
+
+
+@contextmanager
+def clients_of(port: int, processes: int) -> Iterator[ClientPool]:
+    with ExitStack() as stack:
+        workers = [Worker("harness.server:Clients", port) for _ in range(processes)]
+        pool = ClientPool(list(map(stack.enter_context, workers)))
         pool.streams(Traffic("warm-up", [128], [8], requests=4 * processes), 4 * processes)
-        yield server, pool
+        yield pool
 
 
 def _text(path: str) -> str:

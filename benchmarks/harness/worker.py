@@ -1,5 +1,6 @@
 """An object in a process of its own, so that a crash costs only that object's results."""
 
+import math
 import os
 import pkgutil
 import subprocess
@@ -23,14 +24,13 @@ class Failed(Exception):
 
 
 class Python(NamedTuple):
-    """Which interpreter runs a worker, and which checkout's trtgen it finds first."""
+    """Which interpreter runs a worker."""
 
     program: str = sys.executable
-    checkout: Path = BENCHMARKS.parent
     variables: Mapping[str, str] = {}
 
     def start(self, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
-        paths = str(self.checkout), str(BENCHMARKS), os.getenv("PYTHONPATH")
+        paths = str(BENCHMARKS.parent), str(BENCHMARKS), os.getenv("PYTHONPATH")
         variables = {**os.environ, **self.variables}
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         return subprocess.Popen([self.program, "-P", *arguments], env=variables, **options)
@@ -41,6 +41,7 @@ class Worker:
 
     def __init__(self, make: str, *arguments: Any, python: Python | None = None) -> None:
         self._job, self._python = (make, arguments), python or Python()
+        self.patience = math.inf  # seconds for each answer
         self._start()
 
     def _start(self) -> None:
@@ -60,17 +61,23 @@ class Worker:
             self.receive()
             self._made = True
 
+    def has_answered(self) -> bool:
+        """Or has died."""
+        return self._pipe.poll() or self.process.poll() is not None
+
     def send(self, method: str, *arguments: Any) -> None:
         self.wait()
         with suppress(OSError):  # `receive` says why
             self._pipe.send((method, arguments))
 
     def receive(self) -> Any:
+        end = time.monotonic() + self.patience
         try:
-            while not self._pipe.poll(1):
+            while not (answered := self._pipe.poll(1)) and time.monotonic() < end:
                 if self.process.poll() is not None:  # a child of its own may hold the pipe open
                     raise EOFError
-            answer = self._pipe.recv()
+            late = Failed(f"It gave no answer in {self.patience:g} seconds.")
+            answer = self._pipe.recv() if answered else late
         except (EOFError, OSError):
             answer = Failed(f"Its process died with status {self.process.wait()}.")
         if isinstance(answer, Failed):

@@ -25,6 +25,8 @@ from trtgen.models.checkpoint import Checkpoint
 BIASES = {"attention_bias": True, "mlp_bias": True}
 DENSE, SPARSE = "qkv out gate up down", "qkv out experts_gate_up experts_down"
 UNGATED, EXPERTS = "qkv out up down", "experts_gate_up experts_down"
+INPUTS = "input_embedding input_projection input_gate input_out"
+SHARED = {"shared_expert_intermediate_size": 32}
 FUSED = {"save_original_format": False}
 
 
@@ -55,6 +57,8 @@ CASES = ON_GPU | {
     "moved-rows": case("codegen", "awq", UNGATED),
     "one-gate-and-up": case("phi3", "fp8", DENSE),
     "sandwich": case("gemma2", "w4a16", DENSE),
+    "recurrent": case("qwen3_5_moe_text", "fp8", f"{DENSE} {EXPERTS}", config=SHARED),
+    "layer-inputs": case("gemma4_text", None, f"{DENSE} {INPUTS}", "int4"),
     "projections": case("opt", None, UNGATED, "int4", config={"word_embed_proj_dim": 32}),
     "odd-width": case("llama", None, DENSE, "int4", config={"intermediate_size": 77}),
     "awq-experts": case("qwen3_moe", "awq", SPARSE),
@@ -91,12 +95,6 @@ def test_all_steps_give_the_logits_of_the_dequantized_weights(loader, name, tmp_
         for step, replayed in replay(executor, tokens.tolist()):
             errors = [(at, relative_error(row[columns], expected[at])) for at, row in replayed]
             assert without_outliers(errors) < tolerance, step
-
-
-def test_recurrent_layers_and_a_shared_expert(tmp_path):
-    folder = made(tmp_path, "qwen3_5_moe_text", "fp8", {"shared_expert_intermediate_size": 32})
-    assert_runs_as(folder, load_original(folder))
-    assert packed_in(Engine(build(folder, **SMALL)), 0) == set(f"{DENSE} {EXPERTS}".split())
 
 
 def test_mxfp4_experts_are_what_transformers_makes_of_them(tmp_path):

@@ -3,7 +3,7 @@
 from functools import partial
 from operator import mul
 
-from trtgen.graph.builder import Value
+from trtgen.graph.builder import FLOAT32, Value
 from trtgen.graph.calls import Route
 from trtgen.graph.modules import Modules
 from trtgen.graph.products import total
@@ -22,6 +22,7 @@ def mlp(modules: Modules, x: Value, norm: str | None) -> Value:
         shared = modules.norm(_dense(modules, x, norm), "layer.shared_output_norm")
         return modules.norm(y, "layer.experts_output_norm") + shared
     x = modules.norm(x, norm, once=True) if norm else x
+    x = x.cast(modules.dtype).cast(FLOAT32)  # so the router's plan writes the experts' input too
     y = _sparse(modules, experts, x, x)
     if not spec.intermediate:
         return y

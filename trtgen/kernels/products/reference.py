@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from trtgen import host
 from trtgen.graph.calls import Product
@@ -39,23 +40,22 @@ def multiply(
     out, height = np.empty((len(owners), product.rows), np.float32), BLOCK // product.columns + 1
 
     @np.errstate(all="ignore")
-    def widened(job: tuple[int, int]) -> tuple[Floats, Floats | int]:
+    def block(job: tuple[int, int]) -> None:
         expert, first = job
-        start = expert * product.rows
+        start, targets = expert * product.rows, np.flatnonzero(owners == expert)
         rows = slice(start + first, start + min(first + height, product.rows))
-        bias = cast(parts["bias"][rows]) * product.bias if product.bias else 0
         if product.packing:
-            return product.packing.stored_values(parts, rows)[:, : product.columns], bias
-        return cast(parts["weight"][rows]), bias
+            weights = product.packing.stored_values(parts, rows)[:, : product.columns]
+        else:
+            weights = cast(parts["weight"][rows])
+        inputs = x[targets // (len(owners) // len(x))] if product.experts else x
+        bias = cast(parts["bias"][rows]) * product.bias if product.bias else 0
+        out[targets, first : first + height] = inputs @ weights.T + bias
 
     jobs = [(e, row) for e in np.unique(owners).tolist() for row in range(0, product.rows, height)]
-    # BLAS has threads of its own, which would wait for the pool's. So the two take turns.
-    with ThreadPoolExecutor(threads := host.threads()) as pool, np.errstate(all="ignore"):
-        spread = pool.map if product.rows * product.columns >= BLOCK else map
-        for turn in (jobs[at : at + threads] for at in range(0, len(jobs), threads)):
-            blocks = list(spread(widened, turn))
-            for (expert, first), (weights, bias) in zip(turn, blocks, strict=True):
-                targets = np.flatnonzero(owners == expert)
-                inputs = x[targets // (len(owners) // len(x))] if product.experts else x
-                out[targets, first : first + height] = inputs @ weights.T + bias
+    if product.rows * product.columns < BLOCK:
+        list(map(block, jobs))
+    else:  # BLAS has threads of its own, which would spin while they wait for a core
+        with threadpool_limits(1, "blas"), ThreadPoolExecutor(host.threads()) as pool:
+            list(pool.map(block, jobs))
     return out.reshape(tokens, -1)

@@ -15,6 +15,7 @@ from trtgen.kernels.sampling.sampler import NOT_FINITE, Sample
 from trtgen.kernels.span import BLOCK_SIZE, Span
 
 FEWEST_PROMPT_TOKENS = 96  # each step has room for these, whatever the gap budget
+CROWD = 16  # the default gap budget is a plain step for each so many streams that wait to begin
 
 
 class Scheduler:
@@ -175,7 +176,9 @@ class Scheduler:
         if not streaming:
             return buckets[-1]
         plain = seconds(decoding)
-        allowed = plain + (plain if self._gap_budget is None else self._gap_budget)
+        if (budget := self._gap_budget) is None:
+            budget = plain * max(1, sum(s.streamed for s in self.waiting) / CROWD)
+        allowed = plain + budget
         least = bucket_for(min(decoding + FEWEST_PROMPT_TOKENS, buckets[-1]), buckets)
         if logprobs is not None:  # a second pass of the head must fit the budget
             least = min(least, self._limits.max_rows)

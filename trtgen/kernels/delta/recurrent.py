@@ -3,15 +3,15 @@
 A chunk is a span's tokens among CHUNK positions that start at a multiple of CHUNK. With S as the
 matrix before it, G as the running sum of its log decays, and D[i, j] = exp(G[i] - G[j]) for i >= j:
 
-    T   = inverse(I + below_the_diagonal(strength * D * K K')) * strength'    `solve`
+    T   = inverse(I + below_the_diagonal(strength * D * K K'))    `solve`
     P   = D * Q K'
-    U   = T (V - exp(G) * K S')                                               `scan`
+    U   = T (strength * (V - exp(G) * K S'))                      `scan`
     out = exp(G) * Q S' + P U
     S   = exp(G[-1]) * S + (exp(G[-1] - G) * U)' K
 
     qkv          [tokens, STRIDE], whose rows start with the CHANNELS
     convolved    [tokens, CHANNELS]: Q, K and V
-    triangles    [tokens, HEADS, 2, CHUNK]: the rows of T and P
+    triangles    [tokens, HEADS, 2, CHUNK]: the rows of T, in FP16 even among BF16, and of P
     sums         [tokens, HEADS]: G
     states       [blocks, STATE]: [HEADS, VALUE_DIM, KEY_DIM], and then a ring [TAPS, CHANNELS]
 
@@ -126,7 +126,7 @@ def solve(
         tl.store(at + CHUNK, p.to(dtype), real[:, None])
         overlaps = _dot(k, tl.trans(k)) * fades * strength[:, None]
         t = _inverse(tl.where((i > j) & sound[:, None], overlaps, 0.0), CHUNK, dtype)
-        tl.store(at, (t * tl.where(sound, strength, 0.0)[None, :]).to(dtype), real[:, None])
+        tl.store(at, t.to(dtype, bitcast=True), real[:, None])
 
         if target >= 0:
             rings, last = states + (STATE - TAPS * CHANNELS), tl.minimum(first + CHUNK, end) - 1
@@ -136,7 +136,7 @@ def solve(
 
 @triton.jit
 def scan(
-    states, convolved, triangles, sums, out, chunks, scale,
+    gates, states, convolved, triangles, sums, out, chunks, scale,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     CHANNELS: tl.constexpr, STATE: tl.constexpr, CHUNK: tl.constexpr, KEY_WIDTH: tl.constexpr,
     ROWS: tl.constexpr, JOBS: tl.constexpr,
@@ -165,13 +165,18 @@ def scan(
             t = _rows(triangles, own * 2 * CHUNK, real, CHUNK, CHUNK)
             p = _rows(triangles + CHUNK, own * 2 * CHUNK, real, CHUNK, CHUNK)
             g = tl.load(sums + own, real, 0.0)[:, None]
+            strength = tl.load(gates + own + tokens * HEADS, real, 0.0)[:, None]
             last = token + tl.minimum(first + CHUNK, end) - 1 - start
             whole = tl.load(sums + last * HEADS + head)
 
             old, fades = matrix.to(dtype), tl.exp(g)
             by_query, by_key = _dot(q, old), _dot(k, old)
-            surprise = tl.where(g < float("inf"), v.to(tl.float32) - fades * by_key, 0.0)
-            u = _dot(t, surprise.to(dtype))
+            surprise = strength * (v.to(tl.float32) - fades * by_key)
+            surprise = tl.where(g < float("inf"), surprise, 0.0)
+            if dtype == tl.bfloat16:
+                u = tl.dot(t.to(tl.float16, bitcast=True).to(tl.float32), surprise)  # in TF32
+            else:
+                u = _dot(t, surprise.to(dtype))
             result = _dot(p, u.to(dtype), fades * by_query) * scale
             matrix = _dot(tl.trans(k), (u * tl.exp(whole - g)).to(dtype), matrix * tl.exp(whole))
             tl.store(out + own[:, None] * VALUE_DIM + rows, result, wanted)
@@ -257,11 +262,11 @@ def _inverse(below, CHUNK: tl.constexpr, dtype: tl.constexpr):
     """
     narrow: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
     apart = tl.arange(0, CHUNK)[:, None] ^ tl.arange(0, CHUNK)[None, :]
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -below, 0.0))
-    negated, size = (-below).to(narrow), 2
+    negated, size = (-below).to(narrow), 2  # rounded once, or a chunk's errors could add up
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, negated.to(tl.float32), 0.0))
     while size < CHUNK:
         corners = tl.where((apart >= size) & (apart < 2 * size), negated, 0.0).to(narrow)
         blocks = inverse.to(narrow)
         inverse = _dot(_dot(blocks, corners).to(narrow), blocks, inverse)
         size *= 2
-    return inverse
+    return inverse.to(narrow)

@@ -26,18 +26,17 @@ def decode(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr,
     CAP: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr, KEPT: tl.constexpr, MERGED: tl.constexpr, STRIDE: tl.constexpr,
-    SHARED: tl.constexpr, SINKS: tl.constexpr, EARLY: tl.constexpr,
+    SHARED: tl.constexpr, SINKS: tl.constexpr,
 ):  # fmt: skip
     """For sequences with one new token. It also rotates that token, and writes it to the cache."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     head, position, count, token, table, angle, part, parts, partial = _tile(tiles, KV_HEADS)
-    place = _places(tables + table, position, head, count > 0, KV_HEADS, BLOCK) * DIM
-    _wait(EARLY)
     if count > 0:
         rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
         real, inside = rows < GROUP, dims < DIM
         own = qkv + token * STRIDE
         angles += angle * ROTARY
+        place = _places(tables + table, position, head, True, KV_HEADS, BLOCK) * DIM + dims
         q = _rotated(own + (head * GROUP + rows) * DIM, angles, dims, real & inside, ROTARY)
         best, total = _opening(sinks, head, part, GROUP, ROWS, SINKS)
         if SHARED:
@@ -58,8 +57,8 @@ def decode(
             window, KV_HEADS, DIM, CAP, BLOCK, COLUMNS, WIDTH, True,
         )  # fmt: skip
         if not SHARED and part == 0:
-            tl.store(keys + place + dims, k, inside)
-            tl.store(values + place + dims, v, inside)
+            tl.store(keys + place, k, inside)
+            tl.store(values + place, v, inside)
         _finish(
             out + token * HEADS * DIM, best, total, mixed, partials, arrivals, head, GROUP, part,
             parts, partial, HEADS, KV_HEADS, DIM, ROWS, WIDTH, KEPT, MERGED,
@@ -71,12 +70,11 @@ def store(
     qkv, queries, keys, values, angles, tiles, tables,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr,
     BLOCK: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr, SHARED: tl.constexpr, EARLY: tl.constexpr,
+    STRIDE: tl.constexpr, SHARED: tl.constexpr,
 ):  # fmt: skip
     """Before `prefill`: rotate its tokens, and write them to the cache."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     head, position, count, token, table, angle, part, _, _ = _tile(tiles, KV_HEADS)
-    _wait(EARLY)
     if (count > 0) & (part == 0):
         rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
         n, column = rows // GROUP, (head * GROUP + rows % GROUP) * DIM
@@ -101,12 +99,11 @@ def prefill(
     queries, out, keys, values, sinks, tiles, tables, partials, arrivals, scale, window,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, CAP: tl.constexpr,
     BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr,
-    KEPT: tl.constexpr, MERGED: tl.constexpr, SINKS: tl.constexpr, EARLY: tl.constexpr,
+    KEPT: tl.constexpr, MERGED: tl.constexpr, SINKS: tl.constexpr,
 ):  # fmt: skip
     """For sequences with several new tokens: chunks of prompts, and draft tokens."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     head, position, count, token, table, _, part, parts, partial = _tile(tiles, KV_HEADS)
-    _wait(EARLY)
     if count > 0:
         rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
         n, column = rows // GROUP, (head * GROUP + rows % GROUP) * DIM
@@ -141,12 +138,6 @@ def _tile(tiles, KV_HEADS: tl.constexpr):
         tl.program_id(0) % KV_HEADS, tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3),
         tl.load(at + 4), tl.load(at + 5), tl.load(at + 6), tl.load(at + 7),
     )  # fmt: skip
-
-
-@triton.jit
-def _wait(EARLY: tl.constexpr):
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from trtgen.kernels.compile import POINTERS, Arguments, Launch, Target, TritonKe
 from trtgen.models.spec import Experts
 
 MODULE = f"{__package__}.grouped"
+LARGE = 2**25  # weights
 INTEGERS = dict.fromkeys(("count", "counts", "members", "tiles", "arrivals"), "*i32")
 
 
@@ -34,19 +35,22 @@ def launch_for(call: Call, tokens: int, dtype: DType, target: Target) -> Launch:
 
 def tiling_for(product: Product, tokens: int, dtype: DType, target: Target) -> Tiling:
     """Few tokens wait for the weights, so many small programs load them at once."""
-    packing, size = product.packing, _tile_tokens(product.experts, tokens, dtype, target)
+    packing, size = product.packing, _tile_tokens(product, tokens, dtype, target)
     few, per_word = size <= 16, packing.per_word if packing else 1
     words = packing.words(product.columns) if packing else product.columns
-    rows = 64 if size <= 64 else 128
-    step = max(32, min(128, (512 if few else 256 if size <= 64 else 128) // per_word))
-    step = min(step, 32 if dtype.itemsize == 4 else 128 if packing or few else 64)
+    tiles = _most_tiles(product.experts, tokens, size)
+    many = size > 64 or (not few and product.rows * product.columns > LARGE)
+    rows = 128 if many or tiles * product.rows > 1024 * target.multiprocessors // 2 else 64
+    step = 128 if few else (256 if size <= 64 else 128) // max(per_word, 2)
+    step = min(step, 32 if dtype.itemsize == 4 else 64 if per_word * rows == 256 else 128)
     if packing and packing.group:  # a step has one scale for each row
         step = math.gcd(step, packing.group, words)
-    jobs = -(-product.rows // rows) * _most_tiles(product.experts, tokens, size)
-    wanted = target.multiprocessors * (4 if few else 2 if size <= 64 else 1)
-    parts = max(1, min(8, wanted // jobs, words // step // (1 if few else 4)))
-    ahead = 0 if size > 64 or (product.experts and product.per_token) else 4  # `route` comes first
-    return Tiling(rows, size, step, parts, rows // 16, 3, few, ahead)
+    jobs = -(-product.rows // rows) * tiles
+    wanted = target.multiprocessors * (2 if rows == 64 else 1)
+    parts = max(1, min(4 if few or size <= 128 else 2, wanted // jobs, words // step // 2))
+    ahead = 0 if size > 64 or (product.experts and product.per_token) else 4 if few else 1
+    stages = 4 if few and per_word == 2 else 3
+    return Tiling(rows, size, step, parts, rows // 16, stages, few, ahead)
 
 
 def product_launch(call: Call, tokens: int, dtype: DType, tiling: Tiling) -> Launch:
@@ -93,7 +97,10 @@ def _format(packing: Packing | None, columns: int) -> dict[str, float | str]:
 
 
 def _route(experts: Experts, call: Call, tokens: int, dtype: DType, target: Target) -> Launch:
-    size, width = _tile_tokens(experts, tokens, dtype, target), max(32, power_of_two(experts.count))
+    size, width = (
+        _tile_tokens(Product(0, 0, experts=experts), tokens, dtype, target),
+        max(32, power_of_two(experts.count)),
+    )
     types = {"x": "*fp32", "out": "*fp32", "scales": POINTERS[dtype.name], "tile_tokens": "i32"}
     constants = {
         "EXPERTS": experts.count,
@@ -110,13 +117,14 @@ def _route(experts: Experts, call: Call, tokens: int, dtype: DType, target: Targ
     return Launch(kernel, tokens, arguments, _scratch(sizes))
 
 
-def _tile_tokens(experts: Experts | None, tokens: int, dtype: DType, target: Target) -> int:
+def _tile_tokens(product: Product, tokens: int, dtype: DType, target: Target) -> int:
     """An expert's tile holds somewhat more than its even share of the tokens."""
-    if experts:
-        tokens = min(tokens, math.ceil(1.5 * tokens * experts.chosen / experts.count), 128)
-    largest = 32 if dtype.itemsize == 4 else 256 if target.shared_bytes > 200 * 2**10 else 128
-    size = max(16, min(power_of_two(tokens), largest))
-    return 128 if size == 256 and tokens % size else size
+    if experts := product.experts:
+        tokens = min(tokens, max(16, math.ceil(1.5 * tokens * experts.chosen / experts.count)), 128)
+    roomy = target.shared_bytes > 200 * 2**10
+    enough = tokens // 256 * product.rows // 128 >= target.multiprocessors * 2 // 3
+    largest = 256 if roomy and enough and tokens % 256 == 0 else 128
+    return max(8, min(power_of_two(tokens), 32 if dtype.itemsize == 4 else largest))
 
 
 def _most_tiles(experts: Experts | None, tokens: int, size: int) -> int:

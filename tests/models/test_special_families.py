@@ -16,6 +16,7 @@ from tests.checkpoints import SPECIAL_CONFIGS, edit_json, logits_of, random_toke
 from tests.loaders import LOADERS, each_way, opened
 from tests.models.test_adapter import adapt
 from tests.models.test_families import TRAINED, assert_matches, assert_same_logits
+from tests.quantizing import quantized
 from trtgen import TrtgenError, build
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
@@ -176,9 +177,8 @@ def test_both_layouts_of_experts(variant, fused, tmp_path):
             build(save_as(tensors, model, tmp_path))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "gemma4"])
-def test_the_text_model_of_a_checkpoint_that_takes_images(family, tmp_path):
-    text = tiny_model(f"{family}_text", tie_word_embeddings=True)
+def with_images(family, **options):
+    text = tiny_model(f"{family}_text", tie_word_embeddings=True, **options)
     vision = {"hidden_size": 8, "intermediate_size": 8, "out_hidden_size": 64}
     vision |= {"depth": 1, "num_heads": 1, "num_position_embeddings": 4}
     config = AutoConfig.for_model(
@@ -189,6 +189,12 @@ def test_the_text_model_of_a_checkpoint_that_takes_images(family, tmp_path):
     )
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
     model.model.language_model.load_state_dict(text.model.state_dict())
+    return model
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "gemma4"])
+def test_the_text_model_of_a_checkpoint_that_takes_images(family, tmp_path):
+    model = with_images(family)
     tensors = load_file(path := save(model, tmp_path / "model") / "model.safetensors")
     assert "model.language_model.norm.weight" in tensors
     # Published checkpoints also hold tensors that generating does not read.
@@ -202,6 +208,18 @@ def test_the_text_model_of_a_checkpoint_that_takes_images(family, tmp_path):
     engine = Engine(build(path.parent, dtype="float32", max_context=32, max_batch=1))
     report = verify(engine, Loader(), 32)
     assert report.comparisons[0].passed and report.divergence is None, report
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "quantize"),
+    [("qwen3_5", "awq", None), ("qwen3_5_moe", None, "int4"), ("gemma4", None, "fp8")],
+)
+def test_verifying_a_quantized_checkpoint_that_takes_images(family, method, quantize, tmp_path):
+    folder = save(with_images(family, std=0.1), tmp_path)
+    folder = quantized(folder, method, r"\.layers\..*_proj") if method else folder
+    settings = {"dtype": "float32", "quantize": quantize, "max_context": 32, "max_batch": 1}
+    report = verify(Engine(build(folder, **settings)), Loader(), 32)
+    assert report.passed, report
 
 
 def test_the_published_config_of_gemma_4_names_the_sizes_of_full_layers(tmp_path):
@@ -222,7 +240,7 @@ def test_the_table_of_gemma_4_is_read_once(tmp_path, monkeypatch):
 
     folder = save(model := tiny_model("gemma4_text"), tmp_path)
     readers = {name: partial(counted, name, read) for name, read in stored_tensors(folder).items()}
-    monkeypatch.setattr("trtgen.models.checkpoint.mapped_tensors", lambda _: readers)
+    monkeypatch.setattr("trtgen.models.checkpoint.stored_tensors", lambda _: readers)
     assert_same_logits(folder, model)
     assert reads["model.embed_tokens_per_layer.weight"] == 1
 

@@ -15,10 +15,10 @@ from trtgen.errors import TrtgenError
 from trtgen.graph.packing import INT8
 from trtgen.models.catalog import describe
 from trtgen.models.checkpoint import Checkpoint
-from trtgen.models.mapped import mapped_tensors
 from trtgen.models.quantized.arrays import Floats, blocks, cast
 from trtgen.models.quantized.catalog import split_config
 from trtgen.models.source import ADAPTER_CONFIG, CONFIG, has_adapter, locate_base, read_json
+from trtgen.models.tensors import stored_tensors
 
 Changes = Iterable[tuple[str, Floats]]  # what to add to stored tensors, named without their prefix
 
@@ -67,7 +67,7 @@ def _load(folder: Path, changes: Changes) -> Any:
             folder, trust_remote_code=False, weights_only=True, **options
         )
     family, _ = describe(fields)
-    tensors = mapped_tensors(folder)
+    tensors = stored_tensors(folder)
     tensors = quantization.widened(tensors, family) if quantization else tensors
     arrays = {
         family.bare(name): np.array(read(), "f4", order="C") for name, read in tensors.items()
@@ -77,6 +77,8 @@ def _load(folder: Path, changes: Changes) -> Any:
     state = {name: torch.from_numpy(arrays[family.bare(name)]) for name in tensors}
     config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
     model = own_class or MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not isinstance(config, model.config_class):  # the class is only the text model
+        config = config.get_text_config()
     return model.from_pretrained(None, config=config, state_dict=state, **options)
 
 

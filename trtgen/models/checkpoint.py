@@ -15,11 +15,10 @@ from trtgen.errors import TrtgenError
 from trtgen.models import source
 from trtgen.models.adapter import Adapter
 from trtgen.models.catalog import describe
-from trtgen.models.mapped import mapped_tensors
 from trtgen.models.quantized.catalog import Quantized, split_config
 from trtgen.models.quantized.format import refusal
 from trtgen.models.quantized.packed import Packed
-from trtgen.models.tensors import only_floats
+from trtgen.models.tensors import only_floats, stored_tensors
 
 
 class Checkpoint:
@@ -39,7 +38,7 @@ class Checkpoint:
         self.fingerprint = source.fingerprint(own)  # of the files that the spec describes
         self.folder = own if own == self._base else self._gather(own)
 
-        stored = mapped_tensors(self._base)
+        stored = stored_tensors(self._base)
         if self.quantization:
             stored = self.quantization.widened(stored, self.family)
         quantized = {name: read for name, read in stored.items() if isinstance(read, Quantized)}

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import mmap
 import pickle
 import zipfile
 from collections.abc import Callable
@@ -9,8 +10,9 @@ from functools import cache, partial
 from pathlib import Path
 from threading import Lock
 from typing import Any
+from weakref import WeakValueDictionary
 
-import ml_dtypes  # also teaches NumPy, and so safetensors, about bfloat16
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -24,7 +26,9 @@ Readers = dict[str, Reader]
 
 PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-FLOATS_OF_8_BITS = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
+DTYPES: dict[str, Any] = {"F16": "f2", "BF16": ml_dtypes.bfloat16, "F32": "f4", "F64": "f8"}
+DTYPES |= {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu, "BOOL": "?"}
+DTYPES |= {f"{kind.upper()}{8 * size}": f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)}
 
 
 def stored_tensors(folder: Path) -> Readers:
@@ -74,28 +78,24 @@ def read_once(read: Reader) -> Reader:
 
 
 def _open_safetensors(path: Path) -> Readers:
-    def read(name: str) -> NDArray[Any]:
-        with safe_open(path, "numpy") as file:
-            if (stored := file.get_slice(name).get_dtype()) in FLOATS_OF_8_BITS:
-                return _read_bytes(path, name, FLOATS_OF_8_BITS[stored])
-            if stored.startswith("F") and stored not in ("F16", "F32", "F64"):
-                raise refusal(f"{stored} in {name}")
-            return np.asarray(file.get_tensor(name))
+    """Read-only views of the file. The library would copy them under the GIL, and has no FP8."""
+    maps = WeakValueDictionary[Path, mmap.mmap]()  # one for all views, as it keeps the file open
 
-    try:
-        with safe_open(path, "numpy") as file:
-            return {name: partial(read, name) for name in file.keys()}  # noqa: SIM118 (no dict)
+    def view(name: str) -> NDArray[Any]:
+        if (stored := (entry := header[name])["dtype"]) not in DTYPES:
+            raise refusal(f"{stored} in {name}")
+        if (content := maps.get(path)) is None:
+            with path.open("rb") as file:
+                content = maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.ndarray(entry["shape"], DTYPES[stored], content, data + entry["data_offsets"][0])
+
+    try:  # the library checks the header against the file
+        with safe_open(path, "numpy") as checked, path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            data = file.tell()
+            return {name: partial(view, name) for name in checked.keys()}  # noqa: SIM118 (no dict)
     except (OSError, SafetensorError) as error:
         raise TrtgenError(f"{path} is incomplete or damaged: {error}") from error
-
-
-def _read_bytes(path: Path, name: str, dtype: type) -> NDArray[Any]:
-    """A tensor of one-byte values. safetensors gives NumPy no floats of that size."""
-    with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        start, end = entry["data_offsets"]
-        values = np.fromfile(file, np.uint8, end - start, offset=start)
-    return np.asarray(values.view(dtype).reshape(entry["shape"]))
 
 
 def _open_bin(path: Path) -> Readers:

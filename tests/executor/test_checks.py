@@ -64,6 +64,14 @@ def test_a_fault_in_one_bucket_is_refused(size, checkpoint, monkeypatch):
             check_engine(executor, engine, new_plans=True)
 
 
+def test_experts_that_a_token_does_not_meet_do_not_shorten_the_text(tmp_path, monkeypatch):
+    monkeypatch.setattr("trtgen.engine.reference.MULTIPLICATIONS", 2e7)
+    folder = save(tiny_model("mixtral", num_local_experts=16), tmp_path)
+    attention, experts, router, norms = 192 * 64, 2 * 3 * 32 * 64, 16 * 64, 2 * 64
+    met = 2 * (attention + experts + router + norms) + 211 * 64
+    assert len(Engine(build(folder)).reference.tokens) == 2e7 // met
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_other_experts_refuse_no_plan_and_a_fault_still_does(dtype, device, tmp_path, monkeypatch):
     model = tiny_model("mixtral", 2, num_local_experts=8, num_hidden_layers=4)

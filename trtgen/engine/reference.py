@@ -1,6 +1,5 @@
 """Logits that the build computes on the CPU, for checking plans against."""
 
-import math
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -28,8 +27,7 @@ class Reference(NamedTuple):
     def compute(
         cls, spec: Spec, precision: Precision, weights: dict[str, NDArray[Any]], max_context: int
     ) -> Self:
-        dtype, size = precision.dtype, sum(map(math.prod, spec.weight_shapes().values()))
-        affordable = int(MULTIPLICATIONS / size)
+        affordable = int(MULTIPLICATIONS / (spec.active_weights + spec.vocabulary * spec.hidden))
         count = min(max(affordable, MIN_TOKENS), MAX_TOKENS, max_context, spec.stable_length)
         random = np.random.default_rng(0)
         tokens = random.integers(spec.vocabulary, size=count)
@@ -41,7 +39,8 @@ class Reference(NamedTuple):
         logits = CpuDecoder(spec, precision, weights, count, blocks, recent_blocks).forward([span])
         if not np.isfinite(logits).all():
             raise TrtgenError(
-                f"The model's logits are not finite in {dtype}. Build with bfloat16 or float32."
+                f"The model's logits are not finite in {precision.dtype}. "
+                "Build with bfloat16 or float32."
             )
         return cls(tokens, columns, np.ascontiguousarray(logits[:, columns]))
 

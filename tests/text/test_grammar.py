@@ -1,6 +1,7 @@
 """Masks for tokenizers whose tokens have many bytes, and the limits of compiling."""
 
 import random
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -133,3 +134,14 @@ def test_compiling_has_a_time_limit_and_a_cache(processor, monkeypatch):
     assert params_of(processor, regex="known").grammar == "start: /known/\n"
     with pytest.raises(ArgumentError, match="over 0 s"):
         params_of(processor, choices=list(map(str, range(9999))))
+
+
+def test_the_process_need_not_wait_for_a_grammar_that_was_given_up(processor, monkeypatch):
+    before, end = set(threading.enumerate()), threading.Event()
+    monkeypatch.setattr(grammar_compiler, "MAX_SECONDS", 0)
+    monkeypatch.setattr(grammar_compiler, "_new_matcher", lambda *_: end.wait(60))
+    with pytest.raises(ArgumentError, match="over 0 s"):
+        params_of(processor, regex="endless")
+    started = set(threading.enumerate()) - before
+    end.set()
+    assert [thread.daemon for thread in started] == [True]

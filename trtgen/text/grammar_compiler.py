@@ -2,7 +2,7 @@
 
 import re
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import count
@@ -116,14 +116,22 @@ class GrammarCompiler:
             raise ArgumentError(f"The {name} cannot be enforced: {_reworded(problems[0], name)}")
 
     def _compile(self, lark: str) -> Future[LLMatcher]:
-        tokenizer, thread = self._vocabulary.tokenizer, ThreadPoolExecutor(1)
+        """Nothing can interrupt llguidance. The thread is a daemon, so no exit waits for it."""
+        tokenizer, matcher = self._vocabulary.tokenizer, Future[LLMatcher]()
+
+        def run() -> None:
+            try:
+                matcher.set_result(_new_matcher(tokenizer, lark))
+            except BaseException as error:  # a panic in Rust is no Exception
+                matcher.set_exception(error)
+
         with _stack_size_lock:
             usual = threading.stack_size(STACK_BYTES)
             try:
-                return thread.submit(_new_matcher, tokenizer, lark)
+                threading.Thread(target=run, daemon=True).start()
             finally:
                 threading.stack_size(usual)
-                thread.shutdown(wait=False)
+        return matcher
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

@@ -222,11 +222,11 @@ class Context:
     def __init__(self, context: Any, tensors: list[str], scratch_bytes: int) -> None:
         self._context, self._tensors, self._scratch_bytes = context, tensors, scratch_bytes
 
-    def fix_shapes(self, profile: int, inputs: Mapping[str, Size], stream: int) -> dict[str, Size]:
-        """For a plan with dynamic shapes. It returns the size of every tensor."""
+    def fix_shapes(self, profile: int, inputs: Mapping[str, Size], stream: int) -> None:
+        """For a plan with dynamic shapes."""
         self.use_profile(profile, stream)
         self.reshape(inputs)
-        return self.sizes()
+        self.sizes()  # an error, if the outputs' do not follow
 
     def use_profile(self, profile: int, stream: int) -> None:
         _checked(self._context.set_optimization_profile_async(profile, stream), "use a profile")

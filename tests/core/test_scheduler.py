@@ -6,6 +6,7 @@ import pytest
 
 from tests.core.simulation import STEP, Simulation, text
 from trtgen import Generator
+from trtgen.core.scheduler import CROWD
 from trtgen.kernels.attention.tiles import MAX_CHUNKS
 
 
@@ -38,6 +39,25 @@ def test_by_default_prompts_may_double_a_step():
     simulation.executor.seconds = lambda tokens, pairs=0: 400 + tokens
     simulation.run(text(570))
     assert simulation.sizes() == [[1, 1, 382], [1, 1, 188]]
+
+
+@pytest.mark.parametrize(
+    ("count", "streamed", "budget", "size"),
+    [
+        (CROWD, True, None, 384),
+        (2 * CROWD, True, None, 768),
+        (4 * CROWD, True, None, 1536),
+        (4 * CROWD, False, None, 384),
+        (4 * CROWD, True, 402, 384),
+    ],
+)
+def test_the_default_budget_grows_with_the_streams_that_wait(count, streamed, budget, size):
+    simulation, _ = with_streams(gap_budget=budget, blocks=256)
+    simulation.executor.seconds = lambda tokens, pairs=0: 400 + tokens
+    for seed in range(count):
+        simulation.submit(text(900, seed), 1, streamed)
+    simulation.step()
+    assert sum(simulation.sizes()[0]) == size
 
 
 def test_chunks_get_shorter_as_their_attention_takes_longer():

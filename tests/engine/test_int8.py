@@ -3,15 +3,18 @@ from itertools import product
 import numpy as np
 import pytest
 
-from tests.checkpoints import CONFIGS, real, save, tiny_model
+from tests.checkpoints import CONFIGS, random_tokens, real, save, tiny_model
 from tests.cli.test_commands import trtgen
 from tests.loaders import LOADERS, each_way, opened
 from trtgen import Generator, TrtgenError, build
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
 from trtgen.executor.checks import relative_error, replay
+from trtgen.executor.protocol import Batch
 from trtgen.graph import int8, tables
 from trtgen.graph.products import HALVED_ROW
+from trtgen.kernels.sampling.sampler import scorer
+from trtgen.kernels.span import Span, own_blocks
 
 
 def test_each_weight_is_within_half_a_step():
@@ -44,6 +47,21 @@ def test_all_steps_use_the_same_weights(loader, family, wide, tmp_path, monkeypa
         for step, replayed in replay(executor, tokens.tolist()):
             for position, logits in replayed:
                 assert relative_error(logits[columns], expected[position]) < 1e-4, step
+
+
+@pytest.mark.parametrize(("loader", "family"), each_way(["llama"], ways=["cpu", "cuda"]))
+def test_a_wide_step_scores_its_later_rows_as_a_narrow_one_does(loader, family, tmp_path):
+    """The head runs again for those, and in 8 bits its kernel must be told how many they are."""
+    model = save(tiny_model(family), tmp_path)
+    engine = Engine(build(model, dtype="float32", quantize="int8", max_context=128, max_batch=1))
+    with opened(loader, engine, sizes=(1, 64, 128)) as executor:
+        tokens, scores = random_tokens(executor.limits.max_rows + 9), []
+        for rows in (len(tokens), 9):
+            blocks, targets = own_blocks(len(tokens)), tokens[-rows:]
+            span = Span(tokens, 0, blocks, rows, sampler=scorer(0), targets=targets)
+            executor.submit(Batch([span], wide=rows > 9))
+            scores.append([sample.logprob for sample in executor.collect().samples[-9:]])
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

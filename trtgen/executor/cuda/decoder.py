@@ -33,10 +33,8 @@ class DecoderOnGpu:
     def __init__(self, gpu: Gpu, engine: Engine, limits: Limits, memory: float | None) -> None:
         self._gpu, self._engine, self.limits = gpu, engine, limits
         spec, weights, free = engine.spec, engine.weights, gpu.free_bytes()
-        self.vocabulary, self.block_bytes = (
-            spec.vocabulary,
-            block_bytes(spec, engine.dtype.itemsize),
-        )
+        self.vocabulary = spec.vocabulary
+        self.block_bytes = block_bytes(spec, engine.dtype.itemsize)
         if weights.size > free:
             raise TrtgenError(
                 f"The weights take {gib(weights.size)}, and the {gpu.target.name} has {gib(free)} "
@@ -90,7 +88,7 @@ class DecoderOnGpu:
 
     def repeat_head(self, rows: list[int], sampling: Message) -> None:
         """The last layer's output is still there, as `select` writes the other residual buffer."""
-        self._inbox.send({"rows": rows, **sampling})
+        self._inbox.send({"rows": rows, "count": [len(rows)], **sampling})
         self._fetch()
         self._heads[bucket_for(len(rows), self.limits.row_buckets)]()
 
@@ -113,7 +111,7 @@ class DecoderOnGpu:
     def _send(self, spans: Sequence[Span], sampling: Message) -> tuple[int, int]:
         tokens, positions, rows = flatten(spans)
         message: Message = {"tokens": tokens, "positions": positions, "rows": rows, **sampling}
-        message["count"] = [len(tokens)]
+        message["count"] = [len(tokens)]  # our products compute no more rows, in the head too
         message["tables"] = b"".join([span.block_table for span in spans])
         if self.block_bytes.recent:
             message["recent_tables"] = b"".join([span.recent_blocks for span in spans])

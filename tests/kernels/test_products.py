@@ -5,6 +5,7 @@ import pytest
 
 from tests.kernels.runners import SMALL_GPU
 from trtgen.engine import compiler
+from trtgen.executor.limits import BUCKETS
 from trtgen.graph import int8
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.calls import Call, Product, Route
@@ -140,3 +141,26 @@ def test_the_kernels_compile_without_a_gpu(capability, name, tokens):
     calls = Call(product, {}), Call(Route(experts), {})
     kernels = [launch_for(call, tokens, dtype, target).kernel for call in calls]
     assert all(code.startswith(b"\x7fELF") for code, _ in compiler.build_all(kernels, target, 1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("count", "chosen", "hidden", "width"),
+    [(8, 2, 4096, 14336), (128, 4, 2880, 2880), (256, 8, 2048, 512)],  # Mixtral, gpt-oss, Qwen3.5
+)
+def test_route_and_its_products_agree_at_published_sizes(count, chosen, hidden, width, dtype):
+    experts = Experts(count=count, chosen=chosen, intermediate=width)
+    up = Product(2 * width, hidden, experts=experts)
+    down = Product(hidden, width, experts=experts, per_token=False)
+    for target in (SMALL_GPU, SMALL_GPU._replace(multiprocessors=132, shared_bytes=227 * 2**10)):
+        for tokens in BUCKETS:
+            routing, *products = (
+                launch_for(Call(operation, {}), tokens, DTYPES[dtype], target)
+                for operation in (Route(experts), up, down)
+            )
+            for launch in products:
+                assert launch.kernel.constants["TOKENS"] == routing.arguments["tile_tokens"]
+                table = 4 * (1 + 3 * launch.arguments["most_tiles"])
+                assert table == routing.scratch["products.tiles"]
+            # To fetch ahead, it would read the tiles while `route` still writes them.
+            assert not products[0].kernel.constants["AHEAD"]

@@ -97,10 +97,9 @@ def _format(packing: Packing | None, columns: int) -> dict[str, float | str]:
 
 
 def _route(experts: Experts, call: Call, tokens: int, dtype: DType, target: Target) -> Launch:
-    size, width = (
-        _tile_tokens(Product(0, 0, experts=experts), tokens, dtype, target),
-        max(32, power_of_two(experts.count)),
-    )
+    """It cuts the tiles of both products after it, so their size cannot depend on the matrix."""
+    size = _tile_tokens(Product(0, 0, experts=experts), tokens, dtype, target)
+    width = max(32, power_of_two(experts.count))
     types = {"x": "*fp32", "out": "*fp32", "scales": POINTERS[dtype.name], "tile_tokens": "i32"}
     constants = {
         "EXPERTS": experts.count,

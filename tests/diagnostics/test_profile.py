@@ -57,7 +57,7 @@ def test_nsys_sees_no_allocation_and_no_synchronous_copy(tiny_engine, tmp_path):
         str(tiny_engine), {"device": "cuda"}, report, prompt_tokens=240, new_tokens=300, batch=2
     )
     assert report.stat().st_size
-    assert {"tokenize", "launch", "wait", "detokenize"} <= set(timeline.ranges)
+    assert {"tokenize", "launch", "detokenize"} <= set(timeline.ranges)  # a late host never waits
     assert len(timeline.steps) == len(timeline.kernels["sample"]) == 298
     assert len(timeline.ranges["launch"]) == 300
     assert len(timeline.kernels) > 5

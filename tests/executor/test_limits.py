@@ -128,3 +128,8 @@ def test_every_batch_has_a_bucket_and_no_bucket_is_out_of_reach(sizes):
             assert limits.max_rows >= min(64, batch * context)
             assert set(limits.row_buckets) <= set(limits.buckets)
             assert limits.buckets[-2] < batch * context
+
+
+def test_a_default_context_leaves_states_for_a_batch():
+    model = next(name for name, (_, fields) in MODELS.items() if "recurrent" in fields)
+    assert both_pools(model, 4 * GIB, chosen=False).recent_blocks > 24

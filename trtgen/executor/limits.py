@@ -20,6 +20,7 @@ FEWEST_ROWS = 64  # of logits: enough for `logits` and for speculation, whatever
 
 DEFAULT_BATCH, DEFAULT_TOKENS = 256, 65536
 DEFAULT_SHARE, LARGEST_SHARE = 0.5, 0.9  # of the free memory
+ONE_CONTEXT = 2 / 3  # of a KV cache with both kinds of block: the most that a default context takes
 
 # The memory is split between the two kinds of block for sequences of about a thousand tokens.
 USUAL_BLOCKS = 16
@@ -89,6 +90,8 @@ def with_kv_cache(limits: Limits, memory: float | None, sizes: BlockBytes, free:
         raise ArgumentError(
             f"kv_cache_memory is {gib(memory)}, and only {gib(free)} are free beside the model."
         )
+    if limits.may_shrink and all(sizes):  # or one context leaves no recent blocks for a batch
+        for_one *= ONE_CONTEXT
 
     def size_of(blocks: tuple[int, int]) -> int:
         return blocks[0] * sizes.full + blocks[1] * sizes.recent

@@ -38,9 +38,9 @@ class Binary(NamedTuple):
 class TritonKernel(NamedTuple):
     """Of `types` and `constants`, it takes those that the function names.
 
-    With the constant EARLY, it starts beside the kernel before it on GPUs that can do that. Each
-    of its programs must then call `gdc_wait` before it uses anything that an earlier kernel writes,
-    apart from the step's message.
+    With the constant EARLY, it starts beside the kernel before it. Each of its programs must then
+    call `gdc_wait` before it uses anything that an earlier kernel writes, apart from the step's
+    message. That is only for Hopper: on later GPUs it might hold the tensor memory as it waits.
     """
 
     module: str
@@ -65,7 +65,7 @@ class TritonKernel(NamedTuple):
 
         function = getattr(importlib.import_module(self.module), self.function)
         signature = {name: self.types.get(name, "constexpr") for name in function.arg_names}
-        known = {**self.constants, "EARLY": target.capability >= 90}
+        known = {**self.constants, "EARLY": target.capability == 90}
         constants = {name: known[name] for name in signature if name not in self.types}
         pointers = (n for n, kind in enumerate(signature.values()) if kind.startswith("*"))
         aligned = {(n,): [["tt.divisibility", 16]] for n in pointers}

@@ -29,28 +29,38 @@ class Tiling(NamedTuple):
 
 def launch_for(call: Call, tokens: int, dtype: DType, target: Target) -> Launch:
     if isinstance(call.operation, Route):
-        return _route(call.operation.experts, call, tokens, dtype, target)
+        return _route(call.operation.experts, call, tokens, dtype)
     return product_launch(call, tokens, dtype, tiling_for(call.operation, tokens, dtype, target))
 
 
 def tiling_for(product: Product, tokens: int, dtype: DType, target: Target) -> Tiling:
-    """Few tokens wait for the weights, so many small programs load them at once."""
-    packing, size = product.packing, _tile_tokens(product, tokens, dtype, target)
-    few, per_word = size <= 16, packing.per_word if packing else 1
+    """The numbers come from timing the shapes of Llama-3-8B, Qwen3-30B-A3B and gpt-oss-20b."""
+    packing, processors = product.packing, target.multiprocessors
+    per_word = packing.per_word if packing else 1
     words = packing.words(product.columns) if packing else product.columns
+    size = _tile_tokens(product.experts, tokens, dtype)
+    fills = tokens // 256 * product.rows // 128 > processors // 2 and tokens % 256 == 0
+    if size == 128 and per_word == 2 and fills and not product.experts:
+        size = 256 if target.shared_bytes > 200 * 2**10 else 128
     tiles = _most_tiles(product.experts, tokens, size)
-    many = size > 64 or (not few and product.rows * product.columns > LARGE)
-    rows = 128 if many or tiles * product.rows > 1024 * target.multiprocessors // 2 else 64
-    step = 128 if few else (256 if size <= 64 else 128) // max(per_word, 2)
-    step = min(step, 32 if dtype.itemsize == 4 else 64 if per_word * rows == 256 else 128)
+
+    crowded = tiles * product.rows > 512 * processors
+    if size <= 16:  # the weights take the time, so many small programs load them at once
+        rows, step, stages = 128 if crowded else 64, 128, 4 if per_word == 2 else 3
+    elif size <= 64 and not (crowded or product.rows * product.columns > LARGE):
+        rows, step, stages = 64, 64, 5 if per_word == 2 else 3
+    else:
+        rows, step, stages = 128, (256 if size <= 64 else 128) // max(per_word, 2), 3
+    step = min(step, 32) if dtype.itemsize == 4 else step
     if packing and packing.group:  # a step has one scale for each row
         step = math.gcd(step, packing.group, words)
+
     jobs = -(-product.rows // rows) * tiles
-    wanted = target.multiprocessors * (2 if rows == 64 else 1)
-    parts = max(1, min(4 if few or size <= 128 else 2, wanted // jobs, words // step // 2))
-    ahead = 0 if size > 64 or (product.experts and product.per_token) else 4 if few else 1
-    stages = 4 if few and per_word == 2 else 3
-    return Tiling(rows, size, step, parts, rows // 16, stages, few, ahead)
+    in_pairs = rows == 64 or (per_word == 4 and jobs > 0.9 * processors)  # on a multiprocessor
+    parts = max(1, min(4, processors * (1 + in_pairs) // jobs, words // step // 2))
+    follows_route = product.experts and product.per_token
+    ahead = 0 if size > 64 or follows_route else 4 if size <= 16 else 1
+    return Tiling(rows, size, step, parts, rows // 16, stages, size <= 16, ahead)
 
 
 def product_launch(call: Call, tokens: int, dtype: DType, tiling: Tiling) -> Launch:
@@ -96,10 +106,8 @@ def _format(packing: Packing | None, columns: int) -> dict[str, float | str]:
     }
 
 
-def _route(experts: Experts, call: Call, tokens: int, dtype: DType, target: Target) -> Launch:
-    """It cuts the tiles of both products after it, so their size cannot depend on the matrix."""
-    size = _tile_tokens(Product(0, 0, experts=experts), tokens, dtype, target)
-    width = max(32, power_of_two(experts.count))
+def _route(experts: Experts, call: Call, tokens: int, dtype: DType) -> Launch:
+    size, width = _tile_tokens(experts, tokens, dtype), max(32, power_of_two(experts.count))
     types = {"x": "*fp32", "out": "*fp32", "scales": POINTERS[dtype.name], "tile_tokens": "i32"}
     constants = {
         "EXPERTS": experts.count,
@@ -116,14 +124,11 @@ def _route(experts: Experts, call: Call, tokens: int, dtype: DType, target: Targ
     return Launch(kernel, tokens, arguments, _scratch(sizes))
 
 
-def _tile_tokens(product: Product, tokens: int, dtype: DType, target: Target) -> int:
+def _tile_tokens(experts: Experts | None, tokens: int, dtype: DType) -> int:
     """An expert's tile holds somewhat more than its even share of the tokens."""
-    if experts := product.experts:
-        tokens = min(tokens, max(16, math.ceil(1.5 * tokens * experts.chosen / experts.count)), 128)
-    roomy = target.shared_bytes > 200 * 2**10
-    enough = tokens // 256 * product.rows // 128 >= target.multiprocessors * 2 // 3
-    largest = 256 if roomy and enough and tokens % 256 == 0 else 128
-    return max(8, min(power_of_two(tokens), 32 if dtype.itemsize == 4 else largest))
+    if experts:
+        tokens = min(tokens, max(16, math.ceil(1.5 * tokens * experts.chosen / experts.count)))
+    return max(8, min(power_of_two(tokens), 32 if dtype.itemsize == 4 else 128))
 
 
 def _most_tiles(experts: Experts | None, tokens: int, size: int) -> int:

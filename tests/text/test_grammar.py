@@ -136,12 +136,12 @@ def test_compiling_has_a_time_limit_and_a_cache(processor, monkeypatch):
         params_of(processor, choices=list(map(str, range(9999))))
 
 
-def test_the_process_need_not_wait_for_a_grammar_that_was_given_up(processor, monkeypatch):
+def test_an_exit_waits_for_a_grammar_only_up_to_the_limit(processor, monkeypatch):
     before, end = set(threading.enumerate()), threading.Event()
-    monkeypatch.setattr(grammar_compiler, "MAX_SECONDS", 0)
+    monkeypatch.setattr(grammar_compiler, "MAX_SECONDS", 0.5)
     monkeypatch.setattr(grammar_compiler, "_new_matcher", lambda *_: end.wait(60))
-    with pytest.raises(ArgumentError, match="over 0 s"):
-        params_of(processor, regex="endless")
-    started = set(threading.enumerate()) - before
+    compiling = processor.grammars._compile("start: /endless/")
+    (awaited,) = (thread for thread in set(threading.enumerate()) - before if not thread.daemon)
+    awaited.join(10)
+    assert not awaited.is_alive() and not compiling.done()
     end.set()
-    assert [thread.daemon for thread in started] == [True]

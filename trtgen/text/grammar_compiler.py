@@ -116,7 +116,10 @@ class GrammarCompiler:
             raise ArgumentError(f"The {name} cannot be enforced: {_reworded(problems[0], name)}")
 
     def _compile(self, lark: str) -> Future[LLMatcher]:
-        """Nothing can interrupt llguidance. The thread is a daemon, so no exit waits for it."""
+        """Nothing can interrupt llguidance, and it crashes if it returns while Python shuts down.
+
+        So it runs in a daemon thread, which an exit waits for only up to the time limit.
+        """
         tokenizer, matcher = self._vocabulary.tokenizer, Future[LLMatcher]()
 
         def run() -> None:
@@ -128,9 +131,10 @@ class GrammarCompiler:
         with _stack_size_lock:
             usual = threading.stack_size(STACK_BYTES)
             try:
-                threading.Thread(target=run, daemon=True).start()
+                (thread := threading.Thread(target=run, daemon=True)).start()
             finally:
                 threading.stack_size(usual)
+        threading.Thread(target=thread.join, args=[MAX_SECONDS], daemon=False).start()
         return matcher
 
     @cached_property

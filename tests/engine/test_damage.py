@@ -13,6 +13,7 @@ from trtgen import Generator, TrtgenError, build
 from trtgen.engine.checksums import CHUNK
 from trtgen.engine.folder import Engine
 from trtgen.engine.load import load_engine
+from trtgen.engine.manifest import Manifest
 from trtgen.errors import DamagedEngine
 
 FILES = ["weights.bin", "tokenizer.json", "reference.safetensors", "trtgen.json"]
@@ -240,3 +241,12 @@ def test_format_1_knows_its_tokenizer_by_the_special_tokens(format1):
     path.unlink()
     with pytest.raises(DamagedEngine, match=r"tokenizer\.json"):
         Generator(format1, "cpu")
+
+
+def test_a_switch_of_a_layer_must_be_true_or_false(tmp_path):
+    folder = build(save(tiny_model("qwen3_5_text"), tmp_path), max_context=8)
+    manifest = Manifest.read(folder)
+    manifest.spec.by_layer["recurrent"][0] = 7
+    (folder / "trtgen.json").write_bytes(manifest.to_bytes())
+    with pytest.raises(TrtgenError, match="recurrent must be true or false"):
+        Generator(folder, "cpu")

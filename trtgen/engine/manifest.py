@@ -136,6 +136,9 @@ def _validate_spec(spec: Spec) -> None:
             raise ValueError(f"{name} must have a value for each of the layers")
     if unknown := [n for n in spec.by_layer if not isinstance(getattr(spec, n, None), int)]:
         raise ValueError(f"by_layer cannot hold {unknown[0]!r:.80}")
+    for name, values in spec.by_layer.items():
+        if isinstance(getattr(spec, name), bool) and not set(values) <= {True, False}:
+            raise ValueError(f"{name} must be true or false in each layer")
     if spec.sliding_layers:
         whole_number("sliding_window", spec.sliding_window, 1)
     for name, size in asdict(spec.delta).items() if spec.delta else ():

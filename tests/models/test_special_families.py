@@ -77,7 +77,7 @@ VARIANTS = {family: (family, {}) for family in SPECIAL_CONFIGS} | {
     "olmo3-unscaled": ("olmo3", OTHERWISE | {"rope_scaling": None, "sliding_window": 70}),
 }
 ON_GPU = ["qwen3_moe-dense-layers", "gpt_oss", "qwen3_5_moe_text", "gemma4_text", "gemma4-experts"]
-ON_GPU += ["olmo3"]
+ON_GPU += ["olmo3", "mixtral"]
 # Rounding decides between experts that nearly tie, so here a token takes all of them.
 # The heads have their published sizes, which need the most of a kernel's memory.
 IN_16_BITS = {

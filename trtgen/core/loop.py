@@ -27,6 +27,10 @@ from trtgen.errors import TrtgenError
 from trtgen.executor.protocol import Executor
 from trtgen.speculative.proposer import Proposer
 
+# Samples in flight. A host that is late for all the tokens it has to hand out would only get later
+# with a deeper queue, and hand them out in bursts.
+MOST_AHEAD = 1024
+
 
 class Loop:
     """Any thread may call any method."""
@@ -159,6 +163,8 @@ class Loop:
         queue, before = self._in_flight, len(self._in_flight)
         while len(queue) < self.executor.depth and (len(queue) < 2 or self._queued < seconds):
             if not hurry and len(queue) > before + 1 and self.executor.ready():
+                break
+            if not hurry and len(queue) > 2 and len(queue) * len(queue[-1].sequences) >= MOST_AHEAD:
                 break
             if self._needs_masks or not (step := self.scheduler.schedule()):
                 break

@@ -42,8 +42,7 @@ class AsyncLoop:
         events = asyncio.get_running_loop()
         if not (driver := self._drivers.get(events)) or driver[1].done():
             driver = self._drivers[events] = Waiters(), events.create_task(self._run(events))
-        driver[0][future := events.create_future()] = ready
-        return future
+        return driver[0].until(ready)
 
     async def _run(self, events: asyncio.AbstractEventLoop) -> None:
         waiters, _ = self._drivers[events]

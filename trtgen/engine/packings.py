@@ -30,8 +30,8 @@ class Choice(NamedTuple):
 
 
 def choose(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Choice:
-    spec = checkpoint.spec
-    quantized = [m for m in matrix_sizes(spec) if checkpoint.is_quantized(f"{m}.weight")]
+    sizes = matrix_sizes(spec := checkpoint.spec)
+    quantized = [m for m in sizes if checkpoint.is_quantized(f"{m}.weight")]
     kept = _kept(checkpoint, quantized)
     precision = Precision(DTYPES[dtype], rounded_packings(spec, dtype, quantize) | kept)
     sentences = []
@@ -41,7 +41,6 @@ def choose(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Choice:
             "matrices as they are, and rounds only the others."
         )
     if checkpoint.quantization and (widened := [m for m in quantized if m not in kept]):
-        sizes = matrix_sizes(spec)
         size = sum(t.size for m in widened for t in precision.parts(m, *sizes[m]).values())
         twice = precision.packings.keys() & widened
         sentences.append(

@@ -10,12 +10,10 @@ from threadpoolctl import threadpool_limits
 
 from trtgen import host
 from trtgen.graph.calls import Product
-from trtgen.models.quantized.arrays import cast
+from trtgen.models.quantized.arrays import blocks, cast
 from trtgen.models.spec import Experts
 
 Floats = NDArray[np.float32]
-
-BLOCK = 2**20  # weights that are widened at a time
 
 
 @np.errstate(all="ignore")  # the sampler reports what is not finite
@@ -37,23 +35,24 @@ def multiply(
     """`x` has a row for each token, and so has the result."""
     tokens, x = len(x), x.reshape(-1, product.columns)
     owners = chosen.ravel() if product.experts and chosen is not None else np.zeros(tokens, int)
-    out, height = np.empty((len(owners), product.rows), np.float32), BLOCK // product.columns + 1
+    out = np.empty((len(owners), product.rows), np.float32)
 
     @np.errstate(all="ignore")
-    def block(job: tuple[int, int]) -> None:
-        expert, first = job
+    def block(job: tuple[int, slice]) -> None:
+        expert, own = job
         start, targets = expert * product.rows, np.flatnonzero(owners == expert)
-        rows = slice(start + first, start + min(first + height, product.rows))
+        rows = slice(start + own.start, start + own.stop)
         if product.packing:
             weights = product.packing.stored_values(parts, rows)[:, : product.columns]
         else:
             weights = cast(parts["weight"][rows])
         inputs = x[targets // (len(owners) // len(x))] if product.experts else x
         bias = cast(parts["bias"][rows]) * product.bias if product.bias else 0
-        out[targets, first : first + height] = inputs @ weights.T + bias
+        out[targets, own] = inputs @ weights.T + bias
 
-    jobs = [(e, row) for e in np.unique(owners).tolist() for row in range(0, product.rows, height)]
-    if product.rows * product.columns < BLOCK:
+    runs = list(blocks(product.rows, product.columns, times=4))
+    jobs = [(expert, own) for expert in np.unique(owners).tolist() for own in runs]
+    if len(runs) == 1:
         list(map(block, jobs))
     else:  # BLAS has threads of its own, which would spin while they wait for a core
         with threadpool_limits(1, "blas"), ThreadPoolExecutor(host.threads()) as pool:

@@ -195,6 +195,7 @@ def test_ctrl_c_at_any_line_of_a_step_harms_no_other_request(tiny):
 
 
 @pytest.mark.parametrize("speculate", ["ngram", "draft"])
+@pytest.mark.usefixtures("eager_drafts")
 def test_ctrl_c_amid_shared_blocks_preemption_and_drafts_harms_no_request(speculate):
     for line in itertools.count():
         simulation = Simulation(2, speculate, max_context=256, blocks=5)

@@ -77,3 +77,11 @@ def test_ctrl_c_amid_masks_and_scores_harms_no_request():
         if not interrupted:
             break
     assert line > 100
+
+
+def test_readers_get_their_tokens_before_the_next_masks_are_computed():
+    simulation = Simulation()
+    plain, guided = simulation.submit(text(5), 9), simulation.submit(text(6), 9, grammar="hash")
+    simulation.step(3)
+    assert (len(plain.samples), len(guided.samples), len(guided.guide.output)) == (3, 3, 2)
+    simulation.finish(plain, guided)

@@ -78,6 +78,7 @@ def run_workload(seed, kind):
 
 @pytest.mark.parametrize("first", [0, 15])
 @pytest.mark.parametrize("kind", ["full", "sliding", "recurrent"])
+@pytest.mark.usefixtures("eager_drafts")
 def test_each_request_gets_what_it_gets_alone(kind, first, monkeypatch):
     seen, preempt = Counter(), Scheduler._preempt
     monkeypatch.setattr(Scheduler, "_preempt", lambda *a: (seen.update(["preempt"]), preempt(*a)))

@@ -25,8 +25,10 @@ def no_preemption(monkeypatch):
 
 
 @pytest.mark.parametrize("speculate", [None, "ngram", "draft"])
+@pytest.mark.usefixtures("eager_drafts")
 def test_a_long_context_needs_only_its_window(speculate, no_preemption):
     simulation = Simulation(speculate=speculate, recent_blocks=3, **SLIDING)
+    simulation.executor.step = 1e-3
     sequence = simulation.run(text(800), 200)
     assert bool(sequence.accepted) == bool(speculate)
 

@@ -1,12 +1,15 @@
 """Steps verify drafts only while that pays, and never keep a prompt waiting."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 
 from tests.core.simulation import Simulation, text
-from trtgen.core.speculation import HOST_SECONDS
 from trtgen.kernels.attention.tiles import MAX_CHUNKS
 
 REPEATING = {"logit_bias": {3: 99}}
+H100 = (1, 8, 16, 64, 128, 256, 2048), (1, 1.32, 1.4, 1.58, 1.9, 2.6, 16)  # tokens, and ms at 1B
 
 
 def simulate(speculate, step=1e-3, **settings):
@@ -45,14 +48,74 @@ def test_a_draft_that_takes_as_long_as_the_model_never_runs():
     assert not simulation.draft.batches
 
 
-@pytest.mark.parametrize("requests", [1, 8])
-def test_drafts_that_are_always_wrong_cost_at_most_three_percent(requests):
-    simulation, count = simulate("ngram"), 1000
+def time_taken(speculate, streams, rounds, prompt, limit, wrong=False, **options):
+    """On a GPU's clock, which idles for the host whenever the queue has run empty."""
+    simulation, idle = simulate(speculate, depth=2, blocks=512), []
+    executor, submit = simulation.executor, simulation.executor.submit
+    executor.seconds = lambda tokens, pairs=0: np.interp(tokens, *H100) / 1e3
+    executor.submit = lambda batch: (idle.append(not executor._outputs), submit(batch))
+    if speculate == "twin":
+        simulation.draft.seconds = lambda tokens, pairs=0: executor.seconds(tokens) / 8
+    if speculate and wrong:
+        propose = simulation.proposer.propose
+        simulation.proposer.propose = lambda n: {s: [0] * len(d) for s, d in propose(n).items()}
+    for first in range(0, streams * rounds, streams):
+        seeds = range(first, first + streams)
+        sequences = [simulation.submit(prompt(n), limit, seed=n, **options) for n in seeds]
+        simulation.loop.wait_until(lambda own=sequences: all(s.finished for s in own))
+    taken = sum(idle) * (150e-6 + 10e-6 * streams)
+    for each in [executor, simulation.draft] if speculate == "twin" else [executor]:
+        for batch in each.batches:
+            tokens = sum(len(span.tokens) for span in batch.spans)
+            taken += each.seconds(tokens) * (1.1 if tokens > len(batch.spans) else 1)
+    return taken
+
+
+@pytest.mark.parametrize(("rounds", "limit"), [(1, 150), (12, 12)])
+@pytest.mark.parametrize("streams", [1, 8, 32])
+@pytest.mark.parametrize(
+    ("speculate", "options"),
+    [
+        ("ngram", {"temperature": 100}),
+        ("ngram", REPEATING | {"wrong": True}),
+        ("twin", REPEATING | {"wrong": True}),
+    ],
+)
+def test_useless_drafts_cost_at_most_three_percent(speculate, options, streams, rounds, limit):
+    plain, taken = (
+        time_taken(kind, streams, rounds, partial(text, 60), limit, **options)
+        for kind in (None, speculate)
+    )
+    assert taken <= 1.03 * plain
+
+
+@pytest.mark.parametrize(("streams", "gain"), [(1, 6), (8, 5), (32, 3)])
+def test_the_first_answers_that_repeat_already_gain(streams, gain):
+    plain, taken = (
+        time_taken(kind, streams, 1, lambda _: [3] * 9, 150, **REPEATING)
+        for kind in (None, "ngram")
+    )
+    assert plain >= gain * taken
+
+
+def test_drafts_are_tried_again_after_many_have_failed():
+    simulation = simulate("ngram")
     simulation.proposer.propose = lambda counts: {s: [0] * n for s, n in counts.items()}
-    simulation.finish(*[simulation.submit([1], count, **REPEATING) for _ in range(requests)])
-    seconds, tries = simulation.executor.seconds, verifications(simulation)
-    taken = sum(seconds(sum(sizes)) for sizes in simulation.sizes()) + tries * HOST_SECONDS
-    assert tries > 5 and taken <= 1.03 * count * seconds(requests)
+    simulation.run([1], 300, **REPEATING)
+    assert verifications(simulation) > 5
+    del simulation.proposer.propose
+    assert simulation.run([1], 200, **REPEATING).accepted > 150
+
+
+def test_a_draft_reads_a_long_prompt_only_once_that_is_paid_for():
+    simulation = simulate("twin")
+    simulation.draft.step = simulation.executor.step / 4
+    simulation.run(text(900), 20)
+    assert not simulation.draft.batches
+    simulation.draft.step /= 5
+    simulation.run([1], 50)
+    simulation.draft.step *= 2.5
+    assert simulation.run(text(900), 20).accepted
 
 
 @pytest.mark.parametrize("speculate", ["ngram", "twin"])

@@ -1,5 +1,6 @@
 """The device runs on while the host's Python is held up."""
 
+import asyncio
 import gc
 import sys
 import threading
@@ -7,6 +8,8 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
+from itertools import groupby
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,8 +19,10 @@ from tests.core.simulation import Simulation, StrictExecutor, text
 from trtgen.core import stalls
 from trtgen.core.loop import Loop
 from trtgen.core.sequence import Sequence
+from trtgen.core.streams import Streams
 from trtgen.errors import TrtgenError
 from trtgen.executor.limits import Limits
+from trtgen.outputs import Chunk
 from trtgen.sampling_params import SamplingParams
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the alarm is a timer of Linux")
@@ -175,6 +180,26 @@ def test_a_late_host_queues_no_more_samples_than_it_can_hand_out(streams, deepes
     simulation.step(20)
     simulation.loop.poll()
     assert len(simulation.loop._in_flight) == deepest
+
+
+@pytest.mark.parametrize(("streams", "longest"), [(2, 8), (64, 4), (200, 1)])
+def test_the_more_tasks_are_behind_the_shorter_their_bursts(streams, longest):
+    simulation, order = Simulation(), []
+    reading = Streams(simulation.loop, spins=False)
+
+    async def read(number):
+        queue = SimpleNamespace(sequence=Sequence([1], SamplingParams(), 1), finish_reason=None)
+        queue.ready, queue.read = lambda: True, lambda: Chunk("", 1, 0, None)
+        async for _ in reading.astream(partial(asyncio.sleep, 0, [queue])):
+            order.append(number)
+            if len(order) > 4000:
+                break
+
+    async def everyone():
+        await asyncio.gather(*map(read, range(streams)))
+
+    asyncio.run(everyone())
+    assert max(len(list(run)) for _, run in groupby(order[2000:4000])) == longest
 
 
 def test_tokens_leave_nothing_for_a_full_collection_to_visit(tiny):

@@ -36,6 +36,7 @@ LONGROPE = {"partial_rotary_factor": 1.0, "rope_parameters": ROPE, **TRAINED}
 @pytest.fixture
 def always(monkeypatch):
     monkeypatch.setattr(Speculation, "_price", lambda *_: 0)
+    monkeypatch.setattr("trtgen.core.speculation.OVERDRAFT", np.inf)
     monkeypatch.setattr(NgramProposer, "is_promising", lambda *_: True)
 
 
@@ -139,7 +140,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(twins, always):
 
 
 def test_a_draft_catches_up_on_what_it_missed(twins, always, monkeypatch):
-    def late(_, sequence):
+    def late(_, sequence, thrifty):
         return len(sequence.samples) > sequence.limit - 30
 
     monkeypatch.setattr(DraftProposer, "is_promising", late)

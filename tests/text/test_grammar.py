@@ -2,6 +2,7 @@
 
 import random
 import threading
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from trtgen.errors import ArgumentError
 from trtgen.models.conventions import conventions_of
 from trtgen.text import grammar_compiler
 from trtgen.text.grammar import answer_rule, json_expression, literal
-from trtgen.text.grammar_guide import compute_ahead
+from trtgen.text.grammar_guide import RUN, compute_ahead
 
 PIECES = ["</s>", "<call>", "▁", "a", "b", "▁a", "ab", "ba", "aba", "▁ab", "é"]
 MERGES = [("▁", "a"), ("a", "b"), ("b", "a"), ("ab", "a"), ("▁a", "b")]
@@ -73,6 +74,17 @@ def test_bad_words_ban_exactly_the_tokens_that_complete_one(processor):
         tokens.append(chance.choice([t for t in fine if 0 < t < 11 or texts[t] == b"\xc3"]))
 
 
+def test_a_grammar_is_compiled_again_only_for_many_sequences_at_once(processor, monkeypatch):
+    monkeypatch.setattr(grammar_compiler, "mask_threads", lambda: 3)
+    params, guide = params_of(processor, regex="a+b+a"), processor.grammars.guide
+    assert len({id(guide(params)._start) for _ in range(99)}) == 1
+    guides = [guide(params) for _ in range(3 * RUN)]
+    for _ in range(99):
+        del guides[0]
+        guides.append(guide(params))
+    assert list(Counter(id(each._start) for each in guides).values()) == [RUN] * 3
+
+
 def test_masks_that_are_computed_together_are_those_of_each_alone(processor, monkeypatch):
     monkeypatch.setattr(grammar_compiler, "mask_threads", lambda: 3)
     options = [{"regex": "[ab ]{3,9}", "bad_words": ["bb"]}, {"regex": "é+a"}, {"bad_words": "a"}]
@@ -121,7 +133,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(processor):
     params = params_of(processor, json_schema={"$defs": links, "$ref": "#/$defs/0"})
     tokens = walk(processor, params, 0)
     assert processor.tokenizer.decode(tokens).strip() == "7"
-    guides = [processor.grammars.guide(params) for _ in range(8)]
+    guides = [processor.grammars.guide(params) for _ in range(RUN + 1)]
     for guide in guides:
         guide.follow(tokens, 0)
     compute_ahead(guides)  # in threads with smaller stacks

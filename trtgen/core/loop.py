@@ -5,7 +5,8 @@ hand-over between threads, and a caller that is slow or gone holds nobody up. On
 device, and computing a grammar's mask, release the GIL.
 
 A step with masks needs the tokens of the step before it, but only for its sampler. So it is
-submitted without that, and the masks are computed while its forward pass runs.
+submitted without that, and the masks are computed while its forward pass runs. Readers get those
+tokens first, so that a slow mask does not show in their gaps.
 """
 
 import ctypes
@@ -144,13 +145,13 @@ class Loop:
             if self._interrupted:
                 self._start_again()
             self._interrupted = True
+            if self._needs_masks:
+                self._send_masks()
             queue, finished = self._in_flight, 0
-            while queue and self.executor.ready():
+            while len(queue) > self._needs_masks and self.executor.ready():
                 step, finished = queue.popleft(), finished + 1
                 self._queued -= step.seconds
                 self.scheduler.update(step, self.executor.collect())
-                if self._needs_masks:
-                    self._send_masks()
             if queue_seconds:
                 self._fill_queue(queue_seconds)
             if self._collections:
@@ -195,6 +196,8 @@ class Loop:
             self._lateness.note(max(late, SHORTEST_QUEUE) if self._open else 0.0)
             with suppress(Exception):
                 self.poll()
+                if self._needs_masks:  # they are not left until readers have had their turn
+                    self.poll()
                 if self._alarm and self._alarm.is_past and self._at_work:
                     self._alarm.set(max(0.75 * self._queued, self._lateness.queue_seconds))
 

@@ -49,7 +49,7 @@ class Scheduler:
         has_prompts = bool(prefilling or (self.waiting and self._slots))
         drafts: dict[Sequence, list[int]] = {}
         if self._speculation:
-            counts = self._speculation.wanted(decoding, has_prompts)
+            counts = self._speculation.wanted(decoding, has_prompts, self._in_flight > 0)
             if counts and self._in_flight:
                 return None  # drafts follow on the latest token, which the host must know
             counts = {s: n for s, n in counts.items() if self.cache.grow(s, s.computed + 1 + n)}

@@ -23,8 +23,13 @@ class DraftProposer:
         """`vocabulary` is the target's. `longrope` says that the draft has long angles too."""
         self._executor, self._vocabulary, self._longrope = executor, vocabulary, longrope
 
-    def is_promising(self, sequence: Subject) -> bool:
+    def is_promising(self, sequence: Subject, thrifty: bool) -> bool:
         return True
+
+    def catch_up_seconds(self, sequence: Subject) -> float:
+        """Its share of full steps."""
+        start, end, full = sequence.drafted, len(sequence.tokens), self._executor.limits.max_tokens
+        return self._executor.seconds(full, full * (start + end) // 2) * (end - start) / full
 
     def seconds(self, sequences: int, count: int) -> float:
         return count * self._executor.seconds(sequences)

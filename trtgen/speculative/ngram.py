@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from trtgen.speculative.proposer import S, Subject
 
 NGRAM = "ngram"
-SHORTEST_MATCH, LONGEST_MATCH = 3, 8
+SHORTEST_MATCH, LIKELY_MATCH, LONGEST_MATCH = 3, 6, 8
 
 
 class NgramProposer:
@@ -16,8 +16,11 @@ class NgramProposer:
     def __init__(self) -> None:
         self._texts: WeakKeyDictionary[Subject, str] = WeakKeyDictionary()
 
-    def is_promising(self, sequence: Subject) -> bool:
-        return _after_match(self._text(sequence), SHORTEST_MATCH) > 0
+    def is_promising(self, sequence: Subject, thrifty: bool) -> bool:
+        return _after_match(self._text(sequence), LIKELY_MATCH if thrifty else SHORTEST_MATCH) > 0
+
+    def catch_up_seconds(self, sequence: Subject) -> float:
+        return 0
 
     def seconds(self, sequences: int, count: int) -> float:
         return 0

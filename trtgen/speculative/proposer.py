@@ -26,7 +26,11 @@ S = TypeVar("S", bound=Subject)
 class Proposer(Protocol):
     count: int  # of draft tokens, at most
 
-    def is_promising(self, sequence: Subject) -> bool: ...
+    def is_promising(self, sequence: Subject, thrifty: bool) -> bool:
+        """If we are `thrifty`, a guess that is merely possible will not do."""
+
+    def catch_up_seconds(self, sequence: Subject) -> float:
+        """What reading its text takes, before the next proposal for it."""
 
     def seconds(self, sequences: int, count: int) -> float:
         """What proposing takes."""

@@ -5,8 +5,8 @@ import threading
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from itertools import count
 from typing import NamedTuple
+from weakref import WeakSet
 
 import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -16,7 +16,7 @@ from trtgen.models.conventions import Conventions
 from trtgen.sampling_params import STRUCTURES, SamplingParams
 from trtgen.text.bad_words import BadWords, Spellings
 from trtgen.text.grammar import answer_rule
-from trtgen.text.grammar_guide import Guide, mask_threads
+from trtgen.text.grammar_guide import RUN, Guide, mask_threads
 from trtgen.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR = 2**18  # characters
@@ -26,8 +26,8 @@ STACK_BYTES = 250 * 2**20
 CACHED = 64  # grammars, and lists of bad words
 FOREVER = 2**30  # tokens
 # The copies of a matcher share a lock. So that threads can compute their masks at once, a grammar
-# of up to so many characters is compiled again for each run of so many sequences.
-MAX_RECOMPILED, RUN = 2**14, 16
+# of up to so many characters is compiled again for each RUN of sequences that use it at once.
+MAX_RECOMPILED = 2**14
 
 # llguidance's defaults bound the work of compiling, and that of each mask.
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -49,7 +49,7 @@ class GrammarCompiler:
         self._content, self._size = conventions.tokenizer, vocabulary
         self._matcher = lru_cache(CACHED)(self._compile)
         self._recompiled = lru_cache(CACHED)(lambda lark, number: self._compile(lark))
-        self._uses = lru_cache(CACHED)(lambda lark: count())
+        self._users = lru_cache(CACHED)(lambda _: [WeakSet[Guide]() for _ in range(mask_threads())])
         self._bad_words = lru_cache(CACHED)(lambda words: BadWords(words, self._spellings))
 
     def prepare(self) -> None:
@@ -93,15 +93,19 @@ class GrammarCompiler:
         """For one sequence, whose `params` come from `constrain`."""
         if not params.masked:
             return None
-        matcher = None if params.grammar is None else self._start(params.grammar)
+        matcher, users = (None, WeakSet()) if params.grammar is None else self._copy(params.grammar)
         words = self._bad_words(params.bad_words) if params.bad_words else None
         end = self._vocabulary.tokenizer.eos_token
-        return Guide(matcher, end, words, params.stop_token_ids, self._size)
+        users.add(guide := Guide(matcher, end, words, params.stop_token_ids, self._size))
+        return guide
 
-    def _start(self, lark: str) -> LLMatcher:
-        number = next(self._uses(lark)) // RUN % mask_threads()
+    def _copy(self, lark: str) -> tuple[LLMatcher, WeakSet[Guide]]:
+        """The first that has room, as each one's masks are slow until it has met the like."""
+        users = self._users(lark)
+        number = min(range(len(users)), key=lambda n: len(users[n]) // RUN)
         again = number and len(lark) <= MAX_RECOMPILED
-        return (self._recompiled(lark, number) if again else self._matcher(lark)).result()
+        matcher = self._recompiled(lark, number) if again else self._matcher(lark)
+        return matcher.result(), users[number]
 
     def _check(self, name: str, lark: str) -> None:
         if len(lark) > MAX_GRAMMAR:

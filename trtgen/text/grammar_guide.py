@@ -13,7 +13,7 @@ from trtgen.host import threads
 from trtgen.kernels.sampling.sampler import DEAD_END, TOO_COMPLEX, Mask, mask_words
 from trtgen.text.bad_words import BadWords
 
-FEWEST_IN_PARALLEL = 8  # fewer masks take less time than waking the threads
+RUN = 16  # so many sequences share a matcher's lock, so threads would only hand their masks over
 CACHED_MASKS = 512
 
 
@@ -95,7 +95,7 @@ def compute_ahead(guides: Iterable[Guide]) -> None:
     """
     by_lock = sorted(guides, key=lambda guide: id(guide._start) if guide.matcher else 0)
     matchers = {guide: guide.matcher for guide in by_lock if guide.matcher}
-    if len(matchers) >= FEWEST_IN_PARALLEL:
+    if len(matchers) > RUN:
         masks = np.empty((len(matchers), next(iter(matchers))._matcher_words), np.int32)
         rows = [(matcher, row) for row, matcher in enumerate(matchers.values())]
         fill_next_token_bitmask_par(_pool(os.getpid()), rows, masks)

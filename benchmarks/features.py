@@ -16,6 +16,8 @@ from unittest.mock import patch
 
 from trtgen import Generator, TrtgenError
 from trtgen.cli.generate import generate as generate_command
+from trtgen.graph.builder import DTYPES
+from trtgen.models.checkpoint import Checkpoint
 
 from harness import Row
 from harness.command import Command
@@ -24,6 +26,7 @@ from harness.report import Table
 from harness.server import ClientPool, serving
 from harness.traffic import Traffic, clients, summarize
 from harness.worker import Failed
+from peers import usual_export
 from peers.engines import Trtgen
 
 SAMPLED = {"temperature": 1}
@@ -63,6 +66,7 @@ LOADS: dict[str, Row] = {
     "int8": {"quantize": "int8"},
     "bfloat16": {"dtype": "bfloat16"},
     "float32": {"dtype": "float32"},
+    "export": {"max_context": 128},  # the usual ONNX file, which is only for GPT-2 and its kin
 }
 PROMPT_TOKENS, LONG_TEXT = 32, 2000
 TABLE = Table("The time for each new token", ("model", "interface", "batch", "feature"))
@@ -158,12 +162,24 @@ def beside_schemas(peer: Trtgen) -> Row:
     return {"us": beside * 1e3, "over plain": beside / plain}
 
 
+def loaded(model: Model, load: str, batch: int, scratch: Path) -> Trtgen:
+    settings = LOADS.get(load, {})
+    if load != "export":
+        return Trtgen(model, model.settings | settings)
+    usual_export.export(Checkpoint(model.source), DTYPES[model.dtype], file := scratch / "m.onnx")
+    settings = settings | {"tokenizer": model.source, "max_batch": batch}
+    return Trtgen(model._replace(source=str(file)), settings)
+
+
 def run(model: Model, arguments: argparse.Namespace) -> Iterator[tuple[str, int, str, Row]]:
     features = ["plain", *(name for name in arguments.features if name not in READINGS)]
     cases = list(product(arguments.batches, features))
     interfaces = [name for name in IN_PROCESS if name in arguments.interfaces]
     for load in ["plain", *arguments.loads] if interfaces else []:
-        with (peer := Trtgen(model, model.settings | LOADS.get(load, {}))).generator:
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            (peer := loaded(model, load, max(arguments.batches), Path(scratch))).generator,
+        ):
             own = cases if load == "plain" else [(batch, load) for batch in arguments.batches]
             for interface, (batch, feature) in product(interfaces, own):
                 send = partial(IN_PROCESS[interface], peer)

@@ -17,7 +17,14 @@ from harness.report import Table, grid
 
 MAIN = "gpt2", "llama-1b", "llama-8b"
 NEW = "qwen3.5-4b", "qwen3-30b-a3b", "gpt-oss-20b"
-FAMILIES = "olmo2-7b", "smollm3-3b", "granite-2b", "phi-2", "gptj-6b", "ministral3-8b"
+# Each of the first runs beside a Llama of its size. The others are set against their floor.
+TWINNED = """olmo2-7b olmo3-7b smollm3-3b granite-2b phi-2 gptj-6b codegen-2b ministral3-8b
+    gemma4-e4b"""
+OTHERS = """mistral-7b qwen2.5-7b qwen3-4b gemma2-2b gemma3-4b phi3-mini pythia-2.8b opt-2.7b
+    starcoder2-3b santacoder"""
+FAMILIES = [f"{twin}{name}-6-layers" for name in TWINNED.split() for twin in ("", TWIN)]
+FAMILIES += [f"{name}-6-layers" for name in OTHERS.split()]
+FAMILIES += ["mixtral-8x7b-2-layers", "qwen3.5-35b-a3b-4-layers"]
 PACKED = "lone,steps,ttft-128,ttft-512,ttft-2000"
 PARTS = {
     "vllm": f"""workloads.py --side-by-side --discard --seeds 1 --models
@@ -26,7 +33,7 @@ PARTS = {
         llama-8b-fp8:{PACKED} llama-8b-int4:{PACKED}""",
     "families": """workloads.py --side-by-side --discard --peers trtgen --cases lone ttft-128
         --trtgen-settings {"max_context":384,"max_batch":1} --models """
-    + " ".join(f"{name}-4-layers {TWIN}{name}-4-layers" for name in FAMILIES),
+    + " ".join(FAMILIES),
     "starts": "start.py",
 }
 

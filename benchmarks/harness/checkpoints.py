@@ -45,6 +45,7 @@ def shape(name: str) -> Row | None:
             "num_key_value_heads": spec.kv_heads,
             "head_dim": spec.head_dim,
             "tie_word_embeddings": spec.tied,
+            "dtype": config.get("dtype", "float16"),
         }
     if (cut := re.fullmatch(r"(.+)-(\d+)-layers", name)) and (config := shape(cut[1])):
         layers = {"n_layer" if "n_layer" in config else "num_hidden_layers": int(cut[2])}
@@ -97,12 +98,13 @@ def discard(model: Model) -> None:
 
 def _weight_bytes(spec: Spec, packed: str | None, item: int) -> tuple[int, int]:
     """All of them, and those that a lone token's step reads."""
-    looked_up = ["position_embedding.weight"] + ([] if spec.tied else ["embedding.weight"])
+    head = "embedding.weight" if spec.tied else "head.weight"
     bits, held, read = {"int4": 4.125, "mxfp4": 4.25, "fp8": 8}.get(packed), 0.0, 0.0
     for name, sizes in spec.weight_shapes().items():
         expert = ".experts_" in name
         is_packed = len(sizes) == 2 and (expert if packed == "mxfp4" else "layers." in name)
         held += (size := math.prod(sizes) * (bits / 8 if bits and is_packed else item))
-        share = spec.experts.chosen / spec.experts.count if expert else name not in looked_up
+        looked_up = name.endswith("embedding.weight") and name != head
+        share = spec.experts.chosen / spec.experts.count if expert else not looked_up
         read += size * share
     return round(held), round(read)

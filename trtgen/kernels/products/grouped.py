@@ -108,15 +108,17 @@ def product(
                 words = tl.load(codes + word, (word + columns < WORDS)[None, :], 0)
             factors, points = (), ()  # all loads come first, so that they overlap
             for place in tl.static_range(PER_WORD):
-                group = stored * GROUPS + ((place * WORDS + word) // GROUP if GROUP else 0)
-                factors += (tl.load(scales + group)[:, None] if GROUP else 1,)
-                points += (tl.load(zeros + group)[:, None] if ZERO < 0 else ZERO,)
+                group, later = stored * GROUPS, place * WORDS // GROUP if GROUP else 0
+                if GROUP:  # in this form, the places share an address if the groups line up
+                    group += (word + place * WORDS % GROUP) // GROUP
+                factors += (tl.load(scales + group + later)[:, None] if GROUP else 1,)
+                points += (tl.load(zeros + group + later)[:, None] if ZERO < 0 else ZERO,)
             for place in tl.static_range(PER_WORD):
                 mask = real[None, :]
                 if PER_WORD * WORDS > K or WORDS % STEP:
                     mask &= (word + columns < min(WORDS, K - place * WORDS))[:, None]
                 inputs = tl.load(sources + place * WORDS + word, mask, 0.0)
-                values = _values(words, points[place], place, KIND)
+                values = _values(words, points[place], place, KIND, DTYPE)
                 if GROUP and LATE:
                     sums = tl.dot(values.to(DTYPE), inputs, input_precision="ieee")
                     total += sums * factors[place].to(tl.float32)
@@ -152,22 +154,26 @@ def _prefetch(addresses):
 
 
 @triton.jit
-def _values(words, zero, place: tl.constexpr, KIND: tl.constexpr):
-    """What one code of each word stands for. Bits are moved into an FP16, which is exact."""
+def _values(words, zero, place: tl.constexpr, KIND: tl.constexpr, DTYPE: tl.constexpr):
+    """What one code of each word stands for. Bits are moved into a 16-bit float, which is exact."""
+    IN_BF16: tl.constexpr = tl.bfloat16 == DTYPE and KIND != "uint8"
+    HALF: tl.constexpr = tl.bfloat16 if IN_BF16 else tl.float16
+    MANTISSA: tl.constexpr = 7 if IN_BF16 else 10
+    BIAS: tl.constexpr = 127 if IN_BF16 else 15
+    BITS: tl.constexpr = 4 if KIND == "uint4" or KIND == "e2m1" else 8
     if KIND == "plain":
         values = words
     elif KIND == "int8":
         values = (words << 24 - 8 * place).to(tl.float32) * 2.0**-24
-    elif KIND == "uint4" or KIND == "uint8":  # as the last bits of 1024
-        BITS: tl.constexpr = 4 if KIND == "uint4" else 8
-        values = _moved(words, BITS * place, 2**BITS - 1, 0x6400).to(tl.float16, bitcast=True)
-        values -= tl.cast(zero, tl.float16) + 1024
-    elif KIND == "e2m1":
-        bits = _moved(words, 4 * place - 9, 0x0E00, _moved(words, 4 * place - 12, -0x8000, 0))
-        values = bits.to(tl.float16, bitcast=True) * 16384
-    else:
-        bits = _moved(words, 8 * place - 7, 0x3F80, _moved(words, 8 * place - 8, -0x8000, 0))
-        values = bits.to(tl.float16, bitcast=True) * 256
+    elif KIND == "uint4" or KIND == "uint8":  # as the last bits of a power of two
+        bits = _moved(words, BITS * place, 2**BITS - 1, BIAS + MANTISSA << MANTISSA)
+        values = bits.to(HALF, bitcast=True) - (tl.cast(zero, HALF) + 2**MANTISSA)
+    else:  # as a number near the smallest
+        LOWEST: tl.constexpr = MANTISSA - (1 if KIND == "e2m1" else 3)
+        sign = _moved(words, BITS * (place + 1) - 16, -0x8000, 0)
+        bits = _moved(words, BITS * place - LOWEST, 2 ** (BITS - 1) - 1 << LOWEST, sign)
+        FACTOR: tl.constexpr = 2.0 ** (BIAS - (1 if KIND == "e2m1" else 7))
+        values = bits.to(HALF, bitcast=True) * tl.full([], FACTOR, HALF)
     return values
 
 
@@ -178,10 +184,11 @@ def _moved(words, RIGHT: tl.constexpr, MASK: tl.constexpr, others):
     if INTERPRETED:
         moved = (words >> RIGHT if RIGHT >= 0 else words << -RIGHT) & MASK | others
     else:
+        SHIFT: tl.constexpr = f"sh{'r' if RIGHT >= 0 else 'l'}.b32 t, $1, {max(RIGHT, -RIGHT)}"
         moved = tl.inline_asm_elementwise(
-            "{ .reg .b32 t; shf.r.wrap.b32 t, $1, $1, $2; lop3.b32 $0, t, $3, $4, 0xEA; }",
-            "=r,r,r,r,r",
-            [words, tl.full([], (RIGHT + 32) % 32, tl.int16), tl.full([], MASK, tl.int16), others],
+            f"{{ .reg .b32 t; {SHIFT}; lop3.b32 $0, t, $2, $3, 0xEA; }}",
+            "=r,r,r,r",
+            [words, tl.full([], MASK, tl.int16), others],
             tl.int16,
             is_pure=True,
             pack=2,
@@ -191,8 +198,8 @@ def _moved(words, RIGHT: tl.constexpr, MASK: tl.constexpr, others):
 
 @triton.jit
 def _scaled(values, scales, DTYPE: tl.constexpr):
-    if tl.float16 == DTYPE and scales.dtype != tl.float32:
-        scaled = values * scales.to(tl.float16)
+    if values.dtype == DTYPE and (scales.dtype == DTYPE or scales.dtype == tl.bfloat16):
+        scaled = values * scales.to(DTYPE)
     else:
         scaled = (values.to(tl.float32) * scales.to(tl.float32)).to(DTYPE)
     return scaled

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from functools import partial
 from io import StringIO
 from itertools import count, product
@@ -97,8 +97,8 @@ def through_asyncio(peer: Trtgen, traffic: Traffic, batch: int) -> None:
 def through_file(peer: Trtgen, traffic: Traffic, batch: int) -> None:
     """The command gets the model that is already loaded, as a load would hide all else."""
     prompts, options = _arguments(traffic)
-    loaded = patch("trtgen.cli.generate.Generator", return_value=nullcontext(peer.generator))
-    with tempfile.TemporaryDirectory() as folder, loaded, redirect_stdout(StringIO()):
+    reused = patch("trtgen.cli.generate.Generator", return_value=nullcontext(peer.generator))
+    with tempfile.TemporaryDirectory() as folder, reused, redirect_stdout(StringIO()):
         (file := Path(folder, "prompts.jsonl")).write_text("\n".join(map(json.dumps, prompts)))
         generate_command("", file=file, jsonl=True, settings={}, options=options, chat_options={})
 
@@ -162,13 +162,17 @@ def beside_schemas(peer: Trtgen) -> Row:
     return {"us": beside * 1e3, "over plain": beside / plain}
 
 
-def loaded(model: Model, load: str, batch: int, scratch: Path) -> Trtgen:
-    settings = LOADS.get(load, {})
-    if load != "export":
-        return Trtgen(model, model.settings | settings)
-    usual_export.export(Checkpoint(model.source), DTYPES[model.dtype], file := scratch / "m.onnx")
-    settings = settings | {"tokenizer": model.source, "max_batch": batch}
-    return Trtgen(model._replace(source=str(file)), settings)
+@contextmanager
+def loaded(model: Model, load: str, batch: int) -> Iterator[Trtgen]:
+    settings = model.settings | LOADS.get(load, {})
+    with tempfile.TemporaryDirectory() as scratch:
+        if load == "export":
+            file = Path(scratch, "usual.onnx")
+            usual_export.export(Checkpoint(model.source), DTYPES[model.dtype], file)
+            settings = LOADS[load] | {"tokenizer": model.source, "max_batch": batch}
+            model = model._replace(source=str(file))
+        with (peer := Trtgen(model, settings)).generator:
+            yield peer
 
 
 def run(model: Model, arguments: argparse.Namespace) -> Iterator[tuple[str, int, str, Row]]:
@@ -176,10 +180,7 @@ def run(model: Model, arguments: argparse.Namespace) -> Iterator[tuple[str, int,
     cases = list(product(arguments.batches, features))
     interfaces = [name for name in IN_PROCESS if name in arguments.interfaces]
     for load in ["plain", *arguments.loads] if interfaces else []:
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            (peer := loaded(model, load, max(arguments.batches), Path(scratch))).generator,
-        ):
+        with loaded(model, load, max(arguments.batches)) as peer:
             own = cases if load == "plain" else [(batch, load) for batch in arguments.batches]
             for interface, (batch, feature) in product(interfaces, own):
                 send = partial(IN_PROCESS[interface], peer)

@@ -56,7 +56,9 @@ def write_random_checkpoint(config: Row, folder: Path) -> None:
         list(threads.map(_write, (folder / file for file in files), files.values()))
     index = {"metadata": {}, "weight_map": {t[0]: f for f, group in files.items() for t in group}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    write_tokenizer(next(t[1][0] for t in tensors if re.search("embed_(tokens|in)|wte", t[0])), folder)
+    write_tokenizer(
+        next(t[1][0] for t in tensors if re.search("embed_(tokens|in)|wte", t[0])), folder
+    )
     (folder / "config.json").write_text(json.dumps(config))  # last, as it marks the folder as whole
 
 

@@ -15,6 +15,8 @@ from trtgen.graph.builder import FLOAT32, Graph, Value
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.spec import Spec
 
+from harness.worker import Failed
+
 PAST = {False: ("past", "present"), True: ("past_key_values_in", "past_key_values_out")}
 
 
@@ -29,7 +31,7 @@ def past_shape(
 def export(checkpoint: Checkpoint, dtype: np.dtype, path: Path, reported: bool = False) -> None:
     spec, graph = checkpoint.spec, Graph("usual")
     if spec.rope or spec.activation != "gelu_tanh":
-        raise ValueError("The hand-written loop runs GPT-2 and GPTBigCode models only.")
+        raise Failed("The usual export is for GPT-2 and GPTBigCode models only.")
     heads, kv_heads, dim = spec.heads, spec.kv_heads, spec.head_dim
 
     def constant(array: np.ndarray, kind: np.dtype = dtype) -> Value:

@@ -70,6 +70,9 @@ def _tensors(config: Row) -> Iterator[Tensor]:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text))
     shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    shapes |= {name: (1,) for name in model.state_dict() if name.endswith("layer_scalar")}
+    if text["model_type"] == "gpt_neox" and "lm_head.weight" in shapes:
+        shapes["embed_out.weight"] = shapes.pop("lm_head.weight")
     kind, packed = "BF16" if config.get("dtype") == "bfloat16" else "F16", packing(config)
     sparse, usual = any(".experts." in name for name in shapes), (0, 0.02)
     for name, shape in shapes.items():
@@ -92,7 +95,7 @@ def _tensors(config: Row) -> Iterator[Tensor]:
         elif name.endswith("_proj.weight") and packed == "fp8":
             yield name, shape, "F8_E4M3", (0, 64)
             yield f"{name}_scale", (shape[0], 1), kind, (0.0003, 0.00003)
-        elif re.search(r"(norm|ln_.)\.weight", name):
+        elif re.search(r"(norm|ln_.)\.weight|layer_scalar", name):
             adds_one = text["model_type"] == "qwen3_5_text" and "linear_attn" not in name
             yield name, shape, kind, (1 - adds_one, 0.02)
         else:  # Large embeddings keep the tokens apart, so that they spread over the experts.

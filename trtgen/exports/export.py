@@ -128,10 +128,7 @@ class Export:
         return shapes
 
     def _exact_shapes(self, signature: Signature, profiles: list[Profile], mode: Mode) -> Shapes:
-        first = mode.least_past
-
-        def at(past: int, tokens: int) -> Shape:
-            return Shape(1, tokens, past + tokens, mode.masks_past)
+        first, at = mode.least_past, mode.exact_shape
 
         def first_misfit(tokens: int, end: int, past: int = first) -> int:
             """The shortest past that no profile allows, or `end`. Each allows a run of them."""

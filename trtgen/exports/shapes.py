@@ -22,6 +22,9 @@ class Mode(NamedTuple):
     masks_past: bool = True
     least_past: int = 0
 
+    def exact_shape(self, past: int, tokens: int = 1) -> Shape:
+        return Shape(1, tokens, past + tokens, self.masks_past)
+
 
 PADDED = Mode()
 MODES = (  # the fastest first
@@ -151,7 +154,7 @@ class ExactShapes(Shapes):
     layers: int  # at least as many as the export has
 
     def at(self, past: int, tokens: int = 1) -> Shape:
-        return Shape(1, tokens, past + tokens, self.mode.masks_past)
+        return self.mode.exact_shape(past, tokens)
 
     @cached_property
     def decodes(self) -> list[Shape]:

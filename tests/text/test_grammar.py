@@ -140,20 +140,26 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(processor):
     assert all(0 in allowed(guide, tokens) for guide in guides)
 
 
-def test_compiling_has_a_time_limit_and_a_cache(processor, monkeypatch):
+def test_a_grammar_past_the_time_limit_leaves_nothing_running(processor, monkeypatch):
+    monkeypatch.setattr(grammar_compiler, "MAX_SECONDS", 0.2)
+    slow = {"patternProperties": {f"^{n}x.*y{n}$": {"const": 1} for n in range(900)}}
+    before = set(threading.enumerate())
+    with pytest.raises(ArgumentError, match=r"json_schema takes over 0\.2 s"):
+        params_of(processor, json_schema=slow)
+    assert set(threading.enumerate()) <= before
+
+
+def test_a_grammar_is_tried_and_compiled_once(processor, monkeypatch):
     params_of(processor, regex="known")
-    monkeypatch.setattr(grammar_compiler, "MAX_SECONDS", 0)
+    monkeypatch.delattr("trtgen.text.grammar_trial.subprocess")
+    monkeypatch.delattr(grammar_compiler, "_new_matcher")
     assert params_of(processor, regex="known").grammar == "start: /known/\n"
-    with pytest.raises(ArgumentError, match="over 0 s"):
-        params_of(processor, choices=list(map(str, range(9999))))
 
 
-def test_an_exit_waits_for_a_grammar_only_up_to_the_limit(processor, monkeypatch):
+def test_an_exit_waits_for_a_grammar_that_still_compiles(processor, monkeypatch):
     before, end = set(threading.enumerate()), threading.Event()
-    monkeypatch.setattr(grammar_compiler, "MAX_SECONDS", 0.5)
     monkeypatch.setattr(grammar_compiler, "_new_matcher", lambda *_: end.wait(60))
-    compiling = processor.grammars._compile("start: /endless/")
-    (awaited,) = (thread for thread in set(threading.enumerate()) - before if not thread.daemon)
-    awaited.join(10)
-    assert not awaited.is_alive() and not compiling.done()
+    processor.grammars._compile("start: /endless/")
+    started = set(threading.enumerate()) - before
     end.set()
+    assert [thread.daemon for thread in started] == [False]

@@ -17,12 +17,11 @@ from trtgen.sampling_params import STRUCTURES, SamplingParams
 from trtgen.text.bad_words import BadWords, Spellings
 from trtgen.text.grammar import answer_rule
 from trtgen.text.grammar_guide import RUN, Guide, mask_threads
+from trtgen.text.grammar_trial import STACK_BYTES, compiles_within
 from trtgen.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR = 2**18  # characters
 MAX_SECONDS = 8
-# llguidance recurses along references, and the longest chain that fits above overflows 8 MiB.
-STACK_BYTES = 250 * 2**20
 CACHED = 64  # grammars, and lists of bad words
 FOREVER = 2**30  # tokens
 # The copies of a matcher share a lock. So that threads can compute their masks at once, a grammar
@@ -35,6 +34,7 @@ LIMITS = LLParserLimits(verbose_errors=False)
 END = "<|end of the grammar|>"
 
 _stack_size_lock = threading.Lock()
+_compiles_within = lru_cache(CACHED)(compiles_within)
 
 
 class Vocabulary(NamedTuple):
@@ -113,6 +113,8 @@ class GrammarCompiler:
                 f"The {name} has {len(lark)} characters, and at most {MAX_GRAMMAR} are allowed."
             )
         try:
+            if not _compiles_within(lark, MAX_SECONDS):
+                raise TimeoutError
             matcher = self._matcher(lark).result(MAX_SECONDS)
         except TimeoutError:
             raise ArgumentError(f"The {name} takes over {MAX_SECONDS} s to compile.") from None
@@ -120,10 +122,7 @@ class GrammarCompiler:
             raise ArgumentError(f"The {name} cannot be enforced: {_reworded(problems[0], name)}")
 
     def _compile(self, lark: str) -> Future[LLMatcher]:
-        """Nothing can interrupt llguidance, and it crashes if it returns while Python shuts down.
-
-        So it runs in a daemon thread, which an exit waits for only up to the time limit.
-        """
+        """An exit waits for the thread: llguidance crashes if it returns while Python ends."""
         tokenizer, matcher = self._vocabulary.tokenizer, Future[LLMatcher]()
 
         def run() -> None:
@@ -135,10 +134,9 @@ class GrammarCompiler:
         with _stack_size_lock:
             usual = threading.stack_size(STACK_BYTES)
             try:
-                (thread := threading.Thread(target=run, daemon=True)).start()
+                threading.Thread(target=run, daemon=False).start()
             finally:
                 threading.stack_size(usual)
-        threading.Thread(target=thread.join, args=[MAX_SECONDS], daemon=False).start()
         return matcher
 
     @cached_property

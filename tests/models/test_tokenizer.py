@@ -84,3 +84,14 @@ def test_a_bom_is_dropped_from_a_template_and_named_in_json(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}', "utf-8-sig")
     with pytest.raises(TrtgenError, match=r": config\.json starts with a BOM"):
         read_conventions("It", tmp_path)
+
+
+def test_a_processors_template_serves_a_tokenizer_that_has_none(tmp_path):
+    make("byte level", template=None).save_pretrained(tmp_path)
+    (path := tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": CHATML}))
+    assert read_conventions("It", tmp_path).chat_template == CHATML
+    path.write_text("{}")
+    with pytest.raises(TrtgenError, match=r"chat_template\.json must hold"):
+        read_conventions("It", tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ own }}")
+    assert read_conventions("It", tmp_path).chat_template == "{{ own }}"

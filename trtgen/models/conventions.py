@@ -11,6 +11,7 @@ from trtgen.models.source import read_json
 from trtgen.models.tokenizer import load_tokenizer, tokenizer_settings
 from trtgen.reporting import log
 
+PROCESSOR_TEMPLATE = "chat_template.json"
 # For the token that marks a format, those that end a turn in it. Configs may leave some out.
 TURN_ENDS = {
     "<|channel|>": ("<|return|>", "<|call|>"),  # Harmony
@@ -54,7 +55,13 @@ def read_configs(folder: Path) -> list[dict[str, Any]]:
 
 
 def read_conventions(source: str, folder: Path) -> Conventions:
-    return conventions_of(source, load_tokenizer(folder), read_configs(folder))
+    tokenizer = load_tokenizer(folder)
+    # A model that takes images may have a template only for its processor.
+    if tokenizer and not tokenizer.chat_template and (path := folder / PROCESSOR_TEMPLATE).exists():
+        tokenizer.chat_template = read_json(path).get("chat_template")
+        if not isinstance(tokenizer.chat_template, str):
+            raise TrtgenError(f"{path} must hold the template's text as chat_template.")
+    return conventions_of(source, tokenizer, read_configs(folder))
 
 
 def conventions_of(source: str, tokenizer: Any, configs: list[dict[str, Any]]) -> Conventions:

@@ -76,6 +76,15 @@ GEMMA += """{% for r in messages if r.role == 'tool' and m.tool_calls %}\
 {{ '<|channel>thought\\n<channel|>' if enable_thinking is false }}\
 {% elif enable_thinking %}<|channel>thought
 {% endif %}"""
+EARLY_GEMMA = f"""{{% for m in messages if m.role != 'tool' %}}\
+{{% set continue_same_model_turn = not loop.first and loop.previtem.role == m.role %}}\
+{{{{ '<|turn>' + m.role if not continue_same_model_turn }}}}\
+{{% set thought = m.tool_calls and (m.reasoning or m.reasoning_content) %}}\
+{{{{ '<|channel>thought\\n' + thought + '<channel|>' if thought }}}}\
+{EACH.replace("CALL", CALLS["Gemma 4"])}"""
+EARLY_GEMMA += """{% for r in messages if r.role == 'tool' and m.tool_calls %}\
+<|tool_response>{{ r.content }}<tool_response|>{% endfor %}\
+{{ m.content }}{{ '<turn|>' if m.content }}{% endfor %}"""
 QWEN_3_5 = FRAME.replace("CALLS", EACH.replace("CALL", CALLS["Qwen XML"])).replace(
     "<think></think>{% elif enable_thinking %}", "<think>\n\n</think>\n\n{% else %}"
 )

@@ -8,7 +8,9 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from tests.checkpoints import HI
+from tests.text.kinds import CHATML
 from tests.text.templates import (
+    EARLY_GEMMA,
     GEMMA,
     HARMONY,
     QWEN_3_5,
@@ -180,6 +182,15 @@ def test_gemma_goes_on_after_the_results_of_a_turn_with_text():
     results = "".join(f"<|tool_response>Done{name}<tool_response|>" for name in "gf")
     prompt = prompt_of(model_with(GEMMA), turn("b"), tools=TOOLS)
     assert prompt.endswith(f"<|turn>assistant<|channel>thought\nb<channel|>b{calls}{results}")
+    prompt = prompt_of(model_with(EARLY_GEMMA), turn("b"))
+    assert prompt.endswith(f"<|turn>assistant<|channel>thought\nb\n\nb<channel|>{calls}{results}")
+
+
+@pytest.mark.parametrize("template", [HARMONY, QWEN_3_5], ids=["Harmony", "Qwen3.5"])
+def test_the_instructions_that_open_a_chat_become_one_message(template):
+    opening = [{"role": "system", "content": "a"}, {"role": "developer", "content": "b"}]
+    joined, model = {"role": "system", "content": "a\n\nb"}, model_with(template)
+    assert prompt_of(model, opening + HI) == prompt_of(model, [joined, *HI])
 
 
 @pytest.mark.parametrize("template", [HARMONY, GEMMA], ids=["Harmony", "Gemma 4"])
@@ -273,4 +284,10 @@ def test_qwen_3_5_thinks_unless_it_is_told_not_to():
         "",
         [LAUNCH, ALL],
     )
+    assert model.allows("Hm.\n</think>\n\n12", **NUMBER) and not model.allows("12", **NUMBER)
+
+
+def test_olmo_3_opens_its_reasoning_with_plain_text_and_never_names_the_end():
+    model = model_with(CHATML + "<think>", "text")
+    assert summary(model.says("Hm.\n</think>\n\na"))[:2] == ("Hm.", "a")
     assert model.allows("Hm.\n</think>\n\n12", **NUMBER) and not model.allows("12", **NUMBER)

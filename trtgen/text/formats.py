@@ -54,6 +54,7 @@ CALL_FORMATS = {
         "</tool_call>",
         between="\n",
         markers=("</parameter>",),
+        history=history.with_one_system,
     ),
     "Hermes": CallFormat(
         ("<tool_call>", '"arguments'),
@@ -137,8 +138,10 @@ class Formats:
         template = generation.get("tool_use_template") or conventions.chat_template or ""
         known = (form for form in CALL_FORMATS.values() if all(s in template for s in form.signs))
         self._calls = next(known, None)
+        if self._calls and history.is_early_gemma(template):
+            self._calls = self._calls._replace(history=history.for_early_gemma)
         names = {*added.values()}
-        pairs = (pair for pair in REASONING_FORMATS if pair[1] in template or names >= {*pair})
+        pairs = (p for p in REASONING_FORMATS if any(m in template for m in p) or names >= {*p})
         self._reasoning = next(pairs, None)
 
         # A declared template has one fixed header for each part, and would not stream.

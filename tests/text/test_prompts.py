@@ -6,7 +6,7 @@ import pytest
 
 from tests.checkpoints import edit_json, save, tiny_model
 from tests.text.kinds import make, ours_for
-from trtgen import Generator
+from trtgen import Generator, TrtgenError
 
 TEXTS = ["a b c d", "e<unk>", "<unk>f g"]
 
@@ -80,3 +80,13 @@ def test_the_tokenizers_end_token_in_a_folder_of_format_1(tmp_path):
     with Generator(engine, "cpu") as generator:
         (end,) = generator.encode("7")
         assert generator.generate([5], logit_bias={end: 99}).token_ids == [end]
+
+
+@pytest.mark.parametrize("name", ["pixel_values", "pixel_values_videos", "input_features"])
+def test_a_processors_output_must_hold_only_text(name):
+    tokenizer = ours_for(make("byte level"))
+    output = {"input_ids": [[5, 6]], "mm_token_type_ids": [[0, 0]]}
+    assert tokenizer.encode(output | {name: None}) == [5, 6]
+    for read in tokenizer.encode, tokenizer.prompts_in:
+        with pytest.raises(TrtgenError, match=f"has the field {name}, and trtgen takes only text"):
+            read(output | {name: np.ones((1, 3))})

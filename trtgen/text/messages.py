@@ -9,6 +9,7 @@ from trtgen.text.tools import Tools, checked_tools, function_of
 
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 MEDIA = "image", "images", "audio", "video", "videos"  # as fields of a message
+ENCODED_MEDIA = "pixel_values", "pixel_values_videos", "input_features"  # from a processor
 
 
 class ChatOptions(TypedDict, total=False):
@@ -70,9 +71,7 @@ def for_template(message: Any, call_id: Callable[[Any], Any]) -> dict[str, Any]:
     """Templates take a field that is there for one that is set, and a call's arguments parsed."""
     given = message if isinstance(message, Mapping) else {}
     fields = {key: value for key, value in given.items() if value is not None}
-    for name in MEDIA:
-        if name in fields and not (isinstance(fields[name], Sized) and len(fields[name]) == 0):
-            raise _not_text(f"the field {name}")
+    refuse_media(fields, MEDIA, "A message")
     if isinstance(parts := fields.get("content"), list | tuple):
         fields["content"] = "\n".join(map(_text, parts))
     if calls := fields.pop("tool_calls", None):
@@ -87,6 +86,13 @@ def for_template(message: Any, call_id: Callable[[Any], Any]) -> dict[str, Any]:
     return fields
 
 
+def refuse_media(fields: Mapping[str, Any], names: Sequence[str], owner: str) -> None:
+    for name in names:
+        value = fields.get(name)
+        if value is not None and not (isinstance(value, Sized) and len(value) == 0):
+            raise _not_text(f"the field {name}", owner)
+
+
 def _text(part: Any) -> str:
     match part:
         case {"type": "text", "text": str(text)}:
@@ -96,9 +102,9 @@ def _text(part: Any) -> str:
     raise _not_text(f"the part {part!r:.80}")
 
 
-def _not_text(what: str) -> ArgumentError:
+def _not_text(what: str, owner: str = "A message") -> ArgumentError:
     return ArgumentError(
-        f"A message has {what}, and trtgen takes only text, also for a model with vision or audio."
+        f"{owner} has {what}, and trtgen takes only text, also for a model with vision or audio."
     )
 
 

@@ -15,7 +15,7 @@ from trtgen.models.conventions import Conventions
 from trtgen.reporting import traced
 from trtgen.text.chat import ChatIds, ChatTemplate
 from trtgen.text.formats import Formats
-from trtgen.text.messages import Chat
+from trtgen.text.messages import ENCODED_MEDIA, Chat, refuse_media
 from trtgen.text.padding import is_encoding, refuse_padding, unpadded
 from trtgen.text.stream import INCOMPLETE, Detokenizer, KnownTexts, TidyDetokenizer
 
@@ -197,6 +197,7 @@ def _decodes_by_token(decoder: Mapping[str, Any]) -> bool:
 def plain(prompt: Prompt) -> Any:
     """Arrays, tuples and encodings as new lists, and anything else as it is."""
     if is_encoding(prompt):
+        refuse_media(prompt, ENCODED_MEDIA, "The prompt")
         ids, mask = plain(prompt["input_ids"]), plain(prompt.get("attention_mask"))
         return ids if mask is None else unpadded(ids, mask)
     if isinstance(prompt, ChatIds):

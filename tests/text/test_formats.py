@@ -230,6 +230,9 @@ def test_gemmas_reasoning_and_calls(declared):
     for options in {"tools": TOOLS}, REQUIRED:
         assert summary(model.says(answer, **options)) == ("Hm.", "", [LAUNCH, ALL], "tool_calls")
     assert model.allows(answer, **REQUIRED)
+    hyphens = "<|tool_call>call:set-sail{jib-2:None}<tool_call|>"
+    result = model.says(hyphens, tools=[{"name": "set-sail"}])
+    assert calls_of(result) == [("set-sail", {"jib-2": None})]
     assert summary(model.says("a<channel|>b", turn("b"), reasoning_effort="low"))[:2] == ("a", "b")
     assert model.allows("<|channel>thought\na<channel|>12", **NUMBER)
     assert not model.allows("<|channel>thought\n<channel|>12", **NUMBER, reasoning_effort="none")

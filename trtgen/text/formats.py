@@ -144,9 +144,10 @@ class Formats:
         pairs = (p for p in REASONING_FORMATS if any(m in template for m in p) or names >= {*p})
         self._reasoning = next(pairs, None)
 
-        # A declared template has one fixed header for each part, and would not stream.
-        self._channels = bool(self._calls and self._calls.body == "channel")
-        self._declared = None if self._channels else generation.get("response_template")
+        # A declared template would not stream Harmony. That of Gemma 4 reads no name with a hyphen.
+        body = self._calls and self._calls.body
+        self._channels, overruled = body == "channel", body in ("channel", "gemma")
+        self._declared = None if overruled else generation.get("response_template")
         self._streams = not self._declared or declared.is_plain(self._declared)
         if self._declared:
             self._reasoning = declared.reasoning_markers(self._declared) or self._reasoning

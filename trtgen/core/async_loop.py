@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from threading import get_ident
 
 from trtgen.core.loop import Loop
 
@@ -10,12 +11,15 @@ from trtgen.core.loop import Loop
 class Waiters(dict[asyncio.Future[None], Callable[[], bool]]):
     """The tasks of one event loop that wait, each with its condition."""
 
+    def __init__(self) -> None:
+        self.events = asyncio.get_running_loop()  # once, as Python 3.11 makes a system call for it
+
     def until(self, ready: Callable[[], bool]) -> asyncio.Future[None]:
-        self[future := asyncio.get_running_loop().create_future()] = ready
+        self[future := self.events.create_future()] = ready
         return future
 
     def wake(self) -> None:
-        for future in [f for f, ready in self.items() if f.done() or ready()]:
+        for future in [f for f, ready in self.items() if ready() or f.done()]:
             del self[future]
             if not future.done():
                 future.set_result(None)
@@ -36,28 +40,29 @@ class AsyncLoop:
     def __init__(self, loop: Loop, polls: bool) -> None:
         self._loop, self._polls = loop, polls
         self._threads = ThreadPoolExecutor()  # the event loop's own may all be busy
-        self._drivers: dict[asyncio.AbstractEventLoop, tuple[Waiters, asyncio.Task[None]]] = {}
+        self._drivers: dict[int, tuple[Waiters, asyncio.Task[None]]] = {}  # by thread
 
     def wait_until(self, ready: Callable[[], bool]) -> asyncio.Future[None]:
-        events = asyncio.get_running_loop()
-        if not (driver := self._drivers.get(events)) or driver[1].done():
-            driver = self._drivers[events] = Waiters(), events.create_task(self._run(events))
+        driver = self._drivers.get(thread := get_ident())
+        if not driver or driver[1].done() or not driver[0].events.is_running():
+            task = asyncio.create_task(self._run(waiters := Waiters(), thread))
+            driver = self._drivers[thread] = waiters, task
         return driver[0].until(ready)
 
-    async def _run(self, events: asyncio.AbstractEventLoop) -> None:
-        waiters, _ = self._drivers[events]
+    async def _run(self, waiters: Waiters, thread: int) -> None:
         try:
             while waiters:
                 self._loop.check_open()
                 if self._polls:
                     self._loop.poll()
                 else:
-                    await events.run_in_executor(self._threads, self._loop.wait_for_a_step)
+                    await waiters.events.run_in_executor(self._threads, self._loop.wait_for_a_step)
                 waiters.wake()
                 await asyncio.sleep(0)  # those who were woken run, and most then wait again
         except Exception as error:
             waiters.fail(error)
         finally:
-            del self._drivers[events]
+            if (driver := self._drivers.get(thread)) and driver[0] is waiters:
+                del self._drivers[thread]
             for future in waiters:
                 future.cancel()

@@ -16,7 +16,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 
 from trtgen.core.scheduler import Scheduler
@@ -31,6 +31,10 @@ from trtgen.speculative.proposer import Proposer
 # Samples in flight. A host that is late for all the tokens it has to hand out would only get later
 # with a deeper queue, and hand them out in bursts.
 MOST_AHEAD = 1024
+
+_this_process = cache(os.getpid)  # in a sandbox, a system call takes as long as a token's Python
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_this_process.cache_clear)
 
 
 class Loop:
@@ -260,7 +264,7 @@ class Loop:
                     part.close()
 
     def _check_process(self) -> None:
-        if os.getpid() != self._process:
+        if _this_process() != self._process:
             raise TrtgenError(
                 "A Generator cannot be used after fork. Start processes with the spawn method, "
                 "and make a Generator in each."

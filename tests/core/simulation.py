@@ -296,11 +296,11 @@ class Simulation:
             assert abs(score.logprob - logits[prompt[end]] + np.logaddexp.reduce(logits)) < 1e-5
         tokens, ended = list(prompt), not sequence.limit
         penalties = Penalties(VOCABULARY, sequence.sampler.adjustments(prompt, []))
-        for given, _ in sequence.samples:
+        for given in sequence.samples:
             logits = logits_after(entries(tokens, params.cache_salt, len(tokens) > stable))
             mask = mask_after(tokens[len(prompt) :]) if params.masked else None
             if mask == DEAD_END:
-                assert given is sequence.samples[-1][0] and (given.token, ended) == (mask, False)
+                assert given is sequence.samples[-1] and (given.token, ended) == (mask, False)
                 return
             expected = sample(params, logits, len(tokens), penalties, mask=mask)
             assert (given.token, given.logprob, ended) == (expected.token, expected.logprob, False)

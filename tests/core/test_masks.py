@@ -64,7 +64,7 @@ def test_a_score_that_is_not_finite_ends_the_sequence(monkeypatch):
     sequence = simulation.submit(text(200), 5, prompt_logprobs=0)
     simulation.step(9)
     assert sequence.finished and len(sequence.scores) == 69
-    assert [sample.token for sample, _ in sequence.samples] == [NOT_FINITE]
+    assert [sample.token for sample in sequence.samples] == [NOT_FINITE]
 
 
 def test_ctrl_c_amid_masks_and_scores_harms_no_request():

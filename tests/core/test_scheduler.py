@@ -141,7 +141,7 @@ def test_short_requests_do_not_pass_a_long_one_that_waits_for_blocks():
     simulation = Simulation(blocks=16)
     sequences = [simulation.submit(text(n, n), 20) for n in (100, 1000, 5, 6)]
     simulation.finish(*sequences)
-    firsts = [sequence.samples[0][1] for sequence in sequences]
+    firsts = [sequence.arrivals[0] for sequence in sequences]
     assert firsts == sorted(firsts)
 
 

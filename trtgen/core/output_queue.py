@@ -12,7 +12,7 @@ from trtgen.text.parser import AnswerParser, Parts
 from trtgen.text.stream import StopStrings
 from trtgen.text.tokenizer import Tokenizer
 
-FORGOTTEN = Sample(0, 0.0), 0.0
+FORGOTTEN = Sample(0, 0.0)
 
 
 class OutputQueue:
@@ -61,12 +61,12 @@ class OutputQueue:
     @property
     def arrival(self) -> float:
         """When the token that was read last reached the host."""
-        return self._samples[len(self._texts) - 1][1]
+        return self.sequence.arrivals[len(self._texts) - 1]
 
     @traced("detokenize")
     def read(self) -> Chunk:
         index = len(self._texts)
-        sample, _ = self._samples[index]
+        sample = self._samples[index]
         ending = self.sequence.ending(index + 1)
         if ending == "error":
             raise self._failure(sample.token, index)
@@ -132,8 +132,8 @@ class OutputQueue:
         if self.error:
             raise self.error
         assert self.finish_reason
-        sequence, read = self.sequence, self._samples[: len(self._texts)]
-        samples, arrivals = [sample for sample, _ in read], [arrival for _, arrival in read]
+        sequence, read = self.sequence, len(self._texts)
+        samples, arrivals = sequence.samples[:read], sequence.arrivals[:read]
         timings = Timings(
             time_to_first_token=arrivals[0] - self._started if arrivals else None,
             gaps=[b - a for a, b in pairwise(arrivals)],

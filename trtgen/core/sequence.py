@@ -29,7 +29,8 @@ class Sequence:
     guide: Guide | None = None  # the loop needs one if its params are `masked`
 
     # What it has been given. The rest can be made anew from this.
-    samples: list[tuple[Sample, float]] = field(default_factory=list)  # with the time of arrival
+    samples: list[Sample] = field(default_factory=list)
+    arrivals: list[float] = field(default_factory=list)  # when each of them reached the host
     scores: list[Sample] = field(default_factory=list)  # of its prompt's tokens after the first
     scored: int = 0  # rows of `logits`
     cached_tokens: int = 0  # of its prompt, found in the prefix cache
@@ -44,6 +45,7 @@ class Sequence:
     computed: int = 0  # the positions that submitted steps fill
     pending: int = 0  # the submitted steps that sample for it
     slot: int = 0
+    in_slot: list[int] = field(init=False)  # its latest token for a span, while that is pending
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
     recent_table: "array[int] | None" = None  # see recent.py
     checkpoints: tuple[int, ...] = ()  # in blocks
@@ -62,7 +64,8 @@ class Sequence:
 
     def restart(self) -> None:
         """Forget all that lives on the device."""
-        self.tokens = self.prompt + [sample.token for sample, _ in self.samples]
+        self.tokens = self.prompt + [sample.token for sample in self.samples]
+        del self.arrivals[len(self.samples) :]
         self.block_table, self.hashes, self.computed, self.pending = array("i"), [], 0, 0
         self.recent_table = None
         if self.guide:
@@ -75,6 +78,7 @@ class Sequence:
     def begin(self, slot: int) -> None:
         """It has been given blocks, for the first time or again."""
         self.slot, self.needs_adjustments, self.drafted = slot, self.sampler.adjusts, 0
+        self.in_slot = [~slot]
         if not self.has_run:
             self.cached_tokens, self.has_run = self.computed, True
 
@@ -99,7 +103,8 @@ class Sequence:
         self.finished = self.ending(len(self.samples)) is not None
 
     def append(self, sample: Sample, arrival: float) -> None:
-        self.samples.append((sample, arrival))
+        self.arrivals.append(arrival)  # first, as a reader takes a sample as soon as it is there
+        self.samples.append(sample)
         self.tokens.append(token := sample.token)
         self.finished = (  # as `ending` says, without a call for each token
             len(self.samples) >= self.limit or token < 0 or token in self.params.stop_token_ids
@@ -109,7 +114,7 @@ class Sequence:
         """Why it ends after its first `count` samples, if it does."""
         if not count:
             return None if self.limit or self.unscored else "length"
-        if (token := self.samples[count - 1][0].token) < 0:
+        if (token := self.samples[count - 1].token) < 0:
             return "error"
         if token in self.params.stop_token_ids:
             return "stop"

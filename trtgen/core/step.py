@@ -34,7 +34,7 @@ class Step:
         """As `add` with the latest token of each. Most of the host's time for a token is here."""
         spans = self.batch.spans
         for s in sequences:
-            latest = [~s.slot if s.pending else s.tokens[-1]]
+            latest = s.in_slot if s.pending else s.tokens[-1:]
             span = Span(latest, s.computed, s.block_table, 1, s.slot, s.sampler, s.long)
             span.recent_table = s.recent_table
             spans.append(span)

@@ -45,9 +45,14 @@ class Flat(NamedTuple):
 def flatten(spans: Sequence[Span]) -> Flat:
     tokens, positions, rows = flat = Flat([], [], [])
     for span in spans:
+        first = len(tokens)
         tokens += span.tokens
-        positions += range(span.start, span.start + len(span.tokens))
-        rows += range(len(tokens) - span.samples, len(tokens))
+        if len(span.tokens) == 1 == span.samples:  # as most are, and a range is slow to make
+            positions.append(span.start)
+            rows.append(first)
+        else:
+            positions += range(span.start, span.start + len(span.tokens))
+            rows += range(len(tokens) - span.samples, len(tokens))
     return flat
 
 

@@ -138,7 +138,7 @@ class Relay:
         for number, sequence in self._open.items():
             if new := sequence.samples[self._sent[number] :]:
                 self._sent[number] += len(new)
-                news.append((number, [sample for sample, _ in new], sequence.cached_tokens))
+                news.append((number, new, sequence.cached_tokens))
         return news
 
     def _tidy(self, news: News) -> None:

@@ -5,6 +5,7 @@ each of its sections at a fixed address, where the captured kernels expect it. B
 leaves zeros, which every kernel takes for padding.
 """
 
+import struct
 from array import array
 from collections.abc import Mapping
 from pathlib import Path
@@ -46,8 +47,10 @@ class Inbox:
         words = array("i", bytes(WORD * len(self.at)))
         for index, name in enumerate(self.at):
             if section := message.get(name):
-                words += (added := array("i", section))
-                words[index] = len(added)
+                if isinstance(section, list):  # several times as quick as making an array of it
+                    section = struct.pack(f"{len(section)}i", *section)
+                words.frombytes(section)
+                words[index] = len(section) // WORD
         if self.sent + len(words) - self.fetched > self._size:
             self._gpu.synchronize()
             self.fetched = self.sent

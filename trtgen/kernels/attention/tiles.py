@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 from trtgen.graph.builder import DType
 from trtgen.kernels.compile import POINTERS, Arguments, Launch, Target, TritonKernel, power_of_two
@@ -15,6 +16,7 @@ MAX_CHUNKS = 32  # spans of several tokens in a step. The grids have a tile to s
 
 # Position, tokens, first token in the step, start of its block table, row of its angles.
 Tile = tuple[int, int, int, int, int]
+POSITION = itemgetter(0)
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,15 @@ class Tiling:
 
     def words(self, tiles: list[Tile]) -> list[int]:
         """Each part is a tile, its number, the number of parts, and where they keep results."""
-        tiles.sort(reverse=True)  # the longest start first
+        tiles.sort(key=POSITION, reverse=True)  # the longest start first
         wanted = self.parts * (2 if len(tiles) <= FEW_TILES else 1)
-        each = max(self.least, -(-sum(tile[0] for tile in tiles) // wanted))
+        each = max(self.least, -(-sum(map(POSITION, tiles)) // wanted))
         words: list[int] = []
         partial = 0
         for tile in tiles:
             if tile[0] <= each:
-                words += (*tile, 0, 1, 0)
+                words += tile
+                words += 0, 1, 0
                 continue
             parts = -(-tile[0] // each)
             for part in range(parts):
@@ -73,7 +76,7 @@ class PagedAttention:
         token = table = 0
         for span in spans:
             start, count = span.start, len(span.tokens)
-            angle = start + long_angles * span.long
+            angle = start + long_angles if span.long else start
             if count == 1:
                 decode.append((start, 1, token, table, angle))
             else:

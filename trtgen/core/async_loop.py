@@ -3,9 +3,19 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from threading import get_ident
 
 from trtgen.core.loop import Loop
+
+BURST = 8
+ROUND = 256  # chunks in a turn of all tasks. Longer bursts would make the others fall behind too.
+
+
+@cache
+def burst_among(tasks: int) -> int:
+    """The most chunks that a task which has fallen behind gets before the others have a turn."""
+    return max(1, min(BURST, ROUND // max(tasks, 1)))
 
 
 class Waiters(dict[asyncio.Future[None], Callable[[], bool]]):

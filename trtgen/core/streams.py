@@ -7,14 +7,12 @@ from contextlib import closing
 from itertools import islice
 from time import perf_counter
 
-from trtgen.core.async_loop import AsyncLoop
+from trtgen.core.async_loop import AsyncLoop, burst_among
 from trtgen.core.loop import Loop
 from trtgen.core.output_queue import OutputQueue
 from trtgen.core.pacing import Pacer
 from trtgen.outputs import Chunk
 
-BURST = 8  # the most chunks that a task which has fallen behind gets before others have a turn
-ROUND = 256  # chunks in a turn of all tasks. Longer bursts would make the others fall behind too.
 LOOP_TURN = 40e-6  # seconds: the end of a hold is not worth a turn of the event loop
 
 
@@ -49,7 +47,7 @@ class Streams:
                 burst = burst + 1 if queue.ready() else 0
                 if not burst:
                     await self._async_loop.wait_until(queue.ready)
-                elif burst % BURST == 0 or (burst + 1) * self._loop.load > ROUND:
+                elif burst >= burst_among(self._loop.load):
                     burst = 0
                     await asyncio.sleep(0)
                 chunk, release = self._read(queue, pacer)

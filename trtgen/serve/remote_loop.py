@@ -9,11 +9,10 @@ from typing import Any
 
 import msgspec
 
-from trtgen.core.async_loop import Waiters
+from trtgen.core.async_loop import Waiters, burst_among
 from trtgen.core.inputs import Input, ModelInfo
 from trtgen.core.output_queue import OutputQueue
 from trtgen.core.sequence import Sequence
-from trtgen.core.streams import BURST
 from trtgen.errors import TrtgenError
 from trtgen.outputs import Chunk
 from trtgen.serve import loop_process, settings
@@ -33,7 +32,7 @@ class RemoteLoop:
         self._child, self._waiters, self._counter = child, Waiters(), count()
         self._open: dict[int, Sequence] = {}
         self._numbers: dict[Sequence, int] = {}
-        self._failure = ""
+        self._failure, self._readers = "", 0
 
     async def open(self, arguments: Mapping[str, Any]) -> ModelInfo:
         """Load the model, with Generator's `arguments`."""
@@ -71,9 +70,10 @@ class RemoteLoop:
         self._waiters.fail(TrtgenError(message))
 
     async def read(self, groups: Iterable[list[OutputQueue]]) -> AsyncGenerator[Arrivals, None]:
-        """Run the sequences, and yield what arrives. Other tasks have a turn after each BURST."""
+        """Run the sequences, and yield what arrives. Other tasks have a turn after each burst."""
         active: dict[int, OutputQueue] = {}
         indices = count()
+        self._readers += 1
         try:
             for group in groups:
                 active |= {i: q for q, i in zip(group, indices, strict=False) if not q.finished}
@@ -83,17 +83,19 @@ class RemoteLoop:
                 if not any(map(OutputQueue.ready, active.values())):
                     await self.wait_until(lambda: any(map(OutputQueue.ready, active.values())))
                 arrivals: Arrivals = []
+                burst = max(STEPS_AT_ONCE, burst_among(self._readers))  # or it would fall behind
                 for index, queue in list(active.items()):
                     while queue.ready():
-                        arrivals.append((index, queue.take()))
-                        if queue.finish_reason:
-                            self.cancel(active.pop(index).sequence)
-                        if len(arrivals) == BURST:
+                        if len(arrivals) == burst:
                             yield arrivals
                             arrivals = []
                             await asyncio.sleep(0)
+                        arrivals.append((index, queue.take()))
+                        if queue.finish_reason:
+                            self.cancel(active.pop(index).sequence)
                 yield arrivals
         finally:
+            self._readers -= 1
             for queue in active.values():
                 self.cancel(queue.sequence)
 

@@ -23,6 +23,7 @@ from trtgen.kernels.sampling.sampler import Adjustments, Masks, Sample, mask_wor
 from trtgen.kernels.span import Span, flatten
 
 Expected = list[int | None]  # for each sample of a step, its option `logprobs`
+CLOCK_BITS = 2**52 - 1  # of the GPU's nanoseconds, so that a float holds them all
 
 
 def sampler_sections(vocabulary: int, limits: Limits) -> dict[str, int]:
@@ -119,18 +120,17 @@ class CudaSampler:
         return {"samples": sampling["samples"][first * ROW.size : (first + self._rows) * ROW.size]}
 
     def read(self, place: int, expected: Expected) -> list[Sample]:
-        samples, ring, at = [], self._ring, place * self._rows * SAMPLE.size
-        for count in expected:
-            if count is None:
-                nanoseconds, token = SAMPLE_START.unpack_from(ring, at)
-                samples.append(Sample(token, nanoseconds % 2**52 * 1e-9))
-            else:
-                nanoseconds, token, logprob, *best = SAMPLE_WITH[count].unpack_from(ring, at)
-                top = {}
-                for index in range(count):  # for a few, this is quicker than `zip`
-                    top[best[index]] = best[count + index]
-                samples.append(Sample(token, nanoseconds % 2**52 * 1e-9, logprob, top))
-            at += SAMPLE.size
+        first, size = place * self._rows, SAMPLE.size
+        results = self._ring[first * size : (first + len(expected)) * size]
+        samples = [
+            Sample(token, (nanoseconds & CLOCK_BITS) * 1e-9)
+            for nanoseconds, token in SAMPLE_START.iter_unpack(results)
+        ]
+        for row, count in enumerate(expected):
+            if count is not None:
+                sample, best = samples[row], SAMPLE_WITH[count].unpack_from(results, row * size)
+                sample.logprob = best[2]
+                sample.top_logprobs = dict(zip(best[3 : 3 + count], best[3 + count :]))  # noqa: B905
         return samples
 
 

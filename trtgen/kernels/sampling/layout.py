@@ -17,7 +17,7 @@ SAMPLE_WITH = [  # by how many of the best tokens are read
     struct.Struct(f"<Qif{n}i{4 * (MAX_LOGPROBS - n)}x{n}f") for n in range(MAX_LOGPROBS + 1)
 ]
 SAMPLE = SAMPLE_WITH[MAX_LOGPROBS]
-SAMPLE_START = struct.Struct("<Qi")  # the time and the token
+SAMPLE_START = struct.Struct(f"<Qi{SAMPLE.size - 12}x")  # only the time and the token
 
 
 def sampling_source(vocabulary: int) -> CudaSource:

@@ -57,7 +57,7 @@ class Input(NamedTuple):
         return cls._make(getattr(sequence, name) for name in cls._fields)
 
     def sequence(self) -> Sequence:
-        return Sequence(**self._asdict())
+        return Sequence(*self)
 
 
 class InputProcessor:
@@ -97,7 +97,7 @@ class InputProcessor:
         ends = tokenizer.special_ids(params.stop)
         if _suffix(given) is not None and not params.ignore_eos:
             ends |= {tokenizer.added[name] for name in infill.ENDS if name in tokenizer.added}
-        return replace(params, stop_token_ids=params.stop_token_ids | ends)
+        return replace(params, stop_token_ids=params.stop_token_ids | ends) if ends else params
 
     def _inputs(
         self, prompt: Prompt, given: Mapping[str, Any], params: SamplingParams, streamed: bool
@@ -109,10 +109,11 @@ class InputProcessor:
         else:
             params = self.grammars.constrain(params, self.tokenizer)
         limit = min(params.max_new_tokens, self.model.max_context - len(tokens))
+        if not params.temperature:  # no seed is used
+            return [Input(tokens, params, limit, streamed, False)] * n
         seeded = given.get("seed") is not None
         seeds = ((params.seed + k) % 2**64 if seeded else secrets.randbits(64) for k in range(n))
-        repeatable = seeded and params.temperature > 0
-        return [Input(tokens, replace(params, seed=s), limit, streamed, repeatable) for s in seeds]
+        return [Input(tokens, replace(params, seed=s), limit, streamed, seeded) for s in seeds]
 
     def _for_parsing(
         self, tokens: ChatIds, tools: Tools | None, params: SamplingParams

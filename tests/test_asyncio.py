@@ -48,6 +48,14 @@ def test_tasks_loops_and_threads_share_a_batch(generator):
     ) == generator.generate([[5], [6]], max_new_tokens=2)
 
 
+def test_a_stream_may_move_to_another_event_loop(generator):
+    stream, tokens = generator.astream([5], max_new_tokens=40), []
+    with asyncio.Runner() as one, asyncio.Runner() as other:
+        for runner in [one, other] * 20:
+            tokens.append(runner.run(asyncio.wait_for(anext(stream), 20)).token_id)
+    assert tokens == generator.generate([5], max_new_tokens=40).token_ids
+
+
 def test_a_slow_reader_holds_nobody_up(generator):
     async def run():
         slow = [generator.astream([5], max_new_tokens=30) for _ in range(generator.max_batch + 1)]

@@ -182,6 +182,19 @@ def test_a_late_host_queues_no_more_samples_than_it_can_hand_out(streams, deepes
     assert len(simulation.loop._in_flight) == deepest
 
 
+@pytest.mark.parametrize(("streams", "expected"), [(4, 0.00225), (256, 0.01536)])
+def test_the_alarm_leaves_the_host_time_to_hand_out_what_is_queued(streams, expected):
+    simulation, settings = Simulation(3, max_batch=256, blocks=1024), []
+    simulation.executor.seconds = lambda *_: 1e-3
+    simulation.loop._lateness = SimpleNamespace(queue_seconds=stalls.LONGEST_QUEUE)
+    for _ in range(streams):
+        simulation.submit([1], 300)
+    simulation.step(20)
+    simulation.loop._alarm = SimpleNamespace(set=settings.append)
+    simulation.loop.poll()
+    assert settings == [pytest.approx(expected)]
+
+
 @pytest.mark.parametrize(("streams", "longest"), [(2, 8), (64, 4), (200, 1)])
 def test_the_more_tasks_are_behind_the_shorter_their_bursts(streams, longest):
     simulation, order = Simulation(), []

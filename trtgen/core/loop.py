@@ -31,6 +31,9 @@ from trtgen.speculative.proposer import Proposer
 # Samples in flight. A host that is late for all the tokens it has to hand out would only get later
 # with a deeper queue, and hand them out in bursts.
 MOST_AHEAD = 1024
+# What a slow host takes for each sample. Until it has had that time it is busy and not held up, so
+# the alarm would only add to its work.
+SECONDS_EACH = 20e-6
 
 _this_process = cache(os.getpid)  # in a sandbox, a system call takes as long as a token's Python
 if sys.platform != "win32":
@@ -182,7 +185,8 @@ class Loop:
     def _set_alarm(self) -> None:
         if self._alarm and self._at_work:
             first = self._in_flight[0].seconds if self._in_flight else SHORTEST_QUEUE
-            self._alarm.set(max(0.75 * self._queued, 1.5 * first))
+            samples = len(self._in_flight) * len(self.scheduler.running)
+            self._alarm.set(max(0.75 * self._queued, 1.5 * first, SECONDS_EACH * samples))
 
     def _send_masks(self) -> None:
         """Those of the last step, unless it has to wait for others."""

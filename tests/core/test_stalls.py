@@ -195,7 +195,7 @@ def test_the_alarm_leaves_the_host_time_to_hand_out_what_is_queued(streams, expe
     assert settings == [pytest.approx(expected)]
 
 
-@pytest.mark.parametrize(("streams", "longest"), [(2, 8), (64, 4), (200, 1)])
+@pytest.mark.parametrize(("streams", "longest"), [(2, 8), (128, 4), (256, 2), (300, 1)])
 def test_the_more_tasks_are_behind_the_shorter_their_bursts(streams, longest):
     simulation, order = Simulation(), []
     reading = Streams(simulation.loop, spins=False)

@@ -9,7 +9,7 @@ from threading import get_ident
 from trtgen.core.loop import Loop
 
 BURST = 8
-ROUND = 256  # chunks in a turn of all tasks. Longer bursts would make the others fall behind too.
+ROUND = 512  # chunks in a turn of all tasks. Longer bursts would make the others fall behind too.
 
 
 @cache

@@ -72,7 +72,7 @@ class Relay:
         self._compiled = deque[Future[list[Sequence]]]()
         self._open: dict[int, Sequence] = {}
         self._sent: dict[int, int] = {}  # how many samples of each
-        self._scores_sent: dict[int, int] = {}  # of those that have more to send
+        self._scores_sent: dict[int, int] = {}
         self._ended: list[Sequence] = []
 
     def run(self) -> None:
@@ -91,8 +91,9 @@ class Relay:
                 self._submit(self._compiled.popleft().result())
             if self._loop.load:
                 self._loop.wait_for_a_step()
-            self._parent.send(encode(news := self._news()))
-            self._tidy(news)
+            news, complete = self._news()
+            self._parent.send(encode(news))
+            self._tidy(news, complete)
 
     def _obey(self, message: bytes) -> None:
         """Each number comes with an input to submit, or with None to cancel."""
@@ -101,9 +102,7 @@ class Relay:
         for number, given in orders.items():
             if given:
                 new.append(sequence := given.sequence())
-                self._open[number], self._sent[number] = sequence, 0
-                if sequence.unscored:
-                    self._scores_sent[number] = 0
+                self._open[number], self._sent[number], self._scores_sent[number] = sequence, 0, 0
             elif number in self._open:
                 self._end(number)
         if any(sequence.params.masked for sequence in new):
@@ -127,32 +126,36 @@ class Relay:
             if not sequence.cancelled:
                 self._loop.submit(sequence)
 
-    def _news(self) -> News:
+    def _news(self) -> tuple[News, list[int]]:
+        """And the numbers that will have no more.
+
+        The alarm's thread may drive the loop at any point, so what comes last is read first.
+        """
         news: News = []
-        for number, sent in list(self._scores_sent.items()):
-            if scores := (sequence := self._open[number]).scores[sent:]:
-                news.append((number, scores, sequence.cached_tokens))
-                self._scores_sent[number] += len(scores)
-                if not sequence.unscored:
-                    del self._scores_sent[number]
+        complete = []
         for number, sequence in self._open.items():
-            if new := sequence.samples[self._sent[number] :]:
+            if sequence.finished:
+                complete.append(number)
+            new = sequence.samples[self._sent[number] :]
+            if sequence.scores and (scores := sequence.scores[self._scores_sent[number] :]):
+                self._scores_sent[number] += len(scores)
+                news.append((number, scores, sequence.cached_tokens))
+            if new:
                 self._sent[number] += len(new)
                 news.append((number, new, sequence.cached_tokens))
-        return news
+        return news, complete
 
-    def _tidy(self, news: News) -> None:
+    def _tidy(self, news: News, complete: list[int]) -> None:
         """Memory is freed a little in each step, as much at once would stall the GPU."""
         del self._ended[: 1 + len(self._ended) // 32]
-        for number, samples, _ in news:
+        for _, samples, _ in news:
             for sample in samples:
                 if sample.top_logprobs:
                     sample.top_logprobs.clear()
-            if number in self._open and self._open[number].finished:
-                self._end(number)
+        for number in complete:
+            self._end(number)
 
     def _end(self, number: int) -> None:
         self._loop.cancel(sequence := self._open.pop(number))
         self._ended.append(sequence)
-        del self._sent[number]
-        self._scores_sent.pop(number, None)
+        del self._sent[number], self._scores_sent[number]

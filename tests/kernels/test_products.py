@@ -75,7 +75,7 @@ def compare(run, name, dtype, rows, columns, tokens, bucket, experts=None, per_t
         "own": np.arange(count).astype(dtype),
     }
     arrays["shares"] = np.zeros((bucket, chosen), "f4")
-    calls = [Call(product, {name: name for name in ("x", "out", *parts)})]
+    calls = [Call(product, {name: name for name in ("x", "out", "shares", *parts)})]
     if experts:
         calls.insert(0, Call(Route(experts), {"x": "logits", "out": "shares", "scales": "own"}))
     launches = [launch_for(call, bucket, dtype, run.target) for call in calls]
@@ -84,6 +84,7 @@ def compare(run, name, dtype, rows, columns, tokens, bucket, experts=None, per_t
     if experts:
         choice, shares = route(experts, logits[:tokens], arrays["own"] if experts.scaled else None)
         np.testing.assert_allclose(results["shares"][:tokens], shares, 1e-5)
+        parts["shares"] = shares
     expected = multiply(product, x[:tokens].astype("f4"), parts, choice)
     error = np.abs(results["out"][:tokens].astype("f4") - expected).max() / np.abs(expected).max()
     assert error < TOLERANCE[dtype.name]

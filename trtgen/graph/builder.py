@@ -105,6 +105,9 @@ class Value:
     def concat(self, axis: int, *others: Value) -> Value:
         return self.op("Concat", *others, axis=axis)
 
+    def where(self, mask: ArrayLike, others: Value) -> Value:
+        return self.graph.constant(mask, np.bool_).op("Where", self, others, dtype=self.dtype)
+
     def expand(self, axis: int) -> Value:
         return self.op("Unsqueeze", self.graph.constant([axis]))
 

@@ -19,7 +19,7 @@ class Product(NamedTuple):
     packing: Packing | None = None
     bias: float = 0  # the factor of `bias`
     experts: Experts | None = None
-    per_token: bool = True  # or else `x` has as many rows as `out`
+    per_token: bool = True  # or else `x` and the factors `shares` have a row for each of `out`
 
 
 class Route(NamedTuple):
@@ -75,8 +75,9 @@ class _Cutter:
             if nodes:
                 steps.append(self._plan(nodes, later.union(*wanted)))
             for operation, tensors in self._calls[index : index + 1]:
-                x, out = self._name(wanted[index][0]), self._name(tensors["out"])
-                steps.append(Call(operation, {**tensors, "x": x, "out": out}))
+                own = {**tensors, "x": wanted[index][0]}
+                own |= {key: self._name(own[key]) for key in ("x", "shares", "out") if key in own}
+                steps.append(Call(operation, own))
         return Parts(steps, self._work)
 
     def _source(self, name: str) -> str:

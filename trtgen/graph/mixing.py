@@ -1,39 +1,58 @@
 """The elementwise work on either side of attention, and of the delta rule."""
 
+import numpy as np
+
 from trtgen.graph.builder import FLOAT32, Value
 from trtgen.graph.modules import Modules
 
 
 def prepared_heads(modules: Modules, qkv: Value, positions: Value) -> Value:
-    """The queries, keys and values, with their norms and scales."""
-    spec, dim, at = modules.spec, modules.spec.head_dim, 0
-    heads = qkv.reshape(-1, sum(spec.qkv_parts.values()) // dim, dim)
-    parts = {n: heads.slice(1, at, at := at + rows // dim) for n, rows in spec.qkv_parts.items()}
-    if spec.keys_as_values and "key" in parts:
-        parts["value"] = parts["key"]
-    for name, rows in spec.qkv_parts.items():
-        if spec.qk_norm and name in ("query", "key") and spec.qk_norm_across_heads:
-            normed = modules.norm(parts[name].reshape(-1, rows), f"layer.{name}_norm")
-            parts[name] = normed.reshape(-1, rows // dim, dim)
-        elif spec.qk_norm and name in ("query", "key"):
-            parts[name] = modules.norm(parts[name], f"layer.{name}_norm")
-    if spec.value_norm and "value" in parts:
-        parts["value"] = modules.norm(parts["value"], "layer.value_norm", gain="none")
+    """The queries, keys and values, with their norms and scales.
+
+    Each part's work is done on all heads and kept for its own. That is one kernel, and not three.
+    """
+    spec, dim, sizes, at = modules.spec, modules.spec.head_dim, modules.spec.qkv_parts, 0
+    normed = [name for name in ("query", "key") if spec.qk_norm and name in sizes]
+    if spec.qk_norm_across_heads or spec.keys_as_values:
+        parts = {name: qkv.slice(1, at, at := at + rows) for name, rows in sizes.items()}
+        if spec.keys_as_values and "key" in parts:
+            parts["value"], sizes = parts["key"], sizes | {"value": sizes["key"]}
+        if spec.qk_norm_across_heads:
+            parts |= {name: modules.norm(parts[name], f"layer.{name}_norm") for name in normed}
+            normed = []
+        first, *rest = parts.values()
+        qkv = first.concat(1, *rest) if rest else first
+
+    owners = np.repeat([*sizes], [rows // dim for rows in sizes.values()])[:, None]
+    result = heads = qkv.reshape(-1, len(owners), dim)
+    for name in normed:
+        result = modules.norm(heads, f"layer.{name}_norm").where(owners == name, result)
+    if spec.value_norm and "value" in sizes:
+        values = modules.norm(heads, "layer.value_norm", gain="none")
+        result = values.where(owners == "value", result)
     if spec.query_growth:
         periods = (positions / spec.query_period).cast(FLOAT32).reshape(-1, 1, 1)
-        parts["query"] *= (periods + 1).op("Log") * spec.query_growth + 1
-    first, *rest = parts.values()
-    return (first.concat(1, *rest) if rest else first).reshape(-1, spec.qkv_width)
+        grown = result * ((periods + 1).op("Log") * spec.query_growth + 1)
+        result = grown.where(owners == "query", result)
+    return result.reshape(-1, spec.qkv_width)
 
 
-def delta_gates(modules: Modules, gates: Value) -> Value:
+def delta_gates(modules: Modules, x: Value, norm: str | None) -> Value:
     """For each value head, how strongly a token is written. Then the logarithms of their decays."""
     assert modules.spec.delta
-    strength, step = gates.split(1, 2 * modules.spec.delta.value_heads, 2)
-    step += modules.weights["layer.decay.bias"]
-    softplus = step.op("Relu") + ((step.op("Abs") * -1).op("Exp") + 1).op("Log")  # no overflow
-    rate = modules.weights["layer.decay.weight"].cast(FLOAT32).op("Exp")
-    return strength.op("Sigmoid").concat(1, softplus * rate * -1)
+    count = modules.spec.delta.value_heads
+    is_strength = (np.arange(2 * count) < count).reshape((-1, 1) if modules.one_token else -1)
+
+    def activated(gates: Value, bias: Value, rate: Value) -> Value:
+        step = gates + bias
+        softplus = step.op("Relu") + ((step.op("Abs") * -1).op("Exp") + 1).op("Log")  # no overflow
+        return gates.op("Sigmoid").where(is_strength, softplus * rate.op("Exp") * -1)
+
+    # The first of two products stores their input, for each of its outputs. Whole, this is first.
+    gates = modules.linear(x, "layer.delta_gates", norm, whole=True)
+    vectors = (modules.weights[f"layer.decay.{name}"].cast(FLOAT32) for name in ("bias", "weight"))
+    twice = (vector.broadcast(2, count).reshape(-1) for vector in vectors)
+    return modules.products.then(activated, gates, *twice)
 
 
 def gated_result(modules: Modules, x: Value, qkv: Value) -> Value:

@@ -1,7 +1,6 @@
 """A layer's MLP, dense or of experts."""
 
 from functools import partial
-from operator import mul
 
 from trtgen.graph.builder import FLOAT32, Value
 from trtgen.graph.calls import Route
@@ -22,12 +21,12 @@ def mlp(modules: Modules, x: Value, norm: str | None) -> Value:
         shared = modules.norm(_dense(modules, x, norm), "layer.shared_output_norm")
         return modules.norm(y, "layer.experts_output_norm") + shared
     x = modules.norm(x, norm, once=True) if norm else x
-    x = x.cast(modules.dtype).cast(FLOAT32)  # so the router's plan writes the experts' input too
-    y = _sparse(modules, experts, x, x)
+    rounded = x.cast(modules.dtype).cast(FLOAT32)  # so the router's plan writes the experts' input
+    y = _sparse(modules, experts, rounded, rounded)
     if not spec.intermediate:
         return y
-    shared = _dense(modules, x, None)
-    if experts.shared_gate:
+    shared = _dense(modules, rounded, None)
+    if experts.shared_gate:  # if it read `rounded` too, a product would store that for each output
         shared *= (x * modules.weights["layer.shared_gate.weight"]).sum(1).expand(1).op("Sigmoid")
     return y + shared
 
@@ -62,9 +61,8 @@ def _sparse(modules: Modules, experts: Experts, x: Value, routed: Value) -> Valu
         most, least = (x.graph.constant(bound, x.dtype) for bound in (limit, -limit))
         gate, up = gate.op("Min", most), up.op("Min", most).op("Max", least) + 1
     x = (_activated(modules.spec.activation, gate) * up).reshape(-1, chosen * width)
-    y = modules.in_kernel(x, "layer.experts_down", HEADROOM, experts, per_token=False)
-    results = y.split(1, chosen * modules.spec.hidden, chosen)
-    return total(map(mul, results, shares.split(1, chosen, chosen)))
+    y = modules.in_kernel(x, "layer.experts_down", HEADROOM, experts, shares)
+    return total(y.split(1, chosen * modules.spec.hidden, chosen))
 
 
 def _activated(activation: Activation, x: Value) -> Value:

@@ -13,6 +13,7 @@ from trtgen.graph.tables import norm_terms, norms_late
 from trtgen.models.spec import Experts, Spec
 
 SHORT_ROW = 1024  # in halves it needs only one warp, whose several sums are much quicker
+WHOLE = Reductions(longest_whole=math.inf)
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,13 @@ class Modules:
         # In these blocks it has two readers, and a product would store it again for each output.
         return self.once(x) if once or self.spec.block in ("post_norm", "parallel") else x
 
-    def linear(self, x: Value, module: str, norm: str | None = None, headroom: int = 1) -> Value:
+    def linear(
+        self, x: Value, module: str, norm: str | None = None, headroom: int = 1, whole: bool = False
+    ) -> Value:
         """`norm` comes first. A result in 16 bits is computed `headroom` times smaller."""
         if norm and self._late(module):
             products = Reductions(0) if self.spec.hidden <= SHORT_ROW else Reductions()
-            return self._norm_afterwards(products, x, norm, module)[0]
+            return self._norm_afterwards(WHOLE if whole else products, x, norm, module)[0]
         x = self._normed(x, norm, module)
         if self._needs_kernel(module):
             return self.in_kernel(x, module, headroom)
@@ -59,16 +62,15 @@ class Modules:
     def gate_and_up(self, x: Value, layer: str, norm: str | None) -> list[Value]:
         modules, both = (f"{layer}.gate", f"{layer}.up"), f"{layer}.gate_up"
         gate, up = (self.matrices[module] for module in modules)
-        whole = Reductions(longest_whole=math.inf)  # two sums in one kernel have enough to load
-        if norm and all(map(self._late, modules)):
-            return self._norm_afterwards(whole, x, norm, *modules)
+        if norm and all(map(self._late, modules)):  # two sums in one kernel have enough to load
+            return self._norm_afterwards(WHOLE, x, norm, *modules)
         x, (n, k) = self._normed(x, norm, modules[0]), gate.size
         if any(map(self._needs_kernel, modules)):
             if both not in self.matrices:
                 return [self.linear(x, module) for module in modules]
             halves = self.in_kernel(x, both).split(1, 2 * n, 2)
         elif self.one_token:
-            halves = [whole.linear(x, matrix) for matrix in (gate, up)]
+            halves = [WHOLE.linear(x, matrix) for matrix in (gate, up)]
         else:
             # One matrix product. Given two, TensorRT-RTX 1.6 fuses the gating into the second,
             # and on Hopper that kernel has a race which corrupts a few values.
@@ -83,9 +85,12 @@ class Modules:
         module: str,
         headroom: int = 1,
         experts: Experts | None = None,
-        per_token: bool = True,
+        shares: Value | None = None,
     ) -> Value:
-        """A product in our own kernel. A token's results from its experts lie side by side."""
+        """A product in our own kernel. A token's results from its experts lie side by side.
+
+        With `shares`, so do their inputs, and each result is multiplied by its expert's share.
+        """
         matrix = self.matrices[module]
         (rows, columns), packing = matrix.size, matrix.packing
         if packing and packing.ordered:
@@ -93,8 +98,10 @@ class Modules:
         weights = {name: part.name for name, part in matrix.parts.items()}
         if has_bias := f"{module}.bias" in self.weights:
             weights["bias"] = f"{module}.bias"
+        if shares:
+            weights["shares"] = shares.name
         rows //= experts.count if experts else 1
-        product = Product(rows, columns, packing, has_bias / headroom, experts, per_token)
+        product = Product(rows, columns, packing, has_bias / headroom, experts, not shares)
         x = (x if headroom == 1 else x * (1 / headroom)).cast(self.dtype)
         y = self.call(product, x, rows * (experts.chosen if experts else 1), weights)
         return y if headroom == 1 else y * headroom

@@ -67,10 +67,11 @@ class Writer:
         spec, modules = self.spec, self.modules
         x = self._read("normed" if self.norms_ahead else "residual")
         norm = None if self.norms_ahead else self._before("attention")
-        qkv = modules.linear(x, "layer.qkv", norm)
         if spec.recurrent:
-            self._write("gates", delta_gates(modules, modules.linear(x, "layer.delta_gates", norm)))
-        elif spec.qk_norm or spec.value_norm or spec.keys_as_values or spec.query_growth:
+            self._write("gates", delta_gates(modules, x, norm))
+        qkv = modules.linear(x, "layer.qkv", norm)
+        prepared = spec.qk_norm or spec.value_norm or spec.keys_as_values or spec.query_growth
+        if prepared and not spec.recurrent:
             qkv = prepared_heads(modules, qkv, self._read("positions"))
         self._write("qkv", qkv)
 
@@ -80,8 +81,7 @@ class Writer:
 
         def join(x: Value, output: Value, branch: str) -> Value:
             if block in ("sandwich", "output_norm"):
-                x += modules.norm(output, f"layer.{branch}_output_norm")
-                return modules.once(x) if block == "output_norm" and branch != "mlp" else x
+                return x + modules.norm(output, f"layer.{branch}_output_norm")
             x = modules.products.then(add, output, x)
             return modules.norm(x, f"layer.{branch}_norm") if block == "post_norm" else x
 
@@ -89,11 +89,11 @@ class Writer:
         if "gate" in spec.qkv_parts:
             mixed = gated_result(modules, mixed, self._read("qkv"))
         attended = join(x, modules.linear(mixed, "layer.out"), "attention")
-        x = x if block == "parallel" else attended
+        if block != "parallel":
+            x = modules.once(attended) if block == "output_norm" else attended
         x = join(attended, mlp(modules, x, self._before("mlp")), "mlp")
         if spec.layer_input:
-            x = modules.once(x)
-            x += layer_input(modules, x, self._read("tokens"), self._read("embedded"))
+            x += layer_input(modules, modules.once(x), self._read("tokens"), self._read("embedded"))
         self._pass_on(x * self.weights["layer.scale.weight"] if spec.layer_scale else x)
 
     def select(self) -> None:

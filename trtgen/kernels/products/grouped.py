@@ -62,12 +62,13 @@ def route(
 
 @triton.jit
 def product(
-    x, out, weight, scales, zeros, bias, count, members, tiles, partials, arrivals, most_tiles,
+    x, out, weight, scales, zeros, bias, shares, count, members, tiles, partials, arrivals,
+    most_tiles,
     N: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr, PER_WORD: tl.constexpr,
     WORDS: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, ZERO: tl.constexpr,
-    BIAS: tl.constexpr, ROUTED: tl.constexpr, FANNED: tl.constexpr, ROWS: tl.constexpr,
-    TOKENS: tl.constexpr, STEP: tl.constexpr, PARTS: tl.constexpr, LATE: tl.constexpr,
-    AHEAD: tl.constexpr, EARLY: tl.constexpr,
+    BIAS: tl.constexpr, ROUTED: tl.constexpr, FANNED: tl.constexpr, SHARES: tl.constexpr,
+    ROWS: tl.constexpr, TOKENS: tl.constexpr, STEP: tl.constexpr, PARTS: tl.constexpr,
+    LATE: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """A row of `x` serves FANNED rows of `out`. With LATE, a group's scale follows its sum.
 
@@ -143,6 +144,8 @@ def product(
                 total *= tl.load(scales + stored)[:, None] * (2.0**24 if KIND == "int8" else 1.0)
             if BIAS != 0:
                 total += tl.load(bias + stored)[:, None].to(tl.float32) * BIAS
+            if SHARES:
+                total *= tl.load(shares + targets, real, 0.0)[None, :]
             inside = real[None, :] & (rows < N)[:, None]
             tl.store(out + targets[None, :] * N + rows[:, None], total.to(DTYPE), inside)
 

@@ -57,4 +57,6 @@ def multiply(
     else:  # BLAS has threads of its own, which would spin while they wait for a core
         with threadpool_limits(1, "blas"), ThreadPoolExecutor(host.threads()) as pool:
             list(pool.map(block, jobs))
+    if not product.per_token:
+        out *= parts["shares"].reshape(-1, 1)
     return out.reshape(tokens, -1)

@@ -54,10 +54,15 @@ def tiling_for(product: Product, tokens: int, dtype: DType, target: Target) -> T
     step = min(step, 32) if dtype.itemsize == 4 else step
     if packing and packing.group:  # a step has one scale for each row
         step = math.gcd(step, packing.group, words)
+    short_steps = bool(product.experts and packing and 0 < packing.group <= 32)  # as in MXFP4
+    if short_steps and size == 128:  # that leaves the scales more of the L1 cache
+        stages = 2
 
     jobs = -(-product.rows // rows) * tiles
-    in_pairs = rows == 64 or (per_word == 4 and jobs > 0.9 * processors)  # on a multiprocessor
-    parts = max(1, min(4, processors * (1 + in_pairs) // jobs, words // step // 2))
+    at_once = 2 if rows == 64 or (per_word == 4 and jobs > 0.9 * processors) else 1  # on each
+    if rows == 64 and short_steps:
+        at_once = 3
+    parts = max(1, min(4, processors * at_once // jobs, words // step // 2))
     follows_route = product.experts and product.per_token
     ahead = 0 if size > 64 or follows_route else 4 if size <= 16 else 1
     return Tiling(rows, size, step, parts, rows // 16, stages, size <= 16, ahead)
@@ -68,7 +73,8 @@ def product_launch(call: Call, tokens: int, dtype: DType, tiling: Tiling) -> Lau
     assert isinstance(product, Product)
     packing, experts, pointer = product.packing, product.experts, POINTERS[dtype.name]
     types = dict.fromkeys(("x", "out", "weight", "bias"), pointer) | INTEGERS
-    types |= {"scales": "*fp32", "zeros": "*u8", "partials": "*fp32", "most_tiles": "i32"}
+    types |= dict.fromkeys(("scales", "shares", "partials"), "*fp32")
+    types |= {"zeros": "*u8", "most_tiles": "i32"}
     if packing:
         parts = packing.tensors(product.rows, product.columns)
         types |= {name: POINTERS[parts[name].dtype.name] for name in ("weight", "scales")}
@@ -77,6 +83,7 @@ def product_launch(call: Call, tokens: int, dtype: DType, tiling: Tiling) -> Lau
         "K": product.columns,
         "BIAS": product.bias,
         "ROUTED": bool(experts),
+        "SHARES": not product.per_token,
         "FANNED": experts.chosen if experts and product.per_token else 1,
         **{name.upper(): value for name, value in tiling._asdict().items()},
     }

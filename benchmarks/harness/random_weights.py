@@ -95,6 +95,8 @@ def _tensors(config: Row) -> Iterator[Tensor]:
         elif name.endswith("_proj.weight") and packed == "fp8":
             yield name, shape, "F8_E4M3", (0, 64)
             yield f"{name}_scale", (shape[0], 1), kind, (0.0003, 0.00003)
+        elif "k_norm" in name and text["model_type"] == "gemma4_text":
+            yield name, shape, kind, (0.1, 0.002)  # nothing else scales its scores down
         elif re.search(r"(norm|ln_.)\.weight|layer_scalar", name):
             adds_one = text["model_type"] == "qwen3_5_text" and "linear_attn" not in name
             yield name, shape, kind, (1 - adds_one, 0.02)

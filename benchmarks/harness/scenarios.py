@@ -72,6 +72,8 @@ class Scenarios:
         if plan:
             warm_up = Traffic("warm-up", self._fit(16, 1000), range(4, 17), None, engine.WARM_UP)
             self._send_all(warm_up, engine.WARM_UP)
+            if engine.COMPILES_LATE and "mixed" in plan.cases:
+                self.run("mixed", -1)
             if "http" in plan.cases and hasattr(engine, "listen"):  # `port` raises its errors
                 (task,), _ = self._run(listen())
                 self.port = task.result

@@ -22,7 +22,7 @@ VLLM_CONTEXT = 32768  # a longer one would only cost it time
 
 
 class Trtgen:
-    WARM_UP, new_loop = 4, None  # requests. It compiles nothing after its load.
+    WARM_UP, COMPILES_LATE, new_loop = 4, False, None  # the first is a number of requests
 
     def __init__(self, model: Model, settings: dict[str, Any]) -> None:
         from trtgen import Generator
@@ -67,7 +67,7 @@ class Trtgen:
 class Vllm:
     """As `vllm serve` sets it up for the card: compiled, with CUDA graphs and prefix caching."""
 
-    WARM_UP = 64
+    WARM_UP, COMPILES_LATE = 64, True  # some kernels only when a batch of their size first comes
 
     @staticmethod
     def new_loop() -> asyncio.AbstractEventLoop:
@@ -78,6 +78,7 @@ class Vllm:
     def __init__(self, model: Model, settings: dict[str, Any]) -> None:
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
         os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")  # it serves only FP8 with block scales
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         from vllm import SamplingParams
         from vllm.engine.arg_utils import AsyncEngineArgs

@@ -7,10 +7,13 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from numbers import Real
 from typing import Annotated, Any, NamedTuple, Self, TypedDict, get_args, get_origin
+
+import msgspec
 
 from trtgen import transformers_arguments
 from trtgen.errors import ArgumentError, whole_number
@@ -248,6 +251,11 @@ def _typed(name: str, value: Any, vocabulary: int) -> Any:
     if kind in (bool, str | None) and isinstance(value, kind):
         return value
     if kind == Mapping[int, float] and isinstance(value, Mapping):
+        with suppress(msgspec.ValidationError):  # all at once, if they are Python's own numbers
+            biases = msgspec.convert(value, dict[int, float])
+            known = min(biases, default=0) >= 0 and max(biases, default=0) < vocabulary
+            if known and not math.isnan(sum(biases.values())):
+                return biases
         return {token(t): _number(name, bias, -math.inf, math.inf) for t, bias in value.items()}
     if kind == frozenset[int] and isinstance(value, Iterable):
         return frozenset(map(token, value))

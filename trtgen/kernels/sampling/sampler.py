@@ -1,6 +1,5 @@
 """A request's options in the form that the sampler reads, and what it gives back."""
 
-import math
 import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -66,12 +65,12 @@ class Sampler:
             if count > len(output) and token not in counts:  # a mask may have overruled the ban
                 seen[token] -= 2 * min(len(prompt) + count, 2**30)
         seen.update({token: 2 * count for token, count in counts.items()})
-        biases = {
-            token: bias if abs(bias) < MAX_BIAS else math.copysign(MAX_BIAS, bias)
-            for token, bias in params.logit_bias.items()
-        }
-        rows = [(token, biases.get(token, 0), seen.get(token, 0)) for token in {*seen, *biases}]
-        return np.array(rows, ADJUSTMENT)
+        biases = {**dict.fromkeys(seen, 0.0), **params.logit_bias}  # those in `seen` come first
+        rows = np.zeros(len(biases), ADJUSTMENT)
+        rows["token"] = np.fromiter(biases, np.int32)
+        rows["bias"] = np.fromiter(biases.values(), float).clip(-MAX_BIAS, MAX_BIAS)
+        rows["seen"][: len(seen)] = np.fromiter(seen.values(), np.int32)
+        return rows
 
 
 GREEDY = Sampler.of(SamplingParams())

@@ -3,15 +3,20 @@
 import json
 import sys
 from collections.abc import Iterable
+from itertools import starmap
 from typing import Any
+
+import msgspec
 
 from trtgen.cli.prompt_file import Entry
 from trtgen.errors import TrtgenError
 from trtgen.outputs import Chunk, Result
 
 JSON_FIELDS = "text", "finish_reason", "prompt_tokens", "token_ids"
-WHEN_PRESENT = "reasoning", "logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"
+SCORES = "logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"
 HEADING_WIDTH = 60  # of the prompt in it
+
+_strict_json = json.JSONEncoder(allow_nan=False).encode
 
 
 def print_stream(chunks: Iterable[Chunk]) -> str:
@@ -41,14 +46,21 @@ def json_lines(entry: Entry, outcomes: list[Result | TrtgenError]) -> str:
     lines = []
     for index, outcome in enumerate(outcomes):
         head = {"input": entry.given} | ({"index": index} if "n" in entry.options else {})
-        lines.append(json.dumps(head | _fields(outcome), allow_nan=False) + "\n")
+        members = ", ".join(starmap(_member, (head | _fields(outcome)).items()))
+        lines.append(f"{{{members}}}\n")
     return "".join(lines)
+
+
+def _member(name: str, value: Any) -> str:
+    """msgspec writes floats ten times as fast, but only json keeps texts to ASCII."""
+    text = msgspec.json.encode(value).decode() if name in SCORES else _strict_json(value)
+    return f'"{name}": {text}'
 
 
 def _fields(outcome: Result | TrtgenError) -> dict[str, Any]:
     if not isinstance(outcome, Result):
         return {"error": str(outcome)}
-    others = {name: getattr(outcome, name) for name in WHEN_PRESENT}
+    others = {name: getattr(outcome, name) for name in ("reasoning", *SCORES)}
     others["tool_calls"] = outcome.message.get("tool_calls")
     fields = {name: getattr(outcome, name) for name in JSON_FIELDS}
     return fields | {name: value for name, value in others.items() if value is not None}

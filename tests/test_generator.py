@@ -55,7 +55,7 @@ def test_a_logit_that_is_not_finite_is_an_error(poisoned, device):
         with pytest.raises(TrtgenError, match="not finite at position 100"):
             chunks.extend(generator.stream([5] * 75, logit_bias={9: -np.inf}))
         assert len(chunks) == 26
-        with pytest.raises(TrtgenError, match="not finite"):
+        with pytest.raises(TrtgenError, match="not finite at position 100"):
             generator.logits([5] * 110)
         assert generator.generate([5], max_new_tokens=9) == before
 

@@ -168,8 +168,8 @@ class Generator:
             self._loop.wait_until(lambda: request.finished)
         finally:
             self._loop.cancel(request)
-        if not (finite := np.isfinite(logits).all(axis=1)).all():
-            raise not_finite(int(finite.argmin()))
+        if request.scored < len(tokens):
+            raise not_finite(request.scored)
         return logits
 
     def close(self) -> None:

@@ -192,7 +192,7 @@ def assert_within(limits, batch, spare_rows=0):
     scored = [bool(span.targets) for span in spans for _ in range(span.samples)]
     assert len(spans) <= limits.max_rows and len(scored) <= limits.max_rows + spare_rows
     assert all(scored[limits.max_rows :]) and (batch.wide or len(scored) <= limits.max_rows)
-    assert not batch.wide or (spare_rows and not batch.masked and not batch.wants_logits)
+    assert not batch.wide or (spare_rows and not batch.masked and not batch.logits)
     assert sum(len(span.tokens) > 1 for span in spans) <= MAX_CHUNKS
     assert len({span.slot for span in spans}) == len(spans)
     for span in spans:

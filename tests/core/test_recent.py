@@ -8,7 +8,6 @@ import pytest
 
 from tests.core.simulation import RECURRENT, Simulation, text
 from trtgen.core.scheduler import Scheduler
-from trtgen.executor.protocol import StepOutput
 from trtgen.kernels.sampling.sampler import NOT_FINITE, Sample
 
 SLIDING = {"window": 100}
@@ -122,5 +121,5 @@ def test_when_states_run_out_fewer_run_and_nothing_is_computed_twice(no_preempti
             steps.append(step)
             running += [len(step.sequences)] * bool(scheduler.waiting)
         rows = sum(span.samples for span in steps[0].batch.spans)
-        scheduler.update(steps.popleft(), StepOutput([Sample(0, 0)] * rows, None))
+        scheduler.update(steps.popleft(), [Sample(0, 0)] * rows)
     assert 138 <= mean(running[60:]) <= 150

@@ -97,14 +97,14 @@ def test_a_full_queue_of_scoring_steps_loses_no_result(tiny_engine):
         assert 0 < executor.scoring_seconds(1, 0) < 1
         for seed in range(3 * WIDE_STEPS):
             if seed == 2 * WIDE_STEPS:  # one place is free again
-                assert [s.token for s in executor.collect().samples] == queued.pop(0)
+                assert [s.token for s in executor.collect()] == queued.pop(0)
             wide = executor.spare_rows() > 0
             assert wide == (seed < WIDE_STEPS or seed == 2 * WIDE_STEPS)
             count = executor.limits.max_rows + 9 * wide
             queued.append(tokens := random_tokens(count, seed))
             span = Span(tokens, 0, own_blocks(count), count, 0, scorer(0), targets=tokens)
             executor.submit(Batch([span], wide=wide))
-        assert [[s.token for s in executor.collect().samples] for _ in queued] == queued
+        assert [[s.token for s in executor.collect()] for _ in queued] == queued
 
 
 @pytest.mark.gpu

@@ -146,8 +146,9 @@ def check_targets(executor):
     for start, end in (0, count), (count, count + 1):
         span = Span(tokens[start:end], start, array("i", [0]), end - start, 0, Sampler.of(params))
         span.targets = tokens[start + 1 : end + 1]
-        executor.submit(Batch([span], wants_logits=True))
-        for target, ours, logits in zip(span.targets, *executor.collect(), strict=True):
+        rows = np.empty((span.samples, executor.vocabulary), np.float32)
+        executor.submit(Batch([span], logits={0: rows}))
+        for target, ours, logits in zip(span.targets, executor.collect(), rows, strict=True):
             logprobs = torch.tensor(logits).log_softmax(0)
             # 16-bit logits often tie. Then the lowest id is first, and `topk` may give any.
             order = torch.tensor(logits).argsort(descending=True, stable=True)[:2].tolist()
@@ -172,7 +173,9 @@ def check_sequences(executor, params):
         return mask_of([*allowed, chance.choice([7, 8, vocabulary - 1])], vocabulary)
 
     def step(group, drafts=(), masked=False):
-        batch = Batch(wants_logits=True, masked=masked)
+        rows = np.empty((len(group) * (1 + len(drafts)), executor.vocabulary), np.float32)
+        half = len(rows) // 2
+        batch = Batch(logits={0: rows[:half], half: rows[half:]}, masked=masked)
         for slot in group:
             if outputs[slot]:
                 tokens = [outputs[slot][-1], *drafts] if drafts else [~slot]
@@ -189,7 +192,8 @@ def check_sequences(executor, params):
         masks = [random_mask() if masked and slot in maskable else None for slot, _ in places]
         if masked:
             executor.sample({row: mask for row, mask in enumerate(masks) if mask})
-        for (slot, n), mask, ours, logits in zip(places, masks, *executor.collect(), strict=True):
+        samples = executor.collect()
+        for (slot, n), mask, ours, logits in zip(places, masks, samples, rows, strict=True):
             expected = sampled(params[slot], logits, prompts[slot], outputs[slot], drafts[:n], mask)
             assert ours.token == expected.token, (params[slot], outputs[slot], drafts[:n], masked)
             assert ours.logprob == pytest.approx(expected.logprob, abs=1e-4)

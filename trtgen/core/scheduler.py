@@ -9,7 +9,7 @@ from trtgen.core.sequence import Sequence
 from trtgen.core.speculation import Speculation
 from trtgen.core.step import Step
 from trtgen.executor.limits import bucket_for
-from trtgen.executor.protocol import Executor, StepOutput
+from trtgen.executor.protocol import Executor
 from trtgen.kernels.attention.tiles import MAX_CHUNKS
 from trtgen.kernels.sampling.sampler import NOT_FINITE, Sample
 from trtgen.kernels.span import BLOCK_SIZE, Span
@@ -68,12 +68,12 @@ class Scheduler:
         step.seconds += self._executor.seconds(step.tokens, step.pairs)
         return step
 
-    def update(self, step: Step, output: StepOutput) -> None:
+    def update(self, step: Step, samples: list[Sample]) -> None:
         """Hand out the samples of the oldest step."""
         self._in_flight, self._verifying = self._in_flight - 1, False
         for row, failure in step.failures:
-            output.samples[row] = Sample(failure, output.samples[row].device_time)
-        now, samples, row = time.perf_counter(), output.samples, 0
+            samples[row] = Sample(failure, samples[row].device_time)
+        now, row = time.perf_counter(), 0
         for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
             if not (count := span.samples):
                 continue
@@ -87,8 +87,7 @@ class Scheduler:
             if sequence.finished:  # this step ran ahead of a stop
                 continue
             if sequence.logits is not None:
-                assert output.logits is not None
-                sequence.score(span.start, output.logits[first:row])
+                sequence.note_logits(span.start, samples[first:row], now)
                 continue
             sequence.append(samples[first], now)
             if count > 1:
@@ -141,7 +140,7 @@ class Scheduler:
             start, scoring, spare = sequence.computed, sequence.unscored > 0, 0
             if scoring:
                 logprobs = max(logprobs or 0, sequence.params.prompt_logprobs or 0)
-                spare = 0 if batch.masked or batch.wants_logits else self._executor.spare_rows()
+                spare = 0 if batch.masked or batch.logits else self._executor.spare_rows()
             left = len(sequence.tokens) - start - scoring  # its last token then runs as a decode
             count = min(left, most_tokens(start, logprobs) - step.tokens)
             all_rows = scoring or sequence.logits is not None
@@ -151,7 +150,6 @@ class Scheduler:
             if not (count := self.cache.reserve(sequence, start + count) - start):
                 return
             samples = count if all_rows else int(count == left)
-            batch.wants_logits |= all_rows and not scoring
             step.pairs += count * start
             rows -= max(samples, 1)
             if scoring:
@@ -159,6 +157,9 @@ class Scheduler:
                 taken, batch.wide = self._limits.max_rows - rows, rows < 0
                 step.seconds = self._executor.scoring_seconds(taken, logprobs or 0)
             else:
+                if sequence.logits is not None:
+                    first = sum(span.samples for span in batch.spans)
+                    batch.logits[first] = sequence.logits[start : start + count]
                 step.add(sequence, sequence.tokens[start : start + count], samples)
             if count > 1:  # later spans of this batch may then share its blocks
                 self.cache.offer(sequence, sequence.computed)

@@ -32,7 +32,7 @@ class Sequence:
     samples: list[Sample] = field(default_factory=list)
     arrivals: list[float] = field(default_factory=list)  # when each of them reached the host
     scores: list[Sample] = field(default_factory=list)  # of its prompt's tokens after the first
-    scored: int = 0  # rows of `logits`
+    scored: int = 0  # the first rows of `logits`, which are filled and finite
     cached_tokens: int = 0  # of its prompt, found in the prefix cache
     has_run: bool = False
     proposed: int = 0
@@ -73,7 +73,7 @@ class Sequence:
         if self.logits is None:
             self.finished = self.ending(len(self.samples)) is not None
         else:
-            self.finished = self.scored == len(self.prompt)
+            self.finished = self.scored == len(self.prompt) or bool(self.samples)
 
     def begin(self, slot: int) -> None:
         """It has been given blocks, for the first time or again."""
@@ -82,10 +82,13 @@ class Sequence:
         if not self.has_run:
             self.cached_tokens, self.has_run = self.computed, True
 
-    def score(self, start: int, logits: NDArray[np.float32]) -> None:
-        assert self.logits is not None
-        self.logits[start : start + len(logits)] = logits
-        self.scored = start + len(logits)
+    def note_logits(self, start: int, samples: list[Sample], arrival: float) -> None:
+        """A step has filled rows of `logits`. Their samples only tell whether they are finite."""
+        self.scored = start
+        for sample in samples:
+            if sample.token == NOT_FINITE:
+                return self.append(sample, arrival)
+            self.scored += 1
         self.finished = self.scored == len(self.prompt)
 
     @property

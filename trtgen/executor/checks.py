@@ -74,9 +74,10 @@ def run(executor: Executor, *steps: list[Span]) -> Replayed:
     for spans in steps:
         ends = ((span.start + len(span.tokens), span.samples) for span in spans)
         positions = [at for end, count in ends for at in range(end - count, end)]
-        executor.submit(Batch(spans, wants_logits=bool(positions)))
-        if (logits := executor.collect().logits) is not None:
-            yield from zip(positions, logits, strict=True)
+        logits = np.empty((len(positions), executor.vocabulary), np.float32)
+        executor.submit(Batch(spans, logits={0: logits}))
+        executor.collect()
+        yield from zip(positions, logits, strict=True)
 
 
 def relative_error(logits: NDArray[np.floating], expected: NDArray[np.floating]) -> float:

@@ -1,7 +1,7 @@
 """What the core asks of a device."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,19 +25,17 @@ class Batch:
     Recurrent spans run side by side: none reads or writes a state that another writes. A single
     token may have the same recent block as the position before it, across a block boundary too.
 
-    A wide batch has no masks and wants no logits, and its samples past `max_rows` all have targets.
+    `submit` fills each array in `logits` with a row for each sample, from the one that its key
+    numbers. These arrays are contiguous.
+
+    A wide batch has no masks and no `logits`, and its samples past `max_rows` all have targets.
     """
 
     spans: list[Span] = field(default_factory=list)
     adjustments: dict[int, Adjustments] = field(default_factory=dict)  # to set first, by slot
-    wants_logits: bool = False
+    logits: dict[int, NDArray[np.float32]] = field(default_factory=dict)
     masked: bool = False  # some span is, so the step's samples wait for `Executor.sample`
     wide: bool = False  # it takes some of the executor's `spare_rows`
-
-
-class StepOutput(NamedTuple):
-    samples: list[Sample]  # in the order of the spans
-    logits: NDArray[np.float32] | None  # a row for each sample
 
 
 class Executor(Protocol):
@@ -57,8 +55,8 @@ class Executor(Protocol):
         Until then, that step may not be waited for, and no other may be submitted.
         """
 
-    def collect(self) -> StepOutput:
-        """Wait for the oldest step."""
+    def collect(self) -> list[Sample]:
+        """Wait for the oldest step. Its samples are in the order of the spans."""
 
     def ready(self) -> bool:
         """Whether `collect` would return at once."""

@@ -52,7 +52,7 @@ class DraftProposer:
 
         drafts: dict[S, list[int]] = {sequence: [] for sequence in counts}
         for sequences in steps:
-            for sequence, sample in zip(sequences, executor.collect().samples, strict=True):
+            for sequence, sample in zip(sequences, executor.collect(), strict=True):
                 drafts[sequence].append(max(0, min(sample.token, self._vocabulary - 1)))
         return drafts
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from trtgen import host
 from trtgen.executor.limits import Limits
-from trtgen.executor.protocol import Batch, Model, StepOutput
+from trtgen.executor.protocol import Batch, Model
 from trtgen.kernels.sampling.reference import Penalties, sample
 from trtgen.kernels.sampling.sampler import Mask, Masks, Sample
 from trtgen.kernels.span import Span
@@ -37,8 +37,8 @@ class CpuExecutor:
         self.model, self.vocabulary, self.limits = model, model.vocabulary, model.limits
         self._last_sampled: dict[int, int] = {}
         self._penalties: dict[int, Penalties] = {}
-        self._outputs: deque[StepOutput] = deque()
-        self._unsampled: tuple[list[Span], NDArray[np.float32], bool, float] | None = None
+        self._outputs: deque[list[Sample]] = deque()
+        self._unsampled: tuple[list[Span], NDArray[np.float32], float] | None = None
         # The seconds of a step with one token, by each of the latest steps. One may have been late.
         self._units = deque([1e-3], maxlen=5)
 
@@ -60,22 +60,24 @@ class CpuExecutor:
             for span in batch.spans
         ]
         logits = self.model.forward(spans)
-        self._unsampled = spans, logits, batch.wants_logits, time.perf_counter() - started
+        for first, rows in batch.logits.items():
+            rows[:] = logits[first : first + len(rows)]
+        self._unsampled = spans, logits, time.perf_counter() - started
         if not batch.masked:
             self.sample({})
 
     def sample(self, masks: Masks) -> None:
         assert self._unsampled
-        (spans, logits, wants_logits, seconds), self._unsampled = self._unsampled, None
+        (spans, logits, seconds), self._unsampled = self._unsampled, None
         started, samples = time.perf_counter(), list[Sample]()
         for span in spans:
             rows = range(len(samples), len(samples) + span.samples)
             samples += self._sample(span, logits[len(samples) :], [masks.get(row) for row in rows])
-        self._outputs.append(StepOutput(samples, logits.copy() if wants_logits else None))
+        self._outputs.append(samples)
         cost = _cost(sum(len(span.tokens) for span in spans))
         self._units.append((seconds + time.perf_counter() - started) / cost)
 
-    def collect(self) -> StepOutput:
+    def collect(self) -> list[Sample]:
         return self._outputs.popleft()
 
     def ready(self) -> bool:

@@ -143,10 +143,14 @@ class Gpu:
         call(cu.cuMemcpyHtoDAsync, target, array, array.nbytes, self.stream)
 
     def download(self, source: int, *shape: int) -> NDArray[np.float32]:
-        if (array := np.empty(shape, np.float32)).size:
+        self.download_into(array := np.empty(shape, np.float32), source)
+        return array
+
+    def download_into(self, array: NDArray[Any], source: int) -> None:
+        """Fill a contiguous array, once the work before it is done."""
+        if array.size:
             call(cu.cuMemcpyDtoHAsync, array, source, array.nbytes, self.stream)
         self.synchronize()
-        return array
 
     def fill(self, target: int, byte: int, size: int) -> None:
         call(cu.cuMemsetD8Async, target, byte, size, self.stream)

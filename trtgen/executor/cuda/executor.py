@@ -9,7 +9,6 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from cuda.bindings import driver as cu
-from numpy.typing import NDArray
 
 from trtgen.engine.compiler import Recipe
 from trtgen.errors import TrtgenError
@@ -22,9 +21,9 @@ from trtgen.executor.cuda.sampler import CudaSampler, Expected, sampler_sections
 from trtgen.executor.devices import MIN_CAPABILITY
 from trtgen.executor.known_text import known_text
 from trtgen.executor.limits import Limits, bucket_for
-from trtgen.executor.protocol import Batch, Model, StepOutput, Wait
+from trtgen.executor.protocol import Batch, Model, Wait
 from trtgen.kernels.sampling.layout import sampling_source
-from trtgen.kernels.sampling.sampler import Masks, scorer
+from trtgen.kernels.sampling.sampler import Masks, Sample, scorer
 from trtgen.kernels.span import Span, flatten, own_blocks
 from trtgen.reporting import traced
 from trtgen.sampling_params import MAX_LOGPROBS
@@ -65,7 +64,6 @@ class InFlight(NamedTuple):
     place: int  # in the rings
     expected: Expected
     sent: int  # the inbox's count after its messages
-    logits: NDArray[np.float32] | None
 
 
 class CudaExecutor:
@@ -125,7 +123,7 @@ class CudaExecutor:
 
     @traced("launch")
     def submit(self, batch: Batch) -> None:
-        gpu, logits = self.gpu, None
+        gpu = self.gpu
         place = next(self._wide_places) if batch.wide else self._submitted % self.depth
         sampling, expected = self._sampler.sampling(batch.spans, place)
         if batch.masked:  # without rows, the sampler in the model's graph does nothing
@@ -139,10 +137,10 @@ class CudaExecutor:
             else:
                 self.model.launch(batch.spans, sampling)
             quickly("cuEventRecord", self._events[place], gpu.stream)
-            if batch.wants_logits:  # the next step would overwrite them
-                logits = gpu.download(self._sampler.logits, len(expected), self.vocabulary)
+            for first, rows in batch.logits.items():  # the next step would overwrite them
+                gpu.download_into(rows, self._sampler.logits + first * self.vocabulary * 4)
         self._submitted += 1
-        self._in_flight.append(InFlight(place, expected, self._inbox.sent, logits))
+        self._in_flight.append(InFlight(place, expected, self._inbox.sent))
 
     @traced("launch")
     def sample(self, masks: Masks) -> None:
@@ -154,11 +152,11 @@ class CudaExecutor:
             quickly("cuEventRecord", self._events[step.place], self.gpu.stream)
         self._in_flight[0] = step._replace(sent=self._inbox.sent)
 
-    def collect(self) -> StepOutput:
+    def collect(self) -> list[Sample]:
         self.wait()
-        place, expected, sent, logits = self._in_flight.popleft()
+        place, expected, sent = self._in_flight.popleft()
         self._inbox.fetched = max(self._inbox.fetched, sent)
-        return StepOutput(self._sampler.read(place, expected), logits)
+        return self._sampler.read(place, expected)
 
     def ready(self) -> bool:
         return quickly("cuEventQuery", self._events[self._in_flight[0].place])
@@ -206,7 +204,7 @@ class CudaExecutor:
         spans = list(text.mixed(size) if size > 1 else text.decoding(1))[-1]
         for _ in range(runs := 4 if size <= TIMED_CONTEXT else 2):
             self.submit(Batch(spans))
-        ends = [self.collect().samples[0].device_time for _ in range(runs)]
+        ends = [self.collect()[0].device_time for _ in range(runs)]
         return max(float(np.diff(ends).min()), 1e-6)
 
     def _time_pass(self, logprobs: int) -> float:

@@ -67,6 +67,20 @@ def test_a_score_that_is_not_finite_ends_the_sequence(monkeypatch):
     assert [sample.token for sample in sequence.samples] == [NOT_FINITE]
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_logits_end_at_the_first_row_with_one_that_is_not_finite(monkeypatch, value):
+    def logits_after(history, _):
+        return parts.LOGITS[0] + [0, value if len(history) in (70, 72, 150) else 0, 0, 0, 0]
+
+    monkeypatch.setattr(parts, "logits_after", logits_after)
+    simulation = Simulation()
+    sequence = simulation.submit_for_logits(text(200))
+    simulation.step(9)
+    assert sequence.finished and sequence.scored == 69
+    sequence.restart()
+    assert sequence.finished
+
+
 def test_ctrl_c_amid_masks_and_scores_harms_no_request():
     for line in itertools.count():
         simulation = Simulation(2, "ngram", max_context=64, blocks=2)

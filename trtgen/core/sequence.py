@@ -87,7 +87,8 @@ class Sequence:
         self.scored = start
         for sample in samples:
             if sample.token == NOT_FINITE:
-                return self.append(sample, arrival)
+                self.append(sample, arrival)
+                return
             self.scored += 1
         self.finished = self.scored == len(self.prompt)
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib import import_module
 from itertools import accumulate
 from typing import Any, TypeGuard
@@ -23,6 +23,7 @@ Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages | Any  # the last stands for arrays and BatchEncoding
 
 MAX_CHARACTERS_PER_TOKEN = 256  # a text that exceeds the context even so is not tokenized
+CACHED_RUNS = 2**12
 
 # A byte-level vocabulary writes visible bytes as themselves, and the others as U+0100 and up.
 VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -53,6 +54,8 @@ class Tokenizer:
         decoder = self._backend.decoder if self._backend else None
         by_token = decoder and _decodes_by_token(json.loads(decoder.__getstate__()))
         self._known: KnownTexts | None = {} if by_token else None
+        # Tokens that hold a part of a character are each decoded several times, in short runs.
+        self._decode_run = lru_cache(CACHED_RUNS)(self._backend.decode) if self._backend else None
         added = self._backend.get_added_tokens_decoder() if self._backend else {}
         self.added: dict[str, int] = {a.content: t for t, a in added.items() if t < vocabulary}
         self.formats = Formats(conventions, {token: name for name, token in self.added.items()})
@@ -119,7 +122,7 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text without special tokens. It is empty if the engine has no tokenizer."""
-        return "" if self._backend is None else str(self._backend.decode(tokens))
+        return "" if self._decode_run is None else str(self._decode_run(tuple(tokens)))
 
     def spell(self, tokens: Sequence[int]) -> str:
         """The text with its special tokens."""

@@ -49,6 +49,7 @@ def test_only_do_sample_or_a_temperature_samples(caplog):
         ("top_p", 1.5),
         ("repetition_penalty", 0),
         ("logit_bias", {100: 1}),
+        *(("logit_bias", bias) for bias in ({-1: 1}, {True: 1}, {"1": 1}, {1.0: 1}, {1: "1"})),
         ("logit_bias", {1: float("nan")}),
         ("seed", 2**64),
         ("stop", ""),

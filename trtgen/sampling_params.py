@@ -21,6 +21,7 @@ from trtgen.reporting import log
 
 BOM = "\ufeff"  # a text that was read from a file may start with it
 MAX_LOGPROBS = 20
+BAN = -math.inf  # as a bias
 MAX_BAD_WORDS, MAX_BAD_WORD = 256, 64  # words, and characters in one
 STRUCTURES = "json_schema", "regex", "grammar", "choices"  # a request has at most one
 RESTRICTING = re.compile(  # the keywords of JSON Schema that can rule a value out
@@ -111,7 +112,7 @@ class SamplingParams:
         ends = frozenset(() if values.get("ignore_eos") else tokens("eos_token_id"))
         values["stop_token_ids"] = ends = ends.union(values.get("stop_token_ids", ()))
         bias = {t: b for (t,), b in generation.get("sequence_bias", ()) if t < vocabulary}
-        bias |= dict.fromkeys(tokens("suppress_tokens"), -math.inf)
+        bias |= dict.fromkeys(tokens("suppress_tokens"), BAN)
         values["logit_bias"] = bias | values.get("logit_bias", {})
         values["banned"] = dict.fromkeys(tokens("begin_suppress_tokens"), 1)
         if "min_new_tokens" not in values:
@@ -120,7 +121,7 @@ class SamplingParams:
             values["banned"] |= dict.fromkeys(ends, values["min_new_tokens"])
 
         params = cls(**values)
-        forever = (token for token, bias in params.logit_bias.items() if bias == -math.inf)
+        forever = [token for token, bias in params.logit_bias.items() if bias == BAN]
         if len({*forever, *params.banned_after(1)}) == vocabulary:
             raise ArgumentError(
                 "Every token is banned, by logit_bias, min_new_tokens or the suppress lists."

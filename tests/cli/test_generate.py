@@ -10,8 +10,9 @@ from typer.testing import CliRunner
 
 from tests.checkpoints import save, tiny_model
 from tests.text.kinds import make
-from trtgen import TrtgenError, build
+from trtgen import Generator, TrtgenError, build
 from trtgen.cli import app
+from trtgen.cli.output import SCORES
 from trtgen.text.tokenizer import Tokenizer
 
 POISON = 9
@@ -56,6 +57,16 @@ def test_the_output_is_json_whatever_numbers_the_input_holds(tiny_engine):
     line = '{"prompt": [1], "scores": [NaN, -Infinity, 1e999, 0.5]}'
     written = json.loads(generate(tiny_engine, [line], "--jsonl").stdout)
     assert written["input"]["scores"] == [None, None, None, 0.5]
+
+
+def test_scores_keep_their_values_and_lines_are_ascii(tiny_engine):
+    options = {"logprobs": 3, "prompt_logprobs": 2, "max_new_tokens": 4}
+    line = {"prompt": [1, 2], "note": "é\u2028\ud800", **options}
+    output = generate(tiny_engine, [json.dumps(line)], "--jsonl").stdout
+    with Generator(tiny_engine, "cpu") as generator:
+        result = generator.generate([1, 2], **options)
+    expected = json.loads(json.dumps({name: getattr(result, name) for name in SCORES}))
+    assert output.isascii() and json.loads(output).items() >= (expected | {"input": line}).items()
 
 
 def test_a_failed_prompt_is_reported_and_the_others_are_kept(engine, caplog):

@@ -7,9 +7,10 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.json import encode
 
 from trtgen.core.output_queue import OutputQueue
@@ -26,16 +27,31 @@ SLOT = Raw(b"\0")  # where a JSON text is cut open, as it cannot hold this byte
 NO_ROOM = Chunk("", 0, 0.0, "length")  # stands for the tokens of a choice that can have none
 
 
-class Spellings(dict[int, tuple[str, Raw]]):
+class Spellings:
     """Each token's text, and its bytes as JSON."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self.text = cache(lambda token: tokenizer.token_bytes(token).decode(errors="replace"))
+        self.data = cache(lambda token: Raw(encode(list(tokenizer.token_bytes(token)))))
 
-    def __missing__(self, token: int) -> tuple[str, Raw]:
-        data = self._tokenizer.token_bytes(token)
-        self[token] = data.decode(errors="replace"), Raw(encode(list(data)))
-        return self[token]
+
+class CompletionLogprobs(Struct, gc=False):
+    tokens: Any
+    token_logprobs: Any
+    top_logprobs: Any
+    text_offset: Any
+
+
+class ChatLogprobs(Struct, gc=False):
+    content: Any
+    refusal: None = None
+
+
+class ChatToken(Struct, gc=False, omit_defaults=True):
+    token: str
+    logprob: float | None
+    bytes: Raw
+    top_logprobs: "list[ChatToken] | None" = None
 
 
 class Usage(NamedTuple):
@@ -75,8 +91,8 @@ class ResponseBody(ABC):
 class ChoicesResponse(ResponseBody):
     prefix: str
     objects: tuple[str, str]  # of a whole response, and of an event
-    lists: ClassVar[tuple[str, ...]]  # in `logprobs`, each with an item for every token
-    beside_lists: ClassVar[Json] = {}
+    logprobs: ClassVar[type[Struct]]
+    lists: ClassVar[int]  # its first fields, each with an item for every token
 
     def __init__(self, model: str, request: Accepted, spellings: Spellings) -> None:
         super().__init__(model, request, spellings)
@@ -90,12 +106,12 @@ class ChoicesResponse(ResponseBody):
         self._before, self._after = event(frame).split(bytes(SLOT))
         self._progress = [0] * len(request.inputs)  # by choice
         self._scored = request.inputs[0].params.logprobs is not None
-        self._kept = [[bytearray() for _ in self.lists] for _ in request.inputs]
+        self._kept = [[bytearray() for _ in range(self.lists)] for _ in request.inputs]
 
     def event(self, index: int, chunk: Chunk) -> bytes:
         scored = self._scored and chunk is not NO_ROOM
-        lists = [[item] for item in self._items(index, chunk)] if scored else None
-        choice = self._choice(index, self._delta(index, chunk), chunk.finish_reason, lists)
+        logprobs = self.logprobs(*zip(self._items(index, chunk))) if scored else None
+        choice = _choice(index, self._delta(index, chunk), chunk.finish_reason, logprobs)
         return self._before + encode(choice) + self._after
 
     def last_events(self, usage: Usage) -> bytes:
@@ -116,21 +132,15 @@ class ChoicesResponse(ResponseBody):
     def whole(self, queues: list[OutputQueue], usage: Usage) -> Iterator[Pieces]:
         frame = self._head | {"choices": [SLOT], "usage": _counts(usage)}
         before, after = encode(frame).split(bytes(SLOT))
-        lists = [[SLOT]] * len(self.lists) if self._scored else None
+        logprobs = self.logprobs(*[[SLOT]] * self.lists) if self._scored else None
         for index, queue in enumerate(queues):
-            choice = self._choice(index, self._content(index, queue), queue.finish_reason, lists)
+            choice = _choice(index, self._content(index, queue), queue.finish_reason, logprobs)
             first, *others = encode(choice).split(bytes(SLOT))
             pieces: Pieces = [b"," if index else before, first]
             for pair in zip(self._kept[index], others, strict=False):
                 pieces += pair
             yield pieces
         yield [after]
-
-    def _choice(
-        self, index: int, content: Json, ending: FinishReason | None, lists: list[Any] | None
-    ) -> Json:
-        logprobs = lists and dict(zip(self.lists, lists, strict=True)) | self.beside_lists
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": ending}
 
     @abstractmethod
     def _delta(self, index: int, chunk: Chunk) -> Json: ...
@@ -140,12 +150,12 @@ class ChoicesResponse(ResponseBody):
 
     @abstractmethod
     def _items(self, index: int, chunk: Chunk) -> tuple[Any, ...]:
-        """The chunk's item for each of `lists`."""
+        """The chunk's item for each of the lists."""
 
 
 class CompletionResponse(ChoicesResponse):
     prefix, objects = "cmpl", ("text_completion", "text_completion")
-    lists = "tokens", "token_logprobs", "top_logprobs", "text_offset"
+    logprobs, lists = CompletionLogprobs, 4
 
     def _delta(self, index: int, chunk: Chunk) -> Json:
         return {"text": chunk.text}
@@ -155,9 +165,11 @@ class CompletionResponse(ChoicesResponse):
         return {"text": (echoes[index // self._request.n].text if echoes else "") + queue.text}
 
     def _items(self, index: int, chunk: Chunk) -> tuple[Any, ...]:
-        (text, _), offset, top = self._spellings[chunk.token_id], self._progress[index], Json()
+        text_of, offset = self._spellings.text, self._progress[index]
+        top: Json = {}
+        text = text_of(chunk.token_id)
         for token, logprob in (chunk.top_logprobs or {}).items():
-            top.setdefault(self._spellings[token][0], logprob)  # the best of equal texts stays
+            top.setdefault(text_of(token), logprob)  # the best of equal texts stays
         top.setdefault(text, chunk.logprob)
         self._progress[index] += len(chunk.text if isinstance(chunk, Echo) else text)
         return text, chunk.logprob, None if chunk.logprob is None else top, offset
@@ -165,8 +177,7 @@ class CompletionResponse(ChoicesResponse):
 
 class ChatResponse(ChoicesResponse):
     prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
-    lists = ("content",)
-    beside_lists: ClassVar[Json] = {"refusal": None}
+    logprobs, lists = ChatLogprobs, 1
 
     def _delta(self, index: int, chunk: Chunk) -> Json:
         delta: Json = {"content": chunk.text}
@@ -186,12 +197,9 @@ class ChatResponse(ChoicesResponse):
         return {"message": message | {"refusal": None}}
 
     def _items(self, index: int, chunk: Chunk) -> tuple[Any, ...]:
-        best = [self._entry(*pair) for pair in (chunk.top_logprobs or {}).items()]
-        return (self._entry(chunk.token_id, chunk.logprob) | {"top_logprobs": best},)
-
-    def _entry(self, token: int, logprob: float | None) -> Json:
-        text, data = self._spellings[token]
-        return {"token": text, "logprob": logprob, "bytes": data}
+        text, data, top = self._spellings.text, self._spellings.data, chunk.top_logprobs or {}
+        best = list(map(ChatToken, map(text, top), top.values(), map(data, top)))
+        return (ChatToken(text(chunk.token_id), chunk.logprob, data(chunk.token_id), best),)
 
 
 def event(content: Json) -> bytes:
@@ -201,6 +209,10 @@ def event(content: Json) -> bytes:
 def size_of(chunk: Chunk) -> int:
     size = len(chunk.text) + len(chunk.reasoning)
     return size + sum(len(d.arguments) for d in chunk.tool_calls) if chunk.tool_calls else size
+
+
+def _choice(index: int, content: Json, end: FinishReason | None, logprobs: Struct | None) -> Json:
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": end}
 
 
 def _call_delta(delta: ToolCallDelta) -> Json:

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import json
 import tempfile
 import time
@@ -47,7 +48,7 @@ OPTIONS: dict[str, Row] = {
     "bias": {"logit_bias": dict.fromkeys(range(200), 1)},
     "logprobs": {"logprobs": 0},
     "top-logprobs": {"logprobs": 20},
-    "4-stops": {"stop": [f"<stop {n}>" for n in range(4)]},
+    "64-stops": {"stop": [f"<stop {n}>" for n in range(64)]},  # the most that the server takes
     "200-stops": {"stop": [f"<stop {n}>" for n in range(200)]},
     # The list outlasts every answer. Models with random weights have no end token of their own.
     "schema": {
@@ -56,6 +57,7 @@ OPTIONS: dict[str, Row] = {
     },
     "bad-words": {"bad_words": ["the ship", "harbour", "sail"]},
 }
+MASKED = "schema", "bad-words"
 READINGS: dict[str, Callable[[Generator, list[int]], object]] = {
     "logits": Generator.logits,
     "scoring": partial(Generator.generate, prompt_logprobs=1, max_new_tokens=0),
@@ -130,6 +132,8 @@ def timed(send: Callable[..., None], batch: int, feature: str, given: argparse.N
     sizes = [PROMPT_TOKENS], [given.new_tokens * longer], OPTIONS.get(feature, {}), batch * prompts
     repeats = 1 if feature in SCALES else given.repeats + (feature == "plain")
     try:
+        if feature in MASKED:  # the first use builds the vocabulary's tables
+            send(Traffic(str(next(_serial)), [PROMPT_TOKENS], [1], OPTIONS[feature], 1), 1)
         seconds = least_seconds(lambda: send(Traffic(str(next(_serial)), *sizes), batch), repeats)
     except (TrtgenError, Failed) as error:
         return {"error": str(error)}
@@ -172,6 +176,8 @@ def loaded(model: Model, load: str, batch: int) -> Iterator[Trtgen]:
             settings = LOADS[load] | {"tokenizer": model.source, "max_batch": batch}
             model = model._replace(source=str(file))
         with (peer := Trtgen(model, settings)).generator:
+            gc.collect()
+            gc.freeze()  # as a server does, or one run in ten would include a full collection
             yield peer
 
 
@@ -192,9 +198,10 @@ def run(model: Model, arguments: argparse.Namespace) -> Iterator[tuple[str, int,
                     yield name, 1, "a long text", reading_row(peer.generator, name)
     if "http" in arguments.interfaces:
         with serving(model, min(8, max(arguments.batches))) as (_, pool):
+            send = partial(through_http, pool)
             for batch, feature in cases:
-                send = partial(through_http, pool)
-                yield "http", batch, feature, timed(send, batch, feature, arguments)
+                if feature != "200-stops":
+                    yield "http", batch, feature, timed(send, batch, feature, arguments)
 
 
 def main() -> None:

@@ -120,6 +120,9 @@ def test_shapes_have_their_published_sizes_and_room_for_their_cases():
     assert round(models["gpt-oss-20b"].weight_bytes / 1e9, 1) == 13.8
     hybrid = plan_for(models["qwen3.5-4b"], ["mixed"], 1, None)
     assert hybrid.cache_bytes > 128 * (24 * 32 * 128 * 128 * 4 + 600 * 32 * 2**10)
+    windowed = find_model("olmo3-7b-6-layers", None, "cuda")
+    small = windowed._replace(positions=384, settings={"max_context": 384, "max_batch": 1})
+    assert 6 * 384 * 2**14 < plan_for(small, ["lone"], 1, None).cache_bytes < 2 * 2**30
 
 
 def test_checkpoints_share_the_files_that_are_the_same(tmp_path):
@@ -225,8 +228,7 @@ def test_serving_runs_small_and_every_request_has_one_ending(run, llama):
 
 def test_features_run_through_every_interface(run, llama):
     rows = run("features", llama, "--batches 2 --new-tokens 3 --repeats 1 --loads ngram")
-    failed = [(row["interface"], row["feature"]) for row in rows if "error" in row]
-    assert set(failed) <= {("http", "200-stops")} and len(rows) == 5 * 17 + 4 + 2
+    assert not [row for row in rows if "error" in row] and len(rows) == 4 * 17 + 16 + 4 + 2
     assert all(row["over plain"] == 1 for row in rows if row["feature"] == "plain")
 
 

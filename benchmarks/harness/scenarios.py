@@ -48,9 +48,23 @@ def plan_for(model: Model, groups: list[str], seconds: float, requests: int | No
     if chosen & {"mixed", "mixed-short", "mixed-long", "sweep", "http"}:
         sizes.append((requests, int(requests * 640 * min(1, model.positions / 2048))))
     sequences, tokens = map(max, zip(*sizes, strict=True))
-    cache = (tokens + 256) * model.token_bytes + (sequences + 16) * model.sequence_bytes
     context = min(longest + 96, model.positions)
+    sequences = min(sequences, model.settings.get("max_batch", sequences))
+    tokens = min(tokens, sequences * context)
+    window = _sliding_window(model) or context
+    sequence_bytes = model.sequence_bytes * min(context, window) // window
+    cache = (tokens + 256) * model.token_bytes + (sequences + 16) * sequence_bytes
     return Plan(model, [c for c in CASES if c in chosen], seconds, requests, context, cache)
+
+
+def _sliding_window(model: Model) -> int | None:
+    """The imports are here because vLLM's process loads this file too."""
+    from trtgen.models.catalog import describe
+    from trtgen.models.checkpoint import Checkpoint
+    from trtgen.models.quantized.catalog import split_config
+
+    config = model.config and split_config(model.config)[0]
+    return (describe(config)[1] if config else Checkpoint(model.source).spec).sliding_window
 
 
 class Scenarios:

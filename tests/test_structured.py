@@ -7,6 +7,7 @@ import re
 from typing import Annotated, Literal
 
 import numpy as np
+import psutil
 import pydantic
 import pytest
 import torch
@@ -230,3 +231,11 @@ def test_a_prompt_that_fills_the_context_is_scored(tiny):
     assert len(result.prompt_logprobs) == tiny.max_context and not result.token_ids
     with pytest.raises(TrtgenError, match="Use generate"):
         tiny.stream([5], prompt_logprobs=0)
+
+
+def test_no_child_outlives_its_generator(spelling_engine):
+    before = set(psutil.Process().children())
+    with Generator(spelling_engine, "cpu") as generator:
+        assert generator.generate("a", regex="b").text == "b"
+        (child,) = set(psutil.Process().children()) - before
+    assert not child.is_running()

@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from collections.abc import Generator as Stream
+from contextlib import ExitStack
 from functools import partial
 from numbers import Real
 from typing import Any, Self, Unpack, overload
@@ -83,12 +84,14 @@ class Generator:
         self._loop = Loop(executor, proposer, gap_budget, reuse_cache)
         self._streams = Streams(self._loop, spins=gpu is not None and wait == "spin")
         # An open stream holds `_streams`, so it can outlive this object.
-        self._finalizer = weakref.finalize(self._streams, self._loop.close)
+        self._finalizer = weakref.finalize(self._streams, (parts := ExitStack()).close)
+        parts.callback(self._loop.close)
         self.device, self._vocabulary = executor.device, executor.vocabulary
         self.max_context, self.max_batch = executor.limits.max_context, executor.limits.max_batch
         conventions = conventions.with_template(template)
         model = ModelInfo(conventions, self._vocabulary, self.max_context, self.max_batch)
         self._inputs = InputProcessor(model)
+        parts.callback(self._inputs.grammars.close)
         self._tokenizer = self._inputs.tokenizer
 
     @overload

@@ -1,8 +1,11 @@
 """Masks for tokenizers whose tokens have many bytes, and the limits of compiling."""
 
+import json
 import random
 import threading
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -17,9 +20,11 @@ from trtgen.models.conventions import conventions_of
 from trtgen.text import grammar_compiler
 from trtgen.text.grammar import answer_rule, json_expression, literal
 from trtgen.text.grammar_guide import RUN, compute_ahead
+from trtgen.text.grammar_trial import Trials
 
 PIECES = ["</s>", "<call>", "▁", "a", "b", "▁a", "ab", "ba", "aba", "▁ab", "é"]
 MERGES = [("▁", "a"), ("a", "b"), ("b", "a"), ("ab", "a"), ("▁a", "b")]
+SLOW = {"patternProperties": {f"^{n}x.*y{n}$": {"const": 1} for n in range(900)}}
 
 
 def processor_for(tokenizer, vocabulary):
@@ -142,16 +147,62 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(processor):
 
 def test_a_grammar_past_the_time_limit_leaves_nothing_running(processor, monkeypatch):
     monkeypatch.setattr(grammar_compiler, "MAX_SECONDS", 0.2)
-    slow = {"patternProperties": {f"^{n}x.*y{n}$": {"const": 1} for n in range(900)}}
-    before = set(threading.enumerate())
+    params_of(processor, regex="before")
+    before, (child,) = set(threading.enumerate()), processor.grammars._trials._children
     with pytest.raises(ArgumentError, match=r"json_schema takes over 0\.2 s"):
-        params_of(processor, json_schema=slow)
-    assert set(threading.enumerate()) <= before
+        params_of(processor, json_schema=SLOW)
+    assert set(threading.enumerate()) <= before and child.returncode is not None
+
+
+def test_grammars_share_a_child_until_it_dies(processor):
+    def child_after(regex):
+        params_of(processor, regex=regex)
+        (child,) = processor.grammars._trials._children
+        return child
+
+    first = child_after("one")
+    assert child_after("two") is first
+    first.kill()
+    first.wait()
+    assert child_after("three") is not first
+
+
+def test_a_slow_grammar_holds_up_no_other_and_is_not_compiled_after_a_close():
+    trials = Trials()
+    with ThreadPoolExecutor() as threads:
+        slow = threads.submit(trials.check, f"start: {json_expression(SLOW)}", 60)
+        while not trials._children:
+            time.sleep(0.01)
+        trials.check("start: /quick/", 60)
+        assert not slow.done() and len(children := list(trials._children)) == 2
+        trials.close()
+        assert isinstance(slow.exception(), ChildProcessError)
+    assert None not in [child.returncode for child in children]
+
+
+def test_a_child_ends_in_mid_trial_when_its_parent_is_gone():
+    child = (trials := Trials())._take()
+    child.stdin.write(json.dumps([f"start: {json_expression(SLOW)}", 60]).encode() + b"\n")
+    child.stdin.close()
+    assert child.stdout.read() == b"" and child.wait() == 0
+    trials.close()
+
+
+def test_a_disposable_process_makes_no_trial_and_says_when_it_is_stuck(processor, monkeypatch):
+    disposable, end = InputProcessor(processor.model, disposable=True), threading.Event()
+    monkeypatch.delattr(Trials, "check")
+    assert params_of(disposable, regex="quick").grammar and not disposable.grammars.stuck
+    monkeypatch.setattr(grammar_compiler, "MAX_SECONDS", 0.01)
+    monkeypatch.setattr(grammar_compiler, "_new_matcher", lambda *_: end.wait(60))
+    with pytest.raises(ArgumentError, match=r"regex takes over 0\.01 s"):
+        params_of(disposable, regex="endless")
+    end.set()
+    assert disposable.grammars.stuck
 
 
 def test_a_grammar_is_tried_and_compiled_once(processor, monkeypatch):
     params_of(processor, regex="known")
-    monkeypatch.delattr("trtgen.text.grammar_trial.subprocess")
+    monkeypatch.delattr(Trials, "check")
     monkeypatch.delattr(grammar_compiler, "_new_matcher")
     assert params_of(processor, regex="known").grammar == "start: /known/\n"
 

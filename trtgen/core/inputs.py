@@ -61,9 +61,9 @@ class Input(NamedTuple):
 
 
 class InputProcessor:
-    def __init__(self, model: ModelInfo) -> None:
+    def __init__(self, model: ModelInfo, disposable: bool = False) -> None:
         self.model, self.tokenizer = model, model.tokenizer()
-        self.grammars = GrammarCompiler(model.conventions, model.vocabulary)
+        self.grammars = GrammarCompiler(model.conventions, model.vocabulary, disposable)
 
     def process(self, prompt: Prompt, given: Mapping[str, Any], streamed: bool) -> list[Input]:
         """`n` for each prompt of a batch. With a seed, they get that seed and those after it."""

@@ -37,12 +37,20 @@ class Accepted(NamedTuple):
     repeated: dict[str, Raw]
 
 
+Outcome = Accepted | bytes | ApiError
+
+
+class Reply(NamedTuple):
+    outcome: Outcome
+    stuck: bool = False  # the worker must be replaced
+
+
 def main(*channel: str) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}
     parent = Parent(*channel)
     model, name, seconds = pickle.loads(parent.messages.get())
-    processor = InputProcessor(model)
+    processor = InputProcessor(model, disposable=True)
     with suppress(TrtgenError):  # the first use takes seconds, and no client should wait for that
         processor.tokenizer.encode([{}])
     with suppress(TrtgenError):
@@ -55,9 +63,9 @@ def main(*channel: str) -> None:
         # This ends even work that never lets go of the GIL, after the front end has died.
         faulthandler.dump_traceback_later(seconds + 1, file=nowhere, exit=True)
         try:
-            parent.send(pickle.dumps(_accept(job, processor, name)))
+            parent.send(pickle.dumps(Reply(_accept(job, processor, name))))
         except Exception as error:
-            parent.send(pickle.dumps(ApiError.of(error)))
+            parent.send(pickle.dumps(Reply(ApiError.of(error), processor.grammars.stuck)))
         faulthandler.cancel_dump_traceback_later()
 
 

@@ -15,8 +15,6 @@ from trtgen.serve.errors import ApiError
 
 WATCH_SECONDS = 0.05
 
-Outcome = intake.Accepted | bytes | ApiError
-
 
 class Workers:
     """`setup` is each one's first message. `fail` is called if one cannot be replaced."""
@@ -49,7 +47,7 @@ class Workers:
         for child in self._children:
             child.kill()
 
-    async def _work(self, child: Child, job: intake.Job) -> Outcome:
+    async def _work(self, child: Child, job: intake.Job) -> intake.Outcome:
         child.send(pickle.dumps(job))
         reply, started, before = (
             asyncio.create_task(child.receive()),
@@ -63,9 +61,12 @@ class Workers:
             elif _size(child) > before + settings.WORK_MEMORY:
                 problem = f"{settings.WORK_MEMORY >> 20} MiB of memory"
         if not problem and not reply.exception():
-            self._idle.put_nowait(child)
-            outcome: Outcome = pickle.loads(reply.result())
-            return outcome
+            answer: intake.Reply = pickle.loads(reply.result())
+            if answer.stuck:
+                self._replace(child)
+            else:
+                self._idle.put_nowait(child)
+            return answer.outcome
         reply.cancel()
         self._replace(child)
         if not problem:

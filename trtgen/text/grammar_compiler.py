@@ -11,13 +11,13 @@ from weakref import WeakSet
 import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from trtgen.errors import ArgumentError
+from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.models.conventions import Conventions
 from trtgen.sampling_params import STRUCTURES, SamplingParams
 from trtgen.text.bad_words import BadWords, Spellings
 from trtgen.text.grammar import answer_rule
 from trtgen.text.grammar_guide import RUN, Guide, mask_threads
-from trtgen.text.grammar_trial import STACK_BYTES, compiles_within
+from trtgen.text.grammar_trial import STACK_BYTES, Trials
 from trtgen.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR = 2**18  # characters
@@ -34,7 +34,6 @@ LIMITS = LLParserLimits(verbose_errors=False)
 END = "<|end of the grammar|>"
 
 _stack_size_lock = threading.Lock()
-_compiles_within = lru_cache(CACHED)(compiles_within)
 
 
 class Vocabulary(NamedTuple):
@@ -43,10 +42,16 @@ class Vocabulary(NamedTuple):
 
 
 class GrammarCompiler:
-    """Compiling lets other threads run. Reading the tokenizer, which happens once, does not."""
+    """Compiling lets other threads run. Reading the tokenizer, which happens once, does not.
 
-    def __init__(self, conventions: Conventions, vocabulary: int) -> None:
+    A `disposable` process needs no trials. It must be ended once the compiler is `stuck`.
+    """
+
+    def __init__(self, conventions: Conventions, vocabulary: int, disposable: bool = False) -> None:
         self._content, self._size = conventions.tokenizer, vocabulary
+        self._trials, self._disposable = Trials(), disposable
+        self._passes_trial = lru_cache(CACHED)(self._try)
+        self.stuck = False  # a thread goes on with a grammar that has passed the time limit
         self._matcher = lru_cache(CACHED)(self._compile)
         self._recompiled = lru_cache(CACHED)(lambda lark, number: self._compile(lark))
         self._users = lru_cache(CACHED)(lambda _: [WeakSet[Guide]() for _ in range(mask_threads())])
@@ -55,6 +60,9 @@ class GrammarCompiler:
     def prepare(self) -> None:
         """Read the tokenizer now."""
         self._bad_words(())
+
+    def close(self) -> None:
+        self._trials.close()
 
     def constrain(
         self, params: SamplingParams, tokenizer: Tokenizer, lark: str | None = None
@@ -112,14 +120,25 @@ class GrammarCompiler:
             raise ArgumentError(
                 f"The {name} has {len(lark)} characters, and at most {MAX_GRAMMAR} are allowed."
             )
+        too_slow = f"The {name} takes over {MAX_SECONDS} s to compile."
+        if not (self._disposable or self._passes_trial(lark)):
+            raise ArgumentError(too_slow)
         try:
-            if not _compiles_within(lark, MAX_SECONDS):
-                raise TimeoutError
             matcher = self._matcher(lark).result(MAX_SECONDS)
         except TimeoutError:
-            raise ArgumentError(f"The {name} takes over {MAX_SECONDS} s to compile.") from None
+            self.stuck = True
+            raise ArgumentError(too_slow) from None
         if problems := [*filter(None, [matcher.get_error()]), *matcher.get_grammar_warnings()]:
             raise ArgumentError(f"The {name} cannot be enforced: {_reworded(problems[0], name)}")
+
+    def _try(self, lark: str) -> bool:
+        try:
+            self._trials.check(lark, MAX_SECONDS)
+        except TimeoutError:
+            return False
+        except ChildProcessError:
+            raise TrtgenError("The process that was trying this grammar died.") from None
+        return True
 
     def _compile(self, lark: str) -> Future[LLMatcher]:
         """An exit waits for the thread: llguidance crashes if it returns while Python ends."""

@@ -232,6 +232,7 @@ def test_many_queries_for_one_key_in_a_large_batch(loader, batch, tmp_path):
 )
 def test_rows_that_are_long_enough_to_be_cut(loader, family, dtype, tmp_path, monkeypatch):
     monkeypatch.setattr("trtgen.graph.writer.WIDE", 256)
+    monkeypatch.setattr("trtgen.graph.modules.LARGE", 0)
     wide = {"ffn_dim" if family == "opt" else "intermediate_size": 8192}
     model = tiny_model(family, std=0.04, hidden_size=256, **wide)
     assert_matches(model, tmp_path, loader, dtype, max_context=132)

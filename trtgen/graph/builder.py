@@ -103,7 +103,7 @@ class Value:
         return self.op("Gather", indices)
 
     def concat(self, axis: int, *others: Value) -> Value:
-        return self.op("Concat", *others, axis=axis)
+        return self.op("Concat", *others, axis=axis) if others else self
 
     def where(self, mask: ArrayLike, others: Value) -> Value:
         return self.graph.constant(mask, np.bool_).op("Where", self, others, dtype=self.dtype)

@@ -29,6 +29,11 @@ class Matrix:
             ]
         return self.stored.split(1, self.size[1], count)
 
+    def halves(self) -> list["Matrix"]:
+        """Its upper and lower rows, unless it is packed."""
+        n, k = self.size
+        return [Matrix({"weight": rows}, (n // 2, k)) for rows in self.stored.split(0, n, 2)]
+
     def scaled(self, rows: Value) -> Value:
         return rows * self.parts["scales"] if self.packing else rows
 

@@ -21,7 +21,7 @@ def prepared_heads(modules: Modules, qkv: Value, positions: Value) -> Value:
             parts |= {name: modules.norm(parts[name], f"layer.{name}_norm") for name in normed}
             normed = []
         first, *rest = parts.values()
-        qkv = first.concat(1, *rest) if rest else first
+        qkv = first.concat(1, *rest)
 
     owners = np.repeat([*sizes], [rows // dim for rows in sizes.values()])[:, None]
     result = heads = qkv.reshape(-1, len(owners), dim)
@@ -37,7 +37,7 @@ def prepared_heads(modules: Modules, qkv: Value, positions: Value) -> Value:
     return result.reshape(-1, spec.qkv_width)
 
 
-def delta_gates(modules: Modules, x: Value, norm: str | None) -> Value:
+def delta_gates(modules: Modules, gates: Value) -> Value:
     """For each value head, how strongly a token is written. Then the logarithms of their decays."""
     assert modules.spec.delta
     count = modules.spec.delta.value_heads
@@ -48,8 +48,6 @@ def delta_gates(modules: Modules, x: Value, norm: str | None) -> Value:
         softplus = step.op("Relu") + ((step.op("Abs") * -1).op("Exp") + 1).op("Log")  # no overflow
         return gates.op("Sigmoid").where(is_strength, softplus * rate.op("Exp") * -1)
 
-    # The first of two products stores their input, for each of its outputs. Whole, this is first.
-    gates = modules.linear(x, "layer.delta_gates", norm, whole=True)
     vectors = (modules.weights[f"layer.decay.{name}"].cast(FLOAT32) for name in ("bias", "weight"))
     twice = (vector.broadcast(2, count).reshape(-1) for vector in vectors)
     return modules.products.then(activated, gates, *twice)

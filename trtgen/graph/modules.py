@@ -13,6 +13,7 @@ from trtgen.graph.tables import norm_terms, norms_late
 from trtgen.models.spec import Experts, Spec
 
 SHORT_ROW = 1024  # in halves it needs only one warp, whose several sums are much quicker
+LARGE = 24e6  # weights
 WHOLE = Reductions(longest_whole=math.inf)
 
 
@@ -44,13 +45,11 @@ class Modules:
         # In these blocks it has two readers, and a product would store it again for each output.
         return self.once(x) if once or self.spec.block in ("post_norm", "parallel") else x
 
-    def linear(
-        self, x: Value, module: str, norm: str | None = None, headroom: int = 1, whole: bool = False
-    ) -> Value:
+    def linear(self, x: Value, module: str, norm: str | None = None, headroom: int = 1) -> Value:
         """`norm` comes first. A result in 16 bits is computed `headroom` times smaller."""
         if norm and self._late(module):
-            products = Reductions(0) if self.spec.hidden <= SHORT_ROW else Reductions()
-            return self._norm_afterwards(WHOLE if whole else products, x, norm, module)[0]
+            products = Reductions(0) if self.spec.hidden <= SHORT_ROW else WHOLE
+            return self._norm_afterwards(products, x, norm, module)[0]
         x = self._normed(x, norm, module)
         if self._needs_kernel(module):
             return self.in_kernel(x, module, headroom)
@@ -131,22 +130,29 @@ class Modules:
         Each output's threads sum x and its squares beside their product, which saves a kernel.
         """
         n, k = (first := self.matrices[modules[0]]).size
-        pieces, gained = products.pieces(x.broadcast(n, k), first), self._gained(x, norm)
+        centred = self.spec.norm == "layer"
+        # Two rows then share the work on `x`, as those of two modules do.
+        halved = len(modules) == 1 and n * k > LARGE and not (centred or first.packing or n % 2)
+        pieces = products.pieces(x.broadcast(n // 2 if halved else n, k), first)
+        gained = self._gained(x, norm)
         variance = column_of_sums(piece * piece for piece in pieces) * (1 / k)
-        if centred := self.spec.norm == "layer":
+        if centred:
             mean = column_of_sums(pieces) * (1 / k)
             variance = (variance - mean * mean).op("Relu")
-        results, deviation = [], self._root(variance)
+        deviation = self._root(variance)
+
+        def normed(module: str, matrix: Matrix) -> Value:
+            y = products.column(gained, matrix)
+            if not centred:
+                return y / deviation
+            gains, biases = (x.graph.input(name, FLOAT32, [n, 1]) for name in norm_terms(module))
+            return (y - mean * gains) / deviation + biases
+
+        results = []
         for module in modules:
-            y = products.column(gained, self.matrices[module])
-            if centred:
-                gains, biases = (
-                    x.graph.input(name, FLOAT32, [n, 1]) for name in norm_terms(module)
-                )
-                y = (y - mean * gains) / deviation + biases
-            else:
-                y /= deviation
-            results.append(self._biased(y.reshape(1, n), module))
+            parts = first.halves() if halved else [self.matrices[module]]
+            y, *rest = (normed(module, part) for part in parts)
+            results.append(self._biased(y.concat(0, *rest).reshape(1, n), module))
         return results
 
     def _root(self, mean_square: Value) -> Value:

@@ -60,7 +60,7 @@ def bound_to(name: str, layer: int, layers: int) -> str:
     """The weight or buffer for a piece's tensor. The embedding runs as layer -1."""
     prefix, _, rest = name.partition(".")
     match prefix:
-        case "layer":
+        case "layer" | "again":
             return f"layers.{layer}.{rest}"
         case "next":  # what the last layer computes with this is not used
             return f"layers.{(layer + 1) % layers}.{rest}"

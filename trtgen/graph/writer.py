@@ -67,11 +67,11 @@ class Writer:
         spec, modules = self.spec, self.modules
         x = self._read("normed" if self.norms_ahead else "residual")
         norm = None if self.norms_ahead else self._before("attention")
-        if spec.recurrent:
-            self._write("gates", delta_gates(modules, x, norm))
         qkv = modules.linear(x, "layer.qkv", norm)
-        prepared = spec.qk_norm or spec.value_norm or spec.keys_as_values or spec.query_growth
-        if prepared and not spec.recurrent:
+        if spec.recurrent:  # given one input for both norms, a product would store its result
+            gates = modules.linear(x, "layer.delta_gates", norm and "again.attention_norm")
+            self._write("gates", delta_gates(modules, gates))
+        elif spec.qk_norm or spec.value_norm or spec.keys_as_values or spec.query_growth:
             qkv = prepared_heads(modules, qkv, self._read("positions"))
         self._write("qkv", qkv)
 
@@ -164,7 +164,8 @@ class Writer:
         if (gate := sizes.get(f"{own}.gate")) and joins_gate_and_up(own, gate, precision):
             add("layer.gate_up", f"{own}.gate", (2 * gate[0], gate[1]))
         for stored, tensor in stored_tensors(spec, precision).items():
-            names = dict.fromkeys(stored.replace(f"{own}.", new) for new in ("layer.", "next."))
+            prefixes = "layer.", "again.", "next."
+            names = dict.fromkeys(stored.replace(f"{own}.", prefix) for prefix in prefixes)
             for name in names if len(tensor.shape) == 1 else ():
                 if not (name.startswith("layers") or name.endswith("order")):
                     weights[name] = self.graph.input(name, *tensor)

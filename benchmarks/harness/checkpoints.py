@@ -76,6 +76,7 @@ def find_model(name: str, dtype: str | None, device: str, usual_dtype: str = "fl
         *_weight_bytes(spec, packing(config), item),
         token_bytes=full // BLOCK_SIZE,
         sequence_bytes=recent * (2 * blocks_for(spec.sliding_window or 0) + 2),
+        window=spec.sliding_window,
         settings={} if dtype == family.dtype else {"dtype": dtype},
         config=config,
     )

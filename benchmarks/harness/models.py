@@ -21,6 +21,7 @@ class Model(NamedTuple):
     step_bytes: int  # the weights that one token meets
     token_bytes: int  # in the KV cache
     sequence_bytes: int  # there too, for sliding windows and recurrent states
+    window: int | None  # of its sliding layers
     settings: Row  # for trtgen: none if `dtype` is its default, so that one engine serves all
     config: Row  # if its weights are random
 

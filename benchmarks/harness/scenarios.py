@@ -51,20 +51,10 @@ def plan_for(model: Model, groups: list[str], seconds: float, requests: int | No
     context = min(longest + 96, model.positions)
     sequences = min(sequences, model.settings.get("max_batch", sequences))
     tokens = min(tokens, sequences * context)
-    window = _sliding_window(model) or context
+    window = model.window or context
     sequence_bytes = model.sequence_bytes * min(context, window) // window
     cache = (tokens + 256) * model.token_bytes + (sequences + 16) * sequence_bytes
     return Plan(model, [c for c in CASES if c in chosen], seconds, requests, context, cache)
-
-
-def _sliding_window(model: Model) -> int | None:
-    """The imports are here because vLLM's process loads this file too."""
-    from trtgen.models.catalog import describe
-    from trtgen.models.checkpoint import Checkpoint
-    from trtgen.models.quantized.catalog import split_config
-
-    config = model.config and split_config(model.config)[0]
-    return (describe(config)[1] if config else Checkpoint(model.source).spec).sliding_window
 
 
 class Scenarios:

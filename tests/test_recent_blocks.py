@@ -66,6 +66,7 @@ def test_a_sliding_twin_drafts_only_right_tokens(built, device, monkeypatch):
     settled = []
     monkeypatch.setattr(Speculation, "_price", lambda *_: 0)
     monkeypatch.setattr(Speculation, "settle", lambda _, __, *counts: settled.append(counts))
+    monkeypatch.setattr("trtgen.core.speculation.OVERDRAFT", float("inf"))
     (model, engine), prompt = built("gemma3_text"), random_tokens(500)
     memory = memory_for(engine, 20, 16)
     with Generator(engine, device, speculate=engine, kv_cache_memory=memory) as generator:

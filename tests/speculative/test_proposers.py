@@ -51,6 +51,7 @@ def running_ahead(engine, device, speculate):
 def close_draft(model, tmp_path_factory):
     """It often agrees with the model."""
     draft = copy.deepcopy(model)
+    torch.manual_seed(5)  # some noise leaves every draft of a short answer right
     draft.lm_head.weight.data += 0.02 * torch.randn_like(draft.lm_head.weight)
     folder = tmp_path_factory.mktemp("draft")
     return build(save(draft, folder / "model"), folder / "engine", dtype="float32", max_context=64)

@@ -107,6 +107,7 @@ def test_each_shape_runs_when_it_is_made_small(name, tmp_path):
     small |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
     small |= {"moe_intermediate_size": 32, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
     small |= {n: v for n, v in [("num_experts", 8), ("partial_rotary_factor", 0.5)] if n in config}
+    small |= {"vocab_size_per_layer_input": 300} if name.startswith("gemma4") else {}
     text = config.get("text_config")
     write_random_checkpoint(config | ({"text_config": text | small} if text else small), tmp_path)
     with Generator(tmp_path, "cpu", max_context=64) as generator:

@@ -91,8 +91,7 @@ class ResponseBody(ABC):
 class ChoicesResponse(ResponseBody):
     prefix: str
     objects: tuple[str, str]  # of a whole response, and of an event
-    logprobs: ClassVar[type[Struct]]
-    lists: ClassVar[int]  # its first fields, each with an item for every token
+    logprobs: ClassVar[type[Struct]]  # its fields without a default list an item for every token
 
     def __init__(self, model: str, request: Accepted, spellings: Spellings) -> None:
         super().__init__(model, request, spellings)
@@ -106,7 +105,8 @@ class ChoicesResponse(ResponseBody):
         self._before, self._after = event(frame).split(bytes(SLOT))
         self._progress = [0] * len(request.inputs)  # by choice
         self._scored = request.inputs[0].params.logprobs is not None
-        self._kept = [[bytearray() for _ in range(self.lists)] for _ in request.inputs]
+        self._lists = len(self.logprobs.__struct_fields__) - len(self.logprobs.__struct_defaults__)
+        self._kept = [[bytearray() for _ in range(self._lists)] for _ in request.inputs]
 
     def event(self, index: int, chunk: Chunk) -> bytes:
         scored = self._scored and chunk is not NO_ROOM
@@ -132,7 +132,7 @@ class ChoicesResponse(ResponseBody):
     def whole(self, queues: list[OutputQueue], usage: Usage) -> Iterator[Pieces]:
         frame = self._head | {"choices": [SLOT], "usage": _counts(usage)}
         before, after = encode(frame).split(bytes(SLOT))
-        logprobs = self.logprobs(*[[SLOT]] * self.lists) if self._scored else None
+        logprobs = self.logprobs(*[[SLOT]] * self._lists) if self._scored else None
         for index, queue in enumerate(queues):
             choice = _choice(index, self._content(index, queue), queue.finish_reason, logprobs)
             first, *others = encode(choice).split(bytes(SLOT))
@@ -155,7 +155,7 @@ class ChoicesResponse(ResponseBody):
 
 class CompletionResponse(ChoicesResponse):
     prefix, objects = "cmpl", ("text_completion", "text_completion")
-    logprobs, lists = CompletionLogprobs, 4
+    logprobs = CompletionLogprobs
 
     def _delta(self, index: int, chunk: Chunk) -> Json:
         return {"text": chunk.text}
@@ -177,7 +177,7 @@ class CompletionResponse(ChoicesResponse):
 
 class ChatResponse(ChoicesResponse):
     prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
-    logprobs, lists = ChatLogprobs, 1
+    logprobs = ChatLogprobs
 
     def _delta(self, index: int, chunk: Chunk) -> Json:
         delta: Json = {"content": chunk.text}

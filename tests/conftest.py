@@ -8,9 +8,9 @@ import pytest
 from filelock import FileLock
 
 from tests.checkpoints import DISTILGPT2, gpt2_for, real, save, tiny_model
+from tests.inputs import kinds
 from tests.loaders import running_ahead
 from tests.shared import built_once
-from tests.text import kinds
 from trtgen import Generator, build
 from trtgen.engine import compiler
 from trtgen.engine.folder import is_engine

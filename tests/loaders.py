@@ -10,7 +10,7 @@ from trtgen.executor.limits import BUCKETS, bucket_for
 from trtgen.graph.mlp import mlp
 from trtgen.loading import Loader
 
-LOADERS = {"cpu": Loader(), "gpu-forms": Loader(gpu_forms=True), "cuda": Loader(0)}
+LOADERS = {"cpu": Loader(), "gpu-lowering": Loader(gpu_lowering=True), "cuda": Loader(0)}
 FEW_SIZES = (1, 64)  # one token and many have different graphs. Each size costs a GPU its plans.
 
 

@@ -6,10 +6,10 @@ import json
 import pytest
 
 from tests.checkpoints import HI, edit_json, save, tiny_model
-from tests.text.kinds import make
-from tests.text.templates import TOOLS, tokenizer_for
+from tests.inputs.kinds import make
+from tests.inputs.templates import TOOLS, tokenizer_for
 from trtgen import Generator, TrtgenError
-from trtgen.core.inputs import InputProcessor, ModelInfo
+from trtgen.inputs.processor import InputProcessor, ModelInfo
 from trtgen.models.conventions import conventions_of
 
 

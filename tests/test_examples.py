@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import ABC_NEXT, HI_NEXT, NUM_NEXT
-from tests.text.templates import tokenizer_for
+from tests.inputs.templates import tokenizer_for
 
 EXPECTED = {
     "chat.py": HI_NEXT,

@@ -13,9 +13,7 @@ from typing import Any, Self, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.core.inputs import InputProcessor, ModelInfo, Options, PromptOptions, own_options
 from trtgen.core.loop import Loop
-from trtgen.core.output_queue import OutputQueue, not_finite
 from trtgen.core.sequence import Sequence as Request
 from trtgen.core.streams import Streams
 from trtgen.engine.locations import Location
@@ -23,12 +21,14 @@ from trtgen.engine.manifest import Settings
 from trtgen.errors import ArgumentError, BatchError, TrtgenError, whole_number
 from trtgen.executor.devices import choose_gpu
 from trtgen.executor.protocol import Wait
+from trtgen.inputs.processor import InputProcessor, ModelInfo, Options, PromptOptions, own_options
+from trtgen.inputs.tokenizer import Messages, Prompt, is_batch
 from trtgen.loading import Loader
 from trtgen.models.conventions import read_template
 from trtgen.outputs import Chunk, Result
+from trtgen.parsing.output_processor import OutputQueue, not_finite
 from trtgen.reporting import traced
 from trtgen.sampling_params import STRUCTURES, SamplingParams
-from trtgen.text.tokenizer import Messages, Prompt, is_batch
 
 Single = str | Sequence[int] | Messages
 Batch = Sequence[Single | Mapping[str, Any]]

@@ -43,7 +43,7 @@ class Loader:
     settings: Settings = Settings()  # noqa: RUF009 (it is frozen)
     kv_cache_memory: float | None = None
     wait: Wait = "spin"
-    gpu_forms: bool = False  # the CPU runs the very graphs that a GPU gets
+    gpu_lowering: bool = False  # the CPU runs the very graphs that a GPU gets
 
     def __post_init__(self) -> None:
         check_memory_setting(self.kv_cache_memory)
@@ -66,16 +66,16 @@ class Loader:
 
     def limits(self, engine: Engine) -> Limits:
         """The load's settings win over the build's."""
-        spec, built, given = engine.spec, engine.manifest, self.settings
-        given.check_context(spec)
+        config, built, given = engine.config, engine.manifest, self.settings
+        given.check_context(config)
         context, batch = given.max_context or built.max_context, given.max_batch or built.max_batch
-        layers = layers_of(spec)
-        recurrent = any(layer.spec.recurrent for layer in layers)
+        layers = layers_of(config)
+        recurrent = any(layer.config.recurrent for layer in layers)
         return Limits(
-            int(context or spec.max_positions),
+            int(context or config.max_positions),
             int(batch or DEFAULT_BATCH),
             not context,
-            spec.stable_length,
+            config.longrope_threshold,
             window=2 if recurrent else min(layer.window for layer in layers),
             recurrent=recurrent,
         )
@@ -96,7 +96,7 @@ class Loader:
             sizes = BlockBytes(sizes.full + sum(map(sum, drafts)), sizes.recent)
             wanted, free = executor.limits, executor.free_bytes()
             limits = with_kv_cache(wanted, self.kv_cache_memory, sizes, free)
-            each = limits, replace(limits, recent_blocks=limits.blocks, window=NO_WINDOW)
+            each = limits, replace(limits, num_hybrid_blocks=limits.blocks, window=NO_WINDOW)
             if limits.max_context < wanted.max_context:
                 log.warning(
                     f"max_context is {limits.max_context} and not {wanted.max_context}, as the KV "
@@ -126,7 +126,7 @@ class Loader:
                     f"max_context is {shared.max_context}, as the draft has no more positions."
                 )
             target, drafter = self.executors([engine, draft], shared)
-            longrope = draft.spec.stable_length < drafter.limits.max_context
+            longrope = draft.config.longrope_threshold < drafter.limits.max_context
             proposer = DraftProposer(drafter, target.vocabulary, longrope)
             return Loaded(engine.conventions, target, proposer)
 
@@ -137,7 +137,7 @@ class Loader:
         return use_engine(draft, with_draft)
 
     def _refuse_recurrent(self, engine: Engine) -> None:
-        if any(layer.recurrent for layer in engine.spec.each_layer):
+        if any(layer.recurrent for layer in engine.config.each_layer):
             raise ArgumentError(
                 f"speculate cannot be used with {engine.folder}: it has recurrent layers, whose "
                 "state cannot take back a rejected draft token."
@@ -147,7 +147,7 @@ class Loader:
         if self.gpu is None:
             if isinstance(model, Export):
                 return CpuExecutor(ExportOnCpu(model))
-            return CpuExecutor(DecoderOnCpu(model, limits or self.limits(model), self.gpu_forms))
+            return CpuExecutor(DecoderOnCpu(model, limits or self.limits(model), self.gpu_lowering))
         from trtgen.executor.cuda.decoder import DecoderOnGpu
         from trtgen.executor.cuda.executor import CudaExecutor
         from trtgen.exports.on_gpu import ExportOnGpu

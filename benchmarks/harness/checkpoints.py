@@ -13,8 +13,8 @@ from trtgen.kernels.layers import block_bytes
 from trtgen.kernels.span import BLOCK_SIZE, blocks_for
 from trtgen.models.catalog import describe
 from trtgen.models.checkpoint import Checkpoint
+from trtgen.models.config import ModelConfig
 from trtgen.models.quantized.catalog import split_config
-from trtgen.models.spec import Spec
 
 from harness import Row
 from harness.models import Model
@@ -34,17 +34,21 @@ NAMES = f"{', '.join([*HUB_IDS, *SHAPES])}, SHAPE-8-layers, {TWIN}SHAPE, hub ids
 def shape(name: str) -> Row | None:
     """The config of a model with random weights: a step takes the same time whatever they are."""
     if name.startswith(TWIN) and (config := shape(name.removeprefix(TWIN))):
-        _, spec = describe(config)
-        width = spec.intermediate if spec.gated else 256 * round(spec.intermediate * 2 / 3 / 256)
+        _, model_config = describe(config)
+        width = (
+            model_config.intermediate
+            if model_config.gated
+            else 256 * round(model_config.intermediate * 2 / 3 / 256)
+        )
         return SHAPES["llama-8b"] | {
-            "vocab_size": spec.vocabulary,
-            "num_hidden_layers": spec.layers,
-            "hidden_size": spec.hidden,
+            "vocab_size": model_config.vocabulary,
+            "num_hidden_layers": model_config.layers,
+            "hidden_size": model_config.hidden,
             "intermediate_size": width,
-            "num_attention_heads": spec.heads,
-            "num_key_value_heads": spec.kv_heads,
-            "head_dim": spec.head_dim,
-            "tie_word_embeddings": spec.tied,
+            "num_attention_heads": model_config.heads,
+            "num_key_value_heads": model_config.kv_heads,
+            "head_dim": model_config.head_dim,
+            "tie_word_embeddings": model_config.tied,
             "dtype": config.get("dtype", "float16"),
         }
     if (cut := re.fullmatch(r"(.+)-(\d+)-layers", name)) and (config := shape(cut[1])):
@@ -58,25 +62,25 @@ def shape(name: str) -> Row | None:
 def find_model(name: str, dtype: str | None, device: str, usual_dtype: str = "float16") -> Model:
     """A shape has its files only after `provide`."""
     if config := shape(name):
-        folder, (family, spec) = WORK / name, describe(split_config(config)[0])
+        folder, (family, model_config) = WORK / name, describe(split_config(config)[0])
     else:
         checkpoint = Checkpoint(source := HUB_IDS.get(name, name))
         folder = Path(source if Path(source).is_dir() else checkpoint.folder)
-        family, spec, config = checkpoint.family, checkpoint.spec, {}
+        family, model_config, config = checkpoint.family, checkpoint.config, {}
     dtype = dtype or ("float32" if device == "cpu" else config.get("dtype", usual_dtype))
     item = 4 if device == "cpu" or dtype == "float32" else 2
-    full, recent = block_bytes(spec, item)
+    full, recent = block_bytes(model_config, item)
     return Model(
         Path(name).name,
         str(folder.resolve()),
         dtype,
         device,
-        spec.max_positions,
-        sum(map(math.prod, spec.weight_shapes().values())),
-        *_weight_bytes(spec, packing(config), item),
+        model_config.max_positions,
+        sum(map(math.prod, model_config.weight_shapes().values())),
+        *_weight_bytes(model_config, packing(config), item),
         token_bytes=full // BLOCK_SIZE,
-        sequence_bytes=recent * (2 * blocks_for(spec.sliding_window or 0) + 2),
-        window=spec.sliding_window,
+        sequence_bytes=recent * (2 * blocks_for(model_config.sliding_window or 0) + 2),
+        window=model_config.sliding_window,
         settings={} if dtype == family.dtype else {"dtype": dtype},
         config=config,
     )
@@ -97,15 +101,17 @@ def discard(model: Model) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _weight_bytes(spec: Spec, packed: str | None, item: int) -> tuple[int, int]:
+def _weight_bytes(model_config: ModelConfig, packed: str | None, item: int) -> tuple[int, int]:
     """All of them, and those that a lone token's step reads."""
-    head = "embedding.weight" if spec.tied else "head.weight"
+    head = "embedding.weight" if model_config.tied else "head.weight"
     bits, held, read = {"int4": 4.125, "mxfp4": 4.25, "fp8": 8}.get(packed), 0.0, 0.0
-    for name, sizes in spec.weight_shapes().items():
+    for name, sizes in model_config.weight_shapes().items():
         expert = ".experts_" in name
         is_packed = len(sizes) == 2 and (expert if packed == "mxfp4" else "layers." in name)
         held += (size := math.prod(sizes) * (bits / 8 if bits and is_packed else item))
         looked_up = name.endswith("embedding.weight") and name != head
-        share = spec.experts.chosen / spec.experts.count if expert else not looked_up
+        share = (
+            model_config.experts.chosen / model_config.experts.count if expert else not looked_up
+        )
         read += size * share
     return round(held), round(read)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from trtgen.backends import tensorrt
-from trtgen.models.spec import Spec
+from trtgen.models.config import ModelConfig
 
 from peers.usual_export import PAST, past_shape
 
@@ -67,16 +67,20 @@ class OnOnnxRuntime:
 
 
 class ByHand:
-    def __init__(self, path: Path, spec: Spec, dtype: str, reported: bool) -> None:
-        self.spec, self.dtype = spec, getattr(torch, dtype)
+    def __init__(self, path: Path, config: ModelConfig, dtype: str, reported: bool) -> None:
+        self.config, self.dtype = config, getattr(torch, dtype)
         self.reported = reported
         self.execute = OnOnnxRuntime(path) if path.suffix == ".onnx" else OnTensorRT(path)
 
     def stream(self, prompt: list[int], count: int, deliver: Callable[..., None]) -> None:
-        spec, reported, (past_name, present_name) = self.spec, self.reported, PAST[self.reported]
+        config, reported, (past_name, present_name) = (
+            self.config,
+            self.reported,
+            PAST[self.reported],
+        )
         masked = 0 if reported else 1  # the usual past starts with a column that is always masked
         old, tokens = masked, prompt
-        past = torch.zeros(past_shape(spec, old, 1, reported), dtype=self.dtype)
+        past = torch.zeros(past_shape(config, old, 1, reported), dtype=self.dtype)
         for _ in range(count):
             new = len(tokens)
             mask = (torch.arange(new if reported else old + new) >= masked).long()
@@ -86,8 +90,8 @@ class ByHand:
                 "attention_mask": mask[None],
                 past_name: past,
             }
-            past = torch.zeros(past_shape(spec, old := old + new, 1, reported), dtype=self.dtype)
-            logits = torch.zeros((1, new, spec.vocabulary), dtype=self.dtype)
+            past = torch.zeros(past_shape(config, old := old + new, 1, reported), dtype=self.dtype)
+            logits = torch.zeros((1, new, config.vocabulary), dtype=self.dtype)
             seconds = self.execute(inputs, {"logits": logits, present_name: past})
             tokens = [int(logits[0, -1].float().softmax(-1).argmax())]
             deliver(tokens[0], seconds)

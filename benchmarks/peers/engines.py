@@ -44,9 +44,9 @@ class Trtgen:
 
     def verify(self, sequences: int, drafts: int) -> Row:
         """A step with drafts and a plain one, each waited for. It spoils the KV cache."""
-        from trtgen.executor.protocol import Batch
         from trtgen.generator import core_of
         from trtgen.kernels.span import Span, own_blocks
+        from trtgen.step.batch import Batch
 
         def step(*spans: Span) -> float:
             started = time.perf_counter()

@@ -39,7 +39,7 @@ class Workload(NamedTuple):
             if self.model.device != "cpu" and not plan.exists():
                 sizes = self.prompt_tokens, self.prompt_tokens + self.new_tokens
                 plan.write_bytes(
-                    usual_export.build_plan(onnx, checkpoint.spec, *sizes, self.reported)
+                    usual_export.build_plan(onnx, checkpoint.config, *sizes, self.reported)
                 )
         return onnx if self.model.device == "cpu" else plan
 
@@ -123,8 +123,8 @@ class Transformers:
 def by_hand(work: Workload) -> Any:
     from peers.by_hand import ByHand
 
-    spec = Checkpoint(work.model.source).spec
-    return ByHand(work.usual_engine(), spec, work.model.dtype, work.reported)
+    config = Checkpoint(work.model.source).config
+    return ByHand(work.usual_engine(), config, work.model.dtype, work.reported)
 
 
 PEERS: dict[str, Callable[[Workload], Any]] = {

@@ -13,7 +13,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 from trtgen.backends import tensorrt
 from trtgen.graph.builder import FLOAT32, Graph, Value
 from trtgen.models.checkpoint import Checkpoint
-from trtgen.models.spec import Spec
+from trtgen.models.config import ModelConfig
 
 from harness.worker import Failed
 
@@ -21,18 +21,18 @@ PAST = {False: ("past", "present"), True: ("past_key_values_in", "past_key_value
 
 
 def past_shape(
-    spec: Spec, time: int | str, batch: int | str = 1, reported: bool = False
+    config: ModelConfig, time: int | str, batch: int | str = 1, reported: bool = False
 ) -> tuple[int | str, ...]:
     if reported:
-        return spec.layers, 2, batch, spec.kv_heads * spec.head_dim, time
-    return 2 * spec.layers, batch, spec.kv_heads, time, spec.head_dim
+        return config.layers, 2, batch, config.kv_heads * config.head_dim, time
+    return 2 * config.layers, batch, config.kv_heads, time, config.head_dim
 
 
 def export(checkpoint: Checkpoint, dtype: np.dtype, path: Path, reported: bool = False) -> None:
-    spec, graph = checkpoint.spec, Graph("usual")
-    if spec.rope or spec.activation != "gelu_tanh":
+    config, graph = checkpoint.config, Graph("usual")
+    if config.rope or config.activation != "gelu_tanh":
         raise Failed("The usual export is for GPT-2 and GPTBigCode models only.")
-    heads, kv_heads, dim = spec.heads, spec.kv_heads, spec.head_dim
+    heads, kv_heads, dim = config.heads, config.kv_heads, config.head_dim
 
     def constant(array: np.ndarray, kind: np.dtype = dtype) -> Value:
         initializers = graph.model.graph.initializer
@@ -48,7 +48,7 @@ def export(checkpoint: Checkpoint, dtype: np.dtype, path: Path, reported: bool =
 
     def norm(x: Value, module: str) -> Value:
         affine = (constant(checkpoint.read(f"{module}.{p}"), FLOAT32) for p in ("weight", "bias"))
-        x = x.cast(FLOAT32).op("LayerNormalization", *affine, epsilon=spec.norm_epsilon)
+        x = x.cast(FLOAT32).op("LayerNormalization", *affine, epsilon=config.norm_epsilon)
         return x.cast(dtype)
 
     def by_token(x: Value, *rest: int) -> Value:
@@ -59,7 +59,7 @@ def export(checkpoint: Checkpoint, dtype: np.dtype, path: Path, reported: bool =
     )
     mask = graph.input("attention_mask", np.int64, ["batch", "new" if reported else "total"])
     past_name, present_name = PAST[reported]
-    past = graph.input(past_name, dtype, past_shape(spec, "old", "batch", reported))
+    past = graph.input(past_name, dtype, past_shape(config, "old", "batch", reported))
 
     def cached(layer: int, part: int) -> Value:
         if not reported:
@@ -79,8 +79,8 @@ def export(checkpoint: Checkpoint, dtype: np.dtype, path: Path, reported: bool =
 
     x = constant(checkpoint.read("embedding.weight")).take(ids)
     x += constant(checkpoint.read("position_embedding.weight")).take(positions)
-    x, present = x.reshape(-1, spec.hidden), []
-    for index in range(spec.layers):
+    x, present = x.reshape(-1, config.hidden), []
+    for index in range(config.layers):
         layer = f"layers.{index}"
         qkv = linear(norm(x, f"{layer}.attention_norm"), f"{layer}.qkv")
         qkv = by_token(qkv, heads + 2 * kv_heads, dim).transpose(0, 2, 1, 3)
@@ -88,35 +88,37 @@ def export(checkpoint: Checkpoint, dtype: np.dtype, path: Path, reported: bool =
             new = qkv.slice(1, heads + part * kv_heads, heads + (part + 1) * kv_heads)
             present.append(cached(index, part).concat(2, new))
         keys, values = present[-2:]
-        queries = qkv.slice(1, 0, heads) * spec.attention_scales[index]
+        queries = qkv.slice(1, 0, heads) * config.attention_scales[index]
         scores = queries.op("MatMul", keys.transpose(0, 1, 3, 2))
         scores = visible.op("Where", scores, graph.constant(-1e4, dtype), dtype=dtype)
         mixed = scores.op("Softmax", axis=-1).op("MatMul", values).transpose(0, 2, 1, 3)
         x += linear(mixed.reshape(-1, heads * dim), f"{layer}.out")
         up = linear(norm(x, f"{layer}.mlp_norm"), f"{layer}.up")
         x += linear(up.op("Gelu", approximate="tanh"), f"{layer}.down")
-    head = constant(checkpoint.read("embedding.weight" if spec.tied else "head.weight"))
-    logits = by_token(norm(x, "final_norm").op("Gemm", head, transB=1), spec.vocabulary)
-    graph.output(logits.op("Identity", name="logits"), ["batch", "new", spec.vocabulary])
+    head = constant(checkpoint.read("embedding.weight" if config.tied else "head.weight"))
+    logits = by_token(norm(x, "final_norm").op("Gemm", head, transB=1), config.vocabulary)
+    graph.output(logits.op("Identity", name="logits"), ["batch", "new", config.vocabulary])
     first, *others = (tensor.expand(0) for tensor in present)
     stacked = first.concat(0, *others)
     if reported:
-        size = graph.constant([spec.layers, 2]).concat(
+        size = graph.constant([config.layers, 2]).concat(
             0, batch, graph.constant([kv_heads * dim, -1])
         )
         stacked = stacked.transpose(0, 1, 2, 4, 3).op("Reshape", size)
     stacked = stacked.op("Identity", name=present_name)
-    graph.output(stacked, past_shape(spec, "total", "batch", reported))
+    graph.output(stacked, past_shape(config, "total", "batch", reported))
     onnx.save(graph.model, path)
 
 
-def build_plan(path: Path, spec: Spec, prompt: int, total: int, reported: bool = False) -> bytes:
+def build_plan(
+    path: Path, config: ModelConfig, prompt: int, total: int, reported: bool = False
+) -> bytes:
     """One profile for a prompt and one for single tokens, as that is the fastest."""
     trt = tensorrt.library()
     logger = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser, config = trt.OnnxParser(network, logger), builder.create_builder_config()
+    parser, settings = trt.OnnxParser(network, logger), builder.create_builder_config()
     if not parser.parse_from_file(str(path)):
         raise RuntimeError(parser.get_error(0).desc())
     least = 0 if reported else 1
@@ -126,8 +128,10 @@ def build_plan(path: Path, spec: Spec, prompt: int, total: int, reported: bool =
         for name in ("input_ids", "position_ids"):
             profile.set_shape(name, *[(1, new)] * 3)
         profile.set_shape("attention_mask", *((1, new if reported else old + new) for old in olds))
-        profile.set_shape(PAST[reported][0], *(past_shape(spec, old, 1, reported) for old in olds))
-        config.add_optimization_profile(profile)
-    if (plan := builder.build_serialized_network(network, config)) is None:
+        profile.set_shape(
+            PAST[reported][0], *(past_shape(config, old, 1, reported) for old in olds)
+        )
+        settings.add_optimization_profile(profile)
+    if (plan := builder.build_serialized_network(network, settings)) is None:
         raise RuntimeError("TensorRT could not build the engine.")
     return bytes(plan)

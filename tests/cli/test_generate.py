@@ -9,11 +9,11 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.checkpoints import save, tiny_model
-from tests.text.kinds import make
+from tests.inputs.kinds import make
 from trtgen import Generator, TrtgenError, build
 from trtgen.cli import app
 from trtgen.cli.output import SCORES
-from trtgen.text.tokenizer import Tokenizer
+from trtgen.inputs.tokenizer import Tokenizer
 
 POISON = 9
 

@@ -13,11 +13,10 @@ from trtgen.core.loop import Loop
 from trtgen.core.sequence import Sequence
 from trtgen.executor.cpu.executor import CpuExecutor
 from trtgen.executor.limits import Limits, bucket_for
-from trtgen.kernels.attention.tiles import MAX_CHUNKS
 from trtgen.kernels.layers import NO_WINDOW, BlockBytes
-from trtgen.kernels.sampling.reference import Penalties, sample
+from trtgen.kernels.sampling.reference import PenaltyState, sample
 from trtgen.kernels.sampling.sampler import DEAD_END
-from trtgen.kernels.span import BLOCK_SIZE, blocks_for
+from trtgen.kernels.span import BLOCK_SIZE, MAX_CHUNKS, blocks_for
 from trtgen.sampling_params import SamplingParams
 from trtgen.speculative.draft import DraftProposer
 from trtgen.speculative.ngram import NgramProposer
@@ -60,7 +59,7 @@ class HashModel:
 
     def allocate(self, limits):
         self.kv_cache = np.full((limits.blocks, BLOCK_SIZE), -1)
-        self.recent = np.full((limits.recent_blocks, BLOCK_SIZE), -1)
+        self.recent = np.full((limits.num_hybrid_blocks, BLOCK_SIZE), -1)
 
     def forward(self, spans):
         """As on a GPU, no span sees what a single token of the same batch writes."""
@@ -71,17 +70,17 @@ class HashModel:
         for span in spans:
             known = self.kv_cache[span.block_table].ravel()[: span.start]
             histories.append(history := np.concatenate([known, self._entries(span)]))
-            ends = range(len(history) - span.samples + 1, len(history) + 1)
+            ends = range(len(history) - span.num_samples + 1, len(history) + 1)
             logits += [logits_after(history[:end], self._mistakes) for end in ends]
         for span in spans:
             self._write(span)
-        if self.limits.recent_blocks:
-            assert all(len(span.recent_blocks) == len(span.block_table) for span in spans)
+        if self.limits.num_hybrid_blocks:
+            assert all(len(span.hybrid_blocks) == len(span.block_table) for span in spans)
             (self._advance if self.limits.recurrent else self._slide)(spans, histories)
         return np.array(logits, np.float32).reshape(-1, VOCABULARY)
 
     def _entries(self, span):
-        return entries(span.tokens, span.sampler.params.cache_salt, span.long)
+        return entries(span.tokens, span.sampler.params.cache_salt, span.long_rope)
 
     def _write(self, span):
         self.kv_cache[_places(span.block_table, span.start, span)] = self._entries(span)
@@ -90,15 +89,15 @@ class HashModel:
         """A key depends on all tokens before it, as a state does."""
         keys = [states_after(0, history) for history in histories]
         for span, own in zip(spans, keys, strict=True):
-            self.recent[_places(span.recent_blocks, span.start, span)] = own[span.start :]
+            self.recent[_places(span.hybrid_blocks, span.start, span)] = own[span.start :]
         for span, own in zip(spans, keys, strict=True):
             first = max(0, span.start - self.limits.window + 1)
-            assert self.recent[_places(span.recent_blocks, first, span)].tolist() == own[first:]
+            assert self.recent[_places(span.hybrid_blocks, first, span)].tolist() == own[first:]
 
     def _advance(self, spans, histories):
         before, writers, readers = self.recent[:, 0].copy(), {}, []
         for span, history in zip(spans, histories, strict=True):
-            table, states = span.recent_blocks, states_after(0, history)
+            table, states = span.hybrid_blocks, states_after(0, history)
             if span.start:
                 readers.append((span, block := table[(span.start - 1) // BLOCK_SIZE]))
                 assert block >= 0 and before[block] == states[span.start - 1]
@@ -179,7 +178,7 @@ class StrictExecutor(CpuExecutor):
     def spare_rows(self):
         """Two steps in flight may have them."""
         in_flight = self.batches[len(self.batches) - len(self._outputs) :]
-        wide = sum(batch.wide for batch in in_flight)
+        wide = sum(batch.scores_in_passes for batch in in_flight)
         return self.limits.max_tokens - self.limits.max_rows if wide < 2 else 0
 
     def scoring_seconds(self, rows, logprobs):
@@ -189,27 +188,31 @@ class StrictExecutor(CpuExecutor):
 def assert_within(limits, batch, spare_rows=0):
     spans = batch.spans
     assert 0 < sum(len(span.tokens) for span in spans) <= limits.max_tokens
-    scored = [bool(span.targets) for span in spans for _ in range(span.samples)]
+    scored = [bool(span.targets) for span in spans for _ in range(span.num_samples)]
     assert len(spans) <= limits.max_rows and len(scored) <= limits.max_rows + spare_rows
-    assert all(scored[limits.max_rows :]) and (batch.wide or len(scored) <= limits.max_rows)
-    assert not batch.wide or (spare_rows and not batch.masked and not batch.logits)
+    assert all(scored[limits.max_rows :]) and (
+        batch.scores_in_passes or len(scored) <= limits.max_rows
+    )
+    assert not batch.scores_in_passes or (
+        spare_rows and not batch.masked and not batch.returns_logits
+    )
     assert sum(len(span.tokens) > 1 for span in spans) <= MAX_CHUNKS
     assert len({span.slot for span in spans}) == len(spans)
     for span in spans:
         end, table = span.start + len(span.tokens), span.block_table
-        assert span.start < end <= limits.max_context and span.samples <= len(span.tokens)
+        assert span.start < end <= limits.max_context and span.num_samples <= len(span.tokens)
         assert blocks_for(end) <= len(table) <= blocks_for(limits.max_context)
         assert 0 <= span.slot < limits.max_batch and max(table) < limits.blocks
-        assert not span.masked or (batch.masked and span.sampler.adjusts)
+        assert not span.masked or (batch.masked and span.sampler.has_penalties)
         assert min(span.tokens) >= 0 or span.tokens == [~span.slot]
 
 
 def assert_blocks_are_accounted_for(scheduler):
     running, cache = scheduler.running, scheduler.cache
-    assert not any(s.block_table or s.recent_table for s in scheduler.waiting.copy())
+    assert not any(s.block_table or s.hybrid_table for s in scheduler.waiting.copy())
     _assert_held(cache.pool, {s: s.block_table for s in running})
     if hasattr(cache, "recent"):
-        _assert_held(cache.recent, {s: s.recent_table for s in running})
+        _assert_held(cache.recent, {s: s.hybrid_table for s in running})
 
 
 def _assert_held(pool, tables):
@@ -234,7 +237,7 @@ class Simulation:
         if speculate == "ngram":
             self.proposer = NgramProposer()
         elif speculate:
-            own = replace(self.limits, recent_blocks=0, window=NO_WINDOW)
+            own = replace(self.limits, num_hybrid_blocks=0, window=NO_WINDOW)
             self.draft = StrictExecutor(own, 16, STEP / 20, mistakes=speculate == "draft")
             self.proposer = DraftProposer(self.draft, VOCABULARY, longrope=True)
         self.loop = Loop(self.executor, self.proposer, gap_budget, prefix_caching)
@@ -281,7 +284,7 @@ class Simulation:
 
     def assert_as_alone(self, sequence):
         """Against a fresh pass for each token, without a scheduler or a KV cache."""
-        prompt, params, stable = sequence.prompt, sequence.params, self.limits.stable_length
+        prompt, params, stable = sequence.prompt, sequence.params, self.limits.longrope_threshold
         if sequence.logits is not None:
             history = entries(prompt, None, len(prompt) > stable)
             expected = [logits_after(history[: end + 1]) for end in range(sequence.scored)]
@@ -295,7 +298,7 @@ class Simulation:
             assert score.token == prompt[end]
             assert abs(score.logprob - logits[prompt[end]] + np.logaddexp.reduce(logits)) < 1e-5
         tokens, ended = list(prompt), not sequence.limit
-        penalties = Penalties(VOCABULARY, sequence.sampler.adjustments(prompt, []))
+        penalties = PenaltyState(VOCABULARY, sequence.sampler.penalties(prompt, []))
         for given in sequence.samples:
             logits = logits_after(entries(tokens, params.cache_salt, len(tokens) > stable))
             mask = mask_after(tokens[len(prompt) :]) if params.masked else None

@@ -32,7 +32,7 @@ def test_scoring_fills_a_step_and_leaves_the_logits_on_the_device():
     simulation = Simulation(max_batch=256)
     lengths = 601, 101, 1001, 1001
     simulation.finish(*(simulation.submit(text(n), 0, prompt_logprobs=0) for n in lengths))
-    assert not any(batch.logits for batch in simulation.batches)
+    assert not any(batch.returns_logits for batch in simulation.batches)
     assert simulation.sizes() == [[600, 100, 1000, 348], [652]]
 
 

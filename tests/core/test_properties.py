@@ -16,9 +16,9 @@ def recent_limits(kind, chance):
     """The smallest pools hold no more than one sequence's window, or two states."""
     spare = chance.choice([0, 1, 2, 5, 12, 60])
     if kind == "recurrent":
-        return RECURRENT | {"recent_blocks": 3 + spare}
+        return RECURRENT | {"num_hybrid_blocks": 3 + spare}
     window = chance.choice([1, 2, 20, 64, 65, 66, 130, 500])
-    return {"window": window, "recent_blocks": blocks_for(window - 1) + 1 + spare}
+    return {"window": window, "num_hybrid_blocks": blocks_for(window - 1) + 1 + spare}
 
 
 def random_simulation(chance, kind):
@@ -31,7 +31,7 @@ def random_simulation(chance, kind):
         max_context=context,
         max_batch=chance.choice([1, 3, 8, 40, 64]),
         blocks=blocks_for(context) + chance.choice([0, 2, 5, 12, 80]),
-        stable_length=chance.choice([context, context, 64, 150]),
+        longrope_threshold=chance.choice([context, context, 64, 150]),
         sizes=chance.choice([(1, 8, 64), (1, 8, 64, 128, 256, 512)]),
         **{} if kind == "full" else recent_limits(kind, chance),
     )
@@ -71,7 +71,7 @@ def run_workload(seed, kind):
     scheduler, limits = simulation.loop.scheduler, simulation.limits
     assert not scheduler.running and not scheduler.waiting
     assert scheduler.cache.pool.free == limits.blocks
-    assert kind == "full" or scheduler.cache.recent.free == limits.recent_blocks
+    assert kind == "full" or scheduler.cache.recent.free == limits.num_hybrid_blocks
     assert sorted(scheduler._slots) == list(range(limits.max_batch))
     return sequences, simulation.batches
 
@@ -85,7 +85,7 @@ def test_each_request_gets_what_it_gets_alone(kind, first, monkeypatch):
     for seed in range(first, first + 15):
         print("seed", seed)
         sequences, batches = run_workload(seed, kind)
-        seen["wide"] += sum(batch.wide and len(batch.spans) > 1 for batch in batches)
+        seen["wide"] += sum(batch.scores_in_passes and len(batch.spans) > 1 for batch in batches)
         for sequence in sequences:
             seen["cached"] += sequence.cached_tokens > 0
             seen["masked drafts"] += sequence.accepted > 0 and sequence.params.masked

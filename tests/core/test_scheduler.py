@@ -7,7 +7,7 @@ import pytest
 from tests.core.simulation import STEP, Simulation, text
 from trtgen import Generator
 from trtgen.core.scheduler import CROWD
-from trtgen.kernels.attention.tiles import MAX_CHUNKS
+from trtgen.kernels.span import MAX_CHUNKS
 
 
 def with_streams(count=2, streamed=True, **settings):
@@ -156,7 +156,7 @@ def test_a_request_that_is_cancelled_in_line_costs_nothing():
 
 @pytest.mark.parametrize("depth", [1, 16])
 def test_past_the_threshold_of_longrope_all_is_computed_again_and_shared_apart(depth):
-    simulation = Simulation(depth, stable_length=100)
+    simulation = Simulation(depth, longrope_threshold=100)
     simulation.run(text(98), 6)
     assert simulation.sizes() == [[98], [1], [1], [101], [1], [1]]
     for prompt in (text(100), text(101)):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.core.simulation import Simulation, text
-from trtgen.kernels.attention.tiles import MAX_CHUNKS
+from trtgen.kernels.span import MAX_CHUNKS
 
 REPEATING = {"logit_bias": {3: 99}}
 H100 = (1, 8, 16, 64, 128, 256, 2048), (1, 1.32, 1.4, 1.58, 1.9, 2.6, 16)  # tokens, and ms at 1B
@@ -19,7 +19,7 @@ def simulate(speculate, step=1e-3, **settings):
 
 
 def verifications(simulation):
-    return sum(any(span.samples > 1 for span in batch.spans) for batch in simulation.batches)
+    return sum(any(span.num_samples > 1 for span in batch.spans) for batch in simulation.batches)
 
 
 @pytest.mark.parametrize(("requests", "steps"), [(1, 20), (4, 20), (MAX_CHUNKS, 35)])
@@ -32,7 +32,9 @@ def test_a_text_that_repeats_takes_few_steps(requests, steps):
 def test_with_more_requests_steps_are_plain():
     simulation = simulate("ngram", blocks=256)
     simulation.finish(*[simulation.submit([1, 2], 40, **REPEATING) for _ in range(64)])
-    assert not any(span.samples > 1 for batch in simulation.batches[:40] for span in batch.spans)
+    assert not any(
+        span.num_samples > 1 for batch in simulation.batches[:40] for span in batch.spans
+    )
 
 
 def test_ngrams_wait_for_a_match():
@@ -150,7 +152,7 @@ def test_drafts_and_prompts_share_the_chunks_of_a_step():
 
 
 def test_a_draft_reads_more_than_a_step_holds_and_follows_longrope():
-    simulation = simulate("twin", sizes=(1, 8, 64), stable_length=320)
+    simulation = simulate("twin", sizes=(1, 8, 64), longrope_threshold=320)
     sequences = [simulation.submit(text(300, seed), 60, temperature=1) for seed in range(3)]
     simulation.finish(*sequences)
     assert all(sequence.accepted == sequence.proposed > 30 for sequence in sequences)

@@ -177,4 +177,4 @@ def test_a_checkpoint_that_is_saved_during_its_build_is_built_again(tmp_path, mo
 
     monkeypatch.setattr(load, "writing", after_a_save)
     open_engine(model)
-    assert open_engine(model).spec.norm_epsilon == 0.5
+    assert open_engine(model).config.norm_epsilon == 0.5

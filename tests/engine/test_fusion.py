@@ -7,8 +7,8 @@ import pytest
 
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.inputs import Precision
-from trtgen.graph.pieces import head_pieces
-from trtgen.graph.writer import piece_parts
+from trtgen.graph.subgraphs import lm_head_subgraphs
+from trtgen.graph.writer import lower_subgraph
 from trtgen.models.catalog import describe
 
 trt = pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
@@ -43,10 +43,13 @@ def in_new_process():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("config", [GPT2, LLAMA], ids=["gpt2", "llama"])
-def test_the_head_does_not_repeat_the_final_norm_for_each_logit(config, dtype, in_new_process):
-    spec, precision = describe(config)[1], Precision(DTYPES[dtype])
-    graphs = [piece_parts(spec, precision, p).steps[0].SerializeToString() for p in head_pieces(1)]
+@pytest.mark.parametrize("hf_config", [GPT2, LLAMA], ids=["gpt2", "llama"])
+def test_the_head_does_not_repeat_the_final_norm_for_each_logit(hf_config, dtype, in_new_process):
+    config, precision = describe(hf_config)[1], Precision(DTYPES[dtype])
+    graphs = [
+        lower_subgraph(config, precision, p).steps[0].SerializeToString()
+        for p in lm_head_subgraphs(1)
+    ]
     kernels = in_new_process(inputs_of_kernels, graphs)
     (head,) = (inputs for inputs in kernels if "Name: head.weight" in inputs)
     assert any("final_norm." in inputs for inputs in kernels) and "final_norm." not in head

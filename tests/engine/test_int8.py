@@ -10,11 +10,11 @@ from trtgen import Generator, TrtgenError, build
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
 from trtgen.executor.checks import relative_error, replay
-from trtgen.executor.protocol import Batch
 from trtgen.graph import int8, tables
-from trtgen.graph.products import HALVED_ROW
+from trtgen.graph.matmuls import HALVED_ROW
 from trtgen.kernels.sampling.sampler import scorer
 from trtgen.kernels.span import Span, own_blocks
+from trtgen.step.batch import Batch
 
 
 def test_each_weight_is_within_half_a_step():
@@ -28,7 +28,7 @@ def test_each_weight_is_within_half_a_step():
 def test_every_family_is_close_to_transformers(family, tmp_path):
     model = save(tiny_model(family), tmp_path)
     engine = Engine(build(model, quantize="int8", max_context=32, max_batch=1))
-    report = verify(engine, LOADERS["gpu-forms"], 32)
+    report = verify(engine, LOADERS["gpu-lowering"], 32)
     assert report.passed and report.divergence is None, report
 
 
@@ -60,7 +60,7 @@ def test_a_wide_step_scores_its_later_rows_as_a_narrow_one_does(loader, family, 
             blocks, targets = own_blocks(len(tokens)), tokens[-rows:]
             span = Span(tokens, 0, blocks, rows, sampler=scorer(0), targets=targets)
             executor.submit(Batch([span], wide=rows > 9))
-            scores.append([sample.logprob for sample in executor.collect()[-9:]])
+            scores.append([sample.logprob for sample in executor.collect().samples[-9:]])
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 
@@ -71,7 +71,7 @@ def test_real_weights_keep_their_perplexity(name, tmp_path):
     report = verify(engine, LOADERS["cpu"], 256)
     ours, theirs = report.perplexities
     assert report.passed and ours / theirs < 1.02, report
-    parameters = sum(np.prod(shape) for shape in engine.spec.weight_shapes().values())
+    parameters = sum(np.prod(shape) for shape in engine.config.weight_shapes().values())
     assert engine.weights.size < 0.52 * 2 * parameters
 
 

@@ -78,7 +78,7 @@ def packed_in(engine, layer=1):
 
 @pytest.mark.parametrize(
     ("loader", "name"),
-    each_way(CASES, on_gpu=ON_GPU, ways=["gpu-forms", "cuda"]) + each_way(ON_GPU, ways=["cpu"]),
+    each_way(CASES, on_gpu=ON_GPU, ways=["gpu-lowering", "cuda"]) + each_way(ON_GPU, ways=["cpu"]),
 )
 def test_all_steps_give_the_logits_of_the_dequantized_weights(loader, name, tmp_path):
     make, quantize, packed = CASES[name]

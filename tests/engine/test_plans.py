@@ -15,13 +15,19 @@ from trtgen.backends import tensorrt
 from trtgen.engine import compiler
 from trtgen.engine.compiler import PlanRecipe
 from trtgen.engine.packings import rounded_packings
-from trtgen.engine.plans import PlanCache
+from trtgen.engine.plan_cache import PlanCache
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.calls import Call
 from trtgen.graph.inputs import Precision
 from trtgen.graph.mlp import mlp
-from trtgen.graph.pieces import MAX_TOKENS, Piece, body_pieces, head_pieces, layer_kinds
-from trtgen.graph.writer import piece_parts
+from trtgen.graph.subgraphs import (
+    MAX_TOKENS,
+    Subgraph,
+    layer_kinds,
+    layer_subgraphs,
+    lm_head_subgraphs,
+)
+from trtgen.graph.writer import lower_subgraph
 from trtgen.models.catalog import describe
 
 pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
@@ -31,17 +37,17 @@ build_plan = cache(tensorrt.build_plan)  # many families have pieces in common
 
 
 def described(family, dtype=None, quantized=False, **options):
-    kind, spec = describe(tiny_model(family, **options).config.to_dict())
+    kind, config = describe(tiny_model(family, **options).config.to_dict())
     dtype, quantize = dtype or kind.dtype, "int8" if quantized else None
-    return spec, Precision(DTYPES[dtype], rounded_packings(spec, dtype, quantize))
+    return config, Precision(DTYPES[dtype], rounded_packings(config, dtype, quantize))
 
 
 def graph_of(family, piece, dtype=None):
-    return piece_parts(*described(family, dtype), piece).steps[0]
+    return lower_subgraph(*described(family, dtype), piece).steps[0]
 
 
 def recipe(dtype=None):
-    return PlanRecipe(graph_of("llama", Piece("qkv", 1), dtype).SerializeToString())
+    return PlanRecipe(graph_of("llama", Subgraph("qkv", 1), dtype).SerializeToString())
 
 
 def loaded(folder, recipe, target=H100):
@@ -65,8 +71,8 @@ def folder(checkpoint, tmp_path):
     ],
 )
 def test_every_kind_of_piece_builds(family, dtype, quantized):
-    spec, precision = described(family, dtype, quantized)
-    assert_builds(spec, precision, [1, 8] if dtype else [1, 8, MAX_TOKENS])
+    config, precision = described(family, dtype, quantized)
+    assert_builds(config, precision, [1, 8] if dtype else [1, 8, MAX_TOKENS])
 
 
 @pytest.mark.parametrize(
@@ -81,17 +87,17 @@ def test_the_pieces_of_special_families_build(variant):
     assert_builds(*described(family, **options), [1, 8])
 
 
-def assert_builds(spec, precision, tokens):
-    sizes = product(tokens, set(layer_kinds(spec, precision)))
-    pieces = [*(piece for size in sizes for piece in body_pieces(*size)), *head_pieces(1)]
-    for piece in [*pieces, *head_pieces(8)]:
-        for step in piece_parts(spec, precision, piece).steps:
+def assert_builds(config, precision, tokens):
+    sizes = product(tokens, set(layer_kinds(config, precision)))
+    pieces = [*(piece for size in sizes for piece in layer_subgraphs(*size)), *lm_head_subgraphs(1)]
+    for piece in [*pieces, *lm_head_subgraphs(8)]:
+        for step in lower_subgraph(config, precision, piece).steps:
             assert isinstance(step, Call) or build_plan(step.SerializeToString())
 
 
 def test_children_build_and_a_failure_carries_tensorrts_message(own_plans):
     assert all(code for code, _ in compiler.build_all([recipe(), recipe("bfloat16")], H100, 2))
-    graph = graph_of("llama", Piece("head", 8))
+    graph = graph_of("llama", Subgraph("head", 8))
     graph.graph.node[-1].CopyFrom(helper.make_node("Nonesuch", ["rows"], ["logits"]))
     with pytest.raises(TrtgenError, match=r"(?s)could not parse the graph: \w+.*trtgen doctor"):
         compiler.build_all([PlanRecipe(graph.SerializeToString())], H100, 1)

@@ -58,7 +58,7 @@ def test_a_fault_in_one_bucket_is_refused(size, checkpoint, monkeypatch):
     engine = Engine(build(checkpoint, dtype="float32"))
     assert len(engine.reference.tokens) >= 3 * BLOCK_SIZE
     break_bucket(monkeypatch, size)
-    with opened(LOADERS["gpu-forms"], engine, BUCKETS) as executor:
+    with opened(LOADERS["gpu-lowering"], engine, BUCKETS) as executor:
         check_engine(executor, engine, new_plans=False)
         with pytest.raises(TrtgenError, match="plans are refused"):
             check_engine(executor, engine, new_plans=True)
@@ -78,9 +78,9 @@ def test_other_experts_refuse_no_plan_and_a_fault_still_does(dtype, device, tmp_
     engine = Engine(build(save(model, tmp_path), dtype=dtype, max_context=256, max_batch=2))
     tokens, columns, expected = engine.reference
     expected[:] = logits_of(model, tokens.tolist())[:, columns]  # FP32 chooses other experts
-    with opened(LOADERS["gpu-forms" if device == "cpu" else device], engine) as executor:
+    with opened(LOADERS["gpu-lowering" if device == "cpu" else device], engine) as executor:
         check_engine(executor, engine, new_plans=True)
     break_bucket(monkeypatch, 1)
     refusal = pytest.raises(TrtgenError, match="refused: in the check decode-1,")
-    with opened(LOADERS["gpu-forms"], engine) as executor, refusal:
+    with opened(LOADERS["gpu-lowering"], engine) as executor, refusal:
         check_engine(executor, engine, new_plans=True)

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 from tests.core.simulation import HashModel
 from trtgen.executor.cpu.executor import CpuExecutor
 from trtgen.executor.limits import Limits
-from trtgen.executor.protocol import Batch
 from trtgen.kernels.span import Span, own_blocks
+from trtgen.step.batch import Batch
 
 
 def test_one_late_step_does_not_make_the_model_seem_slow(monkeypatch):

@@ -21,10 +21,10 @@ pytest.importorskip("cuda.bindings", reason="cuda-python has no build for this p
 
 from trtgen.executor.cuda import capture, driver, inbox
 from trtgen.executor.cuda.executor import WIDE_STEPS, step_recipes
-from trtgen.executor.protocol import Batch
 from trtgen.kernels.compile import Target
 from trtgen.kernels.sampling.sampler import scorer
 from trtgen.kernels.span import Span, own_blocks
+from trtgen.step.batch import Batch
 
 STEADY_CALLS = {
     *("cuCtxPushCurrent", "cuGraphLaunch", "cuEventRecord", "cuEventQuery"),
@@ -97,14 +97,14 @@ def test_a_full_queue_of_scoring_steps_loses_no_result(tiny_engine):
         assert 0 < executor.scoring_seconds(1, 0) < 1
         for seed in range(3 * WIDE_STEPS):
             if seed == 2 * WIDE_STEPS:  # one place is free again
-                assert [s.token for s in executor.collect()] == queued.pop(0)
+                assert [s.token for s in executor.collect().samples] == queued.pop(0)
             wide = executor.spare_rows() > 0
             assert wide == (seed < WIDE_STEPS or seed == 2 * WIDE_STEPS)
             count = executor.limits.max_rows + 9 * wide
             queued.append(tokens := random_tokens(count, seed))
             span = Span(tokens, 0, own_blocks(count), count, 0, scorer(0), targets=tokens)
             executor.submit(Batch([span], wide=wide))
-        assert [[s.token for s in executor.collect()] for _ in queued] == queued
+        assert [[s.token for s in executor.collect().samples] for _ in queued] == queued
 
 
 @pytest.mark.gpu
@@ -177,7 +177,7 @@ def test_closing_an_export_frees_the_weights_in_its_plan(given, tiny_engine, tmp
     source = Checkpoint(str(save(original, tmp_path)))
     onnx, plan = tmp_path / "model.onnx", tmp_path / "model.engine"
     usual_export.export(source, DTYPES["float32"], onnx)
-    plan.write_bytes(usual_export.build_plan(onnx, source.spec, 16, 50))
+    plan.write_bytes(usual_export.build_plan(onnx, source.config, 16, 50))
 
     def memory_after(loads):
         for _ in range(loads):

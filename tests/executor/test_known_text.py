@@ -8,7 +8,7 @@ from trtgen.executor.checks import replay
 from trtgen.executor.cpu.executor import CpuExecutor
 from trtgen.executor.known_text import known_text
 from trtgen.executor.limits import Limits, _least, bucket_for
-from trtgen.kernels.attention.tiles import MAX_CHUNKS
+from trtgen.kernels.span import MAX_CHUNKS
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_mixed_steps_reach_every_bucket_within_the_limits(context, batch):
         assert bucket_for(sum(lengths), limits.buckets) == size or sum(lengths) == most
         assert sum(length > 1 for length in lengths) in range(1, MAX_CHUNKS + 1)
         assert 1 in lengths or size > context
-        assert len(spans) <= sum(span.samples for span in spans) <= limits.max_rows
+        assert len(spans) <= sum(span.num_samples for span in spans) <= limits.max_rows
         assert all(span.start + len(span.tokens) <= len(tokens) for span in spans)
 
 
@@ -43,8 +43,8 @@ class Recording(CpuExecutor):
     [(5, 3, 5), (128, 1, 128), (256, 256, 192), (4096, 256, 192), (4096, 3, 900)],
 )
 def test_every_bucket_is_checked_with_few_recent_blocks(kind, more, context, batch, length):
-    blocks, recent_blocks = _least(limits := Limits(context, batch, **kind), context)
-    limits = replace(limits, blocks=blocks, recent_blocks=recent_blocks + more)
+    blocks, num_hybrid_blocks = _least(limits := Limits(context, batch, **kind), context)
+    limits = replace(limits, blocks=blocks, num_hybrid_blocks=num_hybrid_blocks + more)
     executor, tokens = Recording(HashModel(limits, mistakes=False)), text(length)
     executor.start(limits)
     history = entries(tokens, None, False)

@@ -91,22 +91,24 @@ def both_pools(model, memory=None, context=131072, batch=256, chosen=True):
 )
 def test_the_sizes_of_both_pools(model, settings, blocks):
     limits = both_pools(model, **settings)
-    assert (limits.blocks, limits.recent_blocks) == blocks
+    assert (limits.blocks, limits.num_hybrid_blocks) == blocks
 
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("memory", [GIB, 3 * GIB, 20 * GIB])
 def test_the_memory_covers_both_pools_and_a_context_fits(model, memory):
     limits, (sizes, _) = both_pools(model, memory, chosen=False), MODELS[model]
-    used = limits.blocks * sizes.full + limits.recent_blocks * sizes.recent
+    used = limits.blocks * sizes.full + limits.num_hybrid_blocks * sizes.recent
     assert memory - sum(sizes) <= used <= memory
-    assert limits.blocks * 64 >= limits.max_context and limits.recent_blocks > limits.window_blocks
+    assert (
+        limits.blocks * 64 >= limits.max_context and limits.num_hybrid_blocks > limits.window_blocks
+    )
 
 
 def test_a_long_context_pays_only_for_the_window_of_its_sliding_layers():
     assert both_pools("mistral", GIB).max_context == 131072
     needed = 2048 * 5 + 21 * 26
-    assert both_pools("gemma", needed * MIB).recent_blocks == 21
+    assert both_pools("gemma", needed * MIB).num_hybrid_blocks == 21
     with pytest.raises(TrtgenError, match=r"needs a KV cache of 10\.5 GiB.* holds 131008 tokens"):
         both_pools("gemma", needed * MIB - 1)
 
@@ -132,4 +134,4 @@ def test_every_batch_has_a_bucket_and_no_bucket_is_out_of_reach(sizes):
 
 def test_a_default_context_leaves_states_for_a_batch():
     model = next(name for name, (_, fields) in MODELS.items() if "recurrent" in fields)
-    assert both_pools(model, 4 * GIB, chosen=False).recent_blocks > 24
+    assert both_pools(model, 4 * GIB, chosen=False).num_hybrid_blocks > 24

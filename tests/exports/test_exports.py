@@ -11,7 +11,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.checkpoints import H100, assert_greedy, logits_of, random_tokens, real, save, tiny_model
-from tests.text.kinds import make
+from tests.inputs.kinds import make
 from trtgen import Generator, TrtgenError, build
 from trtgen.backends import tensorrt
 from trtgen.backends.tensors import Tensor
@@ -243,7 +243,7 @@ def test_a_plan_builds_for_optimums_export(optimum_export):
 
 @pytest.fixture(scope="module")
 def plan(path, source):
-    path.with_suffix(".engine").write_bytes(usual_export.build_plan(path, source.spec, 16, 50))
+    path.with_suffix(".engine").write_bytes(usual_export.build_plan(path, source.config, 16, 50))
     return path.with_suffix(".engine")
 
 

@@ -11,9 +11,9 @@ from trtgen.engine import compiler
 from trtgen.graph.builder import DTYPES
 from trtgen.kernels.attention.reference import attend
 from trtgen.kernels.attention.tiles import TILE_WORDS, PagedAttention
-from trtgen.kernels.layers import layers_of, rotary_angles
+from trtgen.kernels.layers import layers_of, rope_tables
 from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for
-from trtgen.models.spec import Rope, Spec
+from trtgen.models.config import ModelConfig, Rope
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
@@ -23,7 +23,7 @@ TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 def spec_of(heads, kv_heads, dim, rotary=0, window=None, cap=None, threshold=None, **fields):
     frequencies = (500.0 ** -np.linspace(0, 1, rotary // 2)).tolist()
     rope = Rope(frequencies, 1.1, threshold, threshold and [f / 3 for f in frequencies])
-    return Spec(
+    return ModelConfig(
         **dict.fromkeys(("vocabulary", "layers", "hidden", "intermediate"), 1),
         **{"max_positions": 2**17, "tied": True, "norm": "rms", "norm_epsilon": 1e-5},
         **{"heads": heads, "kv_heads": kv_heads, "head_dim": dim, "activation": "relu"},
@@ -63,40 +63,45 @@ EDGES = [(0, 1), (63, 1), (64, 1), (65, 1), (700, 1), (0, 2), (0, 65), (62, 3), 
 LONG = [(9000, 1), (127, 1), (128, 1), (0, 300), (5000, 16), (2990, 130)]
 
 
-def compare(run, spec, dtype, sizes, spoil=lambda qkv: None):
+def compare(run, config, dtype, sizes, spoil=lambda qkv: None):
     """Blocks lie in a random order, and every place that holds no position is NaN."""
-    random, dtype, layer = np.random.default_rng(0), DTYPES[dtype], layers_of(spec)[-1]
-    spec = layer.spec
+    random, dtype, layer = np.random.default_rng(0), DTYPES[dtype], layers_of(config)[-1]
+    config = layer.config
     context, tokens = max(map(sum, sizes)), sum(count for _, count in sizes)
     blocks = iter(random.permutation(total := sum(blocks_for(sum(s)) for s in sizes) + 2).tolist())
-    cache = np.full((2, spec.kv_heads, total, BLOCK_SIZE, spec.head_dim), np.nan, np.float32)
+    cache = np.full((2, config.kv_heads, total, BLOCK_SIZE, config.head_dim), np.nan, np.float32)
     spans = []
     for start, count in sizes:
         table = array("i", (next(blocks) for _ in range(blocks_for(start + count))))
-        spans.append(Span([0] * count, start, table, long=start + count > spec.stable_length))
-        stored = start + count * spec.shares_kv
+        spans.append(
+            Span([0] * count, start, table, long_rope=start + count > config.longrope_threshold)
+        )
+        stored = start + count * config.shares_kv
         block, offset = np.divmod(np.arange(stored), BLOCK_SIZE)
-        known = random.standard_normal((2, spec.kv_heads, stored, spec.head_dim), np.float32)
+        known = random.standard_normal((2, config.kv_heads, stored, config.head_dim), np.float32)
         cache[:, :, np.take(table, block), offset] = known.astype(dtype)
-    size = tokens, spec.qkv_width // spec.head_dim, spec.head_dim
+    size = tokens, config.qkv_width // config.head_dim, config.head_dim
     spoil(qkv := random.standard_normal(size, np.float32).astype(dtype))
 
-    attention, sinks = PagedAttention(spec, dtype, run.target), np.arange(spec.heads).astype(dtype)
-    angles = rotary_angles(spec, context).get("rope")
-    arrays = {"qkv": qkv, "layer.sinks.weight": sinks} | ({"rope": angles} if spec.rope else {})
-    arrays["attended"] = np.full(qkv[:, : spec.heads].shape, np.nan, dtype)
+    attention, sinks = (
+        PagedAttention(config, dtype, run.target),
+        np.arange(config.heads).astype(dtype),
+    )
+    angles = rope_tables(config, context).get("rope")
+    arrays = {"qkv": qkv, "layer.sinks.weight": sinks} | ({"rope": angles} if config.rope else {})
+    arrays["attended"] = np.full(qkv[:, : config.heads].shape, np.nan, dtype)
     planes = "layers.0.keys", "layers.0.values"
     arrays |= dict(zip(planes, np.ascontiguousarray(cache.swapaxes(1, 2), dtype), strict=True))
     tables = np.concatenate([span.block_table for span in spans], dtype="i4")
-    arrays["recent_tables" if layer.recent else "tables"] = tables
+    arrays["hybrid_tables" if layer.recent else "tables"] = tables
     work = attention.work(spans, context)
     for name, most in attention.sections(tokens, len(spans)).items():
         arrays[name] = np.pad(np.array(work[name], "i4"), (0, most - len(work[name])))
     results = run(arrays, attention.launches(layer, tokens, len(spans), mixed=True))
 
-    rows = [s.start + n + context * s.long for s in spans for n in range(len(s.tokens))]
-    own = sinks.astype("f4") if spec.sinks else None
-    expected = attend(layer, spans, qkv.astype("f4"), spec.rope and angles[rows], cache, own)
+    rows = [s.start + n + context * s.long_rope for s in spans for n in range(len(s.tokens))]
+    own = sinks.astype("f4") if config.sinks else None
+    expected = attend(layer, spans, qkv.astype("f4"), config.rope and angles[rows], cache, own)
     stored = np.stack([results[name] for name in planes]).swapaxes(1, 2)
     for ours, theirs in (results["attended"], expected), (stored, cache):
         np.testing.assert_allclose(ours.astype("f4"), theirs, *[TOLERANCE[dtype.name]] * 2)
@@ -139,15 +144,15 @@ def test_on_the_gpu(name, dtype, on_gpu):
 )
 def test_the_kernels_compile_without_a_gpu_or_torch(capability, name, dtype):
     target = SMALL_GPU._replace(capability=capability)
-    (layer,) = layers_of(spec := REAL_SPECS[name])
-    launches = PagedAttention(spec, DTYPES[dtype], target).launches(layer, 8, 8, mixed=True)
+    (layer,) = layers_of(config := REAL_SPECS[name])
+    launches = PagedAttention(config, DTYPES[dtype], target).launches(layer, 8, 8, mixed=True)
     binaries = compiler.build_all([launch.kernel for launch in launches], target, children=1)
     assert all(code.startswith(b"\x7fELF") for code, _ in binaries)
 
 
 def test_the_grids_and_the_scratch_memory_hold_any_batch():
-    random, spec = np.random.default_rng(0), REAL_SPECS["qwen2"]
-    attention = PagedAttention(spec, DTYPES["float16"], SMALL_GPU._replace(multiprocessors=132))
+    random, config = np.random.default_rng(0), REAL_SPECS["qwen2"]
+    attention = PagedAttention(config, DTYPES["float16"], SMALL_GPU._replace(multiprocessors=132))
     for _ in range(300):
         counts = [1] * random.choice([1, 8, 9, 200]) + random.integers(
             2, 60, random.integers(1, 33)

@@ -9,12 +9,11 @@ from tests.kernels.runners import SMALL_GPU
 from tests.kernels.test_attention import spec_of
 from trtgen.engine import compiler
 from trtgen.graph.builder import DTYPES
-from trtgen.kernels.attention.tiles import MAX_CHUNKS
 from trtgen.kernels.delta.chunks import DeltaRule
 from trtgen.kernels.delta.reference import advance
 from trtgen.kernels.layers import layers_of
-from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for
-from trtgen.models.spec import Delta
+from trtgen.kernels.span import BLOCK_SIZE, MAX_CHUNKS, Span, blocks_for
+from trtgen.models.config import Delta
 
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 3e-2}  # of the largest value
 TINY = Delta(key_heads=1, value_heads=1, key_dim=4, value_dim=2, taps=2)
@@ -43,8 +42,8 @@ def batch(delta, dtype, sizes):
         if start:
             states[table[first]] = random.standard_normal(delta.state_items, np.float32)
             states[table[first], -delta.taps * delta.channels :].reshape(delta.taps, -1)[start:] = 0
-        spans.append(Span([0] * count, start, array("i"), recent_table=table))
-    qkv = np.full((tokens + 3, layer_of(delta).spec.qkv_width), np.nan, dtype)
+        spans.append(Span([0] * count, start, array("i"), hybrid_table=table))
+    qkv = np.full((tokens + 3, layer_of(delta).config.qkv_width), np.nan, dtype)
     qkv[:tokens, : delta.channels] = random.standard_normal((tokens, delta.channels))
     gates = np.full((tokens + 3, 2, delta.value_heads), np.nan, np.float32)
     gates[:tokens, 0] = random.random((tokens, delta.value_heads))
@@ -58,7 +57,7 @@ def compare(run, delta, dtype, sizes, change=lambda qkv, gates: None):
     spans, qkv, gates, weights, states = batch(delta, dtype := DTYPES[dtype], sizes)
     change(qkv, gates)
     layer, tokens = layer_of(delta), sum(count for _, count in sizes)
-    rule = DeltaRule(layer.spec, dtype, run.target)
+    rule = DeltaRule(layer.config, dtype, run.target)
     arrays = {"qkv": qkv, "gates": gates, "layer.convolution.weight": weights}
     arrays["layer.states"] = states.copy()
     arrays["attended"] = np.full((len(qkv), delta.value_heads, delta.value_dim), np.nan, "f4")
@@ -139,7 +138,7 @@ def test_on_the_gpu(delta, dtype, on_gpu):
 
 
 def test_the_kernels_compile_for_little_shared_memory():
-    rule = DeltaRule((layer := layer_of(QWEN)).spec, DTYPES["bfloat16"], SMALL_GPU)
+    rule = DeltaRule((layer := layer_of(QWEN)).config, DTYPES["bfloat16"], SMALL_GPU)
     kernels = [launch.kernel for launch in rule.launches(layer, 8, 8, mixed=True)]
     assert all(code.startswith(b"\x7fELF") for code, _ in compiler.build_all(kernels, SMALL_GPU, 1))
 
@@ -147,7 +146,7 @@ def test_the_kernels_compile_for_little_shared_memory():
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("count", [2, 18, 66])
 def test_the_sections_hold_the_most_chunks(dtype, count):
-    rule, table = DeltaRule(layer_of(QWEN).spec, DTYPES[dtype], SMALL_GPU), array("i", range(3))
+    rule, table = DeltaRule(layer_of(QWEN).config, DTYPES[dtype], SMALL_GPU), array("i", range(3))
     for spans in [Span([0] * count, 63, table)] * MAX_CHUNKS, [Span([0], 63, table)] * count:
         most = rule.sections(sum(len(span.tokens) for span in spans), len(spans))
         assert all(len(words) <= most[name] for name, words in rule.work(spans, 0).items())

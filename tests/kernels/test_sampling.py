@@ -12,12 +12,11 @@ from tests.checkpoints import save, tiny_model
 from tests.loaders import LOADERS, opened
 from trtgen import build
 from trtgen.engine.folder import Engine
-from trtgen.executor.protocol import Batch
-from trtgen.kernels.attention.tiles import MAX_CHUNKS
-from trtgen.kernels.sampling.reference import Penalties, sample
+from trtgen.kernels.sampling.reference import PenaltyState, sample
 from trtgen.kernels.sampling.sampler import Sampler, mask_words
-from trtgen.kernels.span import Span
+from trtgen.kernels.span import MAX_CHUNKS, Span
 from trtgen.sampling_params import SamplingParams
+from trtgen.step.batch import Batch
 
 MIXES = [
     {},
@@ -40,7 +39,7 @@ MIXES = [
 
 def sampled(params, logits, prompt, output, drafts=(), mask=None):
     """The next sample, from nothing but the sequence's history."""
-    penalties = Penalties(len(logits), Sampler.of(params).adjustments(prompt, output))
+    penalties = PenaltyState(len(logits), Sampler.of(params).penalties(prompt, output))
     return sample(params, logits, len(prompt) + len(output) + len(drafts), penalties, drafts, mask)
 
 
@@ -146,7 +145,7 @@ def check_targets(executor):
     for start, end in (0, count), (count, count + 1):
         span = Span(tokens[start:end], start, array("i", [0]), end - start, 0, Sampler.of(params))
         span.targets = tokens[start + 1 : end + 1]
-        rows = np.empty((span.samples, executor.vocabulary), np.float32)
+        rows = np.empty((span.num_samples, executor.vocabulary), np.float32)
         executor.submit(Batch([span], logits={0: rows}))
         for target, ours, logits in zip(span.targets, executor.collect(), rows, strict=True):
             logprobs = torch.tensor(logits).log_softmax(0)
@@ -182,7 +181,7 @@ def check_sequences(executor, params):
                 start = 1 + len(outputs[slot])
             else:
                 tokens, start = prompts[slot], 0
-                batch.adjustments[slot] = samplers[slot].adjustments(prompts[slot], [])
+                batch.penalties[slot] = samplers[slot].penalties(prompts[slot], [])
             table = array("i", [slot])
             batch.spans.append(Span(tokens, start, table, 1 + len(drafts), slot, samplers[slot]))
             if masked and slot in maskable:

@@ -180,7 +180,7 @@ def assert_matches(model, folder, loader, dtype, sizes=FEW_SIZES, max_context=CO
 
     with opened(loader, engine, sizes) as executor:
         for step, replayed in replay(executor, texts[0]):
-            if engine.spec.delta and step != "text":  # a state cannot go back to any position
+            if engine.config.delta and step != "text":  # a state cannot go back to any position
                 break
             for position, logits in replayed:
                 check(step, 0, position, logits)
@@ -210,7 +210,7 @@ def test_every_family(loader, family, dtype, tmp_path):
 @pytest.mark.parametrize(
     ("loader", "family", "dtype"),
     each_way(product(DERIVED_CONFIGS, ["float32"]), ways=["cpu"])
-    + each_way(product(DERIVED_CONFIGS, [None]), ways=["gpu-forms", "cuda"]),
+    + each_way(product(DERIVED_CONFIGS, [None]), ways=["gpu-lowering", "cuda"]),
 )
 def test_every_derived_family(loader, family, dtype, tmp_path):
     assert_matches(tiny_model(family), tmp_path, loader, dtype)
@@ -227,7 +227,7 @@ def test_many_queries_for_one_key_in_a_large_batch(loader, batch, tmp_path):
     each_way(
         product(["opt", "llama"], ["float32", "bfloat16"]),
         on_gpu=[("opt", "float32"), ("llama", "bfloat16")],
-        ways=["gpu-forms", "cuda"],
+        ways=["gpu-lowering", "cuda"],
     ),
 )
 def test_rows_that_are_long_enough_to_be_cut(loader, family, dtype, tmp_path, monkeypatch):
@@ -278,7 +278,7 @@ def test_config_options(loader, variant, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("loader", "variant"), each_way(DERIVED_VARIANTS, ways=["gpu-forms", "cuda"])
+    ("loader", "variant"), each_way(DERIVED_VARIANTS, ways=["gpu-lowering", "cuda"])
 )
 def test_config_options_of_derived_families(loader, variant, tmp_path):
     family, options = DERIVED_VARIANTS[variant]

@@ -117,7 +117,7 @@ def test_revisions_offline_from_the_cache(hub, tmp_path, monkeypatch):
     save(tiny_model("gpt2", n_layer=2), tmp_path / "model-v2")
     for offline in False, True:
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
-        assert [Checkpoint(f"owner/model{at}").spec.layers for at in ("", "@v2")] == [1, 2]
+        assert [Checkpoint(f"owner/model{at}").config.layers for at in ("", "@v2")] == [1, 2]
     with pytest.raises(TrtgenError, match="'owner/model@v3' is not a folder"):
         build("owner/model@v3")
 

@@ -106,7 +106,7 @@ def test_config_options(loader, variant, tmp_path):
     each_way(
         IN_16_BITS,
         on_gpu=["qwen3_moe", "gpt_oss", "qwen3_5_text", "gemma4_text", "olmo2"],
-        ways=["gpu-forms", "cuda"],
+        ways=["gpu-lowering", "cuda"],
     ),
 )
 def test_the_default_dtype(loader, family, tmp_path):
@@ -117,7 +117,9 @@ def test_the_default_dtype(loader, family, tmp_path):
 def test_weights_of_8_bits(family, tmp_path):
     model, tokens = tiny_model(family, std=0.1, **IN_16_BITS[family]), random_tokens(70)
     settings = {"dtype": "float32", "quantize": "int8", "max_context": 70, "max_batch": 1}
-    with opened(LOADERS["gpu-forms"], Engine(build(save(model, tmp_path), **settings))) as executor:
+    with opened(
+        LOADERS["gpu-lowering"], Engine(build(save(model, tmp_path), **settings))
+    ) as executor:
         logits = np.array([row for _, row in next(replay(executor, tokens))[1]])
     assert max(map(relative_error, logits, logits_of(model, tokens))) < 0.1
 

@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from tests.checkpoints import edit_json
-from tests.text.kinds import CHATML, make
+from tests.inputs.kinds import CHATML, make
 from trtgen import TrtgenError
+from trtgen.inputs.tokenizer import Tokenizer
 from trtgen.models.conventions import read_conventions
-from trtgen.text.tokenizer import Tokenizer
 
 PIECES = [base64.b64encode(p).decode() for p in [*(bytes([n]) for n in range(256)), b"ab"]]
 

@@ -18,7 +18,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.checkpoints import save, with_tokenizer
-from tests.text.templates import tokenizer_for
+from tests.inputs.templates import tokenizer_for
 from trtgen import build
 
 KEY, ORIGIN = "a key", "https://pages.example"

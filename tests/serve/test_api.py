@@ -9,8 +9,8 @@ import openai
 import pytest
 
 from tests.checkpoints import ABC, HI, HI_NEXT, NUM
+from tests.inputs.templates import TOOLS
 from tests.serve.conftest import ORIGIN
-from tests.text.templates import TOOLS
 from trtgen.serve.settings import MAX_BODY, origins
 
 GREEDY = {"model": "model", "temperature": 0}

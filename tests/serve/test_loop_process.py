@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from tests.core.simulation import Simulation, text
-from trtgen.core.inputs import Input
+from trtgen.inputs.processor import Input
 from trtgen.sampling_params import SamplingParams
 from trtgen.serve import loop_process
 

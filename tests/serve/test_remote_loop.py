@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from trtgen import Generator
-from trtgen.core.inputs import InputProcessor
-from trtgen.core.output_queue import OutputQueue
+from trtgen.inputs.processor import InputProcessor
+from trtgen.parsing.output_processor import OutputQueue
 from trtgen.serve import loop_process
 from trtgen.serve.channel import Child
 from trtgen.serve.remote_loop import RemoteLoop

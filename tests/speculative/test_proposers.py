@@ -19,7 +19,7 @@ from tests.checkpoints import (
 )
 from trtgen import Generator, build
 from trtgen.core.speculation import Speculation
-from trtgen.kernels.sampling.reference import Penalties, sample
+from trtgen.kernels.sampling.reference import PenaltyState, sample
 from trtgen.kernels.sampling.sampler import Sampler
 from trtgen.sampling_params import SamplingParams
 from trtgen.speculative.draft import DraftProposer
@@ -255,7 +255,7 @@ def test_in_float16_only_near_ties_fall_differently(real_engine, always, draft):
             for prompt, result in zip(prompts, results, strict=True):
                 logits = generator.logits(prompt + result.token_ids)
                 params = SamplingParams(**options)
-                penalties = Penalties(logits.shape[1], Sampler.of(params).adjustments(prompt, []))
+                penalties = PenaltyState(logits.shape[1], Sampler.of(params).penalties(prompt, []))
                 for position, token in enumerate(result.token_ids, len(prompt)):
                     logits[position - 1, token] += 0.1  # with this, it must win
                     assert sample(params, logits[position - 1], position, penalties).token == token

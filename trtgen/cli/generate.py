@@ -16,10 +16,10 @@ from trtgen.cli.prompt_file import Entry, Format, read_prompts
 from trtgen.cli.results_file import ResultsFile
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.generator import Generator, check_prompt, outcomes_of
+from trtgen.inputs.tokenizer import Prompt, is_batch
 from trtgen.outputs import Result
 from trtgen.reporting import log, progress
 from trtgen.sampling_params import GivenParams
-from trtgen.text.tokenizer import Prompt, is_batch
 
 
 def generate(

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trtgen.core.inputs import MAX_N, Options
 from trtgen.errors import ArgumentError, whole_number
+from trtgen.inputs.processor import MAX_N, Options
 from trtgen.sampling_params import schema_in
 
 OPENAI_NAMES = {

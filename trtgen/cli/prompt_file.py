@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from trtgen.cli.line_options import line_options
 from trtgen.errors import ArgumentError, TrtgenError
+from trtgen.inputs.messages import check_conversation
 from trtgen.reporting import log
-from trtgen.text.messages import check_conversation
 
 Format = Literal["text", "json", "jsonl"]
 

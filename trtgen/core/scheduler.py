@@ -4,15 +4,15 @@ import time
 from collections import deque
 from functools import partial
 
-from trtgen.core.recent import kv_cache_for
+from trtgen.core.kv_cache.hybrid import kv_cache_for
 from trtgen.core.sequence import Sequence
 from trtgen.core.speculation import Speculation
 from trtgen.core.step import Step
 from trtgen.executor.limits import bucket_for
 from trtgen.executor.protocol import Executor
-from trtgen.kernels.attention.tiles import MAX_CHUNKS
 from trtgen.kernels.sampling.sampler import NOT_FINITE, Sample
-from trtgen.kernels.span import BLOCK_SIZE, Span
+from trtgen.kernels.span import BLOCK_SIZE, MAX_CHUNKS, Span
+from trtgen.step.batch import StepOutput
 
 FEWEST_PROMPT_TOKENS = 96  # each step has room for these, whatever the gap budget
 CROWD = 16  # the default gap budget is a plain step for each so many streams that wait to begin
@@ -68,14 +68,15 @@ class Scheduler:
         step.seconds += self._executor.seconds(step.tokens, step.pairs)
         return step
 
-    def update(self, step: Step, samples: list[Sample]) -> None:
+    def update(self, step: Step, output: StepOutput) -> None:
         """Hand out the samples of the oldest step."""
+        samples = output.samples
         self._in_flight, self._verifying = self._in_flight - 1, False
         for row, failure in step.failures:
             samples[row] = Sample(failure, samples[row].device_time)
         now, row = time.perf_counter(), 0
         for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
-            if not (count := span.samples):
+            if not (count := span.num_samples):
                 continue
             first, row = row, row + count
             if span.targets:
@@ -87,6 +88,8 @@ class Scheduler:
             if sequence.finished:  # this step ran ahead of a stop
                 continue
             if sequence.logits is not None:
+                assert output.logits is not None
+                sequence.logits[span.start : span.start + count] = output.logits[first:row]
                 sequence.note_logits(span.start, samples[first:row], now)
                 continue
             sequence.append(samples[first], now)
@@ -100,7 +103,7 @@ class Scheduler:
         for sequence in [s for s in self.running if s.finished or s.cancelled]:
             self._release(sequence)
         self.cache.slide(self.running)
-        decoding, prefilling, stable_length = [], [], self._limits.stable_length
+        decoding, prefilling, longrope_threshold = [], [], self._limits.longrope_threshold
         for sequence in self.running.copy():
             computed, known = sequence.computed, len(sequence.tokens)
             if not sequence.block_table:  # an older one has just preempted it
@@ -110,7 +113,7 @@ class Scheduler:
                     prefilling.append(sequence)
             elif len(sequence.samples) + sequence.pending >= sequence.limit:
                 continue  # its last token is on the way
-            elif computed >= stable_length and not sequence.long:
+            elif computed >= longrope_threshold and not sequence.long_rope:
                 self._preempt(sequence)  # all its positions turn by other angles from now on
             elif computed < sequence.room or self._make_room(sequence):
                 decoding.append(sequence)
@@ -140,7 +143,7 @@ class Scheduler:
             start, scoring, spare = sequence.computed, sequence.unscored > 0, 0
             if scoring:
                 logprobs = max(logprobs or 0, sequence.params.prompt_logprobs or 0)
-                spare = 0 if batch.masked or batch.logits else self._executor.spare_rows()
+                spare = 0 if batch.masked or batch.returns_logits else self._executor.spare_rows()
             left = len(sequence.tokens) - start - scoring  # its last token then runs as a decode
             count = min(left, most_tokens(start, logprobs) - step.tokens)
             all_rows = scoring or sequence.logits is not None
@@ -154,12 +157,11 @@ class Scheduler:
             rows -= max(samples, 1)
             if scoring:
                 step.add_scored(sequence, count)
-                taken, batch.wide = self._limits.max_rows - rows, rows < 0
+                taken, batch.scores_in_passes = self._limits.max_rows - rows, rows < 0
                 step.seconds = self._executor.scoring_seconds(taken, logprobs or 0)
             else:
                 if sequence.logits is not None:
-                    first = sum(span.samples for span in batch.spans)
-                    batch.logits[first] = sequence.logits[start : start + count]
+                    batch.returns_logits = True
                 step.add(sequence, sequence.tokens[start : start + count], samples)
             if count > 1:  # later spans of this batch may then share its blocks
                 self.cache.offer(sequence, sequence.computed)
@@ -198,8 +200,8 @@ class Scheduler:
             waiting.popleft()
         if not (waiting and self._slots) or (sequence := waiting[0]).pending:
             return None  # one that was preempted waits for its samples
-        if len(sequence.tokens) > self._limits.stable_length and not sequence.long:
-            sequence.long, sequence.hashes = True, []
+        if len(sequence.tokens) > self._limits.longrope_threshold and not sequence.long_rope:
+            sequence.long_rope, sequence.hashes = True, []
         if not self.cache.admit(sequence, len(self.running)):
             return None
         self.running.append(waiting.popleft())
@@ -216,7 +218,9 @@ class Scheduler:
             sequence.append(sample, now)
             accepted += 1
         sequence.computed = len(sequence.tokens) - 1
-        sequence.needs_adjustments = sequence.sampler.adjusts  # the device counted none of these
+        sequence.needs_penalties = (
+            sequence.sampler.has_penalties
+        )  # the device counted none of these
         self._speculation.settle(sequence, len(later), accepted)
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -226,6 +230,6 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._slots.append(sequence.slot)
-        self.cache.release(sequence, spoiled=sequence.tokens[-1] == NOT_FINITE)
+        self.cache.release(sequence, invalid=sequence.tokens[-1] == NOT_FINITE)
         if sequence.guide and sequence.finished:  # its matcher is large
             sequence.guide.forget()

@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.kernels.sampling.sampler import NOT_FINITE, Adjustments, Sample, Sampler
+from trtgen.kernels.sampling.sampler import NOT_FINITE, Penalties, Sample, Sampler
 from trtgen.sampling_params import SamplingParams
-from trtgen.text.grammar_guide import Guide
+from trtgen.structured.guide import Guide
 
 Ending = Literal["stop", "length", "error"]
 
@@ -47,14 +47,14 @@ class Sequence:
     slot: int = 0
     in_slot: list[int] = field(init=False)  # its latest token for a span, while that is pending
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
-    recent_table: "array[int] | None" = None  # see recent.py
+    hybrid_table: "array[int] | None" = None  # see recent.py
     checkpoints: tuple[int, ...] = ()  # in blocks
     passed: int = 0  # it has given back the recent blocks before this index
     room: int = 0  # it needs no more blocks of either kind for the positions before this
     hashes: list[bytes] = field(default_factory=list)  # of its first blocks
     offered: int = 0  # its first blocks, which the prefix cache has seen
-    long: bool = False  # its KV cache is that of a sequence past the spec's `stable_length`
-    needs_adjustments: bool = False  # the device lacks its biases and penalties
+    long_rope: bool = False  # its KV cache is that of a sequence past the spec's `stable_length`
+    needs_penalties: bool = False  # the device lacks its biases and penalties
     drafted: int = 0  # the positions that a draft model has in its KV cache
     credit: float = FIRST_CREDIT
 
@@ -67,7 +67,7 @@ class Sequence:
         self.tokens = self.prompt + [sample.token for sample in self.samples]
         del self.arrivals[len(self.samples) :]
         self.block_table, self.hashes, self.computed, self.pending = array("i"), [], 0, 0
-        self.recent_table = None
+        self.hybrid_table = None
         if self.guide:
             self.guide.forget()
         if self.logits is None:
@@ -77,7 +77,7 @@ class Sequence:
 
     def begin(self, slot: int) -> None:
         """It has been given blocks, for the first time or again."""
-        self.slot, self.needs_adjustments, self.drafted = slot, self.sampler.adjusts, 0
+        self.slot, self.needs_penalties, self.drafted = slot, self.sampler.has_penalties, 0
         self.in_slot = [~slot]
         if not self.has_run:
             self.cached_tokens, self.has_run = self.computed, True
@@ -124,5 +124,5 @@ class Sequence:
             return "stop"
         return "length" if count >= self.limit else None
 
-    def adjustments(self) -> Adjustments:
-        return self.sampler.adjustments(self.prompt, self.tokens[len(self.prompt) :])
+    def penalties(self) -> Penalties:
+        return self.sampler.penalties(self.prompt, self.tokens[len(self.prompt) :])

@@ -8,7 +8,7 @@ spending what the others have earned.
 
 from trtgen.core.sequence import Sequence
 from trtgen.executor.protocol import Executor
-from trtgen.kernels.attention.tiles import MAX_CHUNKS
+from trtgen.kernels.span import MAX_CHUNKS
 from trtgen.speculative.proposer import Proposer
 
 MOST_CREDIT, MOST_BALANCE = 8.0, 16.0  # in plain steps
@@ -44,7 +44,7 @@ class Speculation:
         thrifty = self._balance < dearest + _turn_around(decoding)
         counts = {}
         for sequence in decoding:
-            valid = limits.max_context if sequence.long else limits.stable_length
+            valid = limits.max_context if sequence.long_rope else limits.longrope_threshold
             end = min(len(sequence.prompt) + sequence.limit - 1, valid)
             count = int(min(most, end - len(sequence.tokens) - sequence.pending))
             catch_up = self.proposer.catch_up_seconds(sequence)

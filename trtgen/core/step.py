@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from trtgen.core.sequence import Sequence
-from trtgen.executor.protocol import Batch
 from trtgen.kernels.sampling.sampler import Masks, scorer
 from trtgen.kernels.span import Span
-from trtgen.text.grammar_guide import compute_ahead
+from trtgen.step.batch import Batch
+from trtgen.structured.guide import compute_ahead
 
 
 @dataclass(slots=True)
@@ -20,8 +20,8 @@ class Step:
 
     def add(self, s: Sequence, tokens: list[int], samples: int) -> None:
         """From here on, the sequence counts these tokens as computed."""
-        span = Span(tokens, s.computed, s.block_table, samples, s.slot, s.sampler, s.long)
-        span.recent_table = s.recent_table
+        span = Span(tokens, s.computed, s.block_table, samples, s.slot, s.sampler, s.long_rope)
+        span.hybrid_table = s.hybrid_table
         self.batch.spans.append(span)
         self.sequences.append(s)
         self.tokens += (count := len(tokens))
@@ -35,19 +35,19 @@ class Step:
         spans = self.batch.spans
         for s in sequences:
             latest = s.in_slot if s.pending else s.tokens[-1:]
-            span = Span(latest, s.computed, s.block_table, 1, s.slot, s.sampler, s.long)
-            span.recent_table = s.recent_table
+            span = Span(latest, s.computed, s.block_table, 1, s.slot, s.sampler, s.long_rope)
+            span.hybrid_table = s.hybrid_table
             spans.append(span)
             s.computed += 1
             s.pending += 1
-            if s.needs_adjustments or s.guide:
+            if s.needs_penalties or s.guide:
                 self._steer(s, span)
         self.sequences += sequences
         self.tokens += len(sequences)
 
     def _steer(self, s: Sequence, span: Span) -> None:
-        if s.needs_adjustments:
-            self.batch.adjustments[s.slot], s.needs_adjustments = s.adjustments(), False
+        if s.needs_penalties:
+            self.batch.penalties[s.slot], s.needs_penalties = s.penalties(), False
         if s.guide:
             span.masked = self.batch.masked = True
 
@@ -56,18 +56,18 @@ class Step:
         start, end = s.computed, s.computed + count
         self.add(s, s.tokens[start:end], 0)
         span = self.batch.spans[-1]
-        span.samples, span.targets = count, s.tokens[start + 1 : end + 1]
+        span.num_samples, span.targets = count, s.tokens[start + 1 : end + 1]
         span.sampler = scorer(s.params.prompt_logprobs)
 
     def masks(self) -> Masks:
         """The sequences must have the samples of all earlier steps."""
         guided, masks, end = {}, {}, 0
         for s, span in zip(self.sequences, self.batch.spans, strict=True):
-            end += span.samples
+            end += span.num_samples
             if span.masked and s.guide and not s.finished:
                 s.guide.follow(s.tokens, len(s.prompt))
-                drafts = span.tokens[1:] if span.samples > 1 else ()
-                guided[s.guide] = end - span.samples, drafts
+                drafts = span.tokens[1:] if span.num_samples > 1 else ()
+                guided[s.guide] = end - span.num_samples, drafts
         compute_ahead(guided)
         for guide, (first, drafts) in guided.items():
             for row, mask in enumerate(guide.masks(drafts), first):

@@ -9,9 +9,9 @@ from time import perf_counter
 
 from trtgen.core.async_loop import AsyncLoop, burst_among
 from trtgen.core.loop import Loop
-from trtgen.core.output_queue import OutputQueue
 from trtgen.core.pacing import Pacer
 from trtgen.outputs import Chunk
+from trtgen.parsing.output_processor import OutputQueue
 
 LOOP_TURN = 40e-6  # seconds: the end of a hold is not worth a turn of the event loop
 

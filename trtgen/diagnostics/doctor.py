@@ -175,9 +175,9 @@ def _run_tiny_engine(folder: str, device: str) -> None:
         "n_head": 2,
         "n_layer": 1,
     }
-    family, spec = describe(config)
+    family, model_config = describe(config)
     random, tensors = np.random.default_rng(0), {}
-    for name, shape in spec.weight_shapes().items():
+    for name, shape in model_config.weight_shapes().items():
         (stored,) = family.stored_names(name)
         tensors[stored] = random.normal(0, 0.1, shape)
     save_file(tensors, Path(folder, "model.safetensors"))

@@ -75,17 +75,17 @@ def _load(folder: Path, changes: Changes) -> Any:
     for name, change in changes:
         arrays[name] += change
     state = {name: torch.from_numpy(arrays[family.bare(name)]) for name in tensors}
-    config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
-    model = own_class or MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if not isinstance(config, model.config_class):  # the class is only the text model
-        config = config.get_text_config()
-    return model.from_pretrained(None, config=config, state_dict=state, **options)
+    hf_config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+    model = own_class or MODEL_FOR_CAUSAL_LM_MAPPING[type(hf_config)]
+    if not isinstance(hf_config, model.config_class):  # the class is only the text model
+        hf_config = hf_config.get_text_config()
+    return model.from_pretrained(None, config=hf_config, state_dict=state, **options)
 
 
 def _load_adapted(folder: Path, changes: Changes) -> Any:
     from peft import PeftModel
 
-    vocabulary = Checkpoint(str(folder)).spec.vocabulary
+    vocabulary = Checkpoint(str(folder)).config.vocabulary
     base = locate_base(folder)
     model = (_load_without_adapter if has_adapter(base) else _load)(base, changes)
     if vocabulary != model.config.get_text_config().vocab_size:

@@ -17,11 +17,11 @@ from trtgen.diagnostics.original import load_original
 from trtgen.engine.folder import Engine
 from trtgen.errors import TrtgenError, whole_number
 from trtgen.executor.checks import may_reroute, relative_error, replay, without_outliers
+from trtgen.inputs.tokenizer import Tokenizer
 from trtgen.kernels.span import BLOCK_SIZE, Span, own_blocks
 from trtgen.loading import Loader
 from trtgen.models.source import fingerprint, locate_checkpoint
 from trtgen.reporting import log, progress
-from trtgen.text.tokenizer import Tokenizer
 
 Floats = NDArray[np.float32]
 
@@ -88,12 +88,12 @@ def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None =
         whole_number("tokens", length, 2),
     )
     limits, rerouted = loader.limits(engine), may_reroute(engine)
-    tokens = _tokens(engine, min(length, limits.max_context, engine.spec.stable_length))
+    tokens = _tokens(engine, min(length, limits.max_context, engine.config.longrope_threshold))
     logits, hidden = _run_transformers(engine, tokens, checkpoint)
     theirs = _perplexity(logits, tokens)
     if engine.manifest.quantize in COARSE:
         logits, hidden = _run_transformers(engine, tokens, checkpoint, rounded=True)
-    (executor,) = replace(loader, gpu_forms=True).executors([engine], limits, check=False)
+    (executor,) = replace(loader, gpu_lowering=True).executors([engine], limits, check=False)
     with closing(executor):
         steps = list(replay(executor, tokens))
         scored = list(steps[0][1])
@@ -114,10 +114,10 @@ def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None =
 def _tokens(engine: Engine, length: int) -> list[int]:
     if engine.conventions.tokenizer is None:
         return [
-            int(t) for t in np.random.default_rng(0).integers(engine.spec.vocabulary, size=length)
+            int(t) for t in np.random.default_rng(0).integers(engine.config.vocabulary, size=length)
         ]
     text = files(__package__).joinpath(TEXT).read_text("utf-8")
-    tokenizer = Tokenizer(engine.conventions, engine.spec.vocabulary, max_context=len(text))
+    tokenizer = Tokenizer(engine.conventions, engine.config.vocabulary, max_context=len(text))
     return list(islice(cycle(tokenizer.split(text)), length))
 
 
@@ -145,7 +145,7 @@ def _run_transformers(
 
     config = model.config.get_text_config()
     sizes = config.vocab_size, config.num_hidden_layers, config.hidden_size
-    if sizes != (engine.spec.vocabulary, engine.spec.layers, engine.spec.hidden):
+    if sizes != (engine.config.vocabulary, engine.config.layers, engine.config.hidden):
         raise TrtgenError(f"{folder} holds a model of other sizes than the engine's.")
 
     states: list[Any] = []

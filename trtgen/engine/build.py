@@ -43,8 +43,8 @@ def build(
 
 
 def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Settings) -> None:
-    spec, dtype = checkpoint.spec, settings.dtype or checkpoint.family.dtype
-    settings.check_context(spec)
+    config, dtype = checkpoint.config, settings.dtype or checkpoint.family.dtype
+    settings.check_context(config)
     context, batch = (n and int(n) for n in (settings.max_context, settings.max_batch))
     precision, _, notice = choice = choose(checkpoint, dtype, settings.quantize)
     if notice:
@@ -54,8 +54,8 @@ def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Se
     def write(data: Path) -> Manifest:
         offsets = write_weights(data / WEIGHTS, checkpoint, choice)
         mapped = np.memmap(data / WEIGHTS, np.uint8, "r")  # so a model need not fit in memory
-        weights = Weights(data / WEIGHTS, spec, precision, checksums=None).arrays_in(mapped)
-        reference = Reference.compute(spec, precision, weights, context or spec.max_positions)
+        weights = Weights(data / WEIGHTS, config, precision, checksums=None).arrays_in(mapped)
+        reference = Reference.compute(config, precision, weights, context or config.max_positions)
         (data / REFERENCE).write_bytes(reference.to_bytes())
         if conventions.tokenizer is not None:
             (data / TOKENIZER).write_bytes(conventions.tokenizer)
@@ -66,10 +66,10 @@ def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Se
             dtype=dtype,
             dtype_chosen=settings.dtype is not None,
             quantize=settings.quantize,
-            packings=recorded(precision.packings, spec),
+            packings=recorded(precision.packings, config),
             max_context=context,
             max_batch=batch,
-            spec=spec,
+            spec=config,
             generation=conventions.generation,
             chat_template=conventions.chat_template,
             special_tokens=conventions.special_tokens,

@@ -25,12 +25,14 @@ STRIPE = 8  # blocks that a thread converts and then writes
 
 def write_weights(path: Path, checkpoint: Checkpoint, choice: Choice) -> dict[str, int]:
     """Write the weights, and return their offsets."""
-    offsets, end = layout(checkpoint.spec, choice.precision)
+    offsets, end = layout(checkpoint.config, choice.precision)
     with path.open("wb") as file:
         file.truncate(end)
     with ThreadPoolExecutor(host.threads()) as pool:
         writer = _Writer(path, offsets, checkpoint, choice, pool)
-        in_parallel(writer.write, list(checkpoint.spec.weight_shapes()), "Writing weights", TENSORS)
+        in_parallel(
+            writer.write, list(checkpoint.config.weight_shapes()), "Writing weights", TENSORS
+        )
     return offsets
 
 
@@ -54,7 +56,7 @@ class _Writer:
             self._stream(module, size, lambda rows: packing.pack(_checked(name, matrix[rows])))
             return
         tensor, mean, columns = self._checkpoint.read(name), None, None
-        if name == ("embedding.weight" if self._checkpoint.spec.tied else "head.weight"):
+        if name == ("embedding.weight" if self._checkpoint.config.tied else "head.weight"):
             mean, columns = self._centre(name, tensor)
 
         @np.errstate(all="ignore")

@@ -12,36 +12,36 @@ from trtgen.graph.builder import FLOAT32
 from trtgen.graph.calls import Call, Route
 from trtgen.graph.inputs import Precision
 from trtgen.graph.packing import Stored
-from trtgen.graph.pieces import MAX_TOKENS, Piece, bound_to, buffers
-from trtgen.graph.writer import piece_parts
-from trtgen.kernels.products.reference import multiply, route
-from trtgen.models.spec import Spec
+from trtgen.graph.subgraphs import MAX_TOKENS, Subgraph, bound_to, buffers
+from trtgen.graph.writer import lower_subgraph
+from trtgen.kernels.matmul.reference import multiply, route
+from trtgen.models.config import ModelConfig
 
 Arrays = Mapping[str, NDArray[Any]]
 
 
 class CpuPieces:
     def __init__(
-        self, spec: Spec, precision: Precision, weights: Arrays, row_bytes: dict[str, int]
+        self, config: ModelConfig, precision: Precision, weights: Arrays, row_bytes: dict[str, int]
     ) -> None:
         self.buffers = {n: np.zeros(MAX_TOKENS * size, np.uint8) for n, size in row_bytes.items()}
         arrays = {**weights, **self.buffers}
         routes: list[NDArray[Any]] = []  # the latest
 
         @cache
-        def made(piece: Piece) -> tuple[list[Session | Call], dict[str, Stored], Arrays]:
-            steps, work = piece_parts(spec, precision, piece)
+        def made(piece: Subgraph) -> tuple[list[Session | Call], dict[str, Stored], Arrays]:
+            steps, work = lower_subgraph(config, precision, piece)
             most = piece.tokens or MAX_TOKENS
             own = {name: np.zeros(most * row.size, np.uint8) for name, row in work.items()}
             sessions = [step if isinstance(step, Call) else Session(step) for step in steps]
-            return sessions, buffers(spec.layer(piece.layer), precision) | work, own
+            return sessions, buffers(config.layer(piece.layer), precision) | work, own
 
-        @lru_cache(maxsize=8 * spec.layers)
-        def bound(piece: Piece, layer: int, tokens: int) -> list[Callable[[], None]]:
+        @lru_cache(maxsize=8 * config.layers)
+        def bound(piece: Subgraph, layer: int, tokens: int) -> list[Callable[[], None]]:
             steps, rows, own = made(piece)
 
             def find(name: str) -> NDArray[Any]:
-                name = bound_to(name, layer, spec.layers)
+                name = bound_to(name, layer, config.layers)
                 memory, row = own[name] if name in own else arrays[name], rows.get(name)
                 return np.ndarray((tokens, *row.shape), row.dtype, memory) if row else memory
 
@@ -54,7 +54,7 @@ class CpuPieces:
 
         self._bound = bound
 
-    def run(self, piece: Piece, layer: int, tokens: int) -> None:
+    def run(self, piece: Subgraph, layer: int, tokens: int) -> None:
         for step in self._bound(piece, layer, tokens):
             step()
 

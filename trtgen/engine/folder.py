@@ -36,7 +36,7 @@ class Engine:
 
     def _open(self, manifest: Manifest) -> None:
         self.manifest, self.data = manifest, self.folder / manifest.data
-        self.spec, self.vocabulary = manifest.spec, manifest.spec.vocabulary
+        self.config, self.vocabulary = manifest.spec, manifest.spec.vocabulary
         self.precision, self.dtype = manifest.precision, manifest.precision.dtype
         self.checksummed, checksums = manifest.checksums is not None, manifest.checksums or {}
         if not self.checksummed:
@@ -53,7 +53,7 @@ class Engine:
             manifest.special_tokens,
         )
         self.weights = Weights(
-            self.data / WEIGHTS, self.spec, self.precision, checksums.get(WEIGHTS)
+            self.data / WEIGHTS, self.config, self.precision, checksums.get(WEIGHTS)
         )
         self.reference = _reference(
             self.data / REFERENCE, checksums.get(REFERENCE), self.vocabulary

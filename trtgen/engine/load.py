@@ -117,10 +117,10 @@ def _kept_settings(folder: Path, source: str, checkpoint: Checkpoint) -> Setting
         return Settings()
     chosen, context, batch = old.dtype_chosen, old.max_context, old.max_batch
     if old.checksums is None:  # format 1 records its defaults too, so what differs was chosen
-        chosen = old.spec == checkpoint.spec and old.dtype != checkpoint.family.dtype
+        chosen = old.spec == checkpoint.config and old.dtype != checkpoint.family.dtype
         context = None if context == min(old.spec.max_positions, 4096) else context
         batch = None if batch == 8 else batch
-    if context and context > (positions := checkpoint.spec.max_positions):
+    if context and context > (positions := checkpoint.config.max_positions):
         log.warning(f"{source} now has {positions} positions, so max_context={context} is dropped.")
         context = None
     return Settings(old.dtype if chosen else None, old.quantize, context, batch)

@@ -16,7 +16,7 @@ from trtgen.errors import ArgumentError, DamagedEngine, TrtgenError, whole_numbe
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.inputs import Precision
 from trtgen.graph.packing import Packing
-from trtgen.models.spec import Spec
+from trtgen.models.config import ModelConfig
 
 MANIFEST = "trtgen.json"
 FORMAT = 2
@@ -46,7 +46,7 @@ class Settings:
         if self.max_batch is not None:
             whole_number("max_batch", self.max_batch, 1, MAX_BATCH)
 
-    def check_context(self, spec: Spec) -> None:
+    def check_context(self, spec: ModelConfig) -> None:
         if self.max_context is not None:
             whole_number("For this model, max_context", self.max_context, 2, spec.max_positions)
 
@@ -61,7 +61,7 @@ class Manifest:
     packings: dict[str, Packing] | None = None  # format 1 has those that `quantize` gives
     max_context: int | None  # None unless the user set it, though format 1 always has both
     max_batch: int | None
-    spec: Spec
+    spec: ModelConfig
     generation: dict[str, Any]  # the checkpoint's generation config
     chat_template: str | None
     special_tokens: dict[str, Any]  # such as bos_token, for the template
@@ -101,7 +101,7 @@ class Manifest:
         try:
             if record := fields.get("packings"):
                 fields["packings"] = {module: Packing(**own) for module, own in record.items()}
-            return cls(spec=Spec.from_json(fields.pop("spec")), **fields)
+            return cls(spec=ModelConfig.from_json(fields.pop("spec")), **fields)
         except TypeError:
             return None
 
@@ -128,7 +128,7 @@ class Manifest:
             raise ValueError("the offsets do not fit the spec and the precision")
 
 
-def _validate_spec(spec: Spec) -> None:
+def _validate_spec(spec: ModelConfig) -> None:
     whole_number("layers", spec.layers, 1)
     lists: dict[str, Any] = {"attention_scales": spec.attention_scales, **spec.by_layer}
     for name, values in lists.items():

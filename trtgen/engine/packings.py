@@ -15,7 +15,7 @@ from trtgen.graph.builder import DTYPES
 from trtgen.graph.inputs import Precision, matrix_sizes
 from trtgen.graph.packing import INT8, Packing
 from trtgen.models.checkpoint import Checkpoint
-from trtgen.models.spec import Spec
+from trtgen.models.config import ModelConfig
 
 NEVER_PACKED = "position_embedding", "router", "delta_gates", "convolution"
 ONLY_INT8 = "embedding", "head", "project_in", "project_out"
@@ -30,10 +30,10 @@ class Choice(NamedTuple):
 
 
 def choose(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Choice:
-    sizes = matrix_sizes(spec := checkpoint.spec)
+    sizes = matrix_sizes(config := checkpoint.config)
     quantized = [m for m in sizes if checkpoint.is_quantized(f"{m}.weight")]
     kept = _kept(checkpoint, quantized)
-    precision = Precision(DTYPES[dtype], rounded_packings(spec, dtype, quantize) | kept)
+    precision = Precision(DTYPES[dtype], rounded_packings(config, dtype, quantize) | kept)
     sentences = []
     if kept and quantize:
         sentences.append(
@@ -52,10 +52,10 @@ def choose(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Choice:
     return Choice(precision, kept, " ".join(sentences) or None)
 
 
-def rounded_packings(spec: Spec, dtype: str, quantize: str | None) -> Packings:
+def rounded_packings(config: ModelConfig, dtype: str, quantize: str | None) -> Packings:
     """What `quantize` makes of an unquantized checkpoint."""
     packings = Packings()
-    for module, (_, columns) in _modules(spec).items():
+    for module, (_, columns) in _modules(config).items():
         if quantize and not module.endswith(NEVER_PACKED):
             own = "int8" if module.endswith(ONLY_INT8) else quantize
             if own == "int8" and columns % int8.PER_WORD:
@@ -64,24 +64,24 @@ def rounded_packings(spec: Spec, dtype: str, quantize: str | None) -> Packings:
     return packings
 
 
-def recorded(packings: Mapping[str, Packing], spec: Spec) -> Packings:
+def recorded(packings: Mapping[str, Packing], config: ModelConfig) -> Packings:
     """As a manifest has them."""
-    return _short(packings, _modules(spec))
+    return _short(packings, _modules(config))
 
 
-def from_record(record: Packings, spec: Spec) -> Packings:
-    found = {m: record.get(m) or record.get(_any_layer(m)) for m in _modules(spec)}
+def from_record(record: Packings, config: ModelConfig) -> Packings:
+    found = {m: record.get(m) or record.get(_any_layer(m)) for m in _modules(config)}
     return {module: packing for module, packing in found.items() if packing}
 
 
-def check_record(record: Packings, spec: Spec) -> None:
-    packings, sizes = from_record(record, spec), _modules(spec)
-    if recorded(packings, spec) != record:
+def check_record(record: Packings, config: ModelConfig) -> None:
+    packings, sizes = from_record(record, config), _modules(config)
+    if recorded(packings, config) != record:
         raise ValueError("the packings name other matrices than the spec's")
     for module, packing in packings.items():
         if not (_runs(module, packing) and packing.fits(sizes[module][1])):
             raise ValueError(f"{module} cannot have its packing")
-    if spec.tied and packings.get("head") != packings.get("embedding"):
+    if config.tied and packings.get("head") != packings.get("embedding"):
         raise ValueError("a tied head must have the packing of its embedding")
 
 
@@ -106,8 +106,8 @@ def _runs(module: str, packing: Packing) -> bool:
     return packing == INT8 or not module.endswith(ONLY_INT8)
 
 
-def _modules(spec: Spec) -> dict[str, tuple[int, ...]]:
-    sizes = matrix_sizes(spec)
+def _modules(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    sizes = matrix_sizes(config)
     return sizes | {"head": sizes["embedding"]}
 
 

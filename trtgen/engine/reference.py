@@ -11,7 +11,7 @@ from trtgen.engine.cpu_decoder import CpuDecoder
 from trtgen.errors import TrtgenError
 from trtgen.graph.inputs import Precision
 from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for, own_blocks, state_table
-from trtgen.models.spec import Spec
+from trtgen.models.config import ModelConfig
 
 MIN_TOKENS, MAX_TOKENS = 3 * BLOCK_SIZE, 1024  # enough for attention to split its keys
 MULTIPLICATIONS = 2e11  # the text is as long as this allows: a few seconds of a CPU's work
@@ -25,18 +25,26 @@ class Reference(NamedTuple):
 
     @classmethod
     def compute(
-        cls, spec: Spec, precision: Precision, weights: dict[str, NDArray[Any]], max_context: int
+        cls,
+        config: ModelConfig,
+        precision: Precision,
+        weights: dict[str, NDArray[Any]],
+        max_context: int,
     ) -> Self:
-        affordable = int(MULTIPLICATIONS / (spec.active_weights + spec.vocabulary * spec.hidden))
-        count = min(max(affordable, MIN_TOKENS), MAX_TOKENS, max_context, spec.stable_length)
+        affordable = int(
+            MULTIPLICATIONS / (config.active_weights + config.vocabulary * config.hidden)
+        )
+        count = min(max(affordable, MIN_TOKENS), MAX_TOKENS, max_context, config.longrope_threshold)
         random = np.random.default_rng(0)
-        tokens = random.integers(spec.vocabulary, size=count)
-        columns = random.permutation(spec.vocabulary)[:COLUMNS]
-        span = Span(tokens.tolist(), 0, own_blocks(count), samples=count)
-        blocks = recent_blocks = blocks_for(count)
-        if spec.delta:  # states are large
-            span.recent_table, recent_blocks = state_table(blocks, {count: 0}), 1
-        logits = CpuDecoder(spec, precision, weights, count, blocks, recent_blocks).forward([span])
+        tokens = random.integers(config.vocabulary, size=count)
+        columns = random.permutation(config.vocabulary)[:COLUMNS]
+        span = Span(tokens.tolist(), 0, own_blocks(count), num_samples=count)
+        blocks = num_hybrid_blocks = blocks_for(count)
+        if config.delta:  # states are large
+            span.hybrid_table, num_hybrid_blocks = state_table(blocks, {count: 0}), 1
+        logits = CpuDecoder(config, precision, weights, count, blocks, num_hybrid_blocks).forward(
+            [span]
+        )
         if not np.isfinite(logits).all():
             raise TrtgenError(
                 f"The model's logits are not finite in {precision.dtype}. "

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from trtgen.engine.checksums import CHUNK, checksum, reading
 from trtgen.errors import DamagedEngine
 from trtgen.graph.inputs import ALIGNMENT, Precision, aliases, stored_tensors
-from trtgen.models.spec import Spec
+from trtgen.models.config import ModelConfig
 
 READERS = 8
 
@@ -28,12 +28,12 @@ class Weights(Mapping[str, NDArray[Any]]):
     """
 
     def __init__(
-        self, path: Path, spec: Spec, precision: Precision, checksums: list[str] | None
+        self, path: Path, config: ModelConfig, precision: Precision, checksums: list[str] | None
     ) -> None:
         self._path, self._checksums = path, checksums
-        self._tensors = stored_tensors(spec, precision)
-        self.offsets, self.size = layout(spec, precision)
-        for alias, (name, tensor) in aliases(spec, precision).items():
+        self._tensors = stored_tensors(config, precision)
+        self.offsets, self.size = layout(config, precision)
+        for alias, (name, tensor) in aliases(config, precision).items():
             self.offsets[alias], self._tensors[alias] = self.offsets[name], tensor
 
         # Each reader takes a handle of its own, as Windows has no `pread`.
@@ -116,10 +116,10 @@ class Weights(Mapping[str, NDArray[Any]]):
             )
 
 
-def layout(spec: Spec, precision: Precision) -> tuple[dict[str, int], int]:
+def layout(config: ModelConfig, precision: Precision) -> tuple[dict[str, int], int]:
     """Where each tensor starts, and the size of the file."""
     offsets, end = {}, 0
-    for name, tensor in stored_tensors(spec, precision).items():
+    for name, tensor in stored_tensors(config, precision).items():
         offsets[name] = end + -end % ALIGNMENT
         end = offsets[name] + tensor.size
     return offsets, end

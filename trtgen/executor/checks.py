@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from trtgen.engine.folder import WEIGHTS, Engine
 from trtgen.errors import DamagedEngine, TrtgenError
 from trtgen.executor.known_text import STEPS, known_text
-from trtgen.executor.protocol import Batch, Executor
+from trtgen.executor.protocol import Executor
 from trtgen.kernels.span import Span
+from trtgen.step.batch import Batch
 
 # On `relative_error`. These are far above rounding, and far below a plan that computes wrongly.
 PLAN_TOLERANCE = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.3}
@@ -53,7 +54,7 @@ def check_engine(executor: Executor, engine: Engine, new_plans: bool) -> None:
 def may_reroute(engine: Engine) -> bool:
     """Whether rounding often makes a router choose another expert than the reference's."""
     manifest = engine.manifest
-    return bool(engine.spec.experts and (manifest.dtype != "float32" or manifest.quantize))
+    return bool(engine.config.experts and (manifest.dtype != "float32" or manifest.quantize))
 
 
 def replay(
@@ -72,11 +73,11 @@ def replay(
 
 def run(executor: Executor, *steps: list[Span]) -> Replayed:
     for spans in steps:
-        ends = ((span.start + len(span.tokens), span.samples) for span in spans)
+        ends = ((span.start + len(span.tokens), span.num_samples) for span in spans)
         positions = [at for end, count in ends for at in range(end - count, end)]
-        logits = np.empty((len(positions), executor.vocabulary), np.float32)
-        executor.submit(Batch(spans, logits={0: logits}))
-        executor.collect()
+        executor.submit(Batch(spans, returns_logits=True))
+        logits = executor.collect().logits
+        assert logits is not None
         yield from zip(positions, logits, strict=True)
 
 

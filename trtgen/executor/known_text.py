@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import cycle, islice, pairwise
 
 from trtgen.executor.limits import LEAST_CHUNK, Limits, bucket_for
-from trtgen.kernels.attention.tiles import MAX_CHUNKS
-from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for, own_blocks, state_table
+from trtgen.kernels.span import BLOCK_SIZE, MAX_CHUNKS, Span, blocks_for, own_blocks, state_table
 
 STEPS = 4  # of a lone sequence
 
@@ -26,7 +25,7 @@ class KnownText:
 
     def __init__(self, tokens: Sequence[int], limits: Limits, spared: int) -> None:
         self._tokens, self._limits, self._table = tokens, limits, own_blocks(len(tokens))
-        ring = limits.recent_blocks or len(self._table)
+        ring = limits.num_hybrid_blocks or len(self._table)
         self._ring = array("i", [index % ring for index in self._table])
         lost = len(self._table) - ring
         first = lost * BLOCK_SIZE + limits.window - 1 if lost > 0 else 0
@@ -61,7 +60,7 @@ class KnownText:
         singles = min(size - sum(len(span.tokens) for span in spans), self._most_spans - len(spans))
         more = (rows - len(spans) - singles) // len(spans)
         for span in spans:
-            span.samples += min(len(span.tokens) - 1, STEPS, more) if span.samples else 0
+            span.num_samples += min(len(span.tokens) - 1, STEPS, more) if span.num_samples else 0
         return self._prepared(spans + self._singles(singles))
 
     def _singles(self, count: int) -> list[Span]:
@@ -70,7 +69,7 @@ class KnownText:
 
     def _span(self, start: int, count: int, samples: int) -> Span:
         tokens = self._tokens[start : start + count]
-        return Span(tokens, start, self._table, samples, recent_table=self._ring)
+        return Span(tokens, start, self._table, samples, hybrid_table=self._ring)
 
     def _filler(self, tokens: int, spans: int) -> Span | None:
         """A span without samples, if so many `spans` of the text cannot have so many `tokens`."""
@@ -93,9 +92,11 @@ class RecurrentText(KnownText):
         self._base, self._snapshot = blocks * BLOCK_SIZE, self._ring[blocks - 1]
         self._chunked = _without(range(len(tokens))[: limits.max_tokens], spared)
         self._decoded = _without(range(self._base, len(tokens))[:BLOCK_SIZE], spared)
-        self._states = [state for state in range(limits.recent_blocks) if state != self._snapshot]
+        self._states = [
+            state for state in range(limits.num_hybrid_blocks) if state != self._snapshot
+        ]
         self._most_spans = min(limits.max_rows, len(self._states))
-        self._longest_read = (limits.recent_blocks - 2) * BLOCK_SIZE
+        self._longest_read = (limits.num_hybrid_blocks - 2) * BLOCK_SIZE
 
     def decoding(self, rows: int) -> Steps:
         """If too few sequences can run for this bucket, only chunks reach its plans."""
@@ -130,8 +131,8 @@ class RecurrentText(KnownText):
                     yield leads
                     leads = []
                 leads.append(lead := self._span(origin, start - origin, 0))
-                lead.recent_table = state_table(len(self._table), states)
-            span.recent_table = state_table(len(span.block_table), states | {start + count: last})
+                lead.hybrid_table = state_table(len(self._table), states)
+            span.hybrid_table = state_table(len(span.block_table), states | {start + count: last})
         yield from filter(None, (leads, spans))
 
 

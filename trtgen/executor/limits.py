@@ -8,10 +8,9 @@ from functools import cached_property, partial
 from numbers import Real
 
 from trtgen.errors import ArgumentError, TrtgenError
-from trtgen.graph.pieces import MAX_TOKENS
-from trtgen.kernels.attention.tiles import MAX_CHUNKS
+from trtgen.graph.subgraphs import MAX_TOKENS
 from trtgen.kernels.layers import NO_WINDOW, BlockBytes
-from trtgen.kernels.span import BLOCK_SIZE, blocks_for
+from trtgen.kernels.span import BLOCK_SIZE, MAX_CHUNKS, blocks_for
 
 # A step is padded to one of these numbers of tokens. Up to 256, reading the weights takes the time,
 # and the products that TensorRT picks for 32 tokens are slower than those for 64.
@@ -34,10 +33,10 @@ class Limits:
     max_context: int
     max_batch: int
     may_shrink: bool = False  # nobody chose the context
-    stable_length: float = math.inf  # see the spec
+    longrope_threshold: float = math.inf  # see the spec
     sizes: tuple[int, ...] = BUCKETS
     blocks: int = 0  # in the KV cache
-    recent_blocks: int = 0  # for sliding windows or recurrent states
+    num_hybrid_blocks: int = 0  # for sliding windows or recurrent states
     window: int = NO_WINDOW  # the positions whose recent blocks a token needs, with its own
     recurrent: bool = False  # those hold states, and the window is 2
 
@@ -111,11 +110,13 @@ def with_kv_cache(limits: Limits, memory: float | None, sizes: BlockBytes, free:
     pools = partial(_pools, limits, capped=memory is None or memory < 1)
     amounts = range(DEFAULT_TOKENS // BLOCK_SIZE + 1 if memory is None else 2**31)
     fitting = bisect_right(amounts, budget, lo=1, key=lambda amount: size_of(pools(amount)))
-    blocks, recent_blocks = pools(fitting - 1)
+    blocks, num_hybrid_blocks = pools(fitting - 1)
     if not sizes.full:
         contexts = limits.max_batch * blocks_for(limits.max_context)
         blocks = max(blocks, min(contexts, MOST_EMPTY_BLOCKS))
-    return replace(limits, blocks=blocks, recent_blocks=recent_blocks if sizes.recent else 0)
+    return replace(
+        limits, blocks=blocks, num_hybrid_blocks=num_hybrid_blocks if sizes.recent else 0
+    )
 
 
 def _least(limits: Limits, context: int) -> tuple[int, int]:

@@ -1,41 +1,25 @@
 """What the core asks of a device."""
 
-from dataclasses import dataclass, field
-from typing import Literal, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Literal, NamedTuple, Protocol
 
 from trtgen.executor.limits import Limits
 from trtgen.kernels.layers import BlockBytes
-from trtgen.kernels.sampling.sampler import Adjustments, Masks, Sample
-from trtgen.kernels.span import Span
+from trtgen.kernels.sampling.sampler import Masks
+from trtgen.step.batch import Batch, StepOutput
 
 Wait = Literal["spin", "sleep"]
 
 
-@dataclass(slots=True)
-class Batch:
-    """One step's work, within the executor's limits.
+class DrafterInfo(NamedTuple):
+    """What the scheduler must know about the source of draft tokens."""
 
-    A span may read blocks that an earlier span of several tokens fills in the same batch. A span
-    with one sample leaves its token in its slot, and counts it for the slot's penalties. One with
-    more does neither.
-
-    Recurrent spans run side by side: none reads or writes a state that another writes. A single
-    token may have the same recent block as the position before it, across a block boundary too.
-
-    `submit` fills each array in `logits` with a row for each sample, from the one that its key
-    numbers. These arrays are contiguous.
-
-    A wide batch has no masks and no `logits`, and its samples past `max_rows` all have targets.
-    """
-
-    spans: list[Span] = field(default_factory=list)
-    adjustments: dict[int, Adjustments] = field(default_factory=dict)  # to set first, by slot
-    logits: dict[int, NDArray[np.float32]] = field(default_factory=dict)
-    masked: bool = False  # some span is, so the step's samples wait for `Executor.sample`
-    wide: bool = False  # it takes some of the executor's `spare_rows`
+    choices: tuple[int, ...]  # The numbers of drafts that a step can propose, in rising order.
+    # The drafter's cache entry for a position depends on this many later tokens. A block's prefix
+    # hash must cover those tokens too.
+    hash_lookahead: int = 0
+    # Proposing costs almost nothing, and may find nothing. So every step can propose, and
+    # `Executor.drafts` shows whether verifying is worth a try.
+    looks_up: bool = False
 
 
 class Executor(Protocol):
@@ -44,6 +28,7 @@ class Executor(Protocol):
     device: str
     vocabulary: int
     limits: Limits
+    drafter: DrafterInfo | None
     depth: int  # how many batches may be submitted and not yet collected
 
     def submit(self, batch: Batch) -> None:
@@ -55,7 +40,7 @@ class Executor(Protocol):
         Until then, that step may not be waited for, and no other may be submitted.
         """
 
-    def collect(self) -> list[Sample]:
+    def collect(self) -> StepOutput:
         """Wait for the oldest step. Its samples are in the order of the spans."""
 
     def ready(self) -> bool:
@@ -66,6 +51,19 @@ class Executor(Protocol):
 
     def seconds(self, tokens: int, pairs: int = 0) -> float:
         """About what a step takes, whose prompt chunks have `pairs` of a query and a key."""
+
+    def speculative_seconds(self, num_sequences: int, num_drafts: int) -> float:
+        """Estimate the time of a step that verifies and proposes this many drafts per sequence.
+
+        With no drafts, this is a decoding step that also updates the drafter's cache.
+        """
+
+    def drafts(self, slot: int) -> list[int]:
+        """Return the drafts that the device proposed last for a slot, without waiting.
+
+        They belong to a known step only if no later step that proposes can have sampled yet. The
+        list is empty if a lookup found nothing. The slot then still holds valid tokens to verify.
+        """
 
     def spare_rows(self) -> int:
         """How many samples beyond `max_rows` the next batch may have."""

@@ -146,7 +146,9 @@ class ExportOnGpu:
             else:
                 self._run(shape, self._bound.context(shape))
         self._inbox.send(sampling)
-        self._samplers[bucket_for(sum(span.samples for span in spans), self.limits.row_buckets)]()
+        self._samplers[
+            bucket_for(sum(span.num_samples for span in spans), self.limits.row_buckets)
+        ]()
 
     def check(self, executor: Executor) -> None:
         if isinstance(self._shapes, ExactShapes):

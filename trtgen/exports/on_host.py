@@ -31,7 +31,7 @@ class OnHost:
         ]
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        logits = np.empty((sum(span.samples for span in spans), self.vocabulary), np.float32)
+        logits = np.empty((sum(span.num_samples for span in spans), self.vocabulary), np.float32)
         for shape, rows in self._shapes.passes(spans):
             results = self._run(shape, self._inputs(shape, rows))
             self._signature.check_outputs(shape, {name: x.shape for name, x in results.items()})

@@ -109,7 +109,7 @@ class Shapes:
                 together.append(self._row(span, 0, len(span.tokens), logits))
             else:
                 yield from self._chunks(span, logits)
-            logits += span.samples
+            logits += span.num_samples
         for first in range(0, len(together), self.max_batch):
             rows = together[first : first + self.max_batch]
             yield self.probe.shape if self.probe else self._fitting(rows), rows
@@ -131,7 +131,7 @@ class Shapes:
         return next(shape for shape in shapes if shape.rows >= len(rows) and shape.past >= past)
 
     def _row(self, span: Span, first: int, count: int, logits: int) -> Row:
-        unsampled, filled = len(span.tokens) - span.samples, self.probe and self.probe.filled
+        unsampled, filled = len(span.tokens) - span.num_samples, self.probe and self.probe.filled
         samples = max(0, min(count, first + count - unsampled))
         filled = span.start + first if filled is None else filled
         return Row(span, first, count, logits + max(0, first - unsampled), samples, filled)
@@ -185,7 +185,7 @@ class ExactShapes(Shapes):
             if lacks_a_past := span.start < self.mode.least_past:
                 yield from self._first_token(self._row(span, 0, 1, logits))
             yield from self._chunks(span, logits, first=int(lacks_a_past))
-            logits += span.samples
+            logits += span.num_samples
 
     def _first_token(self, row: Row) -> Iterator[tuple[Shape, list[Row]]]:
         """For an export whose past can be neither empty nor hidden.

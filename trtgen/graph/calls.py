@@ -8,10 +8,10 @@ from onnx import TensorProto, helper
 
 from trtgen.graph.builder import Graph
 from trtgen.graph.packing import Packing, Stored
-from trtgen.models.spec import Experts
+from trtgen.models.config import Experts
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """`out` is `x` times a matrix. With experts, it has a row for each that a token has chosen."""
 
     rows: int  # of the matrix, or of one expert's
@@ -29,7 +29,7 @@ class Route(NamedTuple):
 
 
 class Call(NamedTuple):
-    operation: Product | Route
+    operation: Matmul | Route
     tensors: Mapping[str, str]  # by argument. It writes `out`.
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trtgen.graph.builder import FLOAT32, DType
 from trtgen.graph.packing import Packing, Stored
-from trtgen.models.spec import Spec
+from trtgen.models.config import ModelConfig
 
 ALIGNMENT = 256  # TensorRT wants every input at a multiple of this many bytes
 
@@ -24,27 +24,27 @@ class Precision(NamedTuple):
         return {"weight": Stored(self.dtype, (rows, columns))}
 
 
-def matrix_sizes(spec: Spec) -> dict[str, tuple[int, ...]]:
+def matrix_sizes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """By module. Rows of zeros follow the vocabulary, or TensorRT would pad a copy of the head."""
-    shapes = replace(spec, vocabulary=-(-spec.vocabulary // 64) * 64).weight_shapes()
+    shapes = replace(config, vocabulary=-(-config.vocabulary // 64) * 64).weight_shapes()
     return {name.removesuffix(".weight"): size for name, size in shapes.items() if len(size) == 2}
 
 
-def stored_tensors(spec: Spec, precision: Precision) -> dict[str, Stored]:
+def stored_tensors(config: ModelConfig, precision: Precision) -> dict[str, Stored]:
     """The weights, as an engine stores them.
 
     The head is stored less its mean row, `head.mean`. That row adds the same large number to all
     logits (about -100 in GPT-2), which would leave a 16-bit product few digits for the differences.
     In 8 bits its columns have scales too: a few of GPT-2's meet very large values.
     """
-    matrices = {name: precision.parts(name, *size) for name, size in matrix_sizes(spec).items()}
+    matrices = {name: precision.parts(name, *size) for name, size in matrix_sizes(config).items()}
 
     def of_all(part: str) -> dict[str, Stored]:
         """So each part of a gate lies right before that of its `up`."""
         return {f"{name}.{part}": own[part] for name, own in matrices.items() if part in own}
 
-    width = spec.embedding_width or spec.hidden
-    shapes = spec.weight_shapes() | {"head.mean": (width,)}
+    width = config.embedding_width or config.hidden
+    shapes = config.weight_shapes() | {"head.mean": (width,)}
     vectors = {name: Stored(precision.dtype, s) for name, s in shapes.items() if len(s) == 1}
     if "head" in precision.packings:
         vectors["head.column_scales"] = Stored(FLOAT32, (width,))
@@ -58,11 +58,11 @@ def joins_gate_and_up(layer: str, size: tuple[int, ...], precision: Precision) -
     return gate == up and not any(part.size % ALIGNMENT for part in parts)
 
 
-def aliases(spec: Spec, precision: Precision) -> dict[str, tuple[str, Stored]]:
+def aliases(config: ModelConfig, precision: Precision) -> dict[str, tuple[str, Stored]]:
     """Further inputs, each with the stored weight at whose address it starts."""
     # Given one input for both, TensorRT would copy a tied embedding on every step.
-    sizes = matrix_sizes(spec)
-    modules = {"head": ("embedding", sizes["embedding"])} if spec.tied else {}
+    sizes = matrix_sizes(config)
+    modules = {"head": ("embedding", sizes["embedding"])} if config.tied else {}
     for name, size in sizes.items():
         if name.endswith(".gate") and joins_gate_and_up(
             name.removesuffix(".gate"), size, precision

@@ -11,13 +11,13 @@ def prepared_heads(modules: Modules, qkv: Value, positions: Value) -> Value:
 
     Each part's work is done on all heads and kept for its own. That is one kernel, and not three.
     """
-    spec, dim, sizes, at = modules.spec, modules.spec.head_dim, modules.spec.qkv_parts, 0
-    normed = [name for name in ("query", "key") if spec.qk_norm and name in sizes]
-    if spec.qk_norm_across_heads or spec.keys_as_values:
+    config, dim, sizes, at = modules.config, modules.config.head_dim, modules.config.qkv_parts, 0
+    normed = [name for name in ("query", "key") if config.qk_norm and name in sizes]
+    if config.qk_norm_across_heads or config.keys_as_values:
         parts = {name: qkv.slice(1, at, at := at + rows) for name, rows in sizes.items()}
-        if spec.keys_as_values and "key" in parts:
+        if config.keys_as_values and "key" in parts:
             parts["value"], sizes = parts["key"], sizes | {"value": sizes["key"]}
-        if spec.qk_norm_across_heads:
+        if config.qk_norm_across_heads:
             parts |= {name: modules.norm(parts[name], f"layer.{name}_norm") for name in normed}
             normed = []
         first, *rest = parts.values()
@@ -27,20 +27,20 @@ def prepared_heads(modules: Modules, qkv: Value, positions: Value) -> Value:
     result = heads = qkv.reshape(-1, len(owners), dim)
     for name in normed:
         result = modules.norm(heads, f"layer.{name}_norm").where(owners == name, result)
-    if spec.value_norm and "value" in sizes:
+    if config.value_norm and "value" in sizes:
         values = modules.norm(heads, "layer.value_norm", gain="none")
         result = values.where(owners == "value", result)
-    if spec.query_growth:
-        periods = (positions / spec.query_period).cast(FLOAT32).reshape(-1, 1, 1)
-        grown = result * ((periods + 1).op("Log") * spec.query_growth + 1)
+    if config.query_growth:
+        periods = (positions / config.query_period).cast(FLOAT32).reshape(-1, 1, 1)
+        grown = result * ((periods + 1).op("Log") * config.query_growth + 1)
         result = grown.where(owners == "query", result)
-    return result.reshape(-1, spec.qkv_width)
+    return result.reshape(-1, config.qkv_width)
 
 
 def delta_gates(modules: Modules, gates: Value) -> Value:
     """For each value head, how strongly a token is written. Then the logarithms of their decays."""
-    assert modules.spec.delta
-    count = modules.spec.delta.value_heads
+    assert modules.config.delta
+    count = modules.config.delta.value_heads
     is_strength = (np.arange(2 * count) < count).reshape((-1, 1) if modules.one_token else -1)
 
     def activated(gates: Value, bias: Value, rate: Value) -> Value:
@@ -54,10 +54,12 @@ def delta_gates(modules: Modules, gates: Value) -> Value:
 
 
 def gated_result(modules: Modules, x: Value, qkv: Value) -> Value:
-    spec = modules.spec
-    gate = qkv.slice(1, spec.qkv_width - spec.mixed_width, spec.qkv_width)
-    if spec.recurrent and (delta := spec.delta):
+    config = modules.config
+    gate = qkv.slice(1, config.qkv_width - config.attention_width, config.qkv_width)
+    if config.recurrent and (delta := config.delta):
         heads = x.reshape(-1, delta.value_heads, delta.value_dim)
-        x = modules.norm(heads, "layer.delta_norm", gain="weight").reshape(-1, spec.mixed_width)
+        x = modules.norm(heads, "layer.delta_norm", gain="weight").reshape(
+            -1, config.attention_width
+        )
         x *= gate
     return modules.once(x * gate.op("Sigmoid"))

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from operator import add
 
 from trtgen.graph.builder import FLOAT32, DType, Value
-from trtgen.graph.calls import Call, Product, Route
+from trtgen.graph.calls import Call, Matmul, Route
+from trtgen.graph.matmuls import Products, Reductions, column_of_sums, computed_once
 from trtgen.graph.matrix import Matrix
 from trtgen.graph.packing import INT8
-from trtgen.graph.products import Products, Reductions, column_of_sums, computed_once
 from trtgen.graph.tables import norm_terms, norms_late
-from trtgen.models.spec import Experts, Spec
+from trtgen.models.config import Experts, ModelConfig
 
 SHORT_ROW = 1024  # in halves it needs only one warp, whose several sums are much quicker
 LARGE = 24e6  # weights
@@ -19,7 +19,7 @@ WHOLE = Reductions(longest_whole=math.inf)
 
 @dataclass(frozen=True)
 class Modules:
-    spec: Spec
+    config: ModelConfig
     dtype: DType
     weights: dict[str, Value]
     matrices: dict[str, Matrix]
@@ -37,18 +37,18 @@ class Modules:
 
     def norm(self, x: Value, module: str, once: bool = False, gain: str | None = None) -> Value:
         """`gain` takes the place of the spec's `norm_gain`."""
-        if self.spec.norm == "layer":
+        if self.config.norm == "layer":
             x -= x.mean()
         x = self._gained(x / self._root((x * x).mean()), module, gain)
         bias = self.weights.get(f"{module}.bias")
         x = x if bias is None else x + bias
         # In these blocks it has two readers, and a product would store it again for each output.
-        return self.once(x) if once or self.spec.block in ("post_norm", "parallel") else x
+        return self.once(x) if once or self.config.block in ("post_norm", "parallel") else x
 
     def linear(self, x: Value, module: str, norm: str | None = None, headroom: int = 1) -> Value:
         """`norm` comes first. A result in 16 bits is computed `headroom` times smaller."""
         if norm and self._late(module):
-            products = Reductions(0) if self.spec.hidden <= SHORT_ROW else WHOLE
+            products = Reductions(0) if self.config.hidden <= SHORT_ROW else WHOLE
             return self._norm_afterwards(products, x, norm, module)[0]
         x = self._normed(x, norm, module)
         if self._needs_kernel(module):
@@ -100,13 +100,13 @@ class Modules:
         if shares:
             weights["shares"] = shares.name
         rows //= experts.count if experts else 1
-        product = Product(rows, columns, packing, has_bias / headroom, experts, not shares)
+        product = Matmul(rows, columns, packing, has_bias / headroom, experts, not shares)
         x = (x if headroom == 1 else x * (1 / headroom)).cast(self.dtype)
         y = self.call(product, x, rows * (experts.chosen if experts else 1), weights)
         return y if headroom == 1 else y * headroom
 
     def call(
-        self, operation: Product | Route, x: Value, width: int, weights: dict[str, str]
+        self, operation: Matmul | Route, x: Value, width: int, weights: dict[str, str]
     ) -> Value:
         out = x.graph.input(f"result{len(self.calls)}", x.dtype, [self.tokens, width])
         self.calls.append(Call(operation, {"x": x.name, "out": out.name, **weights}))
@@ -117,7 +117,7 @@ class Modules:
         return bool(packing) and not (packing == INT8 and self.one_token)
 
     def _late(self, module: str) -> bool:
-        return self.one_token and norms_late(self.spec, self.matrices[module].packing)
+        return self.one_token and norms_late(self.config, self.matrices[module].packing)
 
     def _normed(self, x: Value, norm: str | None, module: str) -> Value:
         return self.norm(x, norm, once=self.matrices[module].packing == INT8) if norm else x
@@ -130,7 +130,7 @@ class Modules:
         Each output's threads sum x and its squares beside their product, which saves a kernel.
         """
         n, k = (first := self.matrices[modules[0]]).size
-        centred = self.spec.norm == "layer"
+        centred = self.config.norm == "layer"
         # Two rows then share the work on `x`, as those of two modules do.
         halved = len(modules) == 1 and n * k > LARGE and not (centred or first.packing or n % 2)
         pieces = products.pieces(x.broadcast(n // 2 if halved else n, k), first)
@@ -156,10 +156,10 @@ class Modules:
         return results
 
     def _root(self, mean_square: Value) -> Value:
-        return (mean_square + self.spec.norm_epsilon).op("Sqrt")
+        return (mean_square + self.config.norm_epsilon).op("Sqrt")
 
     def _gained(self, x: Value, module: str, kind: str | None = None) -> Value:
-        if (kind := kind or self.spec.norm_gain) == "none":
+        if (kind := kind or self.config.norm_gain) == "none":
             return x
         gain = self.weights[f"{module}.weight"].cast(FLOAT32)
         return x * (gain if kind == "weight" else gain + 1)

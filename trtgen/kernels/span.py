@@ -2,13 +2,22 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from trtgen.kernels.sampling.sampler import GREEDY, Sampler
 
-BLOCK_SIZE = 64  # positions in a block of the KV cache
+BLOCK_SIZE = 64  # The number of positions in a block of the KV cache.
+MAX_DRAFTS = 15  # The most draft tokens that a step verifies for one sequence.
+MAX_CHUNKS = 32  # The most prompt chunks in a step.
+
+# The spans that a step may have, which decides the kernels that it runs.
+StepMode = Literal[
+    "decode",  # Every span has one token.
+    "verify",  # Every span has up to 1 + MAX_DRAFTS tokens, and its later tokens may be rejected.
+    "mixed",  # Up to MAX_CHUNKS spans are prompt chunks, and all others have one token.
+]
 
 
 def blocks_for(positions: int) -> int:
@@ -16,22 +25,35 @@ def blocks_for(positions: int) -> int:
 
 
 class Span(msgspec.Struct, gc=False):
-    """Tokens that follow one another: one to decode, a chunk of a prompt, or one with drafts."""
+    """One sequence's tokens in a step: a token to decode, a prompt chunk, or drafts to verify.
 
-    tokens: Sequence[int]  # `~slot` stands for the token that the device sampled last for the slot
-    start: int  # the position of the first. All before it are in the KV cache.
-    block_table: "array[int]"  # the block of each BLOCK_SIZE positions, up to the span's end
-    samples: int = 0  # a token is sampled after each of this many of its last tokens
-    slot: int = 0  # where the device keeps the sequence's last token and penalties
+    The host queues steps before it has seen the results of earlier ones, so it may know neither the
+    tokens nor their positions. Such a span is *in its slot*: each of its `tokens` is `~slot`, and
+    the device takes the tokens and the sequence's length from that slot. `start` is then only an
+    upper bound, which is exact unless an earlier step in flight verifies drafts.
+    """
+
+    tokens: Sequence[int]
+    start: int  # The position of the first token. All earlier positions are in the KV cache.
+    block_table: "array[int]"  # One block for each BLOCK_SIZE positions.
+    num_samples: int = 0  # A token is sampled after each of this many of the span's last tokens.
+    slot: int = 0  # The row in which the device keeps the sequence's state.
     sampler: Sampler = GREEDY
-    long: bool = False  # the sequence has passed the threshold of `longrope`
-    masked: bool = False  # each of its samples gets a mask. Its sampler must be one that `adjusts`.
-    targets: Sequence[int] = ()  # if any: each sample's token, which is scored and not chosen
-    recent_table: "array[int] | None" = None  # the same for recent blocks, or -1. See layers.py.
+    long_rope: bool = False  # The sequence has crossed the LongRoPE threshold.
+    masked: bool = False  # Each sample gets a grammar mask. The sampler must have penalties.
+    targets: Sequence[int] = ()  # If given, each sample scores this token instead of choosing one.
+    # The sliding-window blocks or recurrent states of a hybrid model, with -1 where there is none.
+    hybrid_table: "array[int] | None" = None
+    proposes: bool = False  # The drafter leaves `Batch.num_drafts` new draft tokens in the slot.
+    next_token: int = -1  # For a chunk that ends inside its prompt: the token that follows it.
 
     @property
-    def recent_blocks(self) -> "array[int]":
-        return self.block_table if self.recent_table is None else self.recent_table
+    def in_slot(self) -> bool:
+        return self.tokens[0] < 0
+
+    @property
+    def hybrid_blocks(self) -> "array[int]":
+        return self.block_table if self.hybrid_table is None else self.hybrid_table
 
 
 class Flat(NamedTuple):
@@ -47,12 +69,12 @@ def flatten(spans: Sequence[Span]) -> Flat:
     for span in spans:
         first = len(tokens)
         tokens += span.tokens
-        if len(span.tokens) == 1 == span.samples:  # as most are, and a range is slow to make
+        if len(span.tokens) == 1 == span.num_samples:  # as most are, and a range is slow to make
             positions.append(span.start)
             rows.append(first)
         else:
             positions += range(span.start, span.start + len(span.tokens))
-            rows += range(len(tokens) - span.samples, len(tokens))
+            rows += range(len(tokens) - span.num_samples, len(tokens))
     return flat
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from trtgen.child import with_transformers
 from trtgen.errors import TrtgenError
+from trtgen.models.config import ModelConfig
 from trtgen.models.family import Family, unsupported
-from trtgen.models.spec import Spec
 
 MODULES = (
     *("codegen", "gemma2", "gemma3", "gemma4", "gpt2", "gpt_bigcode", "gpt_neox", "gpt_oss"),
@@ -20,11 +20,11 @@ FAMILIES: dict[str, Family] = {
 FAMILIES |= {f"{n}_text": FAMILIES[n] for n in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
 
 
-def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
-    model_type = config.get("model_type")
-    architectures = config.get("architectures") or []
+def describe(hf_config: dict[str, Any]) -> tuple[Family, ModelConfig]:
+    model_type = hf_config.get("model_type")
+    architectures = hf_config.get("architectures") or []
     name = f"{', '.join(architectures) or 'this model'} (model_type {model_type!r})"
-    if config.get("is_encoder_decoder"):
+    if hf_config.get("is_encoder_decoder"):
         raise TrtgenError(f"trtgen runs decoder-only models, and {name} is an encoder-decoder.")
     family = FAMILIES.get(str(model_type))
     if family is None:
@@ -35,31 +35,31 @@ def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
     if not set(architectures) <= set(family.architectures):
         known = ", ".join(family.architectures)
         raise TrtgenError(f"trtgen cannot run {name}. Of that model type it runs {known}.")
-    if quantization := config.get("quantization_config") or config.get("quantization"):
+    if quantization := hf_config.get("quantization_config") or hf_config.get("quantization"):
         raise TrtgenError(
             f"The checkpoint is quantized ({quantization!r:.200}). Use its unquantized original."
         )
-    if config.get("is_causal") is False:
+    if hf_config.get("is_causal") is False:
         raise unsupported("is_causal", False)
     # Phi-3's checkpoints still name the code that has since moved into transformers.
-    code = (config.get("auto_map") or {}).get("AutoModelForCausalLM")
+    code = (hf_config.get("auto_map") or {}).get("AutoModelForCausalLM")
     if code and not str(code).endswith("modeling_phi3.Phi3ForCausalLM"):
         raise TrtgenError(
             "The checkpoint's config.json names its own model code in auto_map, which trtgen never "
             "runs. If that code computes what transformers' class does, remove auto_map."
         )
-    return family, with_transformers(_spec_of, config)
+    return family, with_transformers(_spec_of, hf_config)
 
 
-def _spec_of(config: dict[str, Any]) -> Spec:
+def _spec_of(hf_config: dict[str, Any]) -> ModelConfig:
     from transformers import CONFIG_MAPPING
 
     try:
-        parsed = CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
+        parsed = CONFIG_MAPPING[hf_config["model_type"]].from_dict(dict(hf_config))
     except Exception as error:  # its validators share no narrower class
         raise TrtgenError(f"The checkpoint's config.json is not valid: {error}") from error
     family, differing = (
-        FAMILIES[config["model_type"]],
+        FAMILIES[hf_config["model_type"]],
         parsed.get_text_config().per_layer_attributes,
     )
     if others := set(differing or ()) - set(family.layer_fields):

@@ -30,9 +30,9 @@ class Checkpoint:
         if source.has_adapter(source.locate(model, source.CONFIGS)):
             adapter = Adapter(own := source.locate_checkpoint(model))
             base_name = source.base_name(own) or model
-        config = source.read_json(source.locate(base_name, source.CONFIGS) / source.CONFIG)
-        config, self.quantization = split_config(config)
-        self.family, self.spec = describe(config)
+        hf_config = source.read_json(source.locate(base_name, source.CONFIGS) / source.CONFIG)
+        hf_config, self.quantization = split_config(hf_config)
+        self.family, self.config = describe(hf_config)
         self._base = source.locate_checkpoint(base_name)
         own = own if adapter else self._base
         self.fingerprint = source.fingerprint(own)  # of the files that the spec describes
@@ -49,14 +49,14 @@ class Checkpoint:
         (head,), (embedding,) = map(self.family.stored_names, ("head.weight", "embedding.weight"))
         self._settle_tying(head, embedding)
         if adapter:
-            self._stored = adapter.merged(self._stored, self.family, self.spec.tied)
+            self._stored = adapter.merged(self._stored, self.family, self.config.tied)
             if embedding in self._stored:  # the adapter may bring new tokens
-                self.spec = replace(self.spec, vocabulary=len(self._stored[embedding]()))
+                self.config = replace(self.config, vocabulary=len(self._stored[embedding]()))
             self._settle_tying(head, embedding)
-        self._shapes = replace(self.spec, tied=False).weight_shapes()
-        for name in self.spec.weight_shapes():
+        self._shapes = replace(self.config, tied=False).weight_shapes()
+        for name in self.config.weight_shapes():
             self._sources(name)
-        self._stored = self.family.fold(self._stored, config)
+        self._stored = self.family.fold(self._stored, hf_config)
 
     def read(self, name: str) -> NDArray[Any]:
         """One of the spec's weights, in its stored precision, or FP32 if adapted or quantized."""
@@ -110,21 +110,21 @@ class Checkpoint:
 
     def _arranged(self, name: str, parts: list[NDArray[Any]]) -> NDArray[Any]:
         stacked = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return self.family.arrange(name, stacked, self.spec)
+        return self.family.arrange(name, stacked, self.config)
 
     def _settle_tying(self, head: str, embedding: str) -> None:
         """As in transformers, a head that differs from the embedding wins over the config."""
         readers = [self._stored[name] for name in (head, embedding) if name in self._stored]
-        if not self.spec.tied or not readers:
+        if not self.config.tied or not readers:
             return
         if len(set(readers)) == 1 or np.array_equal(readers[0](), readers[1]()):
             self._stored |= dict.fromkeys((head, embedding), readers[0])  # either may hold it
         else:
-            self.spec = replace(self.spec, tied=False)
+            self.config = replace(self.config, tied=False)
 
     def _sources(self, name: str) -> list[str]:
         """The stored tensors that make up the weight that we call `name`."""
-        for stored in (sources := self.family.stored_names(name, self.spec, self._stored)):
+        for stored in (sources := self.family.stored_names(name, self.config, self._stored)):
             if (codes := stored.removesuffix("weight") + "qweight") in self._stored:
                 raise refusal(f"{codes} and no quantization_config for it in {source.CONFIG}")
             if stored not in self._stored:

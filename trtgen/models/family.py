@@ -8,10 +8,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from trtgen.errors import TrtgenError
-from trtgen.models.spec import Activation, Experts, Spec
+from trtgen.models.config import Activation, Experts, ModelConfig
 from trtgen.models.tensors import Readers
 
-Config = Any  # a transformers config, with the defaults of its class filled in
+HfConfig = Any  # a transformers config, with the defaults of its class filled in
 # Our module -> theirs, with {} for the layer. Several of theirs are stacked by rows, and with a *
 # that is done for each expert in turn. A key that ends in .weight or .bias maps whole tensor names.
 Names = Mapping[str, list[str]]
@@ -30,18 +30,22 @@ ACTIVATIONS: dict[str, Activation] = {
 @dataclass(frozen=True, kw_only=True)
 class Family:
     architectures: tuple[str, ...]
-    describe: Callable[[Config], Spec]
+    describe: Callable[[HfConfig], ModelConfig]
     layer_fields: tuple[str, ...] = ()  # those that it follows in a config's `per_layer_config`
     dtype: str = "float16"  # the default: the fastest that is safe for this family
     prefixes: tuple[str, ...]  # one of them, or none, stands before the tensor names
     modules: Names
-    of_layer: Callable[[Spec], Names] = lambda layer: {}  # what differs in a layer with this spec
+    of_layer: Callable[[ModelConfig], Names] = (
+        lambda layer: {}
+    )  # what differs in a layer with this spec
     other_layouts: tuple[Names, ...] = ()  # what some checkpoints have instead
     # Brings a tensor, given with our name for it, into our layout. A matrix that arrives as
     # [out, in] may be quantized, so only whole rows of it may move.
-    arrange: Callable[[str, NDArray[Any], Spec], NDArray[Any]] = lambda name, tensor, spec: tensor
+    arrange: Callable[[str, NDArray[Any], ModelConfig], NDArray[Any]] = (
+        lambda name, tensor, config: tensor
+    )
     # Moves maths that a spec lacks into their tensors, given config.json and after any adapter.
-    fold: Callable[[Readers, dict[str, Any]], Readers] = lambda stored, config: stored
+    fold: Callable[[Readers, dict[str, Any]], Readers] = lambda stored, hf_config: stored
     fan_in_fan_out: bool = False  # the layers store their matrices as [in, out]
     other_modules: tuple[str, ...] = ()  # those that have no part in generating text
 
@@ -50,15 +54,15 @@ class Family:
         return min((name.removeprefix(prefix) for prefix in self.prefixes), key=len)
 
     def stored_names(
-        self, name: str, spec: Spec | None = None, stored: Container[str] = ()
+        self, name: str, config: ModelConfig | None = None, stored: Container[str] = ()
     ) -> list[str]:
         """Their names, without the prefix, for the weight that we call `name`.
 
         A layer's weights need the `spec`. The layout is the first with the most names in `stored`.
         """
         layer, weight = re.findall(r"\d+", name), re.sub(r"\d+", "{}", name)
-        own = self.of_layer(spec.layer(int(layer[0]))) if spec and layer else {}
-        experts = spec.experts.count if spec and spec.experts else 0
+        own = self.of_layer(config.layer(int(layer[0]))) if config and layer else {}
+        experts = config.experts.count if config and config.experts else 0
         module, kind = weight.rsplit(".", 1)
 
         def names(layout: Names) -> list[str]:
@@ -75,67 +79,70 @@ def in_layer(names: Names) -> Names:
     return {f"layers.{{}}.{ours}": [f"layers.{{}}.{n}" for n in names[ours]] for ours in names}
 
 
-def stack_experts(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+def stack_experts(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
     """An `arrange` for checkpoints that may hold all experts as [experts, out, in]."""
     return tensor.reshape(-1, tensor.shape[-1]) if tensor.ndim == 3 else tensor
 
 
-def split_heads(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+def split_heads(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
     """An `arrange` for checkpoints in which each head has its query, key and value together."""
-    if ".qkv." not in name or spec.kv_heads != spec.heads:
+    if ".qkv." not in name or config.kv_heads != config.heads:
         return tensor
-    return tensor.reshape(spec.heads, 3, -1).swapaxes(0, 1).reshape(tensor.shape)
+    return tensor.reshape(config.heads, 3, -1).swapaxes(0, 1).reshape(tensor.shape)
 
 
-def usual_fields(config: Config) -> dict[str, Any]:
+def usual_fields(hf_config: HfConfig) -> dict[str, Any]:
     """The fields of a spec that most configs give under the same names."""
-    heads, layers = config.num_attention_heads, config.num_hidden_layers
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    heads, layers = hf_config.num_attention_heads, hf_config.num_hidden_layers
+    head_dim = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // heads
     return {
-        "vocabulary": config.vocab_size,
-        "max_positions": _max_positions(config),
+        "vocabulary": hf_config.vocab_size,
+        "max_positions": _max_positions(hf_config),
         "layers": layers,
-        "hidden": config.hidden_size,
+        "hidden": hf_config.hidden_size,
         "heads": heads,
-        "kv_heads": getattr(config, "num_key_value_heads", heads),
+        "kv_heads": getattr(hf_config, "num_key_value_heads", heads),
         "head_dim": head_dim,
         "attention_scales": [head_dim**-0.5] * layers,
-        "tied": config.tie_word_embeddings,
+        "tied": hf_config.tie_word_embeddings,
     }
 
 
-def _max_positions(config: Config) -> int:
+def _max_positions(hf_config: HfConfig) -> int:
     """YaRN extends the trained context by its factor, whether or not the config's limit says so."""
-    limit: int = config.max_position_embeddings
-    rope = getattr(config, "rope_parameters", None) or {}
+    limit: int = hf_config.max_position_embeddings
+    rope = getattr(hf_config, "rope_parameters", None) or {}
     rope = rope.get("full_attention", rope)
     if rope.get("rope_type") != "yarn" or not rope.get("factor"):
         return limit
     return max(limit, int(rope.get("original_max_position_embeddings", limit) * rope["factor"]))
 
 
-def sliding_fields(config: Config) -> dict[str, Any]:
+def sliding_fields(hf_config: HfConfig) -> dict[str, Any]:
     """A sliding window holds for all layers, unless the config gives each a type."""
-    if config.sliding_window is None:
+    if hf_config.sliding_window is None:
         return {}
-    types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    types = (
+        getattr(hf_config, "layer_types", None)
+        or ["sliding_attention"] * hf_config.num_hidden_layers
+    )
     if not set(types) <= {"sliding_attention", "full_attention"}:
         raise unsupported("layer_types", types)
     layers = [index for index, kind in enumerate(types) if kind == "sliding_attention"]
-    return {"sliding_window": config.sliding_window, "sliding_layers": layers}
+    return {"sliding_window": hf_config.sliding_window, "sliding_layers": layers}
 
 
-def with_layers(spec: Spec, **fields: list[Any]) -> Spec:
+def with_layers(config: ModelConfig, **fields: list[Any]) -> ModelConfig:
     """The spec with a value of these fields for each layer."""
     differing = {name: values for name, values in fields.items() if len(set(values)) > 1}
     first = {name: values[0] for name, values in fields.items()}
-    return replace(spec, by_layer=spec.by_layer | differing, **first)
+    return replace(config, by_layer=config.by_layer | differing, **first)
 
 
-def experts_of(config: Config, chosen: str = "num_experts_per_tok", **fields: Any) -> Experts:
-    if getattr(config, chosen) not in range(1, (config.num_experts or 0) + 1):
-        raise unsupported(chosen, getattr(config, chosen))
-    return Experts(count=config.num_experts, chosen=getattr(config, chosen), **fields)
+def experts_of(hf_config: HfConfig, chosen: str = "num_experts_per_tok", **fields: Any) -> Experts:
+    if getattr(hf_config, chosen) not in range(1, (hf_config.num_experts or 0) + 1):
+        raise unsupported(chosen, getattr(hf_config, chosen))
+    return Experts(count=hf_config.num_experts, chosen=getattr(hf_config, chosen), **fields)
 
 
 def unsupported(field: str, value: object) -> TrtgenError:
@@ -145,21 +152,21 @@ def unsupported(field: str, value: object) -> TrtgenError:
     )
 
 
-def refuse(config: Config, *fields: str) -> None:
+def refuse(hf_config: HfConfig, *fields: str) -> None:
     """Refuse a config that turns on any of `fields`."""
     for field in fields:
-        if value := getattr(config, field, None):
+        if value := getattr(hf_config, field, None):
             raise unsupported(field, value)
 
 
-def require(config: Config, field: str, *values: object) -> None:
+def require(hf_config: HfConfig, field: str, *values: object) -> None:
     """Refuse a config that gives `field` any other value."""
-    if (value := getattr(config, field, values[0])) not in values:
+    if (value := getattr(hf_config, field, values[0])) not in values:
         raise unsupported(field, value)
 
 
-def activation(config: Config, field: str) -> Activation:
-    name = getattr(config, field)
+def activation(hf_config: HfConfig, field: str) -> Activation:
+    name = getattr(hf_config, field)
     if name not in ACTIVATIONS:
         raise unsupported(field, name)
     return ACTIVATIONS[name]

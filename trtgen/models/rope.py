@@ -6,23 +6,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.models.family import Config, unsupported, usual_fields
-from trtgen.models.spec import Rope
+from trtgen.models.config import Rope
+from trtgen.models.family import HfConfig, unsupported, usual_fields
 
 
-def read_rope(config: Config, *, partial: bool = False, layer_type: str | None = None) -> Rope:
+def read_rope(hf_config: HfConfig, *, partial: bool = False, layer_type: str | None = None) -> Rope:
     """`partial` says that the family can turn only the first part of each head."""
-    rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    rope = hf_config.rope_parameters[layer_type] if layer_type else hf_config.rope_parameters
     share = rope.get("partial_rotary_factor", 1.0)
     share = 1.0 if rope["rope_type"] == "proportional" else share
-    head_dim = int(usual_fields(config)["head_dim"] * share)
+    head_dim = int(usual_fields(hf_config)["head_dim"] * share)
     if (share != 1 and not partial) or head_dim % 2 or not head_dim:
         raise unsupported("partial_rotary_factor", share)
 
     frequencies = float(rope["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
     amplitude = 1.0
-    trained = rope.get("original_max_position_embeddings", config.max_position_embeddings)
-    factor = rope.get("factor") or config.max_position_embeddings / trained
+    trained = rope.get("original_max_position_embeddings", hf_config.max_position_embeddings)
+    factor = rope.get("factor") or hf_config.max_position_embeddings / trained
 
     def stretch(share: NDArray[np.float64]) -> NDArray[np.float64]:
         """Slow each frequency down by `factor`, fully where its share is 1 and not at all at 0."""
@@ -53,9 +53,9 @@ def read_rope(config: Config, *, partial: bool = False, layer_type: str | None =
     return Rope(frequencies.tolist(), amplitude)
 
 
-def read_ropes(config: Config) -> tuple[Rope, Rope]:
+def read_ropes(hf_config: HfConfig) -> tuple[Rope, Rope]:
     """Those of the full layers and of the sliding ones."""
-    full, sliding = (read_rope(config, layer_type=f"{k}_attention") for k in ("full", "sliding"))
+    full, sliding = (read_rope(hf_config, layer_type=f"{k}_attention") for k in ("full", "sliding"))
     return full, sliding
 
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from trtgen.errors import ArgumentError
+from trtgen.inputs.messages import ChatOptions
 from trtgen.sampling_params import schema_in
 from trtgen.serve.errors import ApiError
 from trtgen.serve.fields import Fields, Items, Json
-from trtgen.text.messages import ChatOptions
 
 MAX_MESSAGES = 4096
 

@@ -4,12 +4,12 @@ from array import array
 from itertools import accumulate
 from typing import NamedTuple, Self
 
-from trtgen.core.output_queue import OutputQueue
 from trtgen.core.sequence import Sequence
+from trtgen.inputs.tokenizer import Tokenizer
 from trtgen.kernels.sampling.sampler import Sample
 from trtgen.outputs import Chunk
-from trtgen.text.stream import Detokenizer
-from trtgen.text.tokenizer import Tokenizer
+from trtgen.parsing.detokenizer import Detokenizer
+from trtgen.parsing.output_processor import OutputQueue
 
 NO_SCORE = Sample(0, 0.0)
 

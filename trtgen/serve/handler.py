@@ -11,7 +11,7 @@ from msgspec.json import encode
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from trtgen.core.output_queue import OutputQueue
+from trtgen.parsing.output_processor import OutputQueue
 from trtgen.serve import settings
 from trtgen.serve.echo import Echo, EchoQueue
 from trtgen.serve.errors import ApiError

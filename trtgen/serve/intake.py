@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
-from trtgen.core.inputs import Input, InputProcessor
 from trtgen.errors import TrtgenError
+from trtgen.inputs.processor import Input, InputProcessor
 from trtgen.serve.channel import Parent
 from trtgen.serve.echo import EchoedPrompt
 from trtgen.serve.errors import ApiError, check_model

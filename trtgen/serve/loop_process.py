@@ -12,17 +12,17 @@ from typing import Any
 
 import msgspec
 
-from trtgen.core.inputs import Input
 from trtgen.core.loop import Loop
 from trtgen.core.sequence import Sequence
 from trtgen.errors import TrtgenError
 from trtgen.executor.devices import choose_gpu
 from trtgen.executor.limits import LARGEST_SHARE
 from trtgen.generator import Generator, core_of
+from trtgen.inputs.processor import Input
 from trtgen.kernels.sampling.sampler import Sample
 from trtgen.reporting import log
 from trtgen.serve.channel import Parent
-from trtgen.text.grammar_compiler import GrammarCompiler
+from trtgen.structured.compiler import GrammarCompiler
 
 # Sequences' numbers, new samples and cached tokens. A prompt's scores come first, apart.
 News = list[tuple[int, list[Sample], int]]

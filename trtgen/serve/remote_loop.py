@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 
 from trtgen.core.async_loop import Waiters, burst_among
-from trtgen.core.inputs import Input, ModelInfo
-from trtgen.core.output_queue import OutputQueue
 from trtgen.core.sequence import Sequence
 from trtgen.errors import TrtgenError
+from trtgen.inputs.processor import Input, ModelInfo
 from trtgen.outputs import Chunk
+from trtgen.parsing.output_processor import OutputQueue
 from trtgen.serve import loop_process, settings
 from trtgen.serve.channel import Child
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Self
 from msgspec import Raw
 from pydantic import Field, create_model, model_validator
 
+from trtgen.inputs.tokenizer import Prompt
 from trtgen.sampling_params import MAX_LOGPROBS, OPTIONS, GivenParams
 from trtgen.serve.chat_fields import Conversation, schema_of
 from trtgen.serve.errors import ApiError
 from trtgen.serve.fields import CheckedBody, Fields, Items, Json
-from trtgen.text.tokenizer import Prompt
 
 MAX_CHOICES, MAX_PROMPT_TOKENS, MAX_SCORES = 128, 2**21, 2**20
 MAX_STOPS, MAX_STOP_LENGTH, MAX_LISTED_TOKENS = 64, 256, 1024

@@ -13,13 +13,13 @@ from typing import Any, ClassVar, NamedTuple
 from msgspec import Raw, Struct
 from msgspec.json import encode
 
-from trtgen.core.output_queue import OutputQueue
+from trtgen.inputs.tokenizer import Tokenizer
 from trtgen.outputs import Chunk, FinishReason, ToolCallDelta, assistant_message
+from trtgen.parsing.output_processor import OutputQueue
 from trtgen.serve.echo import Echo
 from trtgen.serve.errors import ApiError
 from trtgen.serve.fields import Json
 from trtgen.serve.intake import Accepted
-from trtgen.text.tokenizer import Tokenizer
 
 Pieces = list[bytes | bytearray]
 

@@ -4,13 +4,13 @@ from abc import abstractmethod
 
 from msgspec.json import encode
 
-from trtgen.core.inputs import InputProcessor
 from trtgen.errors import whole_number
+from trtgen.inputs.messages import Chat
+from trtgen.inputs.processor import InputProcessor
 from trtgen.serve import settings
 from trtgen.serve.chat_fields import Conversation, Messages
 from trtgen.serve.errors import ApiError
 from trtgen.serve.fields import Body, Items, Json
-from trtgen.text.messages import Chat
 
 
 class TokenRequest(Body):

@@ -8,10 +8,11 @@ from typing import Any
 from trtgen.engine.folder import Engine
 from trtgen.errors import ArgumentError
 from trtgen.executor.limits import Limits
-from trtgen.executor.protocol import Batch, Executor
+from trtgen.executor.protocol import Executor
 from trtgen.kernels.span import Span
 from trtgen.speculative.ngram import NGRAM
 from trtgen.speculative.proposer import S, Subject
+from trtgen.step.batch import Batch
 
 
 class DraftProposer:
@@ -39,10 +40,10 @@ class DraftProposer:
         for sequence in counts:
             self._catch_up(sequence, executor.limits.max_tokens // len(counts))
             first.spans.append(self._unread(sequence, len(sequence.tokens), samples=1))
-            if sequence.sampler.adjusts:
-                adjustments = sequence.adjustments()
-                known = adjustments["token"] < executor.vocabulary
-                first.adjustments[sequence.slot] = adjustments[known]
+            if sequence.sampler.has_penalties:
+                penalties = sequence.penalties()
+                known = penalties["token"] < executor.vocabulary
+                first.penalties[sequence.slot] = penalties[known]
         executor.submit(first)
         steps = [list(counts)]
         for index in range(1, max(counts.values())):
@@ -52,7 +53,7 @@ class DraftProposer:
 
         drafts: dict[S, list[int]] = {sequence: [] for sequence in counts}
         for sequences in steps:
-            for sequence, sample in zip(sequences, executor.collect(), strict=True):
+            for sequence, sample in zip(sequences, executor.collect().samples, strict=True):
                 drafts[sequence].append(max(0, min(sample.token, self._vocabulary - 1)))
         return drafts
 
@@ -76,7 +77,7 @@ class DraftProposer:
         return self._span(sequence, tokens, start, samples)
 
     def _span(self, s: Subject, tokens: list[int], start: int, samples: int) -> Span:
-        long = s.long and self._longrope
+        long = s.long_rope and self._longrope
         return Span(tokens, start, s.block_table, samples, s.slot, s.sampler, long)
 
 
@@ -87,7 +88,7 @@ def limits_with_draft(limits: Limits, engine: Engine, draft: Engine) -> Limits:
             f"{draft.folder} cannot draft for {engine.folder}, as their tokenizers differ. "
             f'Take a smaller model of the same family, or speculate="{NGRAM}".'
         )
-    if (positions := draft.spec.max_positions) < limits.max_context and not limits.may_shrink:
+    if (positions := draft.config.max_positions) < limits.max_context and not limits.may_shrink:
         raise ArgumentError(
             f"The draft has {positions} positions, and max_context is {limits.max_context}. "
             f"Pass max_context={positions}."
@@ -98,7 +99,7 @@ def limits_with_draft(limits: Limits, engine: Engine, draft: Engine) -> Limits:
 def _vocabulary(engine: Engine) -> Any:
     """What each id stands for. Ids that stand for nothing, and only pad a model, do not count."""
     if engine.conventions.tokenizer is None:
-        return engine.spec.vocabulary
+        return engine.config.vocabulary
     tokenizer = json.loads(engine.conventions.tokenizer)
     added = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
     return tokenizer["model"]["vocab"], added

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Mapping
 from typing import Protocol, TypeVar
 
-from trtgen.kernels.sampling.sampler import Adjustments, Sampler
+from trtgen.kernels.sampling.sampler import Penalties, Sampler
 
 
 class Subject(Protocol):
@@ -14,10 +14,10 @@ class Subject(Protocol):
     block_table: "array[int]"  # it has room for the drafts
     slot: int
     sampler: Sampler
-    long: bool  # it has passed the threshold of the target's `longrope`
+    long_rope: bool  # it has passed the threshold of the target's `longrope`
     drafted: int  # the positions that a draft model has in its KV cache
 
-    def adjustments(self) -> Adjustments: ...
+    def penalties(self) -> Penalties: ...
 
 
 S = TypeVar("S", bound=Subject)

@@ -29,22 +29,30 @@ class DecoderOnCpu:
     With `gpu_forms` they are not, and it runs the very graphs that TensorRT gets.
     """
 
-    def __init__(self, engine: Engine, limits: Limits, gpu_forms: bool = False) -> None:
-        self._engine, self._gpu_forms, self.vocabulary = engine, gpu_forms, engine.spec.vocabulary
+    def __init__(self, engine: Engine, limits: Limits, gpu_lowering: bool = False) -> None:
+        self._engine, self._gpu_lowering, self.vocabulary = (
+            engine,
+            gpu_lowering,
+            engine.config.vocabulary,
+        )
         self.limits = replace(limits, sizes=SIZES)
-        self.block_bytes = block_bytes(engine.spec, FLOAT32.itemsize)
+        self.block_bytes = block_bytes(engine.config, FLOAT32.itemsize)
         if engine.weights.size > (free := host.free_memory()):
             raise TrtgenError(
                 f"The weights take {gib(engine.weights.size)}, and only {gib(free)} are free."
             )
         self._precision, self._weights = engine.precision, engine.weights.load()
         wide = Precision(FLOAT32)
-        if not gpu_forms and self._precision != wide and layout(engine.spec, wide)[1] < free / 2:
+        if (
+            not gpu_lowering
+            and self._precision != wide
+            and layout(engine.config, wide)[1] < free / 2
+        ):
             self._precision, self._weights = wide, _widened(engine, self._weights)
 
     def allocate(self, limits: Limits) -> None:
-        sizes = limits.max_context, limits.blocks, limits.recent_blocks, self._gpu_forms
-        self.decoder = CpuDecoder(self._engine.spec, self._precision, self._weights, *sizes)
+        sizes = limits.max_context, limits.blocks, limits.num_hybrid_blocks, self._gpu_lowering
+        self.decoder = CpuDecoder(self._engine.config, self._precision, self._weights, *sizes)
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         return self.decoder.forward(spans)
@@ -58,10 +66,10 @@ class DecoderOnCpu:
 
 def _widened(engine: Engine, stored: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
     """The same weights, laid out as those of an FP32 engine."""
-    spec, wide = engine.spec, Precision(FLOAT32)
-    offsets, size = layout(spec, wide)
+    config, wide = engine.config, Precision(FLOAT32)
+    offsets, size = layout(config, wide)
     content, arrays = np.empty(size, np.uint8), dict[str, NDArray[Any]]()
-    for name, (_, shape) in stored_tensors(spec, wide).items():
+    for name, (_, shape) in stored_tensors(config, wide).items():
         arrays[name] = np.ndarray(shape, FLOAT32, content, offsets[name])
         module = name.removesuffix(".weight")
         if packing := engine.precision.packings.get(module):
@@ -71,5 +79,5 @@ def _widened(engine: Engine, stored: dict[str, NDArray[Any]]) -> dict[str, NDArr
         else:
             arrays[name][:] = stored[name]
     if "head" in engine.precision.packings:
-        arrays["embedding.weight" if spec.tied else "head.weight"] *= stored["head.column_scales"]
-    return arrays | {alias: arrays[name] for alias, (name, _) in aliases(spec, wide).items()}
+        arrays["embedding.weight" if config.tied else "head.weight"] *= stored["head.column_scales"]
+    return arrays | {alias: arrays[name] for alias, (name, _) in aliases(config, wide).items()}

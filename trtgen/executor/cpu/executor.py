@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from trtgen import host
 from trtgen.executor.limits import Limits
-from trtgen.executor.protocol import Batch, Model
-from trtgen.kernels.sampling.reference import Penalties, sample
+from trtgen.executor.protocol import DrafterInfo, Model
+from trtgen.kernels.sampling.reference import PenaltyState, sample
 from trtgen.kernels.sampling.sampler import Mask, Masks, Sample
 from trtgen.kernels.span import Span
+from trtgen.step.batch import Batch, StepOutput
 
 # Nothing is padded, so these only bound a step and its checks.
 SIZES = (1, 8, 64, 128, 256, 512, 1024)
@@ -31,13 +32,14 @@ class CpuModel(Model, Protocol):
 
 class CpuExecutor:
     device = "cpu"
+    drafter: DrafterInfo | None = None
     depth = 1  # running ahead would only delay tokens
 
     def __init__(self, model: CpuModel) -> None:
         self.model, self.vocabulary, self.limits = model, model.vocabulary, model.limits
         self._last_sampled: dict[int, int] = {}
-        self._penalties: dict[int, Penalties] = {}
-        self._outputs: deque[list[Sample]] = deque()
+        self._penalties: dict[int, PenaltyState] = {}
+        self._outputs: deque[StepOutput] = deque()
         self._unsampled: tuple[list[Span], NDArray[np.float32], float] | None = None
         # The seconds of a step with one token, by each of the latest steps. One may have been late.
         self._units = deque([1e-3], maxlen=5)
@@ -51,8 +53,8 @@ class CpuExecutor:
 
     def submit(self, batch: Batch) -> None:
         started = time.perf_counter()
-        for slot, adjustments in batch.adjustments.items():
-            self._penalties[slot] = Penalties(self.vocabulary, adjustments)
+        for slot, penalties in batch.penalties.items():
+            self._penalties[slot] = PenaltyState(self.vocabulary, penalties)
         spans = [
             replace(span, tokens=[self._last_sampled[span.slot], *span.tokens[1:]])
             if span.tokens[0] < 0
@@ -60,8 +62,7 @@ class CpuExecutor:
             for span in batch.spans
         ]
         logits = self.model.forward(spans)
-        for first, rows in batch.logits.items():
-            rows[:] = logits[first : first + len(rows)]
+        self._logits = logits.copy() if batch.returns_logits else None
         self._unsampled = spans, logits, time.perf_counter() - started
         if not batch.masked:
             self.sample({})
@@ -71,13 +72,13 @@ class CpuExecutor:
         (spans, logits, seconds), self._unsampled = self._unsampled, None
         started, samples = time.perf_counter(), list[Sample]()
         for span in spans:
-            rows = range(len(samples), len(samples) + span.samples)
+            rows = range(len(samples), len(samples) + span.num_samples)
             samples += self._sample(span, logits[len(samples) :], [masks.get(row) for row in rows])
-        self._outputs.append(samples)
+        self._outputs.append(StepOutput(samples, self._logits))
         cost = _cost(sum(len(span.tokens) for span in spans))
         self._units.append((seconds + time.perf_counter() - started) / cost)
 
-    def collect(self) -> list[Sample]:
+    def collect(self) -> StepOutput:
         return self._outputs.popleft()
 
     def ready(self) -> bool:
@@ -88,6 +89,12 @@ class CpuExecutor:
 
     def seconds(self, tokens: int, pairs: int = 0) -> float:
         return median(self._units) * _cost(tokens)
+
+    def speculative_seconds(self, num_sequences: int, num_drafts: int) -> float:
+        return self.seconds(num_sequences * (1 + num_drafts))
+
+    def drafts(self, slot: int) -> list[int]:
+        return []
 
     def spare_rows(self) -> int:
         return 0  # they would take more memory for logits, and save no time
@@ -105,14 +112,16 @@ class CpuExecutor:
     def _sample(
         self, span: Span, logits: NDArray[np.float32], masks: list[Mask | None]
     ) -> list[Sample]:
-        penalties = self._penalties[span.slot] if span.samples and span.sampler.adjusts else None
-        first = len(span.tokens) - span.samples + 1
+        penalties = (
+            self._penalties[span.slot] if span.num_samples and span.sampler.has_penalties else None
+        )
+        first = len(span.tokens) - span.num_samples + 1
         params, samples = span.sampler.params, []
         for row, mask in enumerate(masks):
             position, drafts = span.start + first + row, span.tokens[first : first + row]
             target = span.targets[row] if span.targets else None
             samples.append(sample(params, logits[row], position, penalties, drafts, mask, target))
-        if span.samples == 1:
+        if span.num_samples == 1:
             self._last_sampled[span.slot] = token = max(samples[0].token, 0)
             if penalties:
                 penalties.count(token)

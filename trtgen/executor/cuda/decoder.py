@@ -21,9 +21,9 @@ from trtgen.executor.cuda.steps import Steps, Task
 from trtgen.executor.limits import Limits, bucket_for, gib, with_kv_cache
 from trtgen.executor.protocol import Executor
 from trtgen.graph.inputs import ALIGNMENT
-from trtgen.graph.pieces import bound_to
+from trtgen.graph.subgraphs import bound_to
 from trtgen.graph.tables import norm_tables
-from trtgen.kernels.layers import block_bytes, rotary_angles
+from trtgen.kernels.layers import block_bytes, rope_tables
 from trtgen.kernels.span import Span, blocks_for, flatten
 
 
@@ -32,9 +32,9 @@ class DecoderOnGpu:
 
     def __init__(self, gpu: Gpu, engine: Engine, limits: Limits, memory: float | None) -> None:
         self._gpu, self._engine, self.limits = gpu, engine, limits
-        spec, weights, free = engine.spec, engine.weights, gpu.free_bytes()
-        self.vocabulary = spec.vocabulary
-        self.block_bytes = block_bytes(spec, engine.dtype.itemsize)
+        config, weights, free = engine.config, engine.weights, gpu.free_bytes()
+        self.vocabulary = config.vocabulary
+        self.block_bytes = block_bytes(config, engine.dtype.itemsize)
         if weights.size > free:
             raise TrtgenError(
                 f"The weights take {gib(weights.size)}, and the {gpu.target.name} has {gib(free)} "
@@ -42,24 +42,24 @@ class DecoderOnGpu:
             )
         with_kv_cache(limits, memory, self.block_bytes, free - weights.size)  # to refuse early
 
-        self._steps = steps = Steps(spec, engine.precision, limits, gpu.target)
+        self._steps = steps = Steps(config, engine.precision, limits, gpu.target)
         tables = limits.max_rows * blocks_for(limits.max_context)
         self.sections = dict.fromkeys(("tokens", "positions", "rows"), limits.max_tokens)
         self.sections |= {"count": 1, "tables": tables}
-        self.sections |= {"recent_tables": tables} if self.block_bytes.recent else {}
+        self.sections |= {"hybrid_tables": tables} if self.block_bytes.recent else {}
         for mixer in steps.mixers.values():
             self.sections |= mixer.sections(limits.max_tokens, limits.max_rows)
         self.programs = Programs(gpu, engine.plans, weights.size)
-        self.programs.load(step_recipes(spec.vocabulary) | steps.recipes)
+        self.programs.load(step_recipes(config.vocabulary) | steps.recipes)
         self._allocate()
-        attending = sum(layer.spec.mixed_width for layer in steps.layers if not layer.recent)
-        self.attention_share = 3 * attending / spec.active_weights  # 2 products, a bit slower
+        attending = sum(layer.config.attention_width for layer in steps.layers if not layer.recent)
+        self.attention_share = 3 * attending / config.active_weights  # 2 products, a bit slower
 
     def capture(self, limits: Limits, inbox: Inbox, sampler: CudaSampler) -> None:
         gpu, steps, self.limits, self._inbox = self._gpu, self._steps, limits, inbox
         self._make_kv_cache()
         self._at |= inbox.at | {"logits": sampler.logits}
-        for name, angles in rotary_angles(self._engine.spec, limits.max_context).items():
+        for name, angles in rope_tables(self._engine.config, limits.max_context).items():
             self._at[name] = gpu.uploaded(angles)
 
         def graph(tasks: list[Task], fetches: bool, rows: int = 0) -> Callable[[], object]:
@@ -94,15 +94,15 @@ class DecoderOnGpu:
 
     def hidden_states(self, span: Span) -> Iterator[NDArray[np.float32]]:
         """The embedding and each layer's output, from a run outside the graphs."""
-        gpu, spec = self._gpu, self._engine.spec
+        gpu, config = self._gpu, self._engine.config
         with gpu:
             tokens, _ = self._send([span], {})
             self._inbox.fetch()
             body = self._steps.bodies[bucket_for(tokens, self.limits.buckets[1:])]
             for layer, tasks in groupby(body, lambda task: task.layer):
                 self._enqueue(tasks)
-                output = self._at[bound_to("output", layer, spec.layers)]
-                yield gpu.download(output, tokens, spec.hidden)
+                output = self._at[bound_to("output", layer, config.layers)]
+                yield gpu.download(output, tokens, config.hidden)
 
     def check(self, executor: Executor) -> None:
         check_engine(executor, self._engine, self.programs.cache.is_new)
@@ -114,7 +114,7 @@ class DecoderOnGpu:
         message["count"] = [len(tokens)]  # our products compute no more rows, in the head too
         message["tables"] = b"".join([span.block_table for span in spans])
         if self.block_bytes.recent:
-            message["recent_tables"] = b"".join([span.recent_blocks for span in spans])
+            message["hybrid_tables"] = b"".join([span.hybrid_blocks for span in spans])
         for mixer in self._steps.mixers.values():
             message |= mixer.work(spans, long_angles=self.limits.max_context)
         self._inbox.send(message)
@@ -139,7 +139,8 @@ class DecoderOnGpu:
     def _make_kv_cache(self) -> None:
         limits, itemsize = self.limits, self._engine.dtype.itemsize
         sizes = [
-            layer.block_bytes(itemsize) * (limits.recent_blocks if layer.recent else limits.blocks)
+            layer.block_bytes(itemsize)
+            * (limits.num_hybrid_blocks if layer.recent else limits.blocks)
             for layer in self._steps.layers
         ]
         sizes = [size + -size % ALIGNMENT for size in sizes]
@@ -150,7 +151,7 @@ class DecoderOnGpu:
             at += size
 
     def _allocate(self) -> None:
-        gpu, spec, precision = self._gpu, self._engine.spec, self._engine.precision
+        gpu, config, precision = self._gpu, self._engine.config, self._engine.precision
         weights = self._engine.weights
         start = gpu.zeros(weights.size)
 
@@ -161,7 +162,7 @@ class DecoderOnGpu:
         weights.read(upload)
         self._matrices = range(start, start + weights.matrix_bytes)
         self._at = {name: start + offset for name, offset in weights.offsets.items()}
-        for name, table in norm_tables(spec, precision, weights).items():
+        for name, table in norm_tables(config, precision, weights).items():
             self._at[name] = gpu.uploaded(table)
         for name, size in self._steps.buffer_bytes.items():
             if name not in self.sections and name != "logits":  # the sampler has those

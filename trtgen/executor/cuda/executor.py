@@ -21,12 +21,13 @@ from trtgen.executor.cuda.sampler import CudaSampler, Expected, sampler_sections
 from trtgen.executor.devices import MIN_CAPABILITY
 from trtgen.executor.known_text import known_text
 from trtgen.executor.limits import Limits, bucket_for
-from trtgen.executor.protocol import Batch, Model, Wait
+from trtgen.executor.protocol import DrafterInfo, Model, Wait
 from trtgen.kernels.sampling.layout import sampling_source
-from trtgen.kernels.sampling.sampler import Masks, Sample, scorer
+from trtgen.kernels.sampling.sampler import Masks, scorer
 from trtgen.kernels.span import Span, flatten, own_blocks
 from trtgen.reporting import traced
 from trtgen.sampling_params import MAX_LOGPROBS
+from trtgen.step.batch import Batch, StepOutput
 
 TIMED_CONTEXT = 256
 MOST_RESULTS = 2**17  # in the ring. At 256 rows that is a tenth of a second of the quickest steps.
@@ -68,6 +69,7 @@ class InFlight(NamedTuple):
 
 class CudaExecutor:
     limits: Limits
+    drafter: DrafterInfo | None = None
 
     def __init__(self, load: Callable[[Gpu], CudaModel], ordinal: int, wait: Wait) -> None:
         self.device, self.gpu = f"cuda:{ordinal}", Gpu(ordinal)
@@ -124,21 +126,19 @@ class CudaExecutor:
     @traced("launch")
     def submit(self, batch: Batch) -> None:
         gpu = self.gpu
-        place = next(self._wide_places) if batch.wide else self._submitted % self.depth
+        place = next(self._wide_places) if batch.scores_in_passes else self._submitted % self.depth
         sampling, expected = self._sampler.sampling(batch.spans, place)
         if batch.masked:  # without rows, the sampler in the model's graph does nothing
             self._postponed, sampling = self._sampler.postponed(batch.spans, sampling), {}
         with gpu:
-            for slot, adjustments in batch.adjustments.items():
-                self._inbox.send(self._sampler.adjusting(slot, adjustments))
+            for slot, penalties in batch.penalties.items():
+                self._inbox.send(self._sampler.adjusting(slot, penalties))
                 self._adjust()
-            if batch.wide:
+            if batch.scores_in_passes:
                 self._launch_wide(batch.spans, sampling)
             else:
                 self.model.launch(batch.spans, sampling)
             quickly("cuEventRecord", self._events[place], gpu.stream)
-            for first, rows in batch.logits.items():  # the next step would overwrite them
-                gpu.download_into(rows, self._sampler.logits + first * self.vocabulary * 4)
         self._submitted += 1
         self._in_flight.append(InFlight(place, expected, self._inbox.sent))
 
@@ -152,11 +152,11 @@ class CudaExecutor:
             quickly("cuEventRecord", self._events[step.place], self.gpu.stream)
         self._in_flight[0] = step._replace(sent=self._inbox.sent)
 
-    def collect(self) -> list[Sample]:
+    def collect(self) -> StepOutput:
         self.wait()
         place, expected, sent = self._in_flight.popleft()
         self._inbox.fetched = max(self._inbox.fetched, sent)
-        return self._sampler.read(place, expected)
+        return StepOutput(self._sampler.read(place, expected))
 
     def ready(self) -> bool:
         return quickly("cuEventQuery", self._events[self._in_flight[0].place])
@@ -167,6 +167,12 @@ class CudaExecutor:
 
     def seconds(self, tokens: int, pairs: int = 0) -> float:
         return self._seconds[bucket_for(tokens, self.limits.buckets)] + pairs * self._pair_seconds
+
+    def speculative_seconds(self, num_sequences: int, num_drafts: int) -> float:
+        return self.seconds(num_sequences * (1 + num_drafts))
+
+    def drafts(self, slot: int) -> list[int]:
+        return []
 
     def spare_rows(self) -> int:
         if self._repeat_head and sum(s.place >= self.depth for s in self._in_flight) < WIDE_STEPS:
@@ -204,7 +210,7 @@ class CudaExecutor:
         spans = list(text.mixed(size) if size > 1 else text.decoding(1))[-1]
         for _ in range(runs := 4 if size <= TIMED_CONTEXT else 2):
             self.submit(Batch(spans))
-        ends = [self.collect()[0].device_time for _ in range(runs)]
+        ends = [self.collect().samples[0].device_time for _ in range(runs)]
         return max(float(np.diff(ends).min()), 1e-6)
 
     def _time_pass(self, logprobs: int) -> float:

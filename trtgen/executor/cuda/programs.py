@@ -13,7 +13,7 @@ from cuda.core import LaunchConfig, ObjectCode, Stream, launch
 from trtgen.backends.tensorrt import Context, Loaded, Plan
 from trtgen.engine import compiler
 from trtgen.engine.compiler import Built, PlanRecipe, Recipe
-from trtgen.engine.plans import PlanCache
+from trtgen.engine.plan_cache import PlanCache
 from trtgen.executor.cuda.capture import start_early
 from trtgen.executor.cuda.driver import Gpu, call, device_errors
 from trtgen.kernels.compile import Binary

@@ -19,7 +19,7 @@ from trtgen.kernels.sampling.layout import (
     SAMPLE_WITH,
     THREADS,
 )
-from trtgen.kernels.sampling.sampler import Adjustments, Masks, Sample, mask_words
+from trtgen.kernels.sampling.sampler import Masks, Penalties, Sample, mask_words
 from trtgen.kernels.span import Span, flatten
 
 Expected = list[int | None]  # for each sample of a step, its option `logprobs`
@@ -65,7 +65,7 @@ class CudaSampler:
 
     def postponed(self, spans: Sequence[Span], sampling: Message) -> Message:
         """`sampling` as a message of its own. Penalties read the drafts among a step's tokens."""
-        if any(span.samples > 1 and span.sampler.adjusts for span in spans):
+        if any(span.num_samples > 1 and span.sampler.has_penalties for span in spans):
             return {"tokens": flatten(spans).tokens, **sampling}
         return sampling
 
@@ -85,23 +85,23 @@ class CudaSampler:
             "adjust", (1,), THREADS, self._inbox.at["adjustments"], self._adjustments
         )
 
-    def adjusting(self, slot: int, adjustments: Adjustments) -> Message:
-        start = b"".join(n.to_bytes(WORD, "little") for n in (slot, len(adjustments)))
-        return {"adjustments": start + adjustments.tobytes()}
+    def adjusting(self, slot: int, penalties: Penalties) -> Message:
+        start = b"".join(n.to_bytes(WORD, "little") for n in (slot, len(penalties)))
+        return {"adjustments": start + penalties.tobytes()}
 
     def sampling(self, spans: Sequence[Span], place: int) -> tuple[Message, Expected]:
         rows: list[bytes] = []
         expected: Expected = []
         end, first = 0, place * self._rows
         for span in spans:
-            count, sampler, behind = len(span.tokens), span.sampler, span.samples
+            count, sampler, behind = len(span.tokens), span.sampler, span.num_samples
             end += count
             while (behind := behind - 1) >= 0:
                 row = ROW.pack(
                     span.start + count - behind,
                     first + len(expected),
                     span.slot,
-                    span.samples - 1 - behind if span.samples > 1 else -1,
+                    span.num_samples - 1 - behind if span.num_samples > 1 else -1,
                     end - behind,
                     span.masked,
                     -1,
@@ -109,7 +109,7 @@ class CudaSampler:
                 )
                 if span.targets:
                     rows.append(_scored_rows(row, span.targets))
-                    expected += [sampler.params.logprobs] * span.samples
+                    expected += [sampler.params.logprobs] * span.num_samples
                     break
                 rows.append(row)
                 expected.append(sampler.params.logprobs)

@@ -8,15 +8,22 @@ from trtgen.engine.compiler import PlanRecipe, Recipe
 from trtgen.executor.limits import Limits
 from trtgen.graph.calls import Call
 from trtgen.graph.inputs import Precision
-from trtgen.graph.pieces import Piece, body_pieces, buffers, ending, layer_kinds, row_bytes
-from trtgen.graph.writer import piece_parts
+from trtgen.graph.subgraphs import (
+    Subgraph,
+    buffers,
+    ending,
+    layer_kinds,
+    layer_subgraphs,
+    row_bytes,
+)
+from trtgen.graph.writer import lower_subgraph
 from trtgen.kernels.attention.tiles import PagedAttention
 from trtgen.kernels.compile import Launch, Target
 from trtgen.kernels.delta.chunks import DeltaRule
 from trtgen.kernels.layers import Layer, layers_of
-from trtgen.kernels.products.tiles import launch_for
+from trtgen.kernels.matmul.tiles import launch_for
 from trtgen.kernels.span import Span
-from trtgen.models.spec import Spec
+from trtgen.models.config import ModelConfig
 
 
 class Mixer(Protocol):
@@ -40,12 +47,14 @@ class Task(NamedTuple):
 class Steps:
     """The tasks of every step within the limits, and the programs and buffers that they need."""
 
-    def __init__(self, spec: Spec, precision: Precision, limits: Limits, target: Target) -> None:
-        self._spec, self._precision, self._limits, self._target = spec, precision, limits, target
-        self.layers, self._kinds = layers_of(spec), layer_kinds(spec, precision)
+    def __init__(
+        self, config: ModelConfig, precision: Precision, limits: Limits, target: Target
+    ) -> None:
+        self._spec, self._precision, self._limits, self._target = config, precision, limits, target
+        self.layers, self._kinds = layers_of(config), layer_kinds(config, precision)
         self.mixers: dict[object, Mixer] = {}
         self.recipes: dict[str, Recipe] = {}
-        rows = row_bytes(*(buffers(layer.spec, precision) for layer in self.layers))
+        rows = row_bytes(*(buffers(layer.config, precision) for layer in self.layers))
         self.buffer_bytes = {name: size * limits.max_tokens for name, size in rows.items()}
         self._plans: dict[bytes, str] = {}
         self._piece = cache(self._prepare)
@@ -56,10 +65,10 @@ class Steps:
 
     def _body(self, size: int, mixed: bool) -> list[Task]:
         """The embedding runs as layer -1."""
-        tasks = [Task(work, -1) for work in self._piece(body_pieces(size)[0])]
+        tasks = [Task(work, -1) for work in self._piece(layer_subgraphs(size)[0])]
         for index, layer in enumerate(self.layers):
-            _, qkv, mlp = body_pieces(size, self._kinds[index])
-            launches = self._mixer(layer.spec).launches(layer, size, self._limits.max_rows, mixed)
+            _, qkv, mlp = layer_subgraphs(size, self._kinds[index])
+            launches = self._mixer(layer.config).launches(layer, size, self._limits.max_rows, mixed)
             works = *self._piece(qkv), *map(self._noted, launches), *self._piece(mlp)
             tasks += [Task(work, index) for work in works]
         return tasks
@@ -68,16 +77,16 @@ class Steps:
         pieces = ending(rows, len(self.layers), select)
         return [Task(work, layer) for piece, layer in pieces for work in self._piece(piece)]
 
-    def _mixer(self, layer: Spec) -> Mixer:
+    def _mixer(self, layer: ModelConfig) -> Mixer:
         key = layer.recurrent or (layer.kv_heads, layer.head_dim)
         if key not in self.mixers:
             kind = DeltaRule if layer.recurrent else PagedAttention
             self.mixers[key] = kind(layer, self._precision.dtype, self._target)
         return self.mixers[key]
 
-    def _prepare(self, piece: Piece) -> list[str | Launch]:
+    def _prepare(self, piece: Subgraph) -> list[str | Launch]:
         assert piece.tokens
-        steps, work = piece_parts(self._spec, self._precision, piece)
+        steps, work = lower_subgraph(self._spec, self._precision, piece)
         self._reserve({name: row.size * piece.tokens for name, row in work.items()})
         works: list[str | Launch] = []
         for index, step in enumerate(steps):

@@ -23,8 +23,8 @@ def attend(
     sinks: Floats | None = None,  # [heads]
 ) -> Floats:
     """Write the keys and values of all spans to the cache, and then let their queries attend."""
-    spec = layer.spec
-    heads, kv_heads = spec.heads, 0 if spec.shares_kv else spec.kv_heads
+    config = layer.config
+    heads, kv_heads = config.heads, 0 if config.shares_kv else config.kv_heads
     turned = _rotated(qkv[:, : heads + kv_heads], angles)
     if kv_heads:
         _store(layer, spans, turned[:, heads:], qkv[:, heads + kv_heads :][:, :kv_heads], cache)
@@ -72,7 +72,7 @@ def _gathered(cache: Floats, blocks: Sequence[int]) -> Floats:
 def _mixed(q: Floats, start: int, known: Floats, layer: Layer, sinks: Floats | None) -> Floats:
     """The results of queries [tokens, heads, dim] at the positions from `start` on."""
     (count, heads, dim), kv_heads = q.shape, known.shape[1]
-    window, cap = layer.window, layer.spec.attention_cap
+    window, cap = layer.window, layer.config.attention_cap
     first, end = max(0, start - window + 1), start + count
     keys, values = known[:, :, first:end]
     scores = q.swapaxes(0, 1).reshape(kv_heads, -1, dim) @ keys.swapaxes(1, 2)

@@ -7,12 +7,11 @@ from operator import itemgetter
 from trtgen.graph.builder import DType
 from trtgen.kernels.compile import POINTERS, Arguments, Launch, Target, TritonKernel, power_of_two
 from trtgen.kernels.layers import Layer
-from trtgen.kernels.span import BLOCK_SIZE, Span
-from trtgen.models.spec import Spec
+from trtgen.kernels.span import BLOCK_SIZE, MAX_CHUNKS, Span
+from trtgen.models.config import ModelConfig
 
 TILE_WORDS, FEW_TILES = 8, 8
 WARPS, STAGES = 4, 5  # a block's number is loaded first, so this keeps two tiles of keys in flight
-MAX_CHUNKS = 32  # spans of several tokens in a step. The grids have a tile to spare for each.
 
 # Position, tokens, first token in the step, start of its block table, row of its angles.
 Tile = tuple[int, int, int, int, int]
@@ -55,19 +54,19 @@ class Tiling:
 class PagedAttention:
     """For all layers with the heads of this spec."""
 
-    def __init__(self, spec: Spec, dtype: DType, target: Target) -> None:
-        self._spec, self._dtype = spec, dtype
-        self._width = max(16, power_of_two(spec.head_dim))
-        group = spec.heads // spec.kv_heads
+    def __init__(self, config: ModelConfig, dtype: DType, target: Target) -> None:
+        self._spec, self._dtype = config, dtype
+        self._width = max(16, power_of_two(config.head_dim))
+        group = config.heads // config.kv_heads
         kept = power_of_two(group)
         # A row of 16 bits takes the tensor cores. In FP32 the products fill the registers.
         size = self._width * (1 if dtype.itemsize == 2 else 4)
         columns, rows = (max(16, min(BLOCK_SIZE, most // size)) for most in (8192, 16384))
-        rows, parts = max(rows, kept), max(1, target.multiprocessors // spec.kv_heads)
+        rows, parts = max(rows, kept), max(1, target.multiprocessors // config.kv_heads)
         self.decode = Tiling(max(16, kept), columns, kept, min(parts, 64), least=BLOCK_SIZE)
         self.prefill = Tiling(rows, columns, rows, min(parts, 32), least=512)
         self._tokens = rows // group  # in a tile of `prefill`
-        self._sections = [f"{name}-{group}-{spec.head_dim}" for name in ("decode", "prefill")]
+        self._sections = [f"{name}-{group}-{config.head_dim}" for name in ("decode", "prefill")]
 
     def work(self, spans: Sequence[Span], long_angles: int) -> dict[str, list[int]]:
         """Block tables lie in the order of `spans`. Long sequences have later rows of angles."""
@@ -76,7 +75,7 @@ class PagedAttention:
         token = table = 0
         for span in spans:
             start, count = span.start, len(span.tokens)
-            angle = start + long_angles if span.long else start
+            angle = start + long_angles if span.long_rope else start
             if count == 1:
                 decode.append((start, 1, token, table, angle))
             else:
@@ -95,23 +94,23 @@ class PagedAttention:
         return {name: n * TILE_WORDS for name, n in zip(self._sections, tiles, strict=True)}
 
     def launches(self, layer: Layer, tokens: int, spans: int, mixed: bool) -> list[Launch]:
-        spec, sizes, (decode, prefill) = self._spec, self.sections(tokens, spans), self._sections
+        config, sizes, (decode, prefill) = self._spec, self.sections(tokens, spans), self._sections
         # A tile is split only if it has a part's keys, so rounding at most doubles the parts.
-        parts = [(4 * t.parts * spec.kv_heads, t.kept) for t in (self.decode, self.prefill)]
+        parts = [(4 * t.parts * config.kv_heads, t.kept) for t in (self.decode, self.prefill)]
         scratch = {"partials": max(n * kept * (self._width + 4) * 4 for n, kept in parts)}
         scratch["arrivals"] = max(4 * n for n, _ in parts)
-        scratch["queries"] = tokens * spec.mixed_width * self._dtype.itemsize
+        scratch["queries"] = tokens * config.attention_width * self._dtype.itemsize
         arguments: Arguments = {name: name for name in ("qkv", *scratch)}
         arguments |= {name: f"layers.{layer.owner}.{name}" for name in ("keys", "values")}
         arguments |= {"out": "attended", "scale": layer.scale, "window": layer.window}
-        arguments |= {"tables": "recent_tables" if layer.recent else "tables"}
-        arguments |= {"angles": layer.rope} if spec.rope else {}
-        arguments |= {"sinks": "layer.sinks.weight"} if spec.sinks else {}
+        arguments |= {"tables": "hybrid_tables" if layer.recent else "tables"}
+        arguments |= {"angles": layer.rope} if config.rope else {}
+        arguments |= {"sinks": "layer.sinks.weight"} if config.sinks else {}
         chunks = [("store", self.prefill, prefill), ("prefill", self.prefill, prefill)]
         return [
             Launch(
                 self._kernel(name, tiling, layer),
-                sizes[tiles] // TILE_WORDS * spec.kv_heads,
+                sizes[tiles] // TILE_WORDS * config.kv_heads,
                 arguments | {"tiles": tiles},
                 scratch,
             )
@@ -119,19 +118,19 @@ class PagedAttention:
         ]
 
     def _kernel(self, name: str, tiling: Tiling, layer: Layer) -> TritonKernel:
-        spec, arrays = layer.spec, ("qkv", "queries", "out", "keys", "values", "sinks")
+        config, arrays = layer.config, ("qkv", "queries", "out", "keys", "values", "sinks")
         types = dict.fromkeys(arrays, POINTERS[self._dtype.name])
         types |= {"angles": "*fp32", "partials": "*fp32", "scale": "fp32", "window": "i32"}
         types |= dict.fromkeys(("tiles", "tables", "arrivals"), "*i32")
         constants = {
-            "HEADS": spec.heads,
-            "KV_HEADS": spec.kv_heads,
-            "DIM": spec.head_dim,
-            "STRIDE": spec.qkv_width,
-            "ROTARY": 2 * len(spec.ropes[layer.rope].frequencies) if spec.rope else 0,
-            "CAP": spec.attention_cap or 0.0,
-            "SHARED": spec.shares_kv,
-            "SINKS": spec.sinks,
+            "HEADS": config.heads,
+            "KV_HEADS": config.kv_heads,
+            "DIM": config.head_dim,
+            "STRIDE": config.qkv_width,
+            "ROTARY": 2 * len(config.ropes[layer.rope].frequencies) if config.rope else 0,
+            "CAP": config.attention_cap or 0.0,
+            "SHARED": config.shares_kv,
+            "SINKS": config.sinks,
             "BLOCK": BLOCK_SIZE,
             "ROWS": tiling.rows,
             "COLUMNS": tiling.columns,
@@ -140,4 +139,4 @@ class PagedAttention:
             "KEPT": tiling.kept,
             "MERGED": max(1, min(16, 8192 // (tiling.kept * self._width))),
         }
-        return TritonKernel(f"{__package__}.paged", name, types, constants, WARPS, STAGES)
+        return TritonKernel(f"{__package__}.paged_attention", name, types, constants, WARPS, STAGES)

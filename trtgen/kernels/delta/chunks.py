@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trtgen.graph.builder import DType
-from trtgen.kernels.attention.tiles import MAX_CHUNKS
 from trtgen.kernels.compile import POINTERS, Arguments, Launch, Target, TritonKernel, power_of_two
 from trtgen.kernels.layers import Layer
-from trtgen.kernels.span import BLOCK_SIZE, Span
-from trtgen.models.spec import Spec
+from trtgen.kernels.span import BLOCK_SIZE, MAX_CHUNKS, Span
+from trtgen.models.config import ModelConfig
 
 HEADER, WORDS = 2, 6
 SINGLES, CHUNKS = "delta_singles", "delta_chunks"
@@ -31,12 +30,12 @@ class Tiling(NamedTuple):
 class DeltaRule:
     """For all recurrent layers of a model."""
 
-    def __init__(self, spec: Spec, dtype: DType, target: Target) -> None:
-        assert spec.delta
-        self._delta, self._stride, self._dtype = spec.delta, spec.qkv_width, dtype
+    def __init__(self, config: ModelConfig, dtype: DType, target: Target) -> None:
+        assert config.delta
+        self._delta, self._stride, self._dtype = config.delta, config.qkv_width, dtype
         self._multiprocessors = target.multiprocessors
-        self._key_width = max(16, power_of_two(spec.delta.key_dim))
-        values = max(16, power_of_two(spec.delta.value_dim))
+        self._key_width = max(16, power_of_two(config.delta.key_dim))
+        values = max(16, power_of_two(config.delta.value_dim))
         self._width = max(self._key_width, values)
         # 16 bits take the tensor cores. In FP32 the products fill the registers.
         most, warps, stages = (BLOCK_SIZE, 4, 3) if dtype.itemsize == 2 else (16, 8, 1)
@@ -57,7 +56,7 @@ class DeltaRule:
         chunks: list[int] = []
         openings, token, size = [], 0, self._chunk
         for span in spans:
-            start, table = span.start, span.recent_blocks
+            start, table = span.start, span.hybrid_blocks
             end = start + len(span.tokens)
             source = table[(start - 1) // BLOCK_SIZE] if start else 0
             if end == start + 1:
@@ -123,5 +122,5 @@ class DeltaRule:
             "RING": power_of_two(delta.taps),
             "KEPT": power_of_two(-(-delta.channels // jobs)),
         }
-        module = f"{__package__}.recurrent"
+        module = f"{__package__}.gated_delta"
         return TritonKernel(module, name, types, constants, tiling.warps, tiling.stages)

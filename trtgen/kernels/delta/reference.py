@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for
-from trtgen.models.spec import Delta
+from trtgen.models.config import Delta
 
 Floats = NDArray[np.float32]
 
@@ -32,7 +32,7 @@ def advance(
     heads, taps, size = delta.value_heads, delta.taps, delta.key_dim * delta.value_dim
     out, token = np.empty((len(qkv), heads, delta.value_dim), np.float32), 0
     for span in spans:
-        table, start, end = span.recent_blocks, span.start, span.start + len(span.tokens)
+        table, start, end = span.hybrid_blocks, span.start, span.start + len(span.tokens)
         state = np.zeros(delta.state_items, np.float32)
         if start:
             state[:] = states[table[(start - 1) // BLOCK_SIZE]]

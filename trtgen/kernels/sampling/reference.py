@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.kernels.sampling.sampler import NOT_FINITE, Adjustments, Mask, Sample
+from trtgen.kernels.sampling.sampler import NOT_FINITE, Mask, Penalties, Sample
 from trtgen.sampling_params import SamplingParams
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -20,13 +20,13 @@ BANNED = -1e35  # a score below any that a bias and the penalties can give
 MASKED = -1e36
 
 
-class Penalties:
+class PenaltyState:
     """One sequence's adjustments, for the whole vocabulary."""
 
-    def __init__(self, vocabulary: int, adjustments: Adjustments) -> None:
+    def __init__(self, vocabulary: int, penalties: Penalties) -> None:
         self._bias, self._seen = np.zeros(vocabulary, np.float32), np.zeros(vocabulary, np.int32)
-        self._bias[adjustments["token"]] = adjustments["bias"]
-        self._seen[adjustments["token"]] = adjustments["seen"]
+        self._bias[penalties["token"]] = penalties["bias"]
+        self._seen[penalties["token"]] = penalties["seen"]
 
     def count(self, token: int) -> None:
         _count(self._seen, token)
@@ -50,7 +50,7 @@ def sample(
     params: SamplingParams,
     logits: NDArray[np.float32],
     position: int,
-    penalties: Penalties | None = None,
+    penalties: PenaltyState | None = None,
     drafts: Sequence[int] = (),
     mask: Mask | None = None,
     target: int | None = None,

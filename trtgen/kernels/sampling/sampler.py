@@ -15,12 +15,13 @@ from trtgen.sampling_params import SamplingParams
 
 # In place of a token: a logit is not finite, a mask allows nothing, or it could not be computed.
 NOT_FINITE, DEAD_END, TOO_COMPLEX = -1, -2, -3
+REJECTED = -4  # In place of a token: an earlier draft of the same span was wrong.
 MAX_BIAS = 1e30
 
 # `struct Adjustment` in choose.cuh, behind its token. `seen` is 1 for a token of the prompt, plus
 # twice the times that it was generated, or minus twice the first position at which it may go.
 ADJUSTMENT = np.dtype([("token", "i4"), ("bias", "f4"), ("seen", "i4")])
-Adjustments = NDArray[np.void]
+Penalties = NDArray[np.void]
 
 # A mask has a bit for each token, from the lowest bit of its first byte on. Those with a 1 may be
 # sampled, and if bans leave none of them, the mask wins.
@@ -44,19 +45,19 @@ class Sample(msgspec.Struct, array_like=True, gc=False):
 @dataclass(frozen=True, slots=True)
 class Sampler:
     params: SamplingParams
-    adjusts: bool  # whether it has masks, biases, bans or penalties
+    has_penalties: bool  # whether it has masks, biases, bans or penalties
     packed: bytes  # `struct Sampler` in choose.cuh
 
     @classmethod
     def of(cls, p: SamplingParams) -> Self:
         penalties = p.repetition_penalty, p.presence_penalty, p.frequency_penalty
         bans = p.banned or p.min_length or p.masked
-        adjusts = penalties != (1, 0, 0) or bool(p.logit_bias or bans)
+        has_penalties = penalties != (1, 0, 0) or bool(p.logit_bias or bans)
         numbers = p.temperature, p.top_p, p.min_p, *penalties
-        integers = p.top_k, -1 if p.logprobs is None else p.logprobs, adjusts
-        return cls(p, adjusts, struct.pack("<Q6f3i", p.seed, *numbers, *integers))
+        integers = p.top_k, -1 if p.logprobs is None else p.logprobs, has_penalties
+        return cls(p, has_penalties, struct.pack("<Q6f3i", p.seed, *numbers, *integers))
 
-    def adjustments(self, prompt: Sequence[int], output: Sequence[int]) -> Adjustments:
+    def penalties(self, prompt: Sequence[int], output: Sequence[int]) -> Penalties:
         """For each token that has any, once the request has generated `output`."""
         params, seen, counts = self.params, Counter[int](), Counter(output)
         if params.repetition_penalty != 1:

@@ -5,15 +5,15 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import gptj
-from trtgen.models.spec import Spec
 
 
-def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
     """That matrix has four parts, each with its queries, then its values, and then its keys."""
     if ".qkv." in name:
         tensor = tensor.reshape(4, 3, -1).swapaxes(0, 1)[[0, 2, 1]].reshape(tensor.shape)
-    return gptj.arrange(name, tensor, spec)
+    return gptj.arrange(name, tensor, config)
 
 
 FAMILY = replace(

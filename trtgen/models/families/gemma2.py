@@ -3,30 +3,32 @@
 from dataclasses import replace
 from typing import Any
 
+from trtgen.models.config import ModelConfig, Rope
 from trtgen.models.families import llama
-from trtgen.models.family import Config, refuse, sliding_fields
+from trtgen.models.family import HfConfig, refuse, sliding_fields
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Rope, Spec
 
 
-def like_gemma(config: Config, rope: Rope, **differences: Any) -> Spec:
-    refuse(config, "use_bidirectional_attention")
+def like_gemma(hf_config: HfConfig, rope: Rope, **differences: Any) -> ModelConfig:
+    refuse(hf_config, "use_bidirectional_attention")
     return llama.like_llama(
-        config,
+        hf_config,
         rope,
         act="hidden_activation",
         block="sandwich",
         norm_gain="one_plus_weight",
-        embedding_scale=config.hidden_size**0.5,
-        attention_scales=[config.query_pre_attn_scalar**-0.5] * config.num_hidden_layers,
-        logit_cap=config.final_logit_softcapping,
-        **sliding_fields(config),
+        embedding_scale=hf_config.hidden_size**0.5,
+        attention_scales=[hf_config.query_pre_attn_scalar**-0.5] * hf_config.num_hidden_layers,
+        logit_cap=hf_config.final_logit_softcapping,
+        **sliding_fields(hf_config),
         **differences,
     )
 
 
-def describe(config: Config) -> Spec:
-    return like_gemma(config, read_rope(config), attention_cap=config.attn_logit_softcapping)
+def describe(hf_config: HfConfig) -> ModelConfig:
+    return like_gemma(
+        hf_config, read_rope(hf_config), attention_cap=hf_config.attn_logit_softcapping
+    )
 
 
 FAMILY = replace(

@@ -5,20 +5,20 @@ Of a checkpoint that also takes images, this is the text model.
 
 from dataclasses import replace
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import gemma2, qwen3
-from trtgen.models.family import Config, refuse
+from trtgen.models.family import HfConfig, refuse
 from trtgen.models.rope import read_ropes
-from trtgen.models.spec import Spec
 
 
-def describe(config: Config) -> Spec:
-    text = config.get_text_config()
+def describe(hf_config: HfConfig) -> ModelConfig:
+    text = hf_config.get_text_config()
     refuse(text, "attn_logit_softcapping")
-    if text is not config:
+    if text is not hf_config:
         refuse(text, "final_logit_softcapping")
     full, sliding = read_ropes(text)
-    spec = gemma2.like_gemma(text, full, sliding_rope=sliding, qk_norm=True)
-    return replace(spec, tied=config.tie_word_embeddings)
+    config = gemma2.like_gemma(text, full, sliding_rope=sliding, qk_norm=True)
+    return replace(config, tied=hf_config.tie_word_embeddings)
 
 
 FAMILY = replace(

@@ -9,9 +9,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import gemma3, llama
 from trtgen.models.family import (
-    Config,
+    HfConfig,
     Names,
     experts_of,
     in_layer,
@@ -22,7 +23,6 @@ from trtgen.models.family import (
     with_layers,
 )
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Spec
 from trtgen.models.tensors import Readers, read_once
 
 OWN = in_layer(
@@ -54,8 +54,8 @@ PER_EXPERT = in_layer(
 )
 
 
-def describe(config: Config) -> Spec:
-    text = config.get_text_config()
+def describe(hf_config: HfConfig) -> ModelConfig:
+    text = hf_config.get_text_config()
     kinds, layers = text.layer_types, list(text.per_layer_config)
     own = len(kinds) - text.num_kv_shared_layers  # these layers have a cache
     require(text, "use_bidirectional_attention", None, "vision")
@@ -68,11 +68,11 @@ def describe(config: Config) -> Spec:
         raise unsupported("per_layer_config", heads)
 
     ropes = {kind: read_rope(layers[kinds.index(kind)], layer_type=kind) for kind in set(kinds)}
-    spec = llama.like_llama(
+    config = llama.like_llama(
         layers[0],
         ropes["full_attention"],
         act="hidden_activation",
-        tied=config.tie_word_embeddings,
+        tied=hf_config.tie_word_embeddings,
         block="sandwich",
         embedding_scale=text.hidden_size**0.5,
         logit_cap=text.final_logit_softcapping,
@@ -87,33 +87,33 @@ def describe(config: Config) -> Spec:
     if text.enable_moe_block:
         width = text.moe_intermediate_size
         experts = experts_of(text, "top_k_experts", intermediate=width, scaled=True, own_norms=True)
-        spec = replace(spec, sparse=True, experts=experts)
-    shares = [index >= own for index in range(spec.layers)]
+        config = replace(config, sparse=True, experts=experts)
+    shares = [index >= own for index in range(config.layers)]
     return with_layers(
-        spec,
+        config,
         head_dim=[layer.head_dim for layer in layers],
         kv_heads=[layer.num_key_value_heads for layer in layers],
         keys_as_values=[text.attention_k_eq_v and kind == "full_attention" for kind in kinds],
         shares_kv=shares,
-        intermediate=[spec.intermediate * (1 + (s and text.use_double_wide_mlp)) for s in shares],
+        intermediate=[config.intermediate * (1 + (s and text.use_double_wide_mlp)) for s in shares],
     )
 
 
-def of_layer(layer: Spec) -> Names:
+def of_layer(layer: ModelConfig) -> Names:
     return in_layer({"qkv": [f"self_attn.{part[0]}_proj" for part in layer.qkv_parts]})
 
 
-def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
     """A layer takes its part of the table, and of the projection, that all layers have together."""
     match name.split("."):
         case [_, layer, "input_embedding", _]:
-            return tensor.reshape(len(tensor), spec.layers, -1)[:, int(layer)]
+            return tensor.reshape(len(tensor), config.layers, -1)[:, int(layer)]
         case [_, layer, "input_projection", _]:
-            return tensor.reshape(spec.layers, spec.layer_input, -1)[int(layer), :]
-    return stack_experts(name, tensor, spec)
+            return tensor.reshape(config.layers, config.layer_input, -1)[int(layer), :]
+    return stack_experts(name, tensor, config)
 
 
-def fold(stored: Readers, config: dict[str, Any]) -> Readers:
+def fold(stored: Readers, hf_config: dict[str, Any]) -> Readers:
     """That table has several GB, and reading it may mean widening it or merging an adapter."""
     table = "embed_tokens_per_layer.weight"
     return stored | {table: read_once(stored[table])} if table in stored else stored

@@ -4,36 +4,36 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from trtgen.models.family import Config, Family, activation, refuse
-from trtgen.models.spec import Spec
+from trtgen.models.config import ModelConfig
+from trtgen.models.family import Family, HfConfig, activation, refuse
 
 
-def describe(config: Config) -> Spec:
-    refuse(config, "add_cross_attention", "pruned_heads")
-    head_dim = config.n_embd // config.n_head
-    scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
-    by_layer = getattr(config, "scale_attn_by_inverse_layer_idx", False)
-    return Spec(
-        vocabulary=config.vocab_size,
-        max_positions=config.n_positions,
-        layers=config.n_layer,
-        hidden=config.n_embd,
-        intermediate=config.n_inner or 4 * config.n_embd,
-        heads=config.n_head,
-        kv_heads=config.n_head,
+def describe(hf_config: HfConfig) -> ModelConfig:
+    refuse(hf_config, "add_cross_attention", "pruned_heads")
+    head_dim = hf_config.n_embd // hf_config.n_head
+    scale = head_dim**-0.5 if hf_config.scale_attn_weights else 1.0
+    by_layer = getattr(hf_config, "scale_attn_by_inverse_layer_idx", False)
+    return ModelConfig(
+        vocabulary=hf_config.vocab_size,
+        max_positions=hf_config.n_positions,
+        layers=hf_config.n_layer,
+        hidden=hf_config.n_embd,
+        intermediate=hf_config.n_inner or 4 * hf_config.n_embd,
+        heads=hf_config.n_head,
+        kv_heads=hf_config.n_head,
         head_dim=head_dim,
         norm="layer",
-        norm_epsilon=config.layer_norm_epsilon,
-        activation=activation(config, "activation_function"),
-        attention_scales=[scale / (n + 1 if by_layer else 1) for n in range(config.n_layer)],
+        norm_epsilon=hf_config.layer_norm_epsilon,
+        activation=activation(hf_config, "activation_function"),
+        attention_scales=[scale / (n + 1 if by_layer else 1) for n in range(hf_config.n_layer)],
         qkv_bias=True,
         out_bias=True,
         mlp_bias=True,
-        tied=config.tie_word_embeddings,
+        tied=hf_config.tie_word_embeddings,
     )
 
 
-def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
     """The layers store their matrices as [in, out]."""
     return tensor.T if name.startswith("layers.") else tensor
 

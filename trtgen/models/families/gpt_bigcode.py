@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import gpt2
-from trtgen.models.family import Config, refuse, split_heads
-from trtgen.models.spec import Spec
+from trtgen.models.family import HfConfig, refuse, split_heads
 
 
-def describe(config: Config) -> Spec:
-    refuse(config, "scale_attn_by_inverse_layer_idx")
-    return replace(gpt2.describe(config), kv_heads=1 if config.multi_query else config.n_head)
+def describe(hf_config: HfConfig) -> ModelConfig:
+    refuse(hf_config, "scale_attn_by_inverse_layer_idx")
+    return replace(
+        gpt2.describe(hf_config), kv_heads=1 if hf_config.multi_query else hf_config.n_head
+    )
 
 
 FAMILY = replace(

@@ -1,21 +1,21 @@
 """GPT-NeoX and Pythia: attention beside the MLP, and partial rotation."""
 
-from trtgen.models.family import Config, Family, activation, split_heads, usual_fields
+from trtgen.models.config import ModelConfig
+from trtgen.models.family import Family, HfConfig, activation, split_heads, usual_fields
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Spec
 
 
-def describe(config: Config) -> Spec:
-    return Spec(
-        **usual_fields(config),
-        block="parallel" if config.use_parallel_residual else "pre_norm",
+def describe(hf_config: HfConfig) -> ModelConfig:
+    return ModelConfig(
+        **usual_fields(hf_config),
+        block="parallel" if hf_config.use_parallel_residual else "pre_norm",
         norm="layer",
-        norm_epsilon=config.layer_norm_eps,
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-        rope=read_rope(config, partial=True),
-        intermediate=config.intermediate_size,
-        activation=activation(config, "hidden_act"),
+        norm_epsilon=hf_config.layer_norm_eps,
+        qkv_bias=hf_config.attention_bias,
+        out_bias=hf_config.attention_bias,
+        rope=read_rope(hf_config, partial=True),
+        intermediate=hf_config.intermediate_size,
+        activation=activation(hf_config, "hidden_act"),
         mlp_bias=True,
     )
 

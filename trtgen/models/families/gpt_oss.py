@@ -5,10 +5,17 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import llama, qwen3_moe
-from trtgen.models.family import Config, experts_of, in_layer, require, sliding_fields, unsupported
+from trtgen.models.family import (
+    HfConfig,
+    experts_of,
+    in_layer,
+    require,
+    sliding_fields,
+    unsupported,
+)
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Spec
 
 OWN = in_layer(
     {
@@ -26,23 +33,27 @@ PER_EXPERT = in_layer(
 )
 
 
-def describe(config: Config) -> Spec:
-    require(config, "swiglu_alpha", 1.702)
-    if not (limit := getattr(config, "swiglu_limit", 7.0)):
+def describe(hf_config: HfConfig) -> ModelConfig:
+    require(hf_config, "swiglu_alpha", 1.702)
+    if not (limit := getattr(hf_config, "swiglu_limit", 7.0)):
         raise unsupported("swiglu_limit", limit)
-    experts = experts_of(config, intermediate=config.intermediate_size, bias=True, limit=limit)
-    spec = llama.like_llama(config, read_rope(config), sinks=True, **sliding_fields(config))
-    return replace(spec, activation="quick_gelu", intermediate=0, sparse=True, experts=experts)
+    experts = experts_of(
+        hf_config, intermediate=hf_config.intermediate_size, bias=True, limit=limit
+    )
+    config = llama.like_llama(
+        hf_config, read_rope(hf_config), sinks=True, **sliding_fields(hf_config)
+    )
+    return replace(config, activation="quick_gelu", intermediate=0, sparse=True, experts=experts)
 
 
-def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
     """Together, experts are [experts, in, out]. The outputs of a gate and its `up` take turns."""
-    if ".experts_" not in name or not spec.experts:
+    if ".experts_" not in name or not config.experts:
         return tensor
     tensor = tensor.swapaxes(1, 2) if tensor.ndim == 3 else tensor
     row = tensor.shape[-1:] if name.endswith(".weight") else ()
     if "gate_up" in name:
-        tensor = tensor.reshape(spec.experts.count, -1, 2, *row).swapaxes(1, 2)
+        tensor = tensor.reshape(config.experts.count, -1, 2, *row).swapaxes(1, 2)
     return tensor.reshape(-1, *row)
 
 

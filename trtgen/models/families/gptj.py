@@ -5,37 +5,37 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.models.family import Config, Family, activation, refuse, unsupported, usual_fields
+from trtgen.models.config import ModelConfig, Rope
+from trtgen.models.family import Family, HfConfig, activation, refuse, unsupported, usual_fields
 from trtgen.models.head_bias import fold_head_bias
-from trtgen.models.spec import Rope, Spec
 
 
-def describe(config: Config) -> Spec:
-    refuse(config, "tie_word_embeddings")  # the bias goes into the head's matrix
-    fields, rotary = usual_fields(config), config.rotary_dim
+def describe(hf_config: HfConfig) -> ModelConfig:
+    refuse(hf_config, "tie_word_embeddings")  # the bias goes into the head's matrix
+    fields, rotary = usual_fields(hf_config), hf_config.rotary_dim
     if rotary not in range(2, fields["head_dim"] + 1, 2):
         raise unsupported("rotary_dim", rotary)
-    return Spec(
+    return ModelConfig(
         **fields,
         block="parallel",
         norm="layer",
-        norm_epsilon=config.layer_norm_epsilon,
+        norm_epsilon=hf_config.layer_norm_epsilon,
         rope=Rope([10_000 ** -(index / rotary) for index in range(0, rotary, 2)]),
-        intermediate=config.n_inner or 4 * config.n_embd,
-        activation=activation(config, "activation_function"),
+        intermediate=hf_config.n_inner or 4 * hf_config.n_embd,
+        activation=activation(hf_config, "activation_function"),
         mlp_bias=True,
     )
 
 
-def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
     """They turn pairs of neighbours, and we pair the first half with the second.
 
     A score stays the same if the dimensions of its query and its key change places alike.
     """
-    if ".qkv." not in name or spec.rope is None:
+    if ".qkv." not in name or config.rope is None:
         return tensor
-    rotary = 2 * len(spec.rope.frequencies)
-    heads = tensor.reshape(3, spec.heads, spec.head_dim, -1).copy()
+    rotary = 2 * len(config.rope.frequencies)
+    heads = tensor.reshape(3, config.heads, config.head_dim, -1).copy()
     heads[:2, :, :rotary] = heads[:2, :, np.r_[0:rotary:2, 1:rotary:2]]
     return heads.reshape(tensor.shape)
 
@@ -44,7 +44,7 @@ FAMILY = Family(
     architectures=("GPTJForCausalLM",),
     describe=describe,
     arrange=arrange,
-    fold=lambda stored, config: fold_head_bias(stored, "ln_f", "lm_head"),
+    fold=lambda stored, hf_config: fold_head_bias(stored, "ln_f", "lm_head"),
     prefixes=("transformer.",),
     modules={
         "embedding": ["wte"],

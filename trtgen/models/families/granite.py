@@ -5,34 +5,34 @@ from typing import Any
 
 import numpy as np
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import llama
-from trtgen.models.family import Config, unsupported
+from trtgen.models.family import HfConfig, unsupported
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Spec
 from trtgen.models.tensors import Readers
 
 
-def describe(config: Config) -> Spec:
+def describe(hf_config: HfConfig) -> ModelConfig:
     """Our residual stream is theirs divided by the branches' factor, so no matrix has to change.
 
     Only norms read that stream, and they give the same results once their epsilon is scaled too.
     """
     for field in "residual_multiplier", "attention_multiplier", "logits_scaling":
-        if not getattr(config, field) > 0:
-            raise unsupported(field, getattr(config, field))
-    spec = llama.like_llama(
-        config,
-        read_rope(config),
-        embedding_scale=config.embedding_multiplier / config.residual_multiplier,
-        attention_scales=[float(config.attention_multiplier)] * config.num_hidden_layers,
-        mlp_bias=config.mlp_bias,
+        if not getattr(hf_config, field) > 0:
+            raise unsupported(field, getattr(hf_config, field))
+    config = llama.like_llama(
+        hf_config,
+        read_rope(hf_config),
+        embedding_scale=hf_config.embedding_multiplier / hf_config.residual_multiplier,
+        attention_scales=[float(hf_config.attention_multiplier)] * hf_config.num_hidden_layers,
+        mlp_bias=hf_config.mlp_bias,
     )
-    return replace(spec, norm_epsilon=spec.norm_epsilon / config.residual_multiplier**2)
+    return replace(config, norm_epsilon=config.norm_epsilon / hf_config.residual_multiplier**2)
 
 
-def fold(stored: Readers, config: dict[str, Any]) -> Readers:
+def fold(stored: Readers, hf_config: dict[str, Any]) -> Readers:
     """The final norm divides the logits, as the head may be the embedding too."""
-    gain, divisor = stored["norm.weight"], config.get("logits_scaling", 1)
+    gain, divisor = stored["norm.weight"], hf_config.get("logits_scaling", 1)
     return stored | {"norm.weight": lambda: gain().astype(np.float32) / divisor}
 
 

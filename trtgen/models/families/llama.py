@@ -2,30 +2,32 @@
 
 from typing import Any
 
-from trtgen.models.family import Config, Family, activation, refuse, usual_fields
+from trtgen.models.config import ModelConfig, Rope
+from trtgen.models.family import Family, HfConfig, activation, refuse, usual_fields
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Rope, Spec
 
 
-def like_llama(config: Config, rope: Rope, act: str = "hidden_act", **differences: Any) -> Spec:
-    bias = getattr(config, "attention_bias", False)
-    fields = usual_fields(config)
+def like_llama(
+    hf_config: HfConfig, rope: Rope, act: str = "hidden_act", **differences: Any
+) -> ModelConfig:
+    bias = getattr(hf_config, "attention_bias", False)
+    fields = usual_fields(hf_config)
     fields.update({"qkv_bias": bias, "out_bias": bias}, **differences)
     if "intermediate" not in fields:
-        fields["intermediate"] = config.intermediate_size
-    return Spec(
+        fields["intermediate"] = hf_config.intermediate_size
+    return ModelConfig(
         norm="rms",
-        norm_epsilon=config.rms_norm_eps,
+        norm_epsilon=hf_config.rms_norm_eps,
         rope=rope,
-        activation=activation(config, act),
+        activation=activation(hf_config, act),
         gated=True,
         **fields,
     )
 
 
-def describe(config: Config) -> Spec:
-    refuse(config, "sliding_window", "attention_chunk_size", "rope_interleaved")
-    return like_llama(config, read_rope(config), mlp_bias=config.mlp_bias)
+def describe(hf_config: HfConfig) -> ModelConfig:
+    refuse(hf_config, "sliding_window", "attention_chunk_size", "rope_interleaved")
+    return like_llama(hf_config, read_rope(hf_config), mlp_bias=hf_config.mlp_bias)
 
 
 FAMILY = Family(

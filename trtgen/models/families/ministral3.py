@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import llama, mistral
-from trtgen.models.family import Config
-from trtgen.models.spec import Spec
+from trtgen.models.family import HfConfig
 
 
-def describe(config: Config) -> Spec:
-    spec, rope = mistral.describe(config), config.rope_parameters
+def describe(hf_config: HfConfig) -> ModelConfig:
+    config, rope = mistral.describe(hf_config), hf_config.rope_parameters
     growth = rope.get("llama_4_scaling_beta")
-    trained = rope.get("original_max_position_embeddings", spec.max_positions)
-    return replace(spec, query_growth=growth, query_period=trained) if growth else spec
+    trained = rope.get("original_max_position_embeddings", config.max_positions)
+    return replace(config, query_growth=growth, query_period=trained) if growth else config
 
 
 FAMILY = replace(

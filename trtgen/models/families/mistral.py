@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import llama
-from trtgen.models.family import Config, sliding_fields
+from trtgen.models.family import HfConfig, sliding_fields
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Spec
 
 
-def describe(config: Config) -> Spec:
+def describe(hf_config: HfConfig) -> ModelConfig:
     return llama.like_llama(
-        config, read_rope(config), qkv_bias=False, out_bias=False, **sliding_fields(config)
+        hf_config, read_rope(hf_config), qkv_bias=False, out_bias=False, **sliding_fields(hf_config)
     )
 
 

@@ -2,20 +2,20 @@
 
 from dataclasses import replace
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import gemma3, llama, ministral3, mistral
-from trtgen.models.family import Config, unsupported
-from trtgen.models.spec import Spec
+from trtgen.models.family import HfConfig, unsupported
 
 TEXT_MODELS = {"mistral": mistral.describe, "ministral3": ministral3.describe}
 
 
-def describe(config: Config) -> Spec:
-    text = config.text_config
+def describe(hf_config: HfConfig) -> ModelConfig:
+    text = hf_config.text_config
     if text.model_type not in TEXT_MODELS:
         raise unsupported("text_config.model_type", text.model_type)
     if getattr(text, "is_causal", None) is False:
         raise unsupported("text_config.is_causal", False)
-    return replace(TEXT_MODELS[text.model_type](text), tied=config.tie_word_embeddings)
+    return replace(TEXT_MODELS[text.model_type](text), tied=hf_config.tie_word_embeddings)
 
 
 FAMILY = replace(

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import llama, mistral, qwen3_moe
-from trtgen.models.family import Config, experts_of, in_layer, stack_experts
-from trtgen.models.spec import Spec
+from trtgen.models.family import HfConfig, experts_of, in_layer, stack_experts
 
 EXPERTS = in_layer(
     {
@@ -15,9 +15,9 @@ EXPERTS = in_layer(
 )
 
 
-def describe(config: Config) -> Spec:
-    experts = experts_of(config, intermediate=config.intermediate_size)
-    return replace(mistral.describe(config), intermediate=0, sparse=True, experts=experts)
+def describe(hf_config: HfConfig) -> ModelConfig:
+    experts = experts_of(hf_config, intermediate=hf_config.intermediate_size)
+    return replace(mistral.describe(hf_config), intermediate=0, sparse=True, experts=experts)
 
 
 FAMILY = replace(

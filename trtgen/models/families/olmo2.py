@@ -3,23 +3,23 @@
 from dataclasses import replace
 from typing import Any
 
+from trtgen.models.config import ModelConfig, Rope
 from trtgen.models.families import gemma3, llama
-from trtgen.models.family import Config, refuse
+from trtgen.models.family import HfConfig, refuse
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Rope, Spec
 
 
-def like_olmo(config: Config, rope: Rope, **differences: Any) -> Spec:
-    refuse(config, "clip_qkv")
+def like_olmo(hf_config: HfConfig, rope: Rope, **differences: Any) -> ModelConfig:
+    refuse(hf_config, "clip_qkv")
     return llama.like_llama(
-        config, rope, block="output_norm", qk_norm=True, qk_norm_across_heads=True, **differences
+        hf_config, rope, block="output_norm", qk_norm=True, qk_norm_across_heads=True, **differences
     )
 
 
 FAMILY = replace(
     llama.FAMILY,
     architectures=("Olmo2ForCausalLM", "Olmo2Model"),
-    describe=lambda config: like_olmo(config, read_rope(config)),
+    describe=lambda hf_config: like_olmo(hf_config, read_rope(hf_config)),
     dtype="bfloat16",  # nothing bounds a branch's input or its output
     modules=gemma3.FAMILY.modules,
 )

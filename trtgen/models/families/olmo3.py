@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import olmo2
-from trtgen.models.family import Config, sliding_fields
+from trtgen.models.family import HfConfig, sliding_fields
 from trtgen.models.rope import read_ropes
-from trtgen.models.spec import Spec
 
 
-def describe(config: Config) -> Spec:
-    full, sliding = read_ropes(config)
-    return olmo2.like_olmo(config, full, sliding_rope=sliding, **sliding_fields(config))
+def describe(hf_config: HfConfig) -> ModelConfig:
+    full, sliding = read_ropes(hf_config)
+    return olmo2.like_olmo(hf_config, full, sliding_rope=sliding, **sliding_fields(hf_config))
 
 
 FAMILY = replace(olmo2.FAMILY, architectures=("Olmo3ForCausalLM", "Olmo3Model"), describe=describe)

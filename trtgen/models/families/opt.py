@@ -4,29 +4,29 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from trtgen.models.family import Config, Family, activation, usual_fields
-from trtgen.models.spec import Spec
+from trtgen.models.config import ModelConfig
+from trtgen.models.family import Family, HfConfig, activation, usual_fields
 
 
-def describe(config: Config) -> Spec:
-    width = config.word_embed_proj_dim
-    return Spec(
-        **usual_fields(config),
-        embedding_width=None if width == config.hidden_size else width,
-        block="pre_norm" if config.do_layer_norm_before else "post_norm",
+def describe(hf_config: HfConfig) -> ModelConfig:
+    width = hf_config.word_embed_proj_dim
+    return ModelConfig(
+        **usual_fields(hf_config),
+        embedding_width=None if width == hf_config.hidden_size else width,
+        block="pre_norm" if hf_config.do_layer_norm_before else "post_norm",
         norm="layer",
         norm_epsilon=1e-5,
-        norm_gain="weight" if config.layer_norm_elementwise_affine else "none",
-        final_norm=config.do_layer_norm_before and not config._remove_final_layer_norm,
-        qkv_bias=config.enable_bias,
-        out_bias=config.enable_bias,
-        intermediate=config.ffn_dim,
-        activation=activation(config, "activation_function"),
-        mlp_bias=config.enable_bias,
+        norm_gain="weight" if hf_config.layer_norm_elementwise_affine else "none",
+        final_norm=hf_config.do_layer_norm_before and not hf_config._remove_final_layer_norm,
+        qkv_bias=hf_config.enable_bias,
+        out_bias=hf_config.enable_bias,
+        intermediate=hf_config.ffn_dim,
+        activation=activation(hf_config, "activation_function"),
+        mlp_bias=hf_config.enable_bias,
     )
 
 
-def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
     """Positions are counted from 2."""
     return tensor[2:] if name == "position_embedding.weight" else tensor
 

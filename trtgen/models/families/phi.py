@@ -1,24 +1,24 @@
 """Phi-1, Phi-1.5 and Phi-2: attention beside the MLP after one norm, and a head with a bias."""
 
-from trtgen.models.family import Config, Family, activation, refuse, usual_fields
+from trtgen.models.config import ModelConfig
+from trtgen.models.family import Family, HfConfig, activation, refuse, usual_fields
 from trtgen.models.head_bias import fold_head_bias
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Spec
 
 
-def describe(config: Config) -> Spec:
-    refuse(config, "tie_word_embeddings")  # the bias goes into the head's matrix
-    return Spec(
-        **usual_fields(config),
+def describe(hf_config: HfConfig) -> ModelConfig:
+    refuse(hf_config, "tie_word_embeddings")  # the bias goes into the head's matrix
+    return ModelConfig(
+        **usual_fields(hf_config),
         block="parallel",
         norm="layer",
-        norm_epsilon=config.layer_norm_eps,
-        qk_norm=config.qk_layernorm,
+        norm_epsilon=hf_config.layer_norm_eps,
+        qk_norm=hf_config.qk_layernorm,
         qkv_bias=True,
         out_bias=True,
-        rope=read_rope(config, partial=True),
-        intermediate=config.intermediate_size,
-        activation=activation(config, "hidden_act"),
+        rope=read_rope(hf_config, partial=True),
+        intermediate=hf_config.intermediate_size,
+        activation=activation(hf_config, "hidden_act"),
         mlp_bias=True,
     )
 
@@ -26,7 +26,7 @@ def describe(config: Config) -> Spec:
 FAMILY = Family(
     architectures=("PhiForCausalLM",),
     describe=describe,
-    fold=lambda stored, config: fold_head_bias(stored, "final_layernorm", "lm_head"),
+    fold=lambda stored, hf_config: fold_head_bias(stored, "final_layernorm", "lm_head"),
     prefixes=("model.",),
     modules={
         "embedding": ["embed_tokens"],

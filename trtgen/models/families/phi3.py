@@ -5,21 +5,23 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import llama
-from trtgen.models.family import Config, refuse, sliding_fields
+from trtgen.models.family import HfConfig, refuse, sliding_fields
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Spec
 
 
-def describe(config: Config) -> Spec:
-    refuse(config, "attention_bias")
-    return llama.like_llama(config, read_rope(config, partial=True), **sliding_fields(config))
+def describe(hf_config: HfConfig) -> ModelConfig:
+    refuse(hf_config, "attention_bias")
+    return llama.like_llama(
+        hf_config, read_rope(hf_config, partial=True), **sliding_fields(hf_config)
+    )
 
 
-def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
     if ".gate." in name:
-        return tensor[: spec.intermediate]
-    return tensor[spec.intermediate :] if ".up." in name else tensor
+        return tensor[: config.intermediate]
+    return tensor[config.intermediate :] if ".up." in name else tensor
 
 
 FAMILY = replace(

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import llama
-from trtgen.models.family import Config, sliding_fields
+from trtgen.models.family import HfConfig, sliding_fields
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Spec
 
 QK_NORMS = {
     "layers.{}.query_norm": ["layers.{}.self_attn.q_norm"],
@@ -13,8 +13,10 @@ QK_NORMS = {
 }
 
 
-def describe(config: Config) -> Spec:
-    return llama.like_llama(config, read_rope(config), qk_norm=True, **sliding_fields(config))
+def describe(hf_config: HfConfig) -> ModelConfig:
+    return llama.like_llama(
+        hf_config, read_rope(hf_config), qk_norm=True, **sliding_fields(hf_config)
+    )
 
 
 FAMILY = replace(

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.models.config import Delta, ModelConfig
 from trtgen.models.families import gemma3, llama, qwen3
-from trtgen.models.family import Config, in_layer, require, unsupported, with_layers
+from trtgen.models.family import HfConfig, in_layer, require, unsupported, with_layers
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Delta, Spec
 
 DELTA = in_layer(
     {
@@ -28,8 +28,8 @@ DELTA = in_layer(
 )
 
 
-def describe(config: Config, **differences: Any) -> Spec:
-    text = config.get_text_config()
+def describe(hf_config: HfConfig, **differences: Any) -> ModelConfig:
+    text = hf_config.get_text_config()
     require(text, "attn_output_gate", True)
     for field in "hidden_act", "output_gate_type":  # the convolution's, and the delta rule's gate
         require(text, field, "silu", "swish")
@@ -45,10 +45,10 @@ def describe(config: Config, **differences: Any) -> Spec:
         taps=text.linear_conv_kernel_dim,
     )
     recurrent = [kind == "linear_attention" for kind in text.layer_types]
-    spec = llama.like_llama(
+    config = llama.like_llama(
         text,
         read_rope(text, partial=True),
-        tied=config.tie_word_embeddings or text.tie_word_embeddings,
+        tied=hf_config.tie_word_embeddings or text.tie_word_embeddings,
         norm_gain="one_plus_weight",
         qk_norm=True,
         output_gate=True,
@@ -56,17 +56,17 @@ def describe(config: Config, **differences: Any) -> Spec:
         **differences,
     )
     bias = [text.attention_bias and not is_recurrent for is_recurrent in recurrent]
-    return with_layers(spec, recurrent=recurrent, qkv_bias=bias, out_bias=bias)
+    return with_layers(config, recurrent=recurrent, qkv_bias=bias, out_bias=bias)
 
 
-def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
     """Each head's gate follows its query. Ours all follow the values."""
     if ".convolution." in name:
         return tensor.squeeze(1).T
-    if ".qkv." not in name or spec.layer(int(name.split(".")[1])).recurrent:
+    if ".qkv." not in name or config.layer(int(name.split(".")[1])).recurrent:
         return tensor
-    both, rest = np.split(tensor, [2 * spec.heads * spec.head_dim])
-    queries, gates = both.reshape(spec.heads, 2, spec.head_dim, *rest.shape[1:]).swapaxes(0, 1)
+    both, rest = np.split(tensor, [2 * config.heads * config.head_dim])
+    queries, gates = both.reshape(config.heads, 2, config.head_dim, *rest.shape[1:]).swapaxes(0, 1)
     return np.concatenate([*queries, rest, *gates])
 
 

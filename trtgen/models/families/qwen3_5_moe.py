@@ -5,9 +5,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import qwen3_5, qwen3_moe
-from trtgen.models.family import Config, experts_of, in_layer, refuse, stack_experts
-from trtgen.models.spec import Spec
+from trtgen.models.family import HfConfig, experts_of, in_layer, refuse, stack_experts
 
 SHARED = in_layer(
     {part: [f"mlp.shared_expert.{part}_proj"] for part in ("gate", "up", "down")}
@@ -15,17 +15,17 @@ SHARED = in_layer(
 )
 
 
-def describe(config: Config) -> Spec:
-    refuse(text := config.get_text_config(), "mlp_only_layers")
+def describe(hf_config: HfConfig) -> ModelConfig:
+    refuse(text := hf_config.get_text_config(), "mlp_only_layers")
     shared = text.shared_expert_intermediate_size
     experts = experts_of(text, intermediate=text.moe_intermediate_size, shared_gate=shared > 0)
-    return qwen3_5.describe(config, intermediate=shared, sparse=True, experts=experts)
+    return qwen3_5.describe(hf_config, intermediate=shared, sparse=True, experts=experts)
 
 
-def arrange(name: str, tensor: NDArray[Any], spec: Spec) -> NDArray[Any]:
+def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
     if ".shared_gate." in name:
         return tensor.ravel()
-    return stack_experts(name, qwen3_5.arrange(name, tensor, spec), spec)
+    return stack_experts(name, qwen3_5.arrange(name, tensor, config), config)
 
 
 FAMILY = replace(

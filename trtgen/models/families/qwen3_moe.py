@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import qwen3
 from trtgen.models.family import (
-    Config,
+    HfConfig,
     experts_of,
     in_layer,
     stack_experts,
     unsupported,
     with_layers,
 )
-from trtgen.models.spec import Spec
 
 EXPERTS = in_layer(
     {
@@ -28,20 +28,24 @@ FUSED = in_layer(
 )
 
 
-def describe(config: Config) -> Spec:
-    spec, step = qwen3.describe(config), config.decoder_sparse_step
-    if spec.sliding_window and len(spec.sliding_layers) < spec.layers:
-        raise unsupported("layer_types", config.layer_types)
+def describe(hf_config: HfConfig) -> ModelConfig:
+    config, step = qwen3.describe(hf_config), hf_config.decoder_sparse_step
+    if config.sliding_window and len(config.sliding_layers) < config.layers:
+        raise unsupported("layer_types", hf_config.layer_types)
     if step < 1:
         raise unsupported("decoder_sparse_step", step)
-    sparse = [n not in config.mlp_only_layers and (n + 1) % step == 0 for n in range(spec.layers)]
-    if not (config.num_experts and any(sparse)):
-        return spec
-    width, renormalized = config.moe_intermediate_size, config.norm_topk_prob
+    sparse = [
+        n not in hf_config.mlp_only_layers and (n + 1) % step == 0 for n in range(config.layers)
+    ]
+    if not (hf_config.num_experts and any(sparse)):
+        return config
+    width, renormalized = hf_config.moe_intermediate_size, hf_config.norm_topk_prob
     return with_layers(
-        replace(spec, experts=experts_of(config, intermediate=width, renormalized=renormalized)),
+        replace(
+            config, experts=experts_of(hf_config, intermediate=width, renormalized=renormalized)
+        ),
         sparse=sparse,
-        intermediate=[0 if has_experts else spec.intermediate for has_experts in sparse],
+        intermediate=[0 if has_experts else config.intermediate for has_experts in sparse],
     )
 
 

@@ -2,30 +2,32 @@
 
 from dataclasses import replace
 
+from trtgen.models.config import ModelConfig, Rope
 from trtgen.models.families import llama
-from trtgen.models.family import Config, sliding_fields, unsupported
+from trtgen.models.family import HfConfig, sliding_fields, unsupported
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Rope, Spec
 
 
-def describe(config: Config) -> Spec:
+def describe(hf_config: HfConfig) -> ModelConfig:
     """Only sliding layers can have their own rotation, so those without one count as sliding.
 
     They turn by angles of zero. Unless the config gives them a window, theirs is the whole context.
     """
-    rope = read_rope(config)
-    spec = llama.like_llama(config, rope, mlp_bias=config.mlp_bias, **sliding_fields(config))
-    if len(config.no_rope_layers) < spec.layers:
-        raise unsupported("no_rope_layers", config.no_rope_layers)
-    still = [index for index in range(spec.layers) if not config.no_rope_layers[index]]
+    rope = read_rope(hf_config)
+    config = llama.like_llama(
+        hf_config, rope, mlp_bias=hf_config.mlp_bias, **sliding_fields(hf_config)
+    )
+    if len(hf_config.no_rope_layers) < config.layers:
+        raise unsupported("no_rope_layers", hf_config.no_rope_layers)
+    still = [index for index in range(config.layers) if not hf_config.no_rope_layers[index]]
     if not still:
-        return spec
-    if spec.sliding_layers not in ([], still):
-        raise unsupported("layer_types", config.layer_types)
+        return config
+    if config.sliding_layers not in ([], still):
+        raise unsupported("layer_types", hf_config.layer_types)
     return replace(
-        spec,
+        config,
         sliding_layers=still,
-        sliding_window=spec.sliding_window if spec.sliding_layers else spec.max_positions,
+        sliding_window=config.sliding_window if config.sliding_layers else config.max_positions,
         sliding_rope=Rope([0.0] * len(rope.frequencies)),
     )
 

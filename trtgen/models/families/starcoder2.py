@@ -2,24 +2,24 @@
 
 from dataclasses import replace
 
+from trtgen.models.config import ModelConfig
 from trtgen.models.families import llama
-from trtgen.models.family import Config, activation, sliding_fields, usual_fields
+from trtgen.models.family import HfConfig, activation, sliding_fields, usual_fields
 from trtgen.models.rope import read_rope
-from trtgen.models.spec import Spec
 
 
-def describe(config: Config) -> Spec:
-    return Spec(
-        **usual_fields(config),
-        **sliding_fields(config),
+def describe(hf_config: HfConfig) -> ModelConfig:
+    return ModelConfig(
+        **usual_fields(hf_config),
+        **sliding_fields(hf_config),
         norm="layer",
-        norm_epsilon=config.norm_epsilon,
-        qkv_bias=config.use_bias,
-        out_bias=config.use_bias,
-        rope=read_rope(config),
-        intermediate=config.intermediate_size,
-        activation=activation(config, "hidden_act"),
-        mlp_bias=config.use_bias,
+        norm_epsilon=hf_config.norm_epsilon,
+        qkv_bias=hf_config.use_bias,
+        out_bias=hf_config.use_bias,
+        rope=read_rope(hf_config),
+        intermediate=hf_config.intermediate_size,
+        activation=activation(hf_config, "hidden_act"),
+        mlp_bias=hf_config.use_bias,
     )
 
 

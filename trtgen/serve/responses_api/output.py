@@ -10,8 +10,8 @@ from typing import Any, Literal
 from msgspec import Raw
 from msgspec.json import encode
 
-from trtgen.core.output_queue import OutputQueue
 from trtgen.outputs import Chunk
+from trtgen.parsing.output_processor import OutputQueue
 from trtgen.serve.errors import ApiError
 from trtgen.serve.fields import Json
 from trtgen.serve.intake import Accepted

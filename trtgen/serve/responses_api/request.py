@@ -7,6 +7,7 @@ from msgspec import Raw
 from msgspec.json import encode
 from pydantic import Field
 
+from trtgen.inputs.tokenizer import Prompt
 from trtgen.serve.chat_fields import (
     MAX_MESSAGES,
     Content,
@@ -20,7 +21,6 @@ from trtgen.serve.chat_fields import (
 from trtgen.serve.errors import ApiError
 from trtgen.serve.fields import Fields, Items, Json
 from trtgen.serve.requests import Count, RequestBody, first_given
-from trtgen.text.tokenizer import Prompt
 
 STATEFUL = "previous_response_id", "conversation", "prompt", "background"
 LOGPROBS = "message.output_text.logprobs"

@@ -1,0 +1,241 @@
+"""Grammars, bad words and prompt scores, through a Generator with a random model."""
+
+import asyncio
+import json
+import math
+import re
+from typing import Annotated, Literal
+
+import numpy as np
+import psutil
+import pydantic
+import pytest
+import torch
+
+from tests.checkpoints import assert_greedy, logits_of, random_tokens
+from tests.loaders import running_ahead
+from trtgen import BatchError, Generator, TrtgenError
+from trtgen.sampling_params import MAX_BAD_WORDS
+from trtgen.structured.compiler import MAX_GRAMMAR
+
+HI = [{"role": "user", "content": "Hi"}]
+SAMPLED = {"temperature": 1.5, "max_new_tokens": 300}
+
+
+class Sail(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["sail"]
+    masts: Annotated[int, pydantic.Field(ge=1, le=5)]
+
+
+class Steam(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["steam"]
+
+
+class Ship(pydantic.BaseModel, extra="forbid"):
+    name: Annotated[str, pydantic.Field(max_length=5)]
+    drive: Annotated[Sail | Steam, pydantic.Field(discriminator="kind")]
+    flags: Annotated[list[bool], pydantic.Field(max_length=2)]
+
+
+@pytest.fixture(scope="module")
+def spelling(spelling_engine, device):
+    with running_ahead(spelling_engine, device) as generator:
+        yield generator
+
+
+def answers(generator, count=6, prompt="a", **options):
+    results = generator.generate([prompt] * count, **SAMPLED | options)
+    assert {result.finish_reason for result in results} == {"stop"}
+    return [result.text for result in results]
+
+
+@pytest.mark.parametrize(
+    "schema", [Ship, Ship.model_json_schema(), json.dumps(Ship.model_json_schema())], ids=type
+)
+def test_even_a_random_model_keeps_to_a_schema(spelling, schema):
+    blanks = dict.fromkeys(spelling.encode(" \t\n"), -9)
+    for text in answers(spelling, 3, json_schema=schema, logit_bias=blanks, presence_penalty=0.5):
+        Ship.model_validate_json(text)
+
+
+def test_blanks_in_json_have_an_end(spelling):
+    blanks = dict.fromkeys(spelling.encode(" \n"), 50)
+    assert answers(spelling, 1, json_schema={"const": [1]}, logit_bias=blanks)[0].strip()[-1] == "]"
+
+
+@pytest.mark.parametrize(
+    ("options", "pattern"),
+    [
+        ({"regex": r"[0-9]{2}/é\.\n"}, r"[0-9]{2}/é\.\n"),
+        ({"regex": ""}, ""),
+        ({"choices": ["ab", "abc", '"\\\n😀\x7f']}, 'abc?|"\\\\\n😀\x7f'),
+        ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
+        ({"regex": "a b [.,]", "prompt": HI}, "a b [.,]"),  # no space is tidied away
+    ],
+)
+def test_the_other_structures(spelling, options, pattern):
+    assert all(re.fullmatch(pattern, text) for text in answers(spelling, **options))
+
+
+def test_each_token_is_the_best_that_is_allowed(spelling, spelling_model):
+    prompt, letters = spelling.encode("Hello"), spelling.encode("abcdefgh")
+    result = spelling.generate(prompt, regex="[a-h]{30}", logprobs=0)
+    logits = logits_of(spelling_model, prompt + result.token_ids)[len(prompt) - 1 : -2]
+    chosen = logits[np.arange(30), result.token_ids[:-1]]
+    np.testing.assert_allclose(chosen, logits[:, letters].max(axis=1), atol=1e-3)
+    own = chosen - np.logaddexp.reduce(logits, axis=1)
+    np.testing.assert_allclose(result.logprobs[:-1], own, atol=1e-3)
+
+
+def test_seeded_streams_with_and_without_grammars_share_a_batch(spelling):
+    mixes = [{"regex": "[a-z]{9}"}, {}, {"choices": ["yes", "no"]}, {"bad_words": list("aeiou")}]
+    mixes = [mix | {"temperature": 1, "seed": 5, "max_new_tokens": 12} for mix in mixes]
+
+    async def read(mix):
+        return "".join([chunk.text async for chunk in spelling.astream([5], **mix)])
+
+    async def together():
+        return await asyncio.gather(*map(read, mixes))
+
+    assert asyncio.run(together()) == [spelling.generate([5], **mix).text for mix in mixes]
+
+
+def test_no_option_ends_an_answer_early_or_keeps_it_from_ending(spelling):
+    (end,), (x,) = spelling.encode("<|im_end|>"), spelling.encode("x")
+    eager = {"regex": "a{2,6}", "logit_bias": {end: math.inf}}
+    assert answers(spelling, 1, **eager) == ["aa"]
+    assert answers(spelling, 1, **eager, min_new_tokens=4) == ["aaaa"]
+    assert answers(spelling, 1, **eager, min_new_tokens=9) == ["aaaaaa"]
+    assert answers(spelling, 1, **eager, ignore_eos=True) == ["aaaaaa"]
+    assert answers(spelling, 1, **eager, stop="<|im_start|>") == ["aa"]
+    assert answers(spelling, 1, regex="a", logit_bias={end: -math.inf}) == ["a"]
+    assert answers(spelling, 1, regex="[ax]a", stop_token_ids=[x], logit_bias={x: 99}) == ["aa"]
+    assert spelling.generate("a", regex="a{9}", max_new_tokens=3).finish_reason == "length"
+
+
+def test_tokens_without_text_never_come(spelling, spelling_model):
+    textless = dict.fromkeys(range(256, spelling_model.config.vocab_size), 99)
+    result = spelling.generate("a", regex="(?s).{5}", logit_bias=textless)
+    assert len(result.text) == 5 and max(result.token_ids[:-1]) < 256
+
+
+def test_a_dead_end_fails_only_its_own_request(spelling):
+    (x,) = spelling.encode("x")
+    with pytest.raises(BatchError) as raised:
+        spelling.generate(["a"] * 24, regex="ax|bb", stop_token_ids=[x], temperature=100)
+    outcomes = {str(outcome)[:29] for outcome in raised.value.results}
+    assert outcomes == {"bb", "No token is allowed after 'a'"}
+
+
+def test_a_grammar_that_is_too_ambiguous_fails_its_request(spelling):
+    rules = "".join(f'r{n}: "a" "b" "{n}"\n' for n in range(2100))
+    grammar = f'start: "x" "y" ({" | ".join(f"r{n}" for n in range(2100))})\n{rules}'
+    with pytest.raises(ValueError, match=r"too many|too complex|items"):
+        spelling.generate("a", grammar=grammar)
+    assert spelling.generate("a", choices=["b"]).text == "b"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"json_schema": {"properties": {"a": {"uniqueItems": True}}}}, "supported.*uniqueItems"),
+        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, 'supported.*"not"'),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf.*anyOf"),
+        ({"json_schema": {"type": "string", "pattern": "(?=a)"}}, '"pattern"'),
+        ({"json_schema": {"type": "string", "format": "ship"}}, "format: ship"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json_schema": {"$ref": "#"}}, "allows no text"),
+        ({"json_schema": {"const": math.nan}}, "json_schema"),
+        ({"json_schema": {"const": {1}}}, "json_schema"),
+        ({"json_schema": "{"}, "json_schema"),
+        ({"json_schema": "[" * 10**5}, "json_schema"),
+        ({"json_schema": int}, "json_schema must be"),
+        ({"regex": "a("}, "regex.*unclosed"),
+        ({"regex": "\ud800"}, "regex"),
+        ({"regex": "a" * MAX_GRAMMAR}, f"at most {MAX_GRAMMAR}"),
+        ({"grammar": "start: ship"}, "grammar.*ship"),
+        ({"grammar": ""}, "grammar"),
+        ({"choices": []}, "choices"),
+        ({"choices": ["a"], "regex": "a"}, "one of regex and choices"),
+        ({"choices": ["a"], "stop": "a"}, "stop cannot"),
+        ({"choices": ["a"], "eos_token_id": []}, "end token"),
+        ({"bad_words": ["a"] * (MAX_BAD_WORDS + 1)}, "bad_words"),
+        ({"bad_words": [""]}, "bad_words"),
+        ({"prompt_logprobs": 21}, "prompt_logprobs"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused(spelling, options, message):
+    with pytest.raises(TrtgenError, match=f"(?s){message}") as raised:
+        spelling.generate("a", **options)
+    assert isinstance(raised.value, ValueError) and "%json" not in str(raised.value)
+
+
+def test_masks_need_a_tokenizer(tiny):
+    for options in {"regex": "a"}, {"bad_words": "a"}:
+        with pytest.raises(TrtgenError, match="tokenizer"):
+            tiny.generate([5], **options)
+
+
+def test_bad_words_never_come_and_all_else_does(spelling):
+    options = {"logit_bias": dict.fromkeys(spelling.encode("ab"), 99), "temperature": 4, "seed": 0}
+    text = spelling.generate("a", bad_words=["bb", "aaa"], max_new_tokens=99, **options).text
+    assert {text[at : at + 3] for at in range(97)} == {"aab", "aba", "baa", "bab"}
+    assert set(answers(spelling, regex="[ab]{3}", bad_words=["aa", "bb"])) <= {"aba", "bab"}
+
+
+def test_speculation_keeps_to_the_grammar(spelling, spelling_engine, device):
+    options = {"regex": "(abc[de]){20}", "frequency_penalty": 0.1, "bad_words": "eabce"}
+    expected = spelling.generate("abcdabceabcdabce", **options)
+    with Generator(spelling_engine, device, speculate="ngram") as generator:
+        generator._loop.executor.seconds = lambda *_: 1.0  # so that drafts always pay
+        result = generator.generate("abcdabceabcdabce", **options)
+    assert result.text == expected.text and result.timings.acceptance_rate > 0
+
+
+@pytest.mark.parametrize("new", [0, 3])
+def test_prompt_scores_are_those_of_transformers(tiny, model, new):
+    prompts = [random_tokens(length, length) for length in (1, 2, 65, 66, 300)]
+    tiny.generate(prompts, max_new_tokens=1)  # the prefix cache must not hide any position
+    results = tiny.generate(prompts, prompt_logprobs=2, max_new_tokens=new, logit_bias={5: 0.0})
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = torch.tensor(logits_of(model, prompt)).log_softmax(-1)[:-1]
+        (first, *scores), (nothing, *best) = result.prompt_logprobs, result.prompt_top_logprobs
+        assert first is nothing is result.logprobs is None
+        assert scores == pytest.approx(expected[range(len(expected)), prompt[1:]], abs=1e-3)
+        for ours, row in zip(best, expected, strict=True):
+            assert list(ours.values()) == pytest.approx(row.topk(2).values, abs=1e-3)
+            assert list(ours.values()) == pytest.approx(row[list(ours)], abs=1e-3)
+        assert (len(result.token_ids), result.finish_reason) == (new, "length")
+        if new:
+            assert_greedy(model, prompt, result.token_ids)
+
+
+def test_a_long_prompt_is_scored_beside_sequences_that_decode(tiny, model):
+    """On a GPU the head runs several times in a step, the last time for one row or for a few."""
+    rows = tiny._loop.executor.limits.max_rows
+    for length in (4 * rows, 4 * rows + 30):
+        prompt, others = random_tokens(length, length), [[5], [6]]
+        scored = {"prompt": prompt, "prompt_logprobs": 1, "max_new_tokens": 2}
+        *decoded, result = tiny.generate([*others, scored], max_new_tokens=12)
+        expected = torch.tensor(logits_of(model, prompt)).log_softmax(-1)[:-1]
+        scores, best = expected[range(length - 1), prompt[1:]], expected.max(1).values
+        assert result.prompt_logprobs[1:] == pytest.approx(scores, abs=1e-3)
+        tops = [value for top in result.prompt_top_logprobs[1:] for value in top.values()]
+        assert tops == pytest.approx(best, abs=1e-3)
+        for given, answer in zip([*others, prompt], [*decoded, result], strict=True):
+            assert_greedy(model, given, answer.token_ids)
+
+
+def test_a_prompt_that_fills_the_context_is_scored(tiny):
+    result = asyncio.run(tiny.agenerate(random_tokens(tiny.max_context), prompt_logprobs=0))
+    assert len(result.prompt_logprobs) == tiny.max_context and not result.token_ids
+    with pytest.raises(TrtgenError, match="Use generate"):
+        tiny.stream([5], prompt_logprobs=0)
+
+
+def test_no_child_outlives_its_generator(spelling_engine):
+    before = set(psutil.Process().children())
+    with Generator(spelling_engine, "cpu") as generator:
+        assert generator.generate("a", regex="b").text == "b"
+        (child,) = set(psutil.Process().children()) - before
+    assert not child.is_running()

@@ -1,0 +1,1 @@
+"""From a prompt to a request: tokenizing, chat templates and checking options."""

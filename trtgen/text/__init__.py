@@ -1,1 +1,0 @@
-"""Text in and text out: tokenizing, chat templates, detokenizing, and parsing answers."""

@@ -12,7 +12,7 @@ from msgspec import Raw
 
 from trtgen.errors import TrtgenError
 from trtgen.inputs.processor import Input, InputProcessor
-from trtgen.serve.channel import Parent
+from trtgen.serve.channel import connect_to_front_end
 from trtgen.serve.echo import EchoedPrompt
 from trtgen.serve.errors import ApiError, check_model
 from trtgen.serve.requests import MAX_PROMPT_TOKENS, MAX_SCORES, RequestBody
@@ -48,7 +48,7 @@ class Reply(NamedTuple):
 def main(*channel: str) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}
-    parent = Parent(*channel)
+    parent = connect_to_front_end(*channel)
     model, name, seconds = pickle.loads(parent.messages.get())
     processor = InputProcessor(model, disposable=True)
     with suppress(TrtgenError):  # the first use takes seconds, and no client should wait for that

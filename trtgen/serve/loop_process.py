@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from trtgen.child import Parent
 from trtgen.core.loop import Loop
 from trtgen.core.sequence import Sequence
 from trtgen.errors import TrtgenError
@@ -21,7 +22,7 @@ from trtgen.generator import Generator, core_of
 from trtgen.inputs.processor import Input
 from trtgen.kernels.sampling.sampler import Sample
 from trtgen.reporting import log
-from trtgen.serve.channel import Parent
+from trtgen.serve.channel import connect_to_front_end
 from trtgen.structured.compiler import GrammarCompiler
 
 # Sequences' numbers, new samples and cached tokens. A prompt's scores come first, apart.
@@ -35,7 +36,7 @@ NO_ORDERS = pickle.dumps({})
 
 
 def main(*channel: str) -> None:
-    parent = Parent(*channel)
+    parent = connect_to_front_end(*channel)
     try:
         generator = Generator(**for_serving(pickle.loads(parent.messages.get())))
     except TrtgenError as error:

@@ -7,20 +7,18 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequenc
 from collections.abc import Generator as Stream
 from contextlib import ExitStack
 from functools import partial
-from numbers import Real
 from typing import Any, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.config import LoadConfig, LoadSettings
 from trtgen.core.loop import Loop
 from trtgen.core.sequence import Sequence as Request
 from trtgen.core.streams import Streams
 from trtgen.engine.locations import Location
-from trtgen.engine.manifest import Settings
 from trtgen.errors import ArgumentError, BatchError, TrtgenError, whole_number
 from trtgen.executor.devices import choose_gpu
-from trtgen.executor.protocol import Wait
 from trtgen.inputs.processor import InputProcessor, ModelInfo, Options, PromptOptions, own_options
 from trtgen.inputs.tokenizer import Messages, Prompt, is_batch
 from trtgen.loading import Loader
@@ -50,6 +48,7 @@ class Generator:
 
     `speculate` is "ngram", or a smaller model with the same tokenizer. Steps then verify several
     draft tokens at once, where that pays. Only rounding differs, and tokens come in bursts.
+    `num_draft_tokens` is the most draft tokens of a step.
 
     `chat_template` is a Jinja file that replaces the checkpoint's template.
 
@@ -62,27 +61,14 @@ class Generator:
         self,
         engine: Location | Any,
         device: str = "auto",
-        *,
-        wait: Wait = "spin",
-        gap_budget: float | None = None,
-        reuse_cache: bool = True,
-        speculate: Location | None = None,
-        tokenizer: Location | Any | None = None,
-        max_context: int | None = None,
-        max_batch: int | None = None,
-        kv_cache_memory: float | None = None,
-        dtype: str | None = None,
-        quantize: str | None = None,
-        chat_template: Location | None = None,
+        **settings: Unpack[LoadSettings],
     ) -> None:
-        if gap_budget is not None and not (isinstance(gap_budget, Real) and gap_budget >= 0):
-            raise ArgumentError(f"gap_budget must be 0 or more seconds, not {gap_budget!r:.80}.")
-        template = None if chat_template is None else read_template(chat_template)
-        gpu, settings = choose_gpu(device), Settings(dtype, quantize, max_context, max_batch)
-        loader = Loader(gpu, settings, kv_cache_memory, wait)
-        conventions, executor, proposer = loader.load(engine, tokenizer, speculate)
-        self._loop = Loop(executor, proposer, gap_budget, reuse_cache)
-        self._streams = Streams(self._loop, spins=gpu is not None and wait == "spin")
+        config = LoadConfig(device=device, **settings)
+        template = None if config.chat_template is None else read_template(config.chat_template)
+        gpu = choose_gpu(device)
+        conventions, executor, proposer = Loader(gpu, config).load(engine)
+        self._loop = Loop(executor, proposer, config.gap_budget, config.reuse_cache)
+        self._streams = Streams(self._loop, spins=gpu is not None and config.wait == "spin")
         # An open stream holds `_streams`, so it can outlive this object.
         self._finalizer = weakref.finalize(self._streams, (parts := ExitStack()).close)
         parts.callback(self._loop.close)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trtgen.backends import tensorrt
+from trtgen.config import LoadConfig
 from trtgen.engine.folder import Engine
 from trtgen.engine.load import load_engine, open_engine, use_engine
 from trtgen.engine.locations import Location
@@ -14,8 +15,8 @@ from trtgen.engine.manifest import Settings
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.executor.cpu.decoder import DecoderOnCpu
 from trtgen.executor.cpu.executor import CpuExecutor
-from trtgen.executor.limits import DEFAULT_BATCH, Limits, check_memory_setting, with_kv_cache
-from trtgen.executor.protocol import Executor, Wait
+from trtgen.executor.limits import DEFAULT_BATCH, Limits, with_kv_cache
+from trtgen.executor.protocol import Executor
 from trtgen.exports.export import Export, is_export
 from trtgen.exports.on_cpu import ExportOnCpu
 from trtgen.graph.builder import FLOAT32
@@ -40,18 +41,23 @@ class Loaded(NamedTuple):
 @dataclass(frozen=True)
 class Loader:
     gpu: int | None = None  # None is the CPU
-    settings: Settings = Settings()  # noqa: RUF009 (it is frozen)
-    kv_cache_memory: float | None = None
-    wait: Wait = "spin"
+    config: LoadConfig = LoadConfig()  # noqa: RUF009 (it is frozen)
     gpu_lowering: bool = False  # the CPU runs the very graphs that a GPU gets
 
-    def __post_init__(self) -> None:
-        check_memory_setting(self.kv_cache_memory)
-        if self.wait not in ("spin", "sleep"):
-            raise ArgumentError(f'wait must be "spin" or "sleep", not {self.wait!r:.80}.')
+    @property
+    def settings(self) -> Settings:
+        """The settings that a build takes too."""
+        return Settings(
+            dtype=self.config.dtype,
+            quantize=self.config.quantize,
+            max_context=self.config.max_context,
+            max_batch=self.config.max_batch,
+        )
 
-    def load(self, model: Any, tokenizer: Any, speculate: Location | None) -> Loaded:
+    def load(self, model: Any) -> Loaded:
         settings = self.settings
+        tokenizer = self.config.tokenizer
+        speculate = self.config.speculate
         if not is_export(model):
             if tokenizer is not None:
                 raise ArgumentError("tokenizer is for ONNX files and TensorRT engines only.")
@@ -95,7 +101,7 @@ class Loader:
             sizes, *drafts = (executor.model.block_bytes for executor in executors)
             sizes = BlockBytes(sizes.full + sum(map(sum, drafts)), sizes.recent)
             wanted, free = executor.limits, executor.free_bytes()
-            limits = with_kv_cache(wanted, self.kv_cache_memory, sizes, free)
+            limits = with_kv_cache(wanted, self.config.kv_cache_memory, sizes, free)
             each = limits, replace(limits, num_hybrid_blocks=limits.blocks, window=NO_WINDOW)
             if limits.max_context < wanted.max_context:
                 log.warning(
@@ -155,10 +161,12 @@ class Loader:
         def load(gpu: "Gpu") -> "CudaModel":
             if isinstance(model, Export):
                 return ExportOnGpu(gpu, model)
-            return DecoderOnGpu(gpu, model, limits or self.limits(model), self.kv_cache_memory)
+            return DecoderOnGpu(
+                gpu, model, limits or self.limits(model), self.config.kv_cache_memory
+            )
 
         with tensorrt.loading(self._is_exact(model)):
-            return CudaExecutor(load, self.gpu, self.wait)
+            return CudaExecutor(load, self.gpu, self.config.wait)
 
     def _is_exact(self, model: Engine | Export) -> bool:
         if isinstance(model, Export):

@@ -1,4 +1,3 @@
-import inspect
 import json
 import subprocess
 import sys
@@ -7,9 +6,8 @@ import pytest
 import typer
 
 from tests.checkpoints import ABC, HI_NEXT, NUM
-from trtgen import Generator
 from trtgen.cli import app
-from trtgen.cli.flags import LoadSettings
+from trtgen.config import SETTINGS
 from trtgen.engine.manifest import Manifest
 
 
@@ -26,7 +24,7 @@ def test_generate_prints_only_the_text(gpt2_engine, device):
 @pytest.mark.parametrize("name", ["generate", "chat", "serve", "profile"])
 def test_each_command_that_loads_takes_the_settings_of_a_generator(name):
     flags = {flag.name for flag in typer.main.get_command(app).commands[name].params}
-    assert set(LoadSettings.__annotations__) <= flags & set(inspect.signature(Generator).parameters)
+    assert set(SETTINGS) <= flags
 
 
 def test_escapes_in_a_stop_string():

@@ -1,12 +1,9 @@
-import math
-
-import numpy as np
 import pytest
 
 from trtgen import TrtgenError
 from trtgen.engine.manifest import MAX_BATCH
 from trtgen.executor.cpu.executor import SIZES
-from trtgen.executor.limits import BUCKETS, Limits, check_memory_setting, with_kv_cache
+from trtgen.executor.limits import BUCKETS, Limits, with_kv_cache
 from trtgen.kernels.layers import BlockBytes
 
 TOKEN, GIB = 2**15, 2**30  # so a GiB holds 32,768 tokens
@@ -111,14 +108,6 @@ def test_a_long_context_pays_only_for_the_window_of_its_sliding_layers():
     assert both_pools("gemma", needed * MIB).num_hybrid_blocks == 21
     with pytest.raises(TrtgenError, match=r"needs a KV cache of 10\.5 GiB.* holds 131008 tokens"):
         both_pools("gemma", needed * MIB - 1)
-
-
-def test_the_memory_is_bytes_or_a_share():
-    for memory in (None, 0.5, np.float32(0.25), 2, 4e9, np.int64(2**40)):
-        check_memory_setting(memory)
-    for memory in (0, -1, 1, 1.0, 1.5, True, math.nan, math.inf, 10**400, "1GB", [1]):
-        with pytest.raises(ValueError, match="kv_cache_memory must be"):
-            check_memory_setting(memory)
 
 
 @pytest.mark.parametrize("sizes", [BUCKETS, SIZES])

@@ -7,9 +7,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 import trtgen
-from trtgen.cli.flags import EngineSettings, build_settings
+from trtgen.cli.flags import EngineSettings
+from trtgen.config import LoadConfig
 from trtgen.executor.devices import choose_gpu
 from trtgen.generator import Generator
+from trtgen.loading import Loader
 from trtgen.reporting import log
 
 
@@ -23,9 +25,9 @@ def build(
     settings: EngineSettings,
 ) -> None:
     """Write an engine folder, with its plans if there is a GPU. The limits become its defaults."""
-    device, memory = settings.get("device", "auto"), settings.get("kv_cache_memory")
-    gpu = choose_gpu(device)
-    folder = trtgen.build(model, folder, **asdict(build_settings(settings)))
+    config = LoadConfig(**settings)
+    gpu = choose_gpu(config.device)
+    folder = trtgen.build(model, folder, **asdict(Loader(gpu, config).settings))
     log.info(f"The engine is in {folder}")
     if gpu is not None:
-        Generator(folder, device, speculate=speculate, kv_cache_memory=memory).close()
+        Generator(folder, speculate=speculate, **settings).close()

@@ -6,11 +6,10 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from trtgen.cli.flags import ChatFlags, LoadSettings, Model
+from trtgen.cli.flags import ChatFlags, LoadSettings, Model, SamplingFlags
 from trtgen.cli.output import print_stream
 from trtgen.generator import Generator
 from trtgen.reporting import log
-from trtgen.sampling_params import GivenParams
 
 
 def chat(
@@ -18,7 +17,7 @@ def chat(
     system: Annotated[str | None, Option(help="A system message.")] = None,
     *,
     settings: LoadSettings,
-    options: GivenParams,
+    options: SamplingFlags,
     chat_options: ChatFlags,
 ) -> None:
     """Chat with a model. /clear forgets the conversation, Ctrl-C drops an answer, Ctrl-D leaves."""

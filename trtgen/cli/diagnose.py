@@ -12,7 +12,8 @@ from rich.markup import escape
 from rich.table import Table
 from typer import Argument, Option
 
-from trtgen.cli.flags import EngineSettings, LoadSettings, Model, build_settings
+from trtgen.cli.flags import EngineSettings, LoadSettings, Model
+from trtgen.config import LoadConfig
 from trtgen.diagnostics.doctor import examine
 from trtgen.diagnostics.profile import profile as record
 from trtgen.diagnostics.verify import verify as compare
@@ -30,10 +31,10 @@ def verify(
     settings: EngineSettings,
 ) -> None:
     """Compare an engine's logits with those of transformers in FP32."""
-    gpu, chosen = choose_gpu(settings.get("device", "auto")), build_settings(settings)
-    loader = Loader(gpu, chosen, settings.get("kv_cache_memory"))
+    config = LoadConfig(**settings)
+    loader = Loader(choose_gpu(config.device), config)
     use = partial(compare, loader=loader, length=tokens, checkpoint=checkpoint)
-    report = load_engine(engine, use, chosen.dtype, chosen.quantize)
+    report = load_engine(engine, use, config.dtype, config.quantize)
     rich.print(report)
     raise typer.Exit(0 if report.passed else 1)
 

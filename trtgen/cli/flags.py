@@ -4,106 +4,50 @@ import inspect
 import json
 import re
 from collections.abc import Callable
-from dataclasses import fields
 from functools import wraps
-from typing import Annotated, Any, TypedDict
+from types import UnionType
+from typing import Annotated, Any, NewType, Union, get_args, get_origin
 
 from typer import Argument, Option
 
-from trtgen.engine.manifest import Settings
-from trtgen.executor.protocol import Wait
-from trtgen.sampling_params import OPTIONS, GivenParams
+from trtgen.config import SETTINGS
+from trtgen.sampling_params import OPTIONS
 
 Model = Annotated[
     str, Argument(help="An engine folder, a checkpoint, a hub id, or your own .onnx or .engine.")
 ]
-Device = Annotated[str, Option(help="auto (the default), cpu, cuda or cuda:N.", show_default=False)]
 
-SHORT_NAMES = {"max_new_tokens": ["-n"]}
+# A command's parameter of one of these types stands for a group of flags. See `with_shared_flags`.
+EngineSettings = NewType("EngineSettings", dict[str, Any])  # for `build` and `verify`
+LoadSettings = NewType("LoadSettings", dict[str, Any])  # for the commands that generate
+SamplingFlags = NewType("SamplingFlags", dict[str, Any])
+ChatFlags = NewType("ChatFlags", dict[str, Any])
+
+OTHER_OPTION_NAMES = {
+    "max_new_tokens": ["-n", "--max-tokens"],
+    "min_new_tokens": ["--min-tokens"],
+}
 ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\\": "\\"}
 
 
-class EngineSettings(TypedDict, total=False):
-    """Arguments of `Generator`. Each is a flag of every command that loads a model."""
-
-    device: Device
-    max_context: Annotated[
-        int, Option(help="A prompt and its answer. Default: the engine's, or the model's own.")
-    ]
-    max_batch: Annotated[
-        int, Option(help="Requests that run at once. Default: the engine's, or 256.")
-    ]
-    kv_cache_memory: Annotated[
-        float, Option(help="For the KV cache: bytes such as 8e9, or a share of the free memory.")
-    ]
-    dtype: Annotated[
-        str,
-        Option(help="For a checkpoint: float16, bfloat16 or float32. Default: one that is safe."),
-    ]
-    quantize: Annotated[
-        str, Option(help="For a checkpoint: int4, int8 or fp8, for smaller and faster weights.")
-    ]
-
-
-class LoadSettings(EngineSettings, total=False):
-    """Those of the commands that generate."""
-
-    wait: Annotated[Wait, Option(help="How the host waits for the GPU. Default: spin.")]
-    speculate: Annotated[
-        str, Option(help="Propose tokens with: ngram, or a smaller model of the same tokenizer.")
-    ]
-    tokenizer: Annotated[str, Option(help="For your own export: a hub id or a folder.")]
-    chat_template: Annotated[str, Option(help="A Jinja file, in place of the model's template.")]
-
-
-class ChatFlags(TypedDict, total=False):
-    """The options for chat templates."""
-
-    reasoning_effort: Annotated[
-        str, Option(help="none turns thinking off. Some templates know low, medium and high.")
-    ]
-    chat_template_kwargs: Annotated[
-        dict[str, Any], Option(help="The template's variables.", parser=json.loads, metavar="JSON")
-    ]
-
-
-def build_settings(given: EngineSettings) -> Settings:
-    names = {field.name for field in fields(Settings)}
-    values: dict[str, Any] = {name: value for name, value in given.items() if name in names}
-    return Settings(**values)
-
-
-def _option_flag(name: str) -> Any:
-    option, names = OPTIONS[name], [f"--{name.replace('_', '-')}", *SHORT_NAMES.get(name, ())]
-    if option.type == tuple[str, ...]:
-        text = rf"{option.help} \n is a line break. May be repeated."
-        return Annotated[list[str], Option(*names, help=text, callback=_unescaped)]
-    return Annotated[option.type, Option(*names, help=option.help)]
-
-
-def _unescaped(texts: list[str] | None) -> list[str] | None:
-    """A shell passes '\\n' on as two characters."""
-    return [re.sub(r"\\.", lambda m: ESCAPES.get(m[0], m[0]), t) for t in texts] if texts else None
-
-
-GROUPS = {
-    EngineSettings: EngineSettings.__annotations__,
-    LoadSettings: LoadSettings.__annotations__,
-    ChatFlags: ChatFlags.__annotations__,
-    GivenParams: {name: _option_flag(name) for name, option in OPTIONS.items() if option.flag},
-}
-
-
 def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """A parameter of a type in `GROUPS` becomes that group's flags, and gets those that are set."""
+    """Replace each parameter that stands for a group with the flags of that group.
+
+    The command then receives a dict for that parameter, with only the flags that the user set.
+    """
     signature = inspect.signature(command)
-    own = signature.parameters.values()
-    groups = {p.name: GROUPS[p.annotation] for p in own if p.annotation in GROUPS}
-    parameters = [p for p in own if p.name not in groups] + [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
-        for flags in groups.values()
-        for name, flag in flags.items()
-    ]
+    parameters = []
+    groups = {}
+    for parameter in signature.parameters.values():
+        if parameter.annotation in GROUPS:
+            groups[parameter.name] = GROUPS[parameter.annotation]
+        else:
+            parameters.append(parameter)
+    for flags in groups.values():
+        parameters += [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+            for name, flag in flags.items()
+        ]
 
     @wraps(command)
     def run(**values: Any) -> None:
@@ -113,5 +57,62 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
         command(**values)
 
     run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {p.name: p.annotation for p in parameters}
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _setting_flag(name: str) -> Any:
+    """Make the flag of a setting. Of a union of types, the command line takes the first."""
+    setting = SETTINGS[name]
+    kind = setting.type
+    if get_origin(kind) in (Union, UnionType):
+        kind = get_args(kind)[0]
+    names = [name, setting.vllm_name] if setting.vllm_name else [name]
+    if kind is bool:
+        spellings = [f"{_dashed(each)}/{_dashed('no_' + each)}" for each in names]
+    else:
+        spellings = [_dashed(each) for each in names]
+    flag = Option(*spellings, help=setting.help, rich_help_panel="Loading the model")
+    return Annotated[kind, flag]
+
+
+def _option_flag(name: str) -> Any:
+    """Make the flag of a sampling option. One that takes several texts may be repeated."""
+    option = OPTIONS[name]
+    spellings = [_dashed(name), *OTHER_OPTION_NAMES.get(name, ())]
+    if option.type == tuple[str, ...]:
+        text = rf"{option.help} \n is a line break. May be repeated."
+        flag = Option(*spellings, help=text, callback=_unescape, rich_help_panel="Sampling")
+        return Annotated[list[str], flag]
+    return Annotated[option.type, Option(*spellings, help=option.help, rich_help_panel="Sampling")]
+
+
+def _unescape(texts: list[str] | None) -> list[str] | None:
+    """Undo the escapes in `ESCAPES`, each of which a shell passes on as two characters."""
+    if not texts:
+        return None
+    return [re.sub(r"\\.", lambda match: ESCAPES.get(match[0], match[0]), text) for text in texts]
+
+
+GROUPS: dict[object, dict[str, Any]] = {
+    EngineSettings: {
+        name: _setting_flag(name)
+        for name, setting in SETTINGS.items()
+        if not setting.generation_only
+    },
+    LoadSettings: {name: _setting_flag(name) for name in SETTINGS},
+    SamplingFlags: {name: _option_flag(name) for name, option in OPTIONS.items() if option.flag},
+    ChatFlags: {
+        "reasoning_effort": Annotated[
+            str, Option(help="none turns thinking off. Some templates know low, medium and high.")
+        ],
+        "chat_template_kwargs": Annotated[
+            dict[str, Any],
+            Option(help="The template's variables.", parser=json.loads, metavar="JSON"),
+        ],
+    },
+}

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from trtgen.cli.flags import ChatFlags, LoadSettings, Model
+from trtgen.cli.flags import ChatFlags, LoadSettings, Model, SamplingFlags
 from trtgen.cli.output import json_lines, print_stream, print_text
 from trtgen.cli.prompt_file import Entry, Format, read_prompts
 from trtgen.cli.results_file import ResultsFile
@@ -19,7 +19,6 @@ from trtgen.generator import Generator, check_prompt, outcomes_of
 from trtgen.inputs.tokenizer import Prompt, is_batch
 from trtgen.outputs import Result
 from trtgen.reporting import log, progress
-from trtgen.sampling_params import GivenParams
 
 
 def generate(
@@ -42,7 +41,7 @@ def generate(
     n: Annotated[int | None, Option("--n", min=1, help="Answers for each prompt.")] = None,
     *,
     settings: LoadSettings,
-    options: GivenParams,
+    options: SamplingFlags,
     chat_options: ChatFlags,
 ) -> None:
     """Continue a prompt. Options default to the checkpoint's generation config."""

@@ -22,10 +22,6 @@ def serve(
     max_queue: Annotated[
         int, Option(min=0, help="How many choices may wait for a place in the batch.")
     ] = serving.MAX_QUEUE,
-    gap_budget: Annotated[
-        float | None, Option(help="Seconds that new prompts may add to a gap. Default: one step.")
-    ] = None,
-    reuse_cache: Annotated[bool, Option(help="Skip what earlier prompts share.")] = True,
     cache_scope: Annotated[
         serving.CacheScope,
         Option(help="Who shares cached prefixes: one client, all with the same key, or all."),
@@ -43,6 +39,6 @@ def serve(
     except ImportError as error:
         raise TrtgenError(f"{error}. Run: pip install 'trtgen[serve]'") from error
     key, origins = serving.api_key(api_key), serving.origins(allow_origin)
-    arguments = {"engine": engine, "gap_budget": gap_budget, "reuse_cache": reuse_cache, **settings}
+    arguments = {"engine": engine, **settings}
     with server.reserve(host, port) as listener:
         server.run(service.Service(arguments, name, max_queue, cache_scope), listener, key, origins)

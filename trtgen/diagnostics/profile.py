@@ -77,7 +77,7 @@ def _generate(location: str, settings: str, *sizes: str) -> None:
 
     prompt_tokens, new_tokens, batch = map(int, sizes)
     prompts = [[0] * prompt_tokens] * batch
-    generator = Generator(location, reuse_cache=False, **json.loads(settings))
+    generator = Generator(location, **json.loads(settings) | {"reuse_cache": False})
     with generator, Gpu(choose_gpu(generator.device) or 0):
         generator.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)
         call(cu.cuProfilerStart)

@@ -5,7 +5,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from numbers import Real
 
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.graph.subgraphs import MAX_TOKENS
@@ -67,15 +66,6 @@ class Limits:
 
 def bucket_for(count: int, buckets: tuple[int, ...]) -> int:
     return buckets[bisect_left(buckets, count)]
-
-
-def check_memory_setting(memory: object) -> None:
-    size = float(memory) if isinstance(memory, Real) and 0 < memory < 2**63 else 1.0  # type: ignore[operator]
-    if memory is not None and not (size < 1 or (size > 1 and size.is_integer())):
-        raise ArgumentError(
-            "kv_cache_memory must be a whole number of bytes, or a share of the free memory "
-            f"between 0 and 1, not {memory!r:.80}."
-        )
 
 
 def with_kv_cache(limits: Limits, memory: float | None, sizes: BlockBytes, free: int) -> Limits:

@@ -1,13 +1,11 @@
 """What the core asks of a device."""
 
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from trtgen.executor.limits import Limits
 from trtgen.kernels.layers import BlockBytes
 from trtgen.kernels.sampling.sampler import Masks
 from trtgen.step.batch import Batch, StepOutput
-
-Wait = Literal["spin", "sleep"]
 
 
 class DrafterInfo(NamedTuple):

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from cuda.bindings import driver as cu
 
+from trtgen.config import Wait
 from trtgen.engine.compiler import Recipe
 from trtgen.errors import TrtgenError
 from trtgen.executor.cuda import inbox
@@ -21,7 +22,7 @@ from trtgen.executor.cuda.sampler import CudaSampler, Expected, sampler_sections
 from trtgen.executor.devices import MIN_CAPABILITY
 from trtgen.executor.known_text import known_text
 from trtgen.executor.limits import Limits, bucket_for
-from trtgen.executor.protocol import DrafterInfo, Model, Wait
+from trtgen.executor.protocol import DrafterInfo, Model
 from trtgen.kernels.sampling.layout import sampling_source
 from trtgen.kernels.sampling.sampler import Masks, scorer
 from trtgen.kernels.span import Span, flatten, own_blocks

@@ -1,0 +1,166 @@
+"""Every setting of a load, declared once.
+
+`Generator`, the commands' flags and the server all take their settings from `LoadConfig`.
+"""
+
+from dataclasses import dataclass, fields
+from numbers import Real
+from os import PathLike
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args
+
+from trtgen.errors import ArgumentError, whole_number
+
+MAX_DRAFT_TOKENS = 15
+
+Wait = Literal["spin", "sleep"]
+
+
+class Setting(NamedTuple):
+    """What the commands need to know to make a flag of a setting."""
+
+    help: str
+    vllm_name: str | None = None  # The commands accept it as a second name of the flag.
+    generation_only: bool = False  # `trtgen build` and `trtgen verify` have no use for it.
+    type: Any = None  # `SETTINGS` fills this in from the annotation.
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadConfig:
+    """The settings of a load. To add one, declare it here and name it in `LoadSettings`.
+
+    None leaves the choice to trtgen. The settings that depend on the model (`dtype`, `quantize`,
+    `max_context` and `max_batch`) are checked as it loads.
+    """
+
+    device: Annotated[str, Setting("auto (the default), cpu, cuda or cuda:N.")] = "auto"
+    max_context: Annotated[
+        int | None,
+        Setting(
+            "The most tokens of a prompt and its answer. Default: the engine's, or the model's.",
+            vllm_name="max_model_len",
+        ),
+    ] = None
+    max_batch: Annotated[
+        int | None,
+        Setting(
+            "The most requests that run at once. Default: the engine's, or 256.",
+            vllm_name="max_num_seqs",
+        ),
+    ] = None
+    kv_cache_memory: Annotated[
+        float | None,
+        Setting(
+            "The size of the KV cache: bytes such as 8e9, or a share of the free memory.",
+            vllm_name="kv_cache_memory_bytes",
+        ),
+    ] = None
+    dtype: Annotated[
+        str | None,
+        Setting("For a checkpoint: float16, bfloat16 or float32. Default: one that is safe."),
+    ] = None
+    quantize: Annotated[
+        str | None,
+        Setting(
+            "For a checkpoint: int4, int8 or fp8, for smaller and faster weights.",
+            vllm_name="quantization",
+        ),
+    ] = None
+    wait: Annotated[
+        Wait, Setting("How the host waits for the GPU. Default: spin.", generation_only=True)
+    ] = "spin"
+    gap_budget: Annotated[
+        float | None,
+        Setting(
+            "The most seconds that new prompts add to the gap between tokens. Default: one step.",
+            generation_only=True,
+        ),
+    ] = None
+    reuse_cache: Annotated[
+        bool,
+        Setting(
+            "Prefix caching: skip what a prompt shares with earlier ones. Default: on.",
+            vllm_name="enable_prefix_caching",
+            generation_only=True,
+        ),
+    ] = True
+    speculate: Annotated[
+        str | PathLike[str] | None,
+        Setting(
+            "Speculative decoding with: ngram, mtp, a draft head, or a smaller draft model.",
+            generation_only=True,
+        ),
+    ] = None
+    num_draft_tokens: Annotated[
+        int | None,
+        Setting(
+            f"With --speculate, the most draft tokens of a step, from 1 to {MAX_DRAFT_TOKENS}.",
+            vllm_name="num_speculative_tokens",
+            generation_only=True,
+        ),
+    ] = None
+    tokenizer: Annotated[
+        str | Any | None,  # In Python it may be a path, or a tokenizer of transformers.
+        Setting("For your own export: a hub id or a folder.", generation_only=True),
+    ] = None
+    chat_template: Annotated[
+        str | PathLike[str] | None,
+        Setting("A Jinja file, in place of the model's template.", generation_only=True),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.wait not in get_args(Wait):
+            raise ArgumentError(f'wait must be "spin" or "sleep", not {self.wait!r:.80}.')
+        if self.gap_budget is not None:
+            _check_gap_budget(self.gap_budget)
+        if self.kv_cache_memory is not None:
+            _check_kv_cache_memory(self.kv_cache_memory)
+        if self.num_draft_tokens is not None:
+            whole_number("num_draft_tokens", self.num_draft_tokens, 1, MAX_DRAFT_TOKENS)
+            if self.speculate is None:
+                raise ArgumentError("num_draft_tokens needs speculate, which proposes the tokens.")
+
+
+class LoadSettings(TypedDict, total=False):
+    """`Generator`'s keyword arguments for type checkers. A test holds them to `LoadConfig`."""
+
+    max_context: int | None
+    max_batch: int | None
+    kv_cache_memory: float | None
+    dtype: str | None
+    quantize: str | None
+    wait: Wait
+    gap_budget: float | None
+    reuse_cache: bool
+    speculate: str | PathLike[str] | None
+    num_draft_tokens: int | None
+    tokenizer: str | Any | None
+    chat_template: str | PathLike[str] | None
+
+
+def _declared_settings() -> dict[str, Setting]:
+    settings = {}
+    for field in fields(LoadConfig):
+        annotation, setting = get_args(field.type)
+        settings[field.name] = setting._replace(type=annotation)
+    return settings
+
+
+SETTINGS = _declared_settings()
+
+
+def _check_gap_budget(seconds: object) -> None:
+    if not (isinstance(seconds, Real) and float(seconds) >= 0):
+        raise ArgumentError(f"gap_budget must be 0 or more seconds, not {seconds!r:.80}.")
+
+
+def _check_kv_cache_memory(memory: Any) -> None:
+    """Refuse 1 too, which could mean one byte or all of the memory."""
+    if isinstance(memory, Real):
+        is_share = 0 < memory < 1  # type: ignore[operator]
+        is_bytes = 1 < memory < 2**63 and float(memory).is_integer()  # type: ignore[operator]
+        if is_share or is_bytes:
+            return
+    raise ArgumentError(
+        "kv_cache_memory must be a whole number of bytes, or a share of the free memory "
+        f"between 0 and 1, not {memory!r:.80}."
+    )

@@ -12,7 +12,7 @@ from trtgen.sampling_params import OPTIONS, OVERRIDES, GivenParams, SamplingPara
 
 
 def resolve(generation=None, **given):
-    return SamplingParams.resolve(given, generation or {}, vocabulary=100)
+    return SamplingParams.resolve(given, generation or {}, vocab_size=100)
 
 
 def test_the_checkpoint_gives_defaults_and_explicit_values_win():

@@ -15,8 +15,19 @@ class ArgumentError(TrtgenError, ValueError):
     """The caller passed a value that cannot be used."""
 
 
+class FieldError(ArgumentError):
+    """A field of a request's body, or of a line in a prompt file, cannot be used."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(field, message)
+        self.field = field
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
 class PromptTooLong(ArgumentError):
-    """It does not fit in the engine's context."""
+    """A prompt does not fit in the engine's context."""
 
 
 class DamagedEngine(TrtgenError):
@@ -24,7 +35,8 @@ class DamagedEngine(TrtgenError):
 
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(path, cause)
-        self.path, self.cause = path, cause.rstrip(".")
+        self.path = path
+        self.cause = cause.rstrip(".")
 
     def __str__(self) -> str:
         return f"{self.path} is damaged ({self.cause}). Build it again, or restore it from a copy."
@@ -42,7 +54,9 @@ class BatchError(TrtgenError):
         self.results = list(results)
 
     def __str__(self) -> str:
-        first, *others = (n for n, item in enumerate(self.results) if isinstance(item, TrtgenError))
+        first, *others = (
+            index for index, outcome in enumerate(self.results) if isinstance(outcome, TrtgenError)
+        )
         also = f" So did those at {', '.join(map(str, others))}." if others else ""
         return (
             f"The prompt at index {first} failed.{also} {self.results[first]} "

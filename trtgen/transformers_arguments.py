@@ -23,14 +23,14 @@ HARMLESS = frozenset(
 
 class Unsupported(NamedTuple):
     advice: str
-    off: Any = None  # the value with which it does nothing
+    off: Any = None  # With this value the argument does nothing, and so it is accepted.
 
 
 _SEARCH = "trtgen decodes greedily, or samples if it is given a temperature."
 _FILTER = "The filters here are top_k, top_p and min_p."
 _REPEATS = "Use repetition_penalty, presence_penalty or frequency_penalty."
 _BIAS = "logit_bias raises, lowers or bans single tokens."
-_FORM = "json_schema, regex, choices or grammar restricts an answer to a form."
+_CONSTRAINTS = "json_schema, regex, choices or grammar constrains an answer."
 _NOTHING = "trtgen has nothing like it."
 
 UNSUPPORTED = {
@@ -56,7 +56,7 @@ UNSUPPORTED = {
     **dict.fromkeys(("watermarking_config", "assistant_ensemble_weight"), Unsupported(_NOTHING)),
 }
 
-# These have another form here, or are no fields of a generation config.
+# A caller may not pass these. A checkpoint either cannot store them, or trtgen follows its value.
 ELSEWHERE = {
     "min_length": Unsupported("Use min_new_tokens, which does not count the prompt.", 0),
     "stop_strings": Unsupported("Pass them as stop."),
@@ -74,8 +74,8 @@ ELSEWHERE = {
     "generation_config": Unsupported("Pass its fields as options."),
     "streamer": Unsupported("Loop over Generator.stream."),
     "stopping_criteria": Unsupported("Use stop or stop_token_ids, or leave a stream's loop."),
-    "logits_processor": Unsupported(f"{_BIAS} {_FORM}"),
-    "prefix_allowed_tokens_fn": Unsupported(_FORM),
+    "logits_processor": Unsupported(f"{_BIAS} {_CONSTRAINTS}"),
+    "prefix_allowed_tokens_fn": Unsupported(_CONSTRAINTS),
     "assistant_model": Unsupported("Give the Generator a draft model as speculate."),
     "past_key_values": Unsupported("Pass the whole prompt: the Generator reuses its KV cache."),
     "tokenizer": Unsupported("Leave it out: the Generator has its own."),
@@ -89,11 +89,14 @@ ELSEWHERE = {
 
 
 def advice(name: str, value: object) -> str | None:
-    """What to do in place of one of these arguments, or None if its value changes nothing."""
+    """Say what to do in place of an argument in `NAMES`. Return None if it changes nothing."""
     if name in HARMLESS or value is None:
         return None
-    words, off = UNSUPPORTED.get(name) or ELSEWHERE[name]
-    return None if isinstance(value, int | float | list) and value == off else words
+    argument = UNSUPPORTED.get(name) or ELSEWHERE[name]
+    # The type is checked first, as comparing a tensor gives no bool.
+    if isinstance(value, int | float | list) and value == argument.off:
+        return None
+    return argument.advice
 
 
 NAMES = HARMLESS | UNSUPPORTED.keys() | ELSEWHERE.keys()

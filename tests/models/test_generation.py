@@ -87,7 +87,7 @@ def test_what_is_not_applied_is_named(name, value, caplog):
 
 def test_the_stock_values_of_transformers_give_no_notice(caplog):
     stock = GenerationConfig().to_dict() | GenerationConfig._get_default_generation_params()
-    params = SamplingParams.resolve({}, read_generation([stock]), vocabulary=100)
+    params = SamplingParams.resolve({}, read_generation([stock]), 100)
     assert params == SamplingParams(top_k=50)
     assert not caplog.text
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from trtgen.errors import ArgumentError, whole_number
 from trtgen.inputs.processor import MAX_N, Options
-from trtgen.sampling_params import schema_in
+from trtgen.option_names import schema_in
 
 OPENAI_NAMES = {
     "max_tokens": "max_new_tokens",

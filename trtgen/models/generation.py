@@ -77,7 +77,7 @@ def _number(name: str, stored: dict[str, Any]) -> Any:
     if OPTIONS[option].type is int and isinstance(value, float) and math.isfinite(value):
         value = math.ceil(value)
     try:
-        return checked(option, value, vocabulary=sys.maxsize)
+        return checked(option, value, sys.maxsize)
     except ArgumentError as error:
         if name not in SAMPLING or (stored.get("do_sample") and (name, value) != ("top_k", -1)):
             _notice(name, value, str(error))

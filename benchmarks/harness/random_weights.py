@@ -42,9 +42,21 @@ def packing(config: Row) -> str | None:
 
 
 def write_random_checkpoint(config: Row, folder: Path) -> None:
+    """A config with `mtp_num_hidden_layers` gets the MTP layer of the Qwen3.5 family too."""
+    tensors = list(_tensors(config))
+    if config.get("text_config", config).get("mtp_num_hidden_layers"):
+        tensors += _mtp_tensors(tensors)
+    write_tensors(tensors, folder)
+    write_tokenizer(
+        next(t[1][0] for t in tensors if re.search("embed_(tokens|in)|wte", t[0])), folder
+    )
+    (folder / "config.json").write_text(json.dumps(config))  # last, as it marks the folder as whole
+
+
+def write_tensors(tensors: list[Tensor], folder: Path) -> None:
     """Each layer has a file. One that a folder beside this one has too is a link to that."""
     groups = defaultdict(list)
-    for tensor in (tensors := list(_tensors(config))):
+    for tensor in tensors:
         groups[re.sub(r"(\d)\..*", r"\1", tensor[0])].append(tensor)
     files = {f"{hashlib.md5(repr(g).encode()).hexdigest()}.safetensors": g for g in groups.values()}
     folder.mkdir(parents=True, exist_ok=True)
@@ -56,10 +68,6 @@ def write_random_checkpoint(config: Row, folder: Path) -> None:
         list(threads.map(_write, (folder / file for file in files), files.values()))
     index = {"metadata": {}, "weight_map": {t[0]: f for f, group in files.items() for t in group}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    write_tokenizer(
-        next(t[1][0] for t in tensors if re.search("embed_(tokens|in)|wte", t[0])), folder
-    )
-    (folder / "config.json").write_text(json.dumps(config))  # last, as it marks the folder as whole
 
 
 def _tensors(config: Row) -> Iterator[Tensor]:
@@ -102,6 +110,21 @@ def _tensors(config: Row) -> Iterator[Tensor]:
             yield name, shape, kind, (1 - adds_one, 0.02)
         else:  # Large embeddings keep the tokens apart, so that they spread over the experts.
             yield name, shape, kind, (0, 8) if sparse and "embed_tokens" in name else usual
+
+
+def _mtp_tensors(tensors: list[Tensor]) -> Iterator[Tensor]:
+    """The MTP layer has the tensors of a full-attention layer, and a few of its own."""
+    norm = next(tensor for tensor in tensors if tensor[0].endswith("model.norm.weight"))
+    _, (hidden,), kind, _ = norm
+    layer = next(tensor[0] for tensor in tensors if ".self_attn." in tensor[0]).split("self_attn")[
+        0
+    ]
+    own = [tensor for tensor in tensors if tensor[0].startswith(layer)]
+    for name, *rest in own:
+        yield name.replace(layer, "mtp.layers.0."), *rest
+    for name in "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden":
+        yield f"mtp.{name}.weight", *norm[1:]
+    yield "mtp.fc.weight", (hidden, 2 * hidden), kind, (0, 0.02)
 
 
 @cache

@@ -75,7 +75,7 @@ def test_cancelling_or_leaving_frees_the_slot(generator):
         for task in tasks:
             task.cancel()
         await generator.agenerate([7], max_new_tokens=9)
-        assert all(task.cancelled() for task in tasks) and generator._loop.load == 0
+        assert all(task.cancelled() for task in tasks) and generator._loop.num_requests == 0
 
     asyncio.run(run())
     assert not generator._streams._async_loop._drivers

@@ -1,4 +1,4 @@
-"""The public object."""
+"""The public `Generator`: it joins the input processor, the loop and the output processors."""
 
 import asyncio
 import time
@@ -14,19 +14,21 @@ from numpy.typing import NDArray
 
 from trtgen.config import LoadConfig, LoadSettings
 from trtgen.core.loop import Loop
-from trtgen.core.sequence import Sequence as Request
-from trtgen.core.streams import Streams
+from trtgen.core.streams import Job, Streams
 from trtgen.engine.locations import Location
 from trtgen.errors import ArgumentError, BatchError, TrtgenError, whole_number
 from trtgen.executor.devices import choose_gpu
+from trtgen.inputs.chat_template import ChatIds
 from trtgen.inputs.processor import InputProcessor, ModelInfo, Options, PromptOptions, own_options
 from trtgen.inputs.tokenizer import Messages, Prompt, is_batch
 from trtgen.loading import Loader
 from trtgen.models.conventions import read_template
+from trtgen.option_values import CONSTRAINTS
 from trtgen.outputs import Chunk, Result
-from trtgen.parsing.output_processor import OutputQueue, not_finite
+from trtgen.parsing.output_processor import LogitsCollector, OutputProcessor
 from trtgen.reporting import traced
-from trtgen.sampling_params import STRUCTURES, SamplingParams
+from trtgen.request import Request
+from trtgen.sampling_params import SamplingParams
 
 Single = str | Sequence[int] | Messages
 Batch = Sequence[Single | Mapping[str, Any]]
@@ -48,7 +50,7 @@ class Generator:
 
     `speculate` is "ngram", or a smaller model with the same tokenizer. Steps then verify several
     draft tokens at once, where that pays. Only rounding differs, and tokens come in bursts.
-    `num_draft_tokens` is the most draft tokens of a step.
+    `num_draft_tokens` fixes their number, which otherwise follows the batch and the acceptance.
 
     `chat_template` is a Jinja file that replaces the checkpoint's template.
 
@@ -66,19 +68,25 @@ class Generator:
         config = LoadConfig(device=device, **settings)
         template = None if config.chat_template is None else read_template(config.chat_template)
         gpu = choose_gpu(device)
-        conventions, executor, proposer = Loader(gpu, config).load(engine)
-        self._loop = Loop(executor, proposer, config.gap_budget, config.reuse_cache)
+        loaded = Loader(gpu, config).load(engine)
+        executor = loaded.executor
+        self.device = executor.device
+        self.max_context = executor.limits.max_context
+        self.max_batch = executor.limits.max_batch
+        self._vocabulary = executor.vocabulary
+        self._loop = Loop(executor, config.gap_budget, config.reuse_cache)
         self._streams = Streams(self._loop, spins=gpu is not None and config.wait == "spin")
-        # An open stream holds `_streams`, so it can outlive this object.
-        self._finalizer = weakref.finalize(self._streams, (parts := ExitStack()).close)
-        parts.callback(self._loop.close)
-        self.device, self._vocabulary = executor.device, executor.vocabulary
-        self.max_context, self.max_batch = executor.limits.max_context, executor.limits.max_batch
-        conventions = conventions.with_template(template)
+
+        # An open stream holds `_streams`, so the device lives on until the stream is done.
+        cleanup = ExitStack()
+        cleanup.callback(self._loop.close)
+        self._finalizer = weakref.finalize(self._streams, cleanup.close)
+
+        conventions = loaded.conventions.with_template(template)
         model = ModelInfo(conventions, self._vocabulary, self.max_context, self.max_batch)
         self._inputs = InputProcessor(model)
-        parts.callback(self._inputs.grammars.close)
         self._tokenizer = self._inputs.tokenizer
+        cleanup.callback(self._inputs.grammars.close)
 
     @overload
     def generate(self, prompt: Any, *, n: int, **options: Unpack[Options]) -> list[Result]: ...
@@ -96,8 +104,8 @@ class Generator:
         A prompt such as {"prompt": "a", "seed": 1} has options of its own. With `n`, each prompt
         gets that many results, all in one list.
         """
-        self._streams.read_all(queues := self._queues(prompt, options))
-        return _results(prompt, options, queues)
+        readers = list(self._streams.run(self._jobs(prompt, options)))
+        return _results(prompt, options, readers)
 
     @overload
     async def agenerate(
@@ -113,8 +121,9 @@ class Generator:
     async def agenerate(self, prompt: Any, **options: Unpack[Options]) -> Any: ...
     async def agenerate(self, prompt: Prompt, **options: Any) -> Result | list[Result]:
         """`generate` for asyncio. Cancelling the task cancels the request."""
-        await self._streams.aread_all(queues := await self._aqueues(prompt, options))
-        return _results(prompt, options, queues)
+        jobs = await self._ajobs(prompt, options)
+        await self._streams.arun(jobs)
+        return _results(prompt, options, [job.reader for job in jobs])
 
     @overload
     def chat(self, messages: Messages, *, n: int, **options: Unpack[Options]) -> list[Result]: ...
@@ -129,37 +138,34 @@ class Generator:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream[Chunk, None, None]:
         """Yield a chunk for each new token. Leaving the loop early cancels the request."""
-        return self._streams.stream(*self._queues(prompt, options, streamed=True))
+        (job,) = self._jobs(prompt, options, streamed=True)
+        return self._streams.stream(job)
 
     def astream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio."""
-        return self._streams.astream(partial(self._aqueues, prompt, options, streamed=True))
+        return self._streams.astream(partial(self._ajobs, prompt, options, streamed=True))
 
     def encode(self, prompt: Prompt, **options: Unpack[PromptOptions]) -> list[int]:
-        """The token ids that a prompt runs as. One that is too long is refused."""
+        """Return the token ids that a prompt runs as. A prompt that is too long is refused."""
         if unknown := options.keys() - PromptOptions.__annotations__:
             raise ArgumentError(f"encode takes no option {min(unknown)}.")
         return self._inputs.encode(*own_options(prompt, options))[0]
 
     def token_bytes(self, token_id: int) -> bytes:
-        """One token's UTF-8, which may be part of a character. A special token gives its name."""
+        """Return a token's UTF-8, which may be part of a character, or a special token's name."""
         last = self._vocabulary - 1
         return self._tokenizer.token_bytes(whole_number("A token id", token_id, 0, last))
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
-        """The logits after each token of one prompt, as float32 [tokens, vocabulary]."""
+        """Return the logits after each token of one prompt, as float32 [tokens, vocabulary]."""
         self._loop.check_open()
-        tokens = self._tokenizer.encode(prompt)
-        logits = np.empty((len(tokens), self._vocabulary), np.float32)
-        request = Request(tokens, SamplingParams(), limit=0, logits=logits)
-        try:
-            self._loop.submit(request)
-            self._loop.wait_until(lambda: request.finished)
-        finally:
-            self._loop.cancel(request)
-        if request.scored < len(tokens):
-            raise not_finite(request.scored)
-        return logits
+        request = Request(
+            prompt=list(self._tokenizer.encode(prompt)),
+            params=SamplingParams(max_new_tokens=0),
+            returns_logits=True,
+        )
+        (collector,) = self._streams.run([Job(LogitsCollector(request, self._vocabulary))])
+        return collector.result()
 
     def close(self) -> None:
         """Free the device. Requests that are still running end with an error."""
@@ -171,51 +177,60 @@ class Generator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _aqueues(
+    async def _ajobs(
         self, prompt: Prompt, given: Mapping[str, Any], streamed: bool = False
-    ) -> list[OutputQueue]:
+    ) -> list[Job[OutputProcessor]]:
         """Tokenizing and compiling take longer than a step, so they stay out of the event loop."""
-        compiles = not given.keys().isdisjoint([*STRUCTURES, "bad_words"])
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], int) and not compiles:
-            return self._queues(prompt, given, streamed)
-        return await asyncio.to_thread(self._queues, prompt, given, streamed)
+        compiles = not given.keys().isdisjoint([*CONSTRAINTS, "bad_words"])
+        is_token_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
+        if is_token_ids and not compiles:
+            return self._jobs(prompt, given, streamed)
+        return await asyncio.to_thread(self._jobs, prompt, given, streamed)
 
-    def _queues(
+    def _jobs(
         self, prompt: Prompt, given: Mapping[str, Any], streamed: bool = False
-    ) -> list[OutputQueue]:
+    ) -> list[Job[OutputProcessor]]:
+        """Check and tokenize a call's prompts. Return a job for each answer."""
         started = time.perf_counter()
         self._loop.check_open()
-        requests = [each.sequence() for each in self._inputs.process(prompt, given, streamed)]
-        if streamed and len(requests) > 1:
+        inputs = self._inputs.process(prompt, given, streamed)
+        if streamed and len(inputs) > 1:
             raise ArgumentError("A stream has one answer. Pass n to generate.")
-        for request in requests:
-            if streamed and request.params.prompt_logprobs is not None:
-                raise ArgumentError("A stream has no place for prompt_logprobs. Use generate.")
-            request.guide = self._inputs.grammars.guide(request.params)
-        return [OutputQueue(request, self._tokenizer, started) for request in requests]
+        if streamed and inputs[0].request.params.prompt_logprobs is not None:
+            raise ArgumentError("A stream has no place for prompt_logprobs. Use generate.")
+        return [
+            Job(
+                reader=each.output_processor(self._tokenizer, started),
+                guide=self._inputs.grammars.guide(each.request.params),
+            )
+            for each in inputs
+        ]
 
 
 def core_of(generator: Generator) -> tuple[Loop, ModelInfo]:
-    """For the server, which makes the inputs and reads the outputs in other processes."""
+    """Return a generator's loop, for the server, whose inputs and outputs are made elsewhere."""
     return generator._loop, generator._inputs.model
 
 
 def check_prompt(generator: Generator, prompt: Prompt, options: Mapping[str, Any]) -> list[int]:
-    """For the commands: the ids of one prompt, unless `generate` would refuse it."""
-    return generator._inputs.process(prompt, options, streamed=False)[0].prompt
+    """Return one prompt's token ids, or raise the error that `generate` would raise for it."""
+    first = generator._inputs.process(prompt, options, streamed=False)[0]
+    tokens = first.request.prompt
+    return ChatIds(tokens, first.answer) if first.is_chat else tokens
 
 
 def outcomes_of(generator: Generator, prompts: Iterable[Prompt]) -> Iterator[Result | TrtgenError]:
-    """For the commands: `generate` for any number of prompts, with each outcome once it is in."""
-    queues = (queue for prompt in prompts for queue in generator._queues(prompt, {}))
-    return (queue.error or queue.result() for queue in generator._streams.in_order(queues))
+    """Run any number of prompts, and yield each one's result or error in order, once it is in."""
+    jobs = (job for prompt in prompts for job in generator._jobs(prompt, {}))
+    return (reader.error or reader.result() for reader in generator._streams.run(jobs))
 
 
 def _results(
-    prompt: Prompt, options: Mapping[str, Any], queues: list[OutputQueue]
+    prompt: Prompt, options: Mapping[str, Any], readers: list[OutputProcessor]
 ) -> Result | list[Result]:
-    if not is_batch(prompt) and own_options(prompt, options)[1].get("n") is None:
-        return queues[0].result()
-    if any(queue.error for queue in queues):
-        raise BatchError([queue.error or queue.result() for queue in queues])
-    return [queue.result() for queue in queues]
+    _, options = own_options(prompt, options)
+    if not is_batch(prompt) and options.get("n") is None:
+        return readers[0].result()
+    if any(reader.error for reader in readers):
+        raise BatchError([reader.error or reader.result() for reader in readers])
+    return [reader.result() for reader in readers]

@@ -1,12 +1,12 @@
-"""The loop that keeps the device's queue full.
+"""The engine loop: it takes requests, keeps the device's queue full, and sends out their outputs.
 
-Whoever waits for a token drives it for everyone. A single stream therefore gets its tokens with no
-hand-over between threads, and a caller that is slow or gone holds nobody up. Only waiting for the
-device, and computing a grammar's mask, release the GIL.
+The loop has no thread of its own. Whichever caller waits for a token drives it for everyone. A lone
+stream therefore gets its tokens with no hand-over between threads, and a caller that is slow or
+gone holds nobody up. Only waiting for the device and computing a grammar mask release the GIL.
 
-A step with masks needs the tokens of the step before it, but only for its sampler. So it is
-submitted without that, and the masks are computed while its forward pass runs. Readers get those
-tokens first, so that a slow mask does not show in their gaps.
+A masked step needs the tokens of the step before it, but only for sampling. So it is submitted
+without its masks, and they are computed while its forward pass runs. Readers get the earlier tokens
+first, so that a slow mask does not show in their gaps.
 """
 
 import ctypes
@@ -15,84 +15,101 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from time import perf_counter
 
-from trtgen.core.scheduler import Scheduler
+from trtgen.core.scheduler import Scheduler, Totals
 from trtgen.core.sequence import Sequence
-from trtgen.core.speculation import Speculation
-from trtgen.core.stalls import SHORTEST_QUEUE, Alarm, BeforeCollections, Lateness
+from trtgen.core.stalls import MIN_QUEUE_SECONDS, Alarm, Lateness
 from trtgen.core.step import Step
 from trtgen.errors import TrtgenError
 from trtgen.executor.protocol import Executor
-from trtgen.speculative.proposer import Proposer
+from trtgen.reporting import log
+from trtgen.request import LoopStats, Receiver, Request, RequestOutput, RequestStats
+from trtgen.structured.guide import Guide
 
-# Samples in flight. A host that is late for all the tokens it has to hand out would only get later
-# with a deeper queue, and hand them out in bursts.
-MOST_AHEAD = 1024
-# What a slow host takes for each sample. Until it has had that time it is busy and not held up, so
-# the alarm would only add to its work.
-SECONDS_EACH = 20e-6
+# A host that is late because it has so many tokens to hand out would only get later with a deeper
+# queue, and hand them out in bursts.
+MAX_SAMPLES_IN_FLIGHT = 1024
+# The time that a slow host takes for each sample. Until it has had that time it is busy, not
+# stalled, and the alarm would only add to its work.
+SECONDS_PER_SAMPLE = 20e-6
 
-_this_process = cache(os.getpid)  # in a sandbox, a system call takes as long as a token's Python
+_current_pid = cache(os.getpid)  # In a sandbox, a system call takes as long as a token's Python.
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_this_process.cache_clear)
+    os.register_at_fork(after_in_child=_current_pid.cache_clear)
 
 
 class Loop:
     """Any thread may call any method."""
 
     def __init__(
-        self,
-        executor: Executor,
-        proposer: Proposer | None = None,
-        gap_budget: float | None = None,
-        prefix_caching: bool = True,
+        self, executor: Executor, gap_budget: float | None = None, prefix_caching: bool = True
     ) -> None:
-        self.executor, self._proposer = executor, proposer
-        speculation = Speculation(executor, proposer) if proposer else None
-        self._new_scheduler = partial(Scheduler, executor, gap_budget, prefix_caching, speculation)
+        self.executor = executor
+        self._totals = Totals()
+        self._new_scheduler = partial(Scheduler, executor, gap_budget, prefix_caching, self._totals)
+        self._sequences: dict[int, Sequence] = {}  # The unfinished requests by id, oldest first.
+
+        # Only the driver changes these.
         self.scheduler = self._new_scheduler()
-        self._open: dict[Sequence, None] = {}  # all that is needed to start again, in order
         self._in_flight: deque[Step] = deque()
-        self._queued = 0.0  # their seconds
-        self._needs_masks = False  # the last of them does, and nothing may be queued behind it
-        self._interrupted = False
-        self._busy = threading.Lock()  # held while the above and the scheduler change
+        self._queued_seconds = 0.0
+        self._needs_masks = False  # The last step waits for masks, so none can be queued after it.
+        self._interrupted = False  # An exception has left the above in an unknown state.
 
-        self._lock = threading.RLock()  # entered directly: its C code cannot be interrupted
+        self._lock = threading.RLock()  # It is entered directly, as C code is not interrupted.
         self._changed = threading.Condition(self._lock)
-        self._driver: int | None = None  # the thread whose turn it is
-        self._turns = 0  # that have ended
-        self._closed = self._freed = False
-        self._process = os.getpid()
+        self._driver: int | None = None  # The thread whose turn it is to drive the loop.
+        self._num_turns = 0
+        self._closed = False
+        self._freed = False
+        self._pid = os.getpid()
 
-        self._lateness, runs_ahead = Lateness(), executor.device != "cpu"
-        self._alarm = Alarm(self._step_in) if runs_ahead and sys.platform == "linux" else None
-        self._collections = BeforeCollections(self._stock_up) if runs_ahead else None
+        self._lateness = Lateness()
+        has_alarm = executor.device != "cpu" and sys.platform == "linux"
+        self._alarm = Alarm(self._step_in) if has_alarm else None
 
     @property
-    def load(self) -> int:
-        """How many sequences are submitted and not yet cancelled."""
-        return len(self._open)
+    def num_requests(self) -> int:
+        """The number of requests that are waiting or running."""
+        return len(self._sequences)
 
-    def submit(self, sequence: Sequence) -> None:
+    def stats(self) -> LoopStats:
+        num_running = sum(not sequence.finished for sequence in self.scheduler.running)
+        return LoopStats(
+            num_running=num_running,
+            num_waiting=max(self.num_requests - num_running, 0),
+            kv_cache_usage=self.scheduler.cache.usage if num_running else 0.0,
+            num_preemptions=self._totals.num_preemptions,
+            num_draft_tokens=self._totals.num_draft_tokens,
+            num_accepted_tokens=self._totals.num_accepted_tokens,
+        )
+
+    def add_request(self, request: Request, receiver: Receiver, guide: Guide | None = None) -> None:
+        """Queue a request, whose outputs go to `receiver`. A masked request needs its `guide`."""
         self.check_open()
+        if request.is_empty:
+            receiver(RequestOutput(request.id, 0, (), perf_counter(), RequestStats(), "length"))
+            return
+        sequence = Sequence(request, receiver, guide)
         with self._lock:
-            self._open[sequence] = None
-            self.scheduler.waiting.append(sequence)
+            self._sequences[request.id] = sequence
+            self.scheduler.waiting.add(sequence)
 
-    def cancel(self, sequence: Sequence) -> None:
-        """Every submitted sequence ends here, also one that has finished."""
-        sequence.cancelled = True
-        self._open.pop(sequence, None)
+    def abort_request(self, request_id: int) -> None:
+        """End a request without a last output. An unknown or finished request is ignored."""
+        if sequence := self._sequences.get(request_id):
+            sequence.finished = True
+            self._sequences.pop(request_id, None)
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
+        """Drive the loop, or sleep while another thread does, until `ready` returns True."""
         self._check_process()
         try:
-            if self._alarm and self._alarm.is_past and ready():  # a reader that is catching up
-                self._step_in(0.0)  # would keep the GIL from the alarm's thread
+            # A reader that is catching up would keep the GIL from the alarm's thread.
+            if self._alarm and self._alarm.is_due and ready():
+                self._step_in(0.0)
             while not ready():
                 if self._take_turn(ready):
                     self._advance(wait=True)
@@ -102,11 +119,12 @@ class Loop:
             raise
 
     def wait_for_a_step(self) -> None:
-        before = self._turns
-        self.wait_until(lambda: self._turns != before)
+        """Return once a step's outputs have been sent, or at once if there is nothing to run."""
+        num_turns = self._num_turns
+        self.wait_until(lambda: self._num_turns != num_turns)
 
     def poll(self) -> None:
-        """Advance without waiting for the device, unless another thread is at it."""
+        """Advance without waiting for the device, unless another thread is driving."""
         try:
             with self._lock:
                 if self._driver is not None:
@@ -122,8 +140,8 @@ class Loop:
             raise TrtgenError("This Generator is closed.")
 
     def close(self) -> None:
-        """In the middle of a step, as from a signal handler, the device is freed when that ends."""
-        if os.getpid() != self._process:  # the device is the parent's, so no destructor may run
+        """Free the device. If a signal handler calls this within a step, that step ends first."""
+        if os.getpid() != self._pid:  # The device is the parent's, so no destructor may run.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
             return
         with self._lock:
@@ -132,143 +150,139 @@ class Loop:
             self._free_if_closed()
 
     def _advance(self, wait: bool) -> None:
-        """Fill the queue, and hand out the finished steps' tokens. With `wait`, one at least."""
+        """Fill the queue and collect the finished steps. With `wait`, collect one at least."""
         self.check_open()
-        finished = self._exchange(self._lateness.queue_seconds)
-        if self._in_flight and not finished and (wait or self.executor.ready()):
+        num_collected = self._exchange(self._lateness.queue_seconds)
+        if self._in_flight and not num_collected and (wait or self.executor.ready()):
             expected = perf_counter() + self._in_flight[0].seconds
-            if self._alarm:  # its thread would only compete with this one for the GIL
+            if self._alarm:  # The alarm's thread would only compete with this one for the GIL.
                 self._alarm.clear()
             self.executor.wait()
-            if self._exchange(0) > 1:
+            if self._exchange(queue_seconds=0) > 1:
                 self._lateness.note(perf_counter() - expected)
         self._set_alarm()
 
     def _exchange(self, queue_seconds: float) -> int:
-        """Collect the finished steps, and count them. Then queue that much work, if any."""
-        if self._collections:
-            self._collections.hasten()
-        with self._busy:
-            if self._interrupted:
-                self._start_again()
-            self._interrupted = True
-            if self._needs_masks:
-                self._send_masks()
-            queue, finished = self._in_flight, 0
-            while len(queue) > self._needs_masks and self.executor.ready():
-                step, finished = queue.popleft(), finished + 1
-                self._queued -= step.seconds
-                self.scheduler.update(step, self.executor.collect())
-            if queue_seconds:
-                self._fill_queue(queue_seconds)
-            if self._collections:
-                self._collections.watch(self._at_work)
-            self._interrupted = False
-        return finished
+        """Collect the finished steps, and fill the queue to this length. Return their number."""
+        if self._interrupted:
+            self._restart()
+        self._interrupted = True
+        if self._needs_masks:
+            self._send_masks()
+        num_collected = 0
+        while len(self._in_flight) > self._needs_masks and self.executor.ready():
+            step = self._in_flight.popleft()
+            self._queued_seconds -= step.seconds
+            for sequence in self.scheduler.update(step, self.executor.collect()):
+                self._sequences.pop(sequence.request.id, None)
+            num_collected += 1
+        if queue_seconds:
+            self._fill_queue(queue_seconds)
+        self._interrupted = False
+        return num_collected
 
-    def _fill_queue(self, seconds: float, hurry: bool = False) -> None:
-        """Unless we `hurry`, tokens that have arrived meanwhile go before a deeper queue."""
-        queue, before = self._in_flight, len(self._in_flight)
-        while len(queue) < self.executor.depth and (len(queue) < 2 or self._queued < seconds):
-            if not hurry and len(queue) > before + 1 and self.executor.ready():
+    def _fill_queue(self, seconds: float) -> None:
+        queue = self._in_flight
+        depth_before = len(queue)
+        while len(queue) < self.executor.depth and not self._needs_masks:
+            if len(queue) >= 2 and self._queued_seconds >= seconds:
                 break
-            if not hurry and len(queue) > 2 and len(queue) * len(queue[-1].sequences) >= MOST_AHEAD:
+            if len(queue) > 2 and len(queue) * len(queue[-1].sequences) >= MAX_SAMPLES_IN_FLIGHT:
                 break
-            if self._needs_masks or not (step := self.scheduler.schedule()):
+            if len(queue) > depth_before + 1 and self.executor.ready():
+                break  # Tokens that have arrived meanwhile go before a deeper queue.
+            step = self.scheduler.schedule()
+            if not step:
                 break
             self.executor.submit(step.batch)
             queue.append(step)
-            self._queued += step.seconds
+            self._queued_seconds += step.seconds
             if step.batch.masked:
                 self._send_masks()
 
-    def _set_alarm(self) -> None:
-        if self._alarm and self._at_work:
-            first = self._in_flight[0].seconds if self._in_flight else SHORTEST_QUEUE
-            samples = len(self._in_flight) * len(self.scheduler.running)
-            self._alarm.set(max(0.75 * self._queued, 1.5 * first, SECONDS_EACH * samples))
-
     def _send_masks(self) -> None:
-        """Those of the last step, unless it has to wait for others."""
+        """Send the last step's masks, unless earlier steps have yet to be collected."""
         self._needs_masks = len(self._in_flight) > 1
         if not self._needs_masks:
-            self.executor.sample(self._in_flight[0].masks())
+            self.executor.sample(self._in_flight[0].masks(self.executor.drafts))
 
     @property
-    def _at_work(self) -> bool:
+    def _has_work(self) -> bool:
         return bool(self._in_flight or self.scheduler.running)
 
-    def _step_in(self, late: float) -> None:
-        """The queue is running low. An error is left for the next caller to meet."""
-        if self._at_work:
-            self._lateness.note(max(late, SHORTEST_QUEUE) if self._open else 0.0)
-            with suppress(Exception):
+    def _set_alarm(self) -> None:
+        if self._alarm and self._has_work:
+            first_step = self._in_flight[0].seconds if self._in_flight else MIN_QUEUE_SECONDS
+            host_seconds = SECONDS_PER_SAMPLE * len(self._in_flight) * len(self.scheduler.running)
+            self._alarm.set(max(0.75 * self._queued_seconds, 1.5 * first_step, host_seconds))
+
+    def _step_in(self, seconds_late: float) -> None:
+        """Refill the queue, which is running low because nobody drives the loop."""
+        if not self._has_work:
+            return
+        self._lateness.note(max(seconds_late, MIN_QUEUE_SECONDS) if self._sequences else 0.0)
+        try:
+            self.poll()
+            if self._needs_masks:  # No reader is waiting to go first.
                 self.poll()
-                if self._needs_masks:  # they are not left until readers have had their turn
-                    self.poll()
-                if self._alarm and self._alarm.is_past and self._at_work:
-                    self._alarm.set(max(0.75 * self._queued, self._lateness.queue_seconds))
+            if self._alarm and self._alarm.is_due and self._has_work:
+                self._alarm.set(max(0.75 * self._queued_seconds, self._lateness.queue_seconds))
+        except Exception:
+            if not self._closed:
+                log.exception("A step failed in the background. The next caller runs it again.")
 
-    def _stock_up(self, seconds: float) -> None:
-        """This may run at any point of any thread, so it waits for nothing."""
-        if os.getpid() == self._process and self._busy.acquire(blocking=False):
-            with suppress(Exception):
-                if not (self._interrupted or self._closed):
-                    self._interrupted = True
-                    self._fill_queue(seconds, hurry=True)
-                    self._set_alarm()
-                    self._interrupted = False
-            self._busy.release()
-            if self._closed:
-                with self._lock:
-                    self._free_if_closed()
+    def _restart(self) -> None:
+        """Recover from an exception, such as Ctrl-C, at any point of `_exchange`.
 
-    def _start_again(self) -> None:
-        """Recover from an exception, such as Ctrl-C, at any point of `_advance`.
-
-        Every sequence goes back in line, with the tokens that it has. Samples depend only on the
-        seed and the position, so it goes on as it would have.
+        Every request goes back in line with the tokens that it has. Samples depend only on the seed
+        and the position, so each request goes on as it would have.
         """
         self.executor.reset()
-        if self._proposer:
-            self._proposer.reset()
         self._in_flight.clear()
-        self._queued, self._needs_masks = 0.0, False
+        self._queued_seconds = 0.0
+        self._needs_masks = False
         with self._lock:
             self.scheduler = self._new_scheduler()
-            for sequence in list(self._open):
+            for request_id, sequence in list(self._sequences.items()):
                 sequence.restart()
-                self.scheduler.waiting.append(sequence)
+                if sequence.finished:
+                    self._sequences.pop(request_id, None)
+                else:
+                    self.scheduler.waiting.add(sequence)
 
     def _take_turn(self, ready: Callable[[], bool]) -> bool:
-        """Sleepers wake one another, oldest first. All at once would crowd out the driver."""
+        """Become the driver and return True, or return False once another has made us `ready`.
+
+        Sleeping threads wake one another, oldest first. All at once would crowd out the driver.
+        """
         with self._lock:
             while not ready():
                 if self._driver is None:
                     self._driver = threading.get_ident()
                     return True
-                before = self._turns
+                num_turns = self._num_turns
                 self._changed.wait()
-                if self._turns != before:
+                if self._num_turns != num_turns:
                     self._changed.notify()
             return False
 
     def _end_turn(self) -> None:
         with self._lock:
             if self._driver == threading.get_ident():
-                self._driver, self._turns = None, self._turns + 1
+                self._num_turns += 1
+                self._driver = None
             self._changed.notify(sys.maxsize if self._closed else 1)
             self._free_if_closed()
 
     def _free_if_closed(self) -> None:
-        if self._closed and self._driver is None and not (self._freed or self._busy.locked()):
+        if self._closed and self._driver is None and not self._freed:
             self._freed = True
-            for part in (self._alarm, self._collections, self.executor, self._proposer):
-                if part:
-                    part.close()
+            if self._alarm:
+                self._alarm.close()
+            self.executor.close()
 
     def _check_process(self) -> None:
-        if _this_process() != self._process:
+        if _current_pid() != self._pid:
             raise TrtgenError(
                 "A Generator cannot be used after fork. Start processes with the spawn method, "
                 "and make a Generator in each."

@@ -1,128 +1,171 @@
-"""A request as the scheduler sees it."""
+"""A request's state inside the core."""
 
 from array import array
 from dataclasses import dataclass, field
-from typing import Literal
+from time import perf_counter
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.kernels.sampling.sampler import NOT_FINITE, Penalties, Sample, Sampler
-from trtgen.sampling_params import SamplingParams
+from trtgen.kernels.sampling.sampler import DEAD_END, NOT_FINITE, TOO_COMPLEX, Sample, Sampler
+from trtgen.request import Ending, Receiver, Request, RequestOutput, RequestStats
 from trtgen.structured.guide import Guide
 
-Ending = Literal["stop", "length", "error"]
+ERRORS: dict[int, Ending] = {
+    NOT_FINITE: "not_finite",
+    DEAD_END: "dead_end",
+    TOO_COMPLEX: "too_complex",
+}
 
-FIRST_CREDIT = 2.0  # see speculation.py
+
+@dataclass(slots=True)
+class SequenceBlocks:
+    """A sequence's part of the KV cache. Only the KV cache manager changes it."""
+
+    table: "array[int]" = field(default_factory=lambda: array("i"))
+    hashes: list[bytes] = field(default_factory=list)  # The prefix hashes computed so far.
+    num_allocated: int = 0  # The positions below this need no more blocks of either kind.
+    num_cached_blocks: int = 0  # The leading blocks that the prefix cache has seen.
+    long_rope: bool = False  # The keys are those of a sequence past the LongRoPE threshold.
+
+    # These are for hybrid models. See kv_cache/hybrid.py.
+    hybrid_table: "array[int] | None" = None
+    num_freed_hybrid: int = 0  # The leading entries of `hybrid_table` that have been freed.
+    prefix_boundaries: tuple[int, ...] = ()  # Each is a number of blocks.
+    num_prefill_tokens: int = 0  # The sequence's length when it was admitted.
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
-    """It has no phases. A step computes some of the tokens that it has and the KV cache lacks."""
+    """A request that is waiting or running, and the source of its outputs.
 
-    prompt: list[int]
-    params: SamplingParams
-    limit: int  # of new tokens
-    streamed: bool = False  # someone sees its inter-token latency
-    repeatable: bool = False  # it samples with a seed that the caller chose
-    logits: NDArray[np.float32] | None = None  # to be filled, if it wants its prompt's logits
-    guide: Guide | None = None  # the loop needs one if its params are `masked`
+    The first group of attributes is the request's progress, which outlasts a preemption or a
+    restart of the loop. The second group describes the device, and is rebuilt from the first.
+    """
 
-    # What it has been given. The rest can be made anew from this.
-    samples: list[Sample] = field(default_factory=list)
-    arrivals: list[float] = field(default_factory=list)  # when each of them reached the host
-    scores: list[Sample] = field(default_factory=list)  # of its prompt's tokens after the first
-    scored: int = 0  # the first rows of `logits`, which are filled and finite
-    cached_tokens: int = 0  # of its prompt, found in the prefix cache
-    has_run: bool = False
-    proposed: int = 0
-    accepted: int = 0
-    cancelled: bool = False
+    def __init__(self, request: Request, receiver: Receiver, guide: Guide | None) -> None:
+        self.request = request
+        self.guide = guide  # The source of grammar masks, if the request is masked.
+        self.sampler = Sampler.of(request.params)
+        self.max_length = len(request.prompt) + request.params.max_new_tokens
+        self.tokens = list(request.prompt)  # The prompt, and the new tokens collected so far.
+        self.num_scored = 0  # The prompt's scores or rows of logits collected so far.
+        self.ending: Ending | None = None
+        self.finished = False  # The sequence has an ending, or was aborted.
+        self.stats = RequestStats()
+        self.queued_at: float | None = perf_counter()  # None once it has been admitted.
+        self._receiver = receiver
+        self._unsent: RequestOutput | None = None
+        self._forget_device()
 
-    tokens: list[int] = field(init=False)  # the prompt, and what has been collected
-    sampler: Sampler = field(init=False)
-    finished: bool = False
-    computed: int = 0  # the positions that submitted steps fill
-    pending: int = 0  # the submitted steps that sample for it
-    slot: int = 0
-    in_slot: list[int] = field(init=False)  # its latest token for a span, while that is pending
-    block_table: "array[int]" = field(default_factory=lambda: array("i"))
-    hybrid_table: "array[int] | None" = None  # see recent.py
-    checkpoints: tuple[int, ...] = ()  # in blocks
-    passed: int = 0  # it has given back the recent blocks before this index
-    room: int = 0  # it needs no more blocks of either kind for the positions before this
-    hashes: list[bytes] = field(default_factory=list)  # of its first blocks
-    offered: int = 0  # its first blocks, which the prefix cache has seen
-    long_rope: bool = False  # its KV cache is that of a sequence past the spec's `stable_length`
-    needs_penalties: bool = False  # the device lacks its biases and penalties
-    drafted: int = 0  # the positions that a draft model has in its KV cache
-    credit: float = FIRST_CREDIT
-
-    def __post_init__(self) -> None:
-        self.sampler = Sampler.of(self.params)
-        self.restart()
+    def _forget_device(self) -> None:
+        self.blocks = SequenceBlocks()
+        self.slot = 0
+        self.in_slot = [~0]  # The tokens of a one-token span that is in its slot.
+        self.is_prefilling = True  # No step has sampled for the sequence since its admission.
+        # The positions that submitted steps fill if no draft in flight is accepted: a lower bound.
+        self.num_computed = 0
+        # The drafts that steps in flight verify. Adding them to the above gives the upper bound.
+        self.num_unverified = 0
+        self.num_pending = 0  # The steps in flight that sample for the sequence.
 
     def restart(self) -> None:
-        """Forget all that lives on the device."""
-        self.tokens = self.prompt + [sample.token for sample in self.samples]
-        del self.arrivals[len(self.samples) :]
-        self.block_table, self.hashes, self.computed, self.pending = array("i"), [], 0, 0
-        self.hybrid_table = None
+        """Recover from an exception at any point of a step, after which the device is reset."""
+        if self._unsent:
+            self._publish(self._unsent)
+        self._forget_device()
         if self.guide:
             self.guide.forget()
-        if self.logits is None:
-            self.finished = self.ending(len(self.samples)) is not None
-        else:
-            self.finished = self.scored == len(self.prompt) or bool(self.samples)
 
-    def begin(self, slot: int) -> None:
-        """It has been given blocks, for the first time or again."""
-        self.slot, self.needs_penalties, self.drafted = slot, self.sampler.has_penalties, 0
+    def start(self, slot: int) -> None:
+        """Note that the sequence was admitted, for the first time or after a preemption."""
+        self.slot = slot
         self.in_slot = [~slot]
-        if not self.has_run:
-            self.cached_tokens, self.has_run = self.computed, True
-
-    def note_logits(self, start: int, samples: list[Sample], arrival: float) -> None:
-        """A step has filled rows of `logits`. Their samples only tell whether they are finite."""
-        self.scored = start
-        for sample in samples:
-            if sample.token == NOT_FINITE:
-                self.append(sample, arrival)
-                return
-            self.scored += 1
-        self.finished = self.scored == len(self.prompt)
+        self.is_prefilling = True
+        if self.queued_at is not None:
+            waited = perf_counter() - self.queued_at
+            self.stats = RequestStats(num_cached_tokens=self.num_computed, queue_seconds=waited)
+            self.queued_at = None
 
     @property
-    def unscored(self) -> int:
-        """How many `scores` are still to come. They come before any sample."""
-        wanted = self.params.prompt_logprobs is not None
-        return len(self.prompt) - 1 - len(self.scores) if wanted else 0
+    def output_tokens(self) -> list[int]:
+        return self.tokens[len(self.request.prompt) :]
 
-    def add_scores(self, scores: list[Sample], arrival: float) -> None:
-        for score in scores:
-            if score.token == NOT_FINITE:
-                self.append(score, arrival)
+    @property
+    def needs_every_row(self) -> bool:
+        """Whether scores or logits are still missing, which cached blocks cannot give."""
+        return self.request.returns_logits or self.num_scored < self.request.num_scores
+
+    @property
+    def prefill_end(self) -> int:
+        """Where the last prompt chunk ends. Scores alone do not need the prompt's last token."""
+        if self.request.params.max_new_tokens or self.request.returns_logits:
+            return len(self.tokens)
+        return len(self.tokens) - 1
+
+    def add_sample(self, sample: Sample, now: float) -> None:
+        """Add one sample. This runs for each token, so it does the usual case without a call."""
+        request = self.request
+        token = sample.token
+        length = len(self.tokens)
+        if token < 0 or token in request.params.stop_token_ids or length + 1 == self.max_length:
+            self.add_samples([sample], now)
+            return
+        output = RequestOutput(request.id, length - len(request.prompt), [sample], now, self.stats)
+        self._unsent = output
+        self.tokens.append(token)
+        self._receiver(output)
+        self._unsent = None
+
+    def add_samples(self, samples: list[Sample], now: float) -> None:
+        """Add the samples up to the first that ends the request."""
+        samples, ending = _until_error(samples)
+        for count, sample in enumerate(samples, 1):
+            is_stop = sample.token in self.request.params.stop_token_ids
+            if is_stop or len(self.tokens) + count == self.max_length:
+                ending = "stop" if is_stop else "length"
+                samples = samples[:count]
                 break
-            self.scores.append(score)
-        self.finished = self.ending(len(self.samples)) is not None
+        start = len(self.tokens) - len(self.request.prompt)
+        self._publish(RequestOutput(self.request.id, start, samples, now, self.stats, ending))
 
-    def append(self, sample: Sample, arrival: float) -> None:
-        self.arrivals.append(arrival)  # first, as a reader takes a sample as soon as it is there
-        self.samples.append(sample)
-        self.tokens.append(token := sample.token)
-        self.finished = (  # as `ending` says, without a call for each token
-            len(self.samples) >= self.limit or token < 0 or token in self.params.stop_token_ids
-        )
+    def add_scores(
+        self, start: int, scores: list[Sample], logits: NDArray[np.float32] | None, now: float
+    ) -> None:
+        """Add the scores or logits of the prompt chunk at `start`.
 
-    def ending(self, count: int) -> Ending | None:
-        """Why it ends after its first `count` samples, if it does."""
-        if not count:
-            return None if self.limit or self.unscored else "length"
-        if (token := self.samples[count - 1].token) < 0:
-            return "error"
-        if token in self.params.stop_token_ids:
-            return "stop"
-        return "length" if count >= self.limit else None
+        With logits, the samples only tell whether each row is finite.
+        """
+        num_known = self.num_scored - start  # A preempted sequence computes its prompt again.
+        if num_known >= len(scores):
+            return
+        scores, ending = _until_error(scores[num_known:])
+        if self.num_scored + len(scores) == self.prefill_end:
+            ending = "length"
+        output = RequestOutput(self.request.id, self.num_scored, (), now, self.stats, ending)
+        if logits is None:
+            output.scores = scores
+        else:
+            output.logits = logits[num_known : num_known + len(scores)].data
+        self._publish(output)
 
-    def penalties(self) -> Penalties:
-        return self.sampler.penalties(self.prompt, self.tokens[len(self.prompt) :])
+    def _publish(self, output: RequestOutput) -> None:
+        """Apply an output to the sequence and send it. `restart` repeats an interrupted call."""
+        self._unsent = output
+        if output.samples:
+            start = len(self.request.prompt) + output.start
+            self.tokens[start:] = [sample.token for sample in output.samples]
+        elif rows := output.scores or output.logits:
+            self.num_scored = output.start + len(rows)
+        if output.ending:
+            self.ending = output.ending
+            self.finished = True
+        self._receiver(output)
+        self._unsent = None
+
+
+def _until_error(samples: list[Sample]) -> tuple[list[Sample], Ending | None]:
+    """Return the samples before the first that stands for an error, and that error."""
+    for index, sample in enumerate(samples):
+        if sample.token < 0:
+            return samples[:index], ERRORS[sample.token]
+    return samples, None

@@ -1,110 +1,149 @@
-"""When a step verifies draft tokens.
+"""The speculation policy: how many draft tokens a step should have."""
 
-A verification step is paid for in advance, as if all its drafts were rejected, and each accepted
-one earns a step back. There are two accounts. The balance, which all sequences share, bounds the
-time that is lost, however many they are and however short. A sequence's own credit keeps it from
-spending what the others have earned.
-"""
+from trtgen.executor.protocol import DrafterInfo, Executor
 
-from trtgen.core.sequence import Sequence
-from trtgen.executor.protocol import Executor
-from trtgen.kernels.span import MAX_CHUNKS
-from trtgen.speculative.proposer import Proposer
+PRIOR_RATE = 0.7  # The acceptance rate that is assumed until one has been measured.
+PRIOR_WEIGHT = 1.0  # The number of measurements that such an assumption counts as.
+DECAY = 0.99  # What is left of a measurement's weight after each step that speculates.
+MARGIN = 1.05  # Another number of drafts must be this much better, so that steps keep their shape.
+TRUSTED_WEIGHT = 16.0  # The number of measurements that show a drafter to be good.
 
-MOST_CREDIT, MOST_BALANCE = 8.0, 16.0  # in plain steps
-OVERDRAFT = 1.0  # in plain steps, and only for drafts that are likely to be right
-# For each plain step, so that speculation is tried again now and then.
-ALLOWANCE, OWN_ALLOWANCE = 0.01, 0.02
-# The device idles while the host reads one step's tokens and sends the next.
-HOST_SECONDS, HOST_SECONDS_EACH = 150e-6, 8e-6
+PROBE_STEPS = 4  # The first only proposes, and the others verify.
+PROBE_SHARE = 0.015  # The most of the decoding time that goes into probes.
+MAX_BACKOFF = 4  # Probes become up to this many times rarer while they fail.
 
 
-class Speculation:
-    def __init__(self, executor: Executor, proposer: Proposer) -> None:
-        self._executor, self.proposer = executor, proposer
-        self._balance = 0.0  # in seconds
-        self._decoding = 1  # sequences in the latest step
-        self._drained = False  # the queue has run empty for the sake of drafts
+class Acceptance:
+    """Recent acceptance by draft position, each given that all earlier drafts were accepted."""
 
-    def wanted(
-        self, decoding: list[Sequence], has_prompts: bool, in_flight: bool
-    ) -> dict[Sequence, int]:
-        """How many drafts would pay for which sequences, if the next step had them.
+    def __init__(self, max_drafts: int) -> None:
+        self._num_tried = [0.0] * max_drafts
+        self._num_accepted = [0.0] * max_drafts
 
-        They leave half of the step's chunks and rows to prompts, if there are any.
+    @property
+    def weight(self) -> float:
+        return self._num_tried[0]
+
+    def observe(self, num_drafts: int, num_accepted: int) -> None:
+        for position in range(num_accepted):
+            self._num_tried[position] += 1
+            self._num_accepted[position] += 1
+        if num_accepted < num_drafts:
+            self._num_tried[num_accepted] += 1
+
+    def fade(self, factor: float) -> None:
+        self._num_tried = [count * factor for count in self._num_tried]
+        self._num_accepted = [count * factor for count in self._num_accepted]
+
+    def expected(self) -> list[float]:
+        """Return the expected number of accepted drafts for each number of drafts from 0 on.
+
+        A position with few measurements is assumed to be like the position before it.
         """
-        limits, shares = self._executor.limits, 2 if has_prompts else 1
-        if not 0 < len(decoding) <= MAX_CHUNKS // shares:
-            return {}
-        plain = self._executor.seconds(len(decoding))
-        most = min(self.proposer.count, limits.max_rows // shares // len(decoding) - 1)
-        if most < 1 or (funds := self._balance + OVERDRAFT * plain) < 0:
-            return {}
-        dearest = self._extra_seconds(decoding, dict.fromkeys(decoding, most))
-        thrifty = self._balance < dearest + _turn_around(decoding)
-        counts = {}
-        for sequence in decoding:
-            valid = limits.max_context if sequence.long_rope else limits.longrope_threshold
-            end = min(len(sequence.prompt) + sequence.limit - 1, valid)
-            count = int(min(most, end - len(sequence.tokens) - sequence.pending))
-            catch_up = self.proposer.catch_up_seconds(sequence)
-            affordable = sequence.credit >= 0 and catch_up <= funds
-            if count > 0 and affordable and self.proposer.is_promising(sequence, thrifty):
-                counts[sequence], funds = count, funds - catch_up
-        if not counts or self._price(decoding, counts) >= max(counts.values()):
-            return {}
-        self._drained |= in_flight
-        return counts
-
-    def drafts(
-        self, decoding: list[Sequence], counts: dict[Sequence, int]
-    ) -> dict[Sequence, list[int]]:
-        """For a step that is about to be submitted."""
-        if not decoding:
-            return {}
-        self._decoding = len(decoding)
-        if self._drained:  # also if the tokens that came meanwhile have ended the promise
-            self._balance, self._drained = self._balance - _turn_around(decoding), False
-        price = self._price(decoding, counts) if counts else 0
-        for sequence in decoding:
-            _earn(sequence, -price if sequence in counts else OWN_ALLOWANCE)
-        if not counts:
-            self._deposit(ALLOWANCE)
-            return {}
-        self._balance -= self._extra_seconds(decoding, counts)
-        self._balance -= sum(map(self.proposer.catch_up_seconds, counts))
-        drafts = self.proposer.propose(counts)
-        for sequence, tokens in drafts.items():
-            if sequence.guide:
-                sequence.guide.follow(sequence.tokens, len(sequence.prompt))
-                drafts[sequence] = sequence.guide.possible(tokens)
-        return {sequence: tokens for sequence, tokens in drafts.items() if tokens}
-
-    def settle(self, sequence: Sequence, proposed: int, accepted: int) -> None:
-        sequence.proposed += proposed
-        sequence.accepted += accepted
-        _earn(sequence, accepted)
-        self._deposit(accepted / self._decoding)
-
-    def _deposit(self, steps: float) -> None:
-        plain = self._executor.seconds(self._decoding)
-        self._balance = min(self._balance + steps * plain, MOST_BALANCE * plain)
-
-    def _price(self, decoding: list[Sequence], counts: dict[Sequence, int]) -> float:
-        """Each one's share of the tokens that plain steps would give in the extra time."""
-        steps = self._extra_seconds(decoding, counts) / self._executor.seconds(len(decoding))
-        return steps * len(decoding) / len(counts)
-
-    def _extra_seconds(self, decoding: list[Sequence], counts: dict[Sequence, int]) -> float:
-        seconds, plain = self._executor.seconds, len(decoding)
-        proposing = self.proposer.seconds(len(counts), max(counts.values()))
-        verifying = seconds(plain + sum(counts.values())) + _turn_around(decoding)
-        return proposing + verifying - seconds(plain)
+        totals = [0.0]
+        rate = PRIOR_RATE
+        chance = 1.0
+        for num_tried, num_accepted in zip(self._num_tried, self._num_accepted, strict=True):
+            rate = (num_accepted + rate * PRIOR_WEIGHT) / (num_tried + PRIOR_WEIGHT)
+            chance *= rate
+            totals.append(totals[-1] + chance)
+        return totals
 
 
-def _turn_around(decoding: list[Sequence]) -> float:
-    return HOST_SECONDS + HOST_SECONDS_EACH * len(decoding)
+class SpeculationPolicy:
+    """Chooses the number of drafts that gives the most tokens per second, which may be none.
 
+    While drafts do not pay, a short probe now and then measures the acceptance again.
+    """
 
-def _earn(sequence: Sequence, steps: float) -> None:
-    sequence.credit = min(sequence.credit + steps, MOST_CREDIT)
+    def __init__(self, executor: Executor, drafter: DrafterInfo) -> None:
+        self._executor = executor
+        self._drafter = drafter
+        self._is_fixed = len(drafter.choices) == 1  # By the setting `num_draft_tokens`.
+        self._acceptance = Acceptance(max(drafter.choices))
+        self._expected = self._acceptance.expected()
+        self._has_news = False  # There are measurements that `_expected` lacks.
+        self._is_good = False  # Drafts are known to pay for a lone sequence.
+        self._num_drafts = 0
+
+        self._probe_credit = 0.0  # In seconds.
+        self._probe_steps_left = 0
+        self._backoff = 1
+
+    def observe(self, num_drafts: int, num_accepted: int) -> None:
+        """Note the result of one span that verified drafts."""
+        self._acceptance.observe(num_drafts, num_accepted)
+        self._has_news = True
+
+    def max_drafts(self, num_sequences: int) -> int:
+        """Return the largest choice for which a step has the rows of logits, or 0."""
+        return max(self._choices(num_sequences), default=0)
+
+    def keeps_drafter_updated(self) -> bool:
+        """Whether steps without drafts should still fill the drafter's cache, for later use."""
+        return self._is_good or self._is_fixed or self._drafter.looks_up
+
+    def choose(
+        self, num_sequences: int, share_with_drafts: float = 1.0, after_prompt: bool = False
+    ) -> int:
+        """Return the number of drafts for the next step. Call this once for each step."""
+        choices = self._choices(num_sequences)
+        if not choices:
+            return 0
+        if self._is_fixed:
+            return choices[0]
+        if self._has_news:
+            self._update_estimates()
+
+        costs = {count: self._cost(num_sequences, count) for count in choices}
+        speedups = {0: 1.0}
+        for count, cost in costs.items():
+            speedups[count] = (1 + share_with_drafts * self._expected[count]) / cost
+        best = max(speedups, key=speedups.__getitem__)
+        current = speedups.get(self._num_drafts, 0.0)
+        if current < 1 or speedups[best] > MARGIN * current:
+            self._num_drafts = best
+        if self._num_drafts:
+            self._probe_steps_left = 0
+            return self._num_drafts
+
+        # Probe with the fewest drafts that would pay if they were all accepted.
+        self._probe_credit += PROBE_SHARE * self._executor.seconds(num_sequences)
+        for count, cost in costs.items():
+            if 1 + share_with_drafts * count > MARGIN * cost:
+                return count if self._probes(num_sequences, cost, after_prompt) else 0
+        return 0
+
+    def _choices(self, num_sequences: int) -> list[int]:
+        rows_each = self._executor.limits.max_rows // num_sequences
+        return [count for count in self._drafter.choices if count < rows_each]
+
+    def _cost(self, num_sequences: int, num_drafts: int) -> float:
+        """Return the time of a speculative step, in plain steps."""
+        seconds = self._executor.speculative_seconds(num_sequences, num_drafts)
+        return seconds / self._executor.seconds(num_sequences)
+
+    def _update_estimates(self) -> None:
+        self._has_news = False
+        self._acceptance.fade(DECAY)
+        self._expected = self._acceptance.expected()
+        pays = any(1 + self._expected[n] > MARGIN * self._cost(1, n) for n in self._choices(1))
+        self._is_good = pays and (self._is_good or self._acceptance.weight >= TRUSTED_WEIGHT)
+        if self._is_good:
+            self._backoff = 1
+
+    def _probes(self, num_sequences: int, cost: float, after_prompt: bool) -> bool:
+        """Whether this step is part of a probe, which the plain steps before it have paid for."""
+        if not self._probe_steps_left:
+            price = PROBE_STEPS * (cost - 1) * self._executor.seconds(num_sequences)
+            # The drafter's cache has no holes right after a prompt, so that is the best moment.
+            patience = self._backoff if after_prompt else 2 * self._backoff
+            if self._probe_credit < patience * price:
+                return False
+            self._probe_credit = 0.0
+            self._probe_steps_left = PROBE_STEPS
+            self._backoff = min(2 * self._backoff, MAX_BACKOFF)
+            # Old measurements must not outweigh the few that the probe makes.
+            self._acceptance.fade(PROBE_STEPS / max(self._acceptance.weight, PROBE_STEPS))
+        self._probe_steps_left -= 1
+        return True

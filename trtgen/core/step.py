@@ -1,78 +1,117 @@
 """One step, while the scheduler fills it and until its samples are collected."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from trtgen.core.sequence import Sequence
-from trtgen.kernels.sampling.sampler import Masks, scorer
+from trtgen.kernels.sampling.sampler import Mask, Masks, scorer
 from trtgen.kernels.span import Span
 from trtgen.step.batch import Batch
-from trtgen.structured.guide import compute_ahead
+from trtgen.structured.guide import Guide, compute_ahead
 
 
 @dataclass(slots=True)
 class Step:
-    batch: Batch = field(default_factory=Batch)
-    sequences: list[Sequence] = field(default_factory=list)  # one for each span
-    tokens: int = 0
-    pairs: int = 0  # of a prompt's token and a position before its chunk
-    seconds: float = 0  # an estimate
-    failures: tuple[tuple[int, int], ...] = ()  # samples without a mask, and what replaces each
+    """Adding a span also advances its sequence, which from then on counts the span as computed."""
 
-    def add(self, s: Sequence, tokens: list[int], samples: int) -> None:
-        """From here on, the sequence counts these tokens as computed."""
-        span = Span(tokens, s.computed, s.block_table, samples, s.slot, s.sampler, s.long_rope)
-        span.hybrid_table = s.hybrid_table
-        self.batch.spans.append(span)
-        self.sequences.append(s)
-        self.tokens += (count := len(tokens))
-        s.computed += count
-        if samples:
-            s.pending += 1
-            self._steer(s, span)
+    batch: Batch = field(default_factory=Batch)
+    sequences: list[Sequence] = field(default_factory=list)  # One for each span.
+    num_decoding: int = 0  # These spans come first, and the prompt chunks follow.
+    num_tokens: int = 0  # Without drafts.
+    num_pairs: int = 0  # The pairs of a chunk's token and a position before that chunk.
+    seconds: float = 0  # An estimate of the step's time on the device.
+    # The rows whose mask could not be made, each with the error that replaces its sample.
+    failures: tuple[tuple[int, int], ...] = ()
 
     def add_decoding(self, sequences: list[Sequence]) -> None:
-        """As `add` with the latest token of each. Most of the host's time for a token is here."""
+        """Add each sequence's latest token. Much of the host's time for a token is spent here."""
         spans = self.batch.spans
-        for s in sequences:
-            latest = s.in_slot if s.pending else s.tokens[-1:]
-            span = Span(latest, s.computed, s.block_table, 1, s.slot, s.sampler, s.long_rope)
-            span.hybrid_table = s.hybrid_table
+        for sequence in sequences:
+            blocks = sequence.blocks
+            tokens = sequence.in_slot if sequence.num_pending else sequence.tokens[-1:]
+            start = sequence.num_computed + sequence.num_unverified
+            # Keyword arguments would cost time for each token.
+            span = Span(tokens, start, blocks.table, 1, sequence.slot, sequence.sampler)
+            span.long_rope = blocks.long_rope
+            span.hybrid_table = blocks.hybrid_table
             spans.append(span)
-            s.computed += 1
-            s.pending += 1
-            if s.needs_penalties or s.guide:
-                self._steer(s, span)
+            sequence.num_computed += 1
+            sequence.num_pending += 1
+            if sequence.guide:
+                span.masked = self.batch.masked = True
         self.sequences += sequences
-        self.tokens += len(sequences)
+        self.num_decoding = self.num_tokens = len(sequences)
 
-    def _steer(self, s: Sequence, span: Span) -> None:
-        if s.needs_penalties:
-            self.batch.penalties[s.slot], s.needs_penalties = s.penalties(), False
-        if s.guide:
+    def add_chunk(self, sequence: Sequence, end: int, scored: bool) -> None:
+        """Add the sequence's prompt up to `end`. The prompt's last chunk samples a token."""
+        start = sequence.num_computed
+        span = Span(
+            tokens=sequence.tokens[start:end],
+            start=start,
+            block_table=sequence.blocks.table,
+            slot=sequence.slot,
+            sampler=sequence.sampler,
+            long_rope=sequence.blocks.long_rope,
+            hybrid_table=sequence.blocks.hybrid_table,
+        )
+        if end < len(sequence.tokens):
+            span.next_token = sequence.tokens[end]
+        if scored:
+            span.num_samples = end - start
+            span.targets = sequence.tokens[start + 1 : end + 1]
+            span.sampler = scorer(sequence.request.params.prompt_logprobs)
+        elif sequence.request.returns_logits:
+            span.num_samples = end - start
+            self.batch.returns_logits = True
+        elif end == len(sequence.tokens):
+            self._start_sampling(sequence, span)
+        self.batch.spans.append(span)
+        self.sequences.append(sequence)
+        self.num_tokens += end - start
+        self.num_pairs += (end - start) * start
+        sequence.num_computed = end
+
+    def masks(self, drafts_of: Callable[[int], list[int]]) -> Masks:
+        """Compute the step's grammar masks, once all earlier steps have been collected.
+
+        `drafts_of` gives the drafts that a slot holds.
+        """
+        guided: dict[Guide, tuple[Sequence, Span, int]] = {}
+        row = 0
+        for sequence, span in zip(self.sequences, self.batch.spans, strict=True):
+            if span.masked and sequence.guide and not sequence.finished:
+                sequence.guide.follow(sequence.tokens, len(sequence.request.prompt))
+                guided[sequence.guide] = sequence, span, row
+            row += span.num_samples
+        compute_ahead(guided)
+
+        masks: dict[int, Mask] = {}
+        for guide, (sequence, span, first_row) in guided.items():
+            num_drafts = span.num_samples - 1
+            drafts = drafts_of(span.slot)[:num_drafts] if num_drafts else []
+            stop_tokens = sequence.request.params.stop_token_ids
+            for index, mask in enumerate(guide.masks(drafts)):
+                if isinstance(mask, int):
+                    self.failures += ((first_row + index, mask),)
+                    break
+                masks[first_row + index] = mask
+                if index == len(drafts) or drafts[index] in stop_tokens:
+                    break
+                if not _allows(mask, drafts[index]):  # The later rows will be rejected.
+                    break
+        return masks
+
+    def _start_sampling(self, sequence: Sequence, span: Span) -> None:
+        span.num_samples = 1
+        sequence.num_pending += 1
+        sequence.is_prefilling = False
+        if sequence.sampler.has_penalties:
+            penalties = sequence.sampler.penalties(sequence.request.prompt, sequence.output_tokens)
+            self.batch.penalties[sequence.slot] = penalties
+        if sequence.guide:
             span.masked = self.batch.masked = True
 
-    def add_scored(self, s: Sequence, count: int) -> None:
-        """A chunk of a prompt, each of whose tokens has a next one to score."""
-        start, end = s.computed, s.computed + count
-        self.add(s, s.tokens[start:end], 0)
-        span = self.batch.spans[-1]
-        span.num_samples, span.targets = count, s.tokens[start + 1 : end + 1]
-        span.sampler = scorer(s.params.prompt_logprobs)
 
-    def masks(self) -> Masks:
-        """The sequences must have the samples of all earlier steps."""
-        guided, masks, end = {}, {}, 0
-        for s, span in zip(self.sequences, self.batch.spans, strict=True):
-            end += span.num_samples
-            if span.masked and s.guide and not s.finished:
-                s.guide.follow(s.tokens, len(s.prompt))
-                drafts = span.tokens[1:] if span.num_samples > 1 else ()
-                guided[s.guide] = end - span.num_samples, drafts
-        compute_ahead(guided)
-        for guide, (first, drafts) in guided.items():
-            for row, mask in enumerate(guide.masks(drafts), first):
-                if isinstance(mask, int):
-                    self.failures += ((row, mask),)
-                else:
-                    masks[row] = mask
-        return masks
+def _allows(mask: Mask, token: int) -> bool:
+    index, bit = divmod(token, 8)
+    return bool(mask[index] >> bit & 1)

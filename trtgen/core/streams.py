@@ -1,120 +1,147 @@
-"""Running requests and handing their tokens to the callers, in threads and in asyncio."""
+"""Running requests on the loop and reading their outputs, in threads and in asyncio."""
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from time import perf_counter
+from typing import Generic, NamedTuple, TypeVar
 
 from trtgen.core.async_loop import AsyncLoop, burst_among
 from trtgen.core.loop import Loop
 from trtgen.core.pacing import Pacer
 from trtgen.outputs import Chunk
-from trtgen.parsing.output_processor import OutputQueue
+from trtgen.parsing.output_processor import LogitsCollector, OutputProcessor
+from trtgen.structured.guide import Guide
 
-LOOP_TURN = 40e-6  # seconds: the end of a hold is not worth a turn of the event loop
+EVENT_LOOP_TURN = 40e-6  # Seconds. The last part of a token's hold is too short for such a turn.
+
+Reader = TypeVar("Reader", OutputProcessor, LogitsCollector)
+
+
+class Job(NamedTuple, Generic[Reader]):
+    """A request that is ready to run: the reader that holds it, and its grammar's guide."""
+
+    reader: Reader
+    guide: Guide | None = None
 
 
 class Streams:
-    """`spins` says that a core is ours for waiting on a GPU."""
+    """`spins` says that the host may keep a core busy while it waits for the GPU."""
 
     def __init__(self, loop: Loop, spins: bool) -> None:
-        self._loop, self._spins = loop, spins
+        self._loop = loop
+        self._spins = spins
         self._async_loop = AsyncLoop(loop, polls=spins)
+        self._open: set[int] = set()  # The ids of the requests that are still being read.
 
-    def stream(self, queue: OutputQueue) -> Generator[Chunk, None, None]:
+    def stream(self, job: Job[OutputProcessor]) -> Generator[Chunk, None, None]:
+        """Run a request, and yield a chunk for each of its tokens."""
+        reader = job.reader
         pacer = Pacer()
         try:
-            self._loop.submit(queue.sequence)
-            while not queue.finish_reason:
-                self._loop.wait_until(queue.ready)
-                chunk, release = self._read(queue, pacer)
-                while perf_counter() < release:
+            self._submit(job)
+            while not reader.finished:
+                self._loop.wait_until(reader.ready)
+                chunk, release_time = self._read(reader, pacer)
+                while perf_counter() < release_time:
                     pass
                 yield chunk
         finally:
-            self._loop.cancel(queue.sequence)
+            self._close(reader)
 
     async def astream(
-        self, make: Callable[[], Awaitable[list[OutputQueue]]]
+        self, prepare: Callable[[], Awaitable[list[Job[OutputProcessor]]]]
     ) -> AsyncGenerator[Chunk, None]:
-        """`make` gives one queue. To await it in a generator around this would slow each token."""
-        (queue,), pacer, burst = await make(), Pacer(), 0
+        """`stream` for asyncio, for the one job that `prepare` returns.
+
+        `prepare` is awaited here because another generator around this one would slow each token.
+        """
+        (job,) = await prepare()
+        reader = job.reader
+        pacer = Pacer()
+        burst = 0  # The chunks that this task has read without giving others a turn.
         try:
-            self._loop.submit(queue.sequence)
-            while not queue.finish_reason:
-                burst = burst + 1 if queue.ready() else 0
+            self._submit(job)
+            while not reader.finished:
+                burst = burst + 1 if reader.ready() else 0
                 if not burst:
-                    await self._async_loop.wait_until(queue.ready)
-                elif burst >= burst_among(self._loop.load):
+                    await self._async_loop.wait_until(reader.ready)
+                elif burst >= burst_among(len(self._open)):
                     burst = 0
                     await asyncio.sleep(0)
-                chunk, release = self._read(queue, pacer)
-                while release and perf_counter() < release:
-                    if perf_counter() < release - LOOP_TURN:
+                chunk, release_time = self._read(reader, pacer)
+                while release_time and perf_counter() < release_time:
+                    if perf_counter() < release_time - EVENT_LOOP_TURN:
                         await asyncio.sleep(0)
                 yield chunk
         finally:
-            self._loop.cancel(queue.sequence)
+            self._close(reader)
 
-    def read_all(self, queues: list[OutputQueue]) -> None:
-        with closing(self._reading(queues)) as conditions:
-            for ready in conditions:
-                self._loop.wait_until(ready)
+    def run(self, jobs: Iterable[Job[Reader]]) -> Iterator[Reader]:
+        """Run requests, and yield each one's reader once it and all before it are finished."""
+        with closing(self._run(jobs)) as events:
+            for event in events:
+                if callable(event):
+                    self._loop.wait_until(event)
+                else:
+                    yield event
 
-    async def aread_all(self, queues: list[OutputQueue]) -> None:
-        with closing(self._reading(queues)) as conditions:
-            for ready in conditions:
-                await self._async_loop.wait_until(ready)
+    async def arun(self, jobs: Iterable[Job[Reader]]) -> None:
+        """Run requests in asyncio, until all their readers are finished."""
+        with closing(self._run(jobs)) as events:
+            for event in events:
+                if callable(event):
+                    await self._async_loop.wait_until(event)
 
-    def in_order(self, queues: Iterable[OutputQueue]) -> Generator[OutputQueue, None, None]:
-        """Yield each queue as soon as it and all before it are finished."""
-        begun = deque[OutputQueue]()
+    def _run(
+        self, jobs: Iterable[Job[Reader]]
+    ) -> Generator[Reader | Callable[[], bool], None, None]:
+        """Yield the finished readers in order, and between them the conditions to wait for.
 
-        def noted() -> Iterable[OutputQueue]:
-            for queue in queues:
-                begun.append(queue)
-                yield queue
-
-        with closing(self._reading(noted())) as conditions:
-            for ready in conditions:
-                while begun and begun[0].finished:
-                    yield begun.popleft()
-                self._loop.wait_until(ready)
-        yield from begun
-
-    def _read(self, queue: OutputQueue, pacer: Pacer) -> tuple[Chunk, float]:
-        """The next chunk, and the time until which it is held."""
-        chunk = queue.read()
-        # Holding a token takes the interpreter, so it must keep nothing else waiting.
-        paced = self._spins and self._loop.load == 1 and not queue.ready()
-        if chunk.finish_reason:  # the caller may never ask again
-            self._loop.cancel(queue.sequence)
-        return chunk, pacer.release_time(chunk.device_time, queue.arrival) if paced else 0
-
-    def _reading(self, queues: Iterable[OutputQueue]) -> Generator[Callable[[], bool], None, None]:
-        """Read to the end, and yield what to wait for.
-
-        It keeps the batch full, but submits no more than that, so that other callers get a turn.
+        Enough requests are submitted to keep the batch full. More would make other callers wait.
         """
-        waiting = (queue for queue in queues if not queue.finish_reason)
-        active: list[OutputQueue] = []
+        jobs = iter(jobs)
+        max_active = 2 * self._loop.executor.limits.max_batch
+        unreported: deque[Reader] = deque()
+        active: list[Reader] = []
         try:
             while True:
-                for queue in islice(
-                    waiting, 2 * self._loop.executor.limits.max_batch - len(active)
-                ):
-                    active.append(queue)
-                    self._loop.submit(queue.sequence)
+                for job in islice(jobs, max_active - len(active)):
+                    unreported.append(job.reader)
+                    active.append(job.reader)
+                    self._submit(job)
+                while unreported and unreported[0].finished:
+                    yield unreported.popleft()
                 if not active:
                     return
-                yield lambda: any(map(OutputQueue.ready, active))
-                for queue in active:
-                    queue.catch_up()
-                    if queue.finished:
-                        self._loop.cancel(queue.sequence)
-                active[:] = [queue for queue in active if not queue.finished]
+                yield lambda: any(reader.finished or reader.ready() for reader in active)
+                for reader in active:
+                    reader.catch_up()
+                    if reader.finished:
+                        self._close(reader)
+                active[:] = [reader for reader in active if not reader.finished]
         finally:
-            for queue in active:
-                self._loop.cancel(queue.sequence)
+            for reader in active:
+                self._close(reader)
+
+    def _submit(self, job: Job[Reader]) -> None:
+        self._open.add(job.reader.request.id)
+        self._loop.add_request(job.reader.request, job.reader.add, job.guide)
+
+    def _close(self, reader: OutputProcessor | LogitsCollector) -> None:
+        """Abort the reader's request, which may still be running after a stop string."""
+        self._loop.abort_request(reader.request.id)
+        self._open.discard(reader.request.id)
+
+    def _read(self, reader: OutputProcessor, pacer: Pacer) -> tuple[Chunk, float]:
+        """Return the next chunk, and the time until which it should be held."""
+        chunk = reader.read()
+        # Holding a token occupies the interpreter, so nothing else may be waiting for it.
+        is_paced = self._spins and len(self._open) == 1 and not reader.ready()
+        if reader.finished:  # The caller may never ask for another chunk.
+            self._close(reader)
+        if is_paced:
+            return chunk, pacer.release_time(chunk.device_time, reader.arrival)
+        return chunk, 0.0

@@ -1,11 +1,12 @@
-"""From a prompt and its options to what the loop runs. The server does this in other processes."""
+"""Turning a prompt and its options into requests. The server does this in worker processes."""
 
 import secrets
-from collections.abc import Mapping
+from array import array
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from trtgen.core.sequence import Sequence
 from trtgen.errors import ArgumentError, whole_number
 from trtgen.inputs import infill
 from trtgen.inputs.chat_template import ChatIds
@@ -13,7 +14,12 @@ from trtgen.inputs.messages import Chat, ChatOptions, check_conversation
 from trtgen.inputs.tokenizer import Prompt, Tokenizer, has_options
 from trtgen.models.conventions import Conventions
 from trtgen.parsing.answer_grammar import STRUCTURE, answer_grammar
+from trtgen.parsing.detokenizer import Detokenizer
+from trtgen.parsing.formats import AnswerFormat
+from trtgen.parsing.output_processor import OutputProcessor
+from trtgen.parsing.parser import AnswerParser
 from trtgen.parsing.tools import Tools
+from trtgen.request import Request
 from trtgen.sampling_params import GivenParams, SamplingParams
 from trtgen.structured.compiler import GrammarCompiler
 from trtgen.structured.grammar import answer_rule
@@ -28,7 +34,7 @@ class PromptOptions(ChatOptions, total=False):
 
 
 class Options(GivenParams, PromptOptions, total=False):
-    """All options of one answer. Besides these, `n` asks for several."""
+    """All options of one answer. Besides these, `n` asks for several answers."""
 
 
 class ModelInfo(NamedTuple):
@@ -44,44 +50,60 @@ class ModelInfo(NamedTuple):
 
 
 class Input(NamedTuple):
-    """The first fields of a Sequence. Unlike that, it is cheap to send to another process."""
+    """A request for the core, and what is needed to read its outputs. It can be pickled."""
 
-    prompt: list[int]
-    params: SamplingParams
-    limit: int
-    streamed: bool
-    repeatable: bool
+    request: Request
+    is_chat: bool = False  # The answer is a text of its own, and does not continue the prompt.
+    answer: AnswerFormat | None = None  # How to parse a chat's answer, unless it is plain text.
 
-    @classmethod
-    def of(cls, sequence: Sequence) -> "Input":
-        return cls._make(getattr(sequence, name) for name in cls._fields)
+    @property
+    def prompt(self) -> list[int]:
+        return self.request.prompt
 
-    def sequence(self) -> Sequence:
-        return Sequence(*self)
+    @property
+    def params(self) -> SamplingParams:
+        return self.request.params
+
+    def detokenizer(self, tokenizer: Tokenizer) -> Detokenizer:
+        # A chat's answer may be tidied, which could break a grammar or put a bad word together.
+        may_tidy = self.is_chat and not self.params.masked
+        return tokenizer.detokenizer(ChatIds() if may_tidy else self.prompt)
+
+    def output_processor(self, tokenizer: Tokenizer, started: float) -> OutputProcessor:
+        parser = AnswerParser(self.answer) if self.answer else None
+        return OutputProcessor(self.request, self.detokenizer(tokenizer), parser, started)
 
 
 class InputProcessor:
+    """`disposable` says that this process may be killed if a grammar takes too long to compile."""
+
     def __init__(self, model: ModelInfo, disposable: bool = False) -> None:
-        self.model, self.tokenizer = model, model.tokenizer()
+        self.model = model
+        self.tokenizer = model.tokenizer()
         self.grammars = GrammarCompiler(model.conventions, model.vocabulary, disposable)
 
-    def process(self, prompt: Prompt, given: Mapping[str, Any], streamed: bool) -> list[Input]:
-        """`n` for each prompt of a batch. With a seed, they get that seed and those after it."""
-        shared, inputs = None, []
+    def process(
+        self, prompt: Prompt, given: Mapping[str, Any], streamed: bool, client: str = ""
+    ) -> list[Input]:
+        """Return `n` inputs for each prompt of a batch. A stream takes only one prompt."""
         prompts = [prompt] if streamed else self.tokenizer.prompts_in(prompt)
+        if not prompts:
+            self._params(given)  # A bad option is refused all the same.
+        shared_params = None
+        inputs = []
         for item in prompts:
             item, options = own_options(item, given)
             if options is given:
-                params = shared = shared or self._params(given)
+                params = shared_params = shared_params or self._params(given)
             else:
                 params = self._params(options)
-            inputs += self._inputs(item, options, params, streamed)
-        if not prompts:
-            self._params(given)  # a bad option is refused all the same
+            inputs += self._inputs(item, options, params, streamed, client)
         return inputs
 
     def encode(self, prompt: Prompt, given: Mapping[str, Any]) -> tuple[list[int], Chat]:
-        if (suffix := _suffix(given)) is not None:
+        """Return the prompt's token ids, and the chat options that shaped them."""
+        suffix = _suffix(given)
+        if suffix is not None:
             prompt = infill.infill_prompt(prompt, suffix, self.tokenizer.added)
         chat = Chat.of(given)
         tokens = self.tokenizer.encode(prompt, chat)
@@ -91,7 +113,9 @@ class InputProcessor:
         return tokens, chat
 
     def _params(self, given: Mapping[str, Any]) -> SamplingParams:
-        tokenizer, others = self.tokenizer, {"n", *PromptOptions.__annotations__}
+        """Check the sampling options, and add the stop tokens that only the tokenizer knows."""
+        tokenizer = self.tokenizer
+        others = {"n", *PromptOptions.__annotations__}
         sampling = {name: value for name, value in given.items() if name not in others}
         params = SamplingParams.resolve(sampling, tokenizer.generation, self.model.vocabulary)
         ends = tokenizer.special_ids(params.stop)
@@ -100,44 +124,56 @@ class InputProcessor:
         return replace(params, stop_token_ids=params.stop_token_ids | ends) if ends else params
 
     def _inputs(
-        self, prompt: Prompt, given: Mapping[str, Any], params: SamplingParams, streamed: bool
-    ) -> list[Input]:
+        self,
+        prompt: Prompt,
+        given: Mapping[str, Any],
+        params: SamplingParams,
+        streamed: bool,
+        client: str,
+    ) -> Iterator[Input]:
         n = 1 if given.get("n") is None else whole_number("n", given["n"], 1, MAX_N)
         tokens, chat = self.encode(prompt, given)
-        if isinstance(tokens, ChatIds) and (tokens.answer or chat.tools):
-            params = self._for_parsing(tokens, chat.tools, params)
+        is_chat = isinstance(tokens, ChatIds)
+        answer = tokens.answer if isinstance(tokens, ChatIds) else None
+        if answer or chat.tools:
+            params, answer = self._for_parsing(answer, chat.tools, params)
         else:
             params = self.grammars.constrain(params, self.tokenizer)
-        limit = min(params.max_new_tokens, self.model.max_context - len(tokens))
-        if not params.temperature:  # no seed is used
-            return [Input(tokens, params, limit, streamed, False)] * n
-        seeded = given.get("seed") is not None
-        seeds = ((params.seed + k) % 2**64 if seeded else secrets.randbits(64) for k in range(n))
-        return [Input(tokens, replace(params, seed=s), limit, streamed, seeded) for s in seeds]
+        params = _within(params, self.model.max_context - len(tokens))
+
+        tokens = list(tokens)
+        is_seeded = bool(params.temperature) and given.get("seed") is not None
+        if is_seeded:
+            each_params = [replace(params, seed=s) for s in _mixed_seeds(params.seed, tokens, n)]
+        elif params.temperature:
+            each_params = [replace(params, seed=secrets.randbits(64)) for _ in range(n)]
+        else:
+            each_params = [params] * n
+        for own in each_params:
+            request = Request(
+                prompt=tokens, params=own, streamed=streamed, repeatable=is_seeded, client=client
+            )
+            yield Input(request, is_chat, answer)
 
     def _for_parsing(
-        self, tokens: ChatIds, tools: Tools | None, params: SamplingParams
-    ) -> SamplingParams:
-        """Tell the prompt how its answer is parsed, and fit the options to that."""
+        self, answer: AnswerFormat | None, tools: Tools | None, params: SamplingParams
+    ) -> tuple[SamplingParams, AnswerFormat]:
+        """Choose how a chat's answer is parsed, and fit the stop tokens and the grammar to that."""
         structure = None if tools and tools.required else answer_rule(STRUCTURE, params)
         enforced = bool(structure or (tools and tools.enforced))
-        answer = tokens.answer = self.tokenizer.formats.answer(tokens.answer, tools, enforced)
+        answer = self.tokenizer.formats.answer(answer, tools, enforced)
         markers = {token for token, name in answer.tokens.items() if name in params.stop}
         params = replace(params, stop_token_ids=params.stop_token_ids | markers)
         lark = answer_grammar(answer, tools, structure) if enforced else None
         if structure or markers or not lark:
-            return self.grammars.constrain(params, self.tokenizer, lark)
+            return self.grammars.constrain(params, self.tokenizer, lark), answer
         # Stop strings are sought only in the text, so they cannot cut a call short.
         constrained = self.grammars.constrain(replace(params, stop=()), self.tokenizer, lark)
-        return replace(constrained, stop=params.stop)
-
-
-def _suffix(given: Mapping[str, Any]) -> Any:
-    return None if isinstance(suffix := given.get("suffix"), str) and not suffix else suffix
+        return replace(constrained, stop=params.stop), answer
 
 
 def own_options(item: Prompt, shared: Mapping[str, Any]) -> tuple[Prompt, Mapping[str, Any]]:
-    """An item's prompt, and its own options over the `shared` ones."""
+    """Split an item such as {"prompt": "a", "seed": 1}. Its own options win over `shared`."""
     if not has_options(item):
         return item, shared
     if "prompt" in item and "messages" in item:
@@ -145,4 +181,36 @@ def own_options(item: Prompt, shared: Mapping[str, Any]) -> tuple[Prompt, Mappin
     if "messages" in item:
         check_conversation(item["messages"])
     own = {k: v for k, v in item.items() if k not in ("prompt", "messages") and v is not None}
-    return item.get("prompt", item.get("messages")), {**shared, **own} if own else shared
+    options = {**shared, **own} if own else shared
+    return item.get("prompt", item.get("messages")), options
+
+
+def _suffix(given: Mapping[str, Any]) -> Any:
+    """Return the option `suffix`. An empty one counts as none."""
+    suffix = given.get("suffix")
+    return None if isinstance(suffix, str) and not suffix else suffix
+
+
+def _within(params: SamplingParams, room: int) -> SamplingParams:
+    """Cut the numbers of new tokens to what the context leaves. They then also fit in a message."""
+    if max(params.max_new_tokens, params.min_new_tokens) <= room:
+        return params
+    return replace(
+        params,
+        max_new_tokens=min(params.max_new_tokens, room),
+        min_new_tokens=min(params.min_new_tokens, room),
+        banned={token: min(count, room) for token, count in params.banned.items()},
+    )
+
+
+def _mixed_seeds(seed: int, prompt: list[int], n: int) -> Iterator[int]:
+    """Yield `seed` and the seeds after it, each hashed together with the prompt.
+
+    The sampler's noise depends only on its seed and the position. Without the hash, all prompts of
+    one length would draw the same noise.
+    """
+    prompt_hash = blake2b(array("i", prompt).tobytes(), digest_size=8)
+    for offset in range(n):
+        mixed = prompt_hash.copy()
+        mixed.update(((seed + offset) % 2**64).to_bytes(8))
+        yield int.from_bytes(mixed.digest())

@@ -1,41 +1,54 @@
-"""Reading a sequence's samples as chunks, and then as a result."""
+"""Turning a request's outputs into chunks and a result: detokenizing, stop strings and parsing."""
 
 from itertools import pairwise
 
-from trtgen.core.sequence import Sequence
+import numpy as np
+from numpy.typing import NDArray
+
 from trtgen.errors import ArgumentError, TrtgenError
-from trtgen.inputs.chat_template import ChatIds
-from trtgen.inputs.tokenizer import Tokenizer
-from trtgen.kernels.sampling.sampler import DEAD_END, NOT_FINITE, Sample
+from trtgen.kernels.sampling.sampler import Sample
 from trtgen.outputs import Chunk, FinishReason, Result, Timings, ToolCall, ToolCallDelta
-from trtgen.parsing.detokenizer import StopStrings
+from trtgen.parsing.detokenizer import Detokenizer, StopStrings
 from trtgen.parsing.parser import AnswerParser, Parts
 from trtgen.reporting import traced
+from trtgen.request import Ending, Request, RequestOutput, RequestStats
 
-FORGOTTEN = Sample(0, 0.0)
+FORGOTTEN = Sample(0, 0.0)  # Stands for a sample that `take` has dropped.
 
 
-class OutputQueue:
-    def __init__(self, sequence: Sequence, tokenizer: Tokenizer, started: float) -> None:
-        self.sequence, self._samples = sequence, sequence.samples
-        self.finish_reason: FinishReason | None = "length" if sequence.finished else None
-        self.error: TrtgenError | None = None  # which ended it instead
-        self.reasoning_tokens = 0  # up to the last that gave reasoning
+class OutputProcessor:
+    """Collects one request's outputs with `add`, and gives a chunk for each token with `read`.
+
+    One thread may add while another reads. `started` is when the caller made the request.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        detokenizer: Detokenizer,
+        parser: AnswerParser | None,
+        started: float,
+    ) -> None:
+        self.request = request
+        self.stats = RequestStats()
+        self.scores: list[Sample] = []  # For the prompt's tokens after the first.
+        self.finished = request.is_empty  # All is read, up to a finish reason or an error.
+        self.finish_reason: FinishReason | None = "length" if self.finished else None
+        self.error: TrtgenError | None = None
+        self.reasoning_tokens = 0  # The tokens up to the last one that gave reasoning.
+
         self._started = started
-        self._only_scores = not sequence.limit
-        # A chat's answer may be tidied, which could break a grammar or put a bad word together.
-        context = list(sequence.prompt) if sequence.params.masked else sequence.prompt
-        self._detokenizer = tokenizer.detokenizer(context)
-        self._stops = StopStrings(sequence.params.stop) if sequence.params.stop else None
-        answer = sequence.prompt.answer if isinstance(sequence.prompt, ChatIds) else None
-        self._parser = AnswerParser(answer) if answer else None
-        self._texts: list[str] = []
-        self._thoughts: list[str] = []
-        self._deltas: list[list[ToolCallDelta]] = []  # for each call
+        self._samples: list[Sample] = []
+        self._arrivals: list[float] = []  # When each sample reached the host.
+        self._ending: Ending | None = None
+        self._last_index = -1  # The index of the read that reaches `_ending`.
 
-    @property
-    def finished(self) -> bool:
-        return bool(self.finish_reason or self.error)
+        self._detokenizer = detokenizer
+        self._parser = parser
+        self._stops = StopStrings(request.params.stop) if request.params.stop else None
+        self._texts: list[str] = []  # One for each token that has been read.
+        self._thoughts: list[str] = []
+        self._deltas: list[list[ToolCallDelta]] = []  # One list for each tool call.
 
     @property
     def text(self) -> str:
@@ -52,28 +65,49 @@ class OutputQueue:
             for call in self._deltas
         ]
 
-    def ready(self) -> bool:
-        """Whether there is a chunk to read, or the scores of a request that gets no chunks."""
-        if self._only_scores:
-            return self.sequence.finished and not self.finished
-        return len(self._texts) < len(self._samples) and not (self.finish_reason or self.error)
-
     @property
     def arrival(self) -> float:
         """When the token that was read last reached the host."""
-        return self.sequence.arrivals[len(self._texts) - 1]
+        return self._arrivals[len(self._texts) - 1]
+
+    def add(self, output: RequestOutput) -> None:
+        """Store an output. Adding the latest output again changes nothing."""
+        start = output.start
+        samples = output.samples
+        self.stats = output.stats
+        if samples:
+            self._arrivals[start:] = [output.timestamp] * len(samples)
+        elif output.scores:
+            self.scores[start:] = output.scores
+        if output.ending:
+            self._ending = output.ending
+            self._last_index = self._index_of_ending(output)
+        if samples:  # This comes last, because a reader takes a sample as soon as it is there.
+            self._samples[start:] = samples
+
+    def ready(self) -> bool:
+        """Whether `catch_up` has anything to do.
+
+        If the request may generate tokens, `read` then gives a chunk or raises the request's error.
+        """
+        index = len(self._texts)
+        if index < len(self._samples):
+            return not self.finished
+        return index == self._last_index and not self.finished and self._ends_without_sample
 
     @traced("detokenize")
     def read(self) -> Chunk:
+        """Return the next token's chunk, or raise the error that ended the request."""
         index = len(self._texts)
+        ending = self._ending if index == self._last_index else None
+        if ending and self._ends_without_sample:
+            raise self._failure(ending)
         sample = self._samples[index]
-        ending = self.sequence.ending(index + 1)
-        if ending == "error":
-            raise self._failure(sample.token, index)
         text = "" if ending == "stop" else self._detokenizer.push(sample.token)
         if ending:
             text += self._detokenizer.flush()
-        self.finish_reason, reasoning = ending, ""
+            self.finish_reason = "stop" if ending == "stop" else "length"
+        reasoning = ""
         calls: tuple[ToolCallDelta, ...] = ()
         if self._parser:
             token = None if ending == "stop" else sample.token
@@ -82,9 +116,10 @@ class OutputQueue:
             text = self._stops.push(text, self.finish_reason is not None)
             if self._stops.found:
                 self.finish_reason = "stop"
-        if self._deltas and self.finish_reason == "stop":
-            self.finish_reason = "tool_calls"
         self._texts.append(text)
+        if self.finish_reason:
+            self._finish()
+        # Keyword arguments would cost time for each token.
         return Chunk(
             text,
             sample.token,
@@ -95,6 +130,58 @@ class OutputQueue:
             reasoning,
             calls,
         )
+
+    def take(self) -> Chunk:
+        """Read a chunk and drop its sample, to save memory. `result` cannot be used afterwards."""
+        chunk = self.read()
+        self._samples[len(self._texts) - 1] = FORGOTTEN
+        return chunk
+
+    def catch_up(self) -> None:
+        """Read all that has arrived. An error is kept in `error`, so it stops no other request."""
+        try:
+            while self.ready():
+                if self._ending == "length" and not self.request.params.max_new_tokens:
+                    self.finish_reason = "length"
+                    self.finished = True
+                else:
+                    self.read()
+        except TrtgenError as error:
+            self.error = error
+            self.finished = True
+
+    def result(self) -> Result:
+        """Return the finished request's result, or raise its error."""
+        if self.error:
+            raise self.error
+        assert self.finish_reason
+        samples = self._samples[: len(self._texts)]  # Later ones came after a stop string.
+        has_logprobs = self.request.params.logprobs is not None
+        has_scores = self.request.params.prompt_logprobs is not None
+        scores = self.scores
+        return Result(
+            text=self.text,
+            token_ids=[sample.token for sample in samples],
+            finish_reason=self.finish_reason,
+            prompt_tokens=len(self.request.prompt),
+            cached_tokens=self.stats.num_cached_tokens,
+            timings=self._timings(samples),
+            logprobs=[sample.logprob or 0.0 for sample in samples] if has_logprobs else None,
+            top_logprobs=[s.top_logprobs or {} for s in samples] if has_logprobs else None,
+            reasoning=self.reasoning,
+            tool_calls=self.tool_calls,
+            prompt_logprobs=[None, *(s.logprob for s in scores)] if has_scores else None,
+            prompt_top_logprobs=[None, *(s.top_logprobs for s in scores)] if has_scores else None,
+        )
+
+    @property
+    def _ends_without_sample(self) -> bool:
+        return self._ending not in ("stop", "length") or not self.request.params.max_new_tokens
+
+    def _index_of_ending(self, output: RequestOutput) -> int:
+        """A finish reason belongs to the last sample, and an error comes after it."""
+        num_samples = output.start + len(output.samples) if output.samples else len(self._samples)
+        return num_samples if self._ends_without_sample else num_samples - 1
 
     def _parse(self, parser: AnswerParser, token: int | None, text: str) -> Parts:
         parts = parser.push(token, text, self.finish_reason is not None)
@@ -111,56 +198,26 @@ class OutputQueue:
             self._parser = None
         return parts
 
-    def take(self) -> Chunk:
-        """`read`, keeping no sample. Neither `result` nor a Loop can use the sequence then."""
-        chunk = self.read()
-        self._samples[len(self._texts) - 1] = FORGOTTEN
-        return chunk
+    def _finish(self) -> None:
+        if self._deltas and self.finish_reason == "stop":
+            self.finish_reason = "tool_calls"
+        self.finished = True
 
-    def catch_up(self) -> None:
-        """Read all that has arrived. An error is kept, so that it stops no other request."""
-        try:
-            while self.ready():
-                if self._samples:
-                    self.read()
-                else:
-                    self.finish_reason = "length"
-        except TrtgenError as error:
-            self.error = error
-
-    def result(self) -> Result:
-        if self.error:
-            raise self.error
-        assert self.finish_reason
-        sequence, read = self.sequence, len(self._texts)
-        samples, arrivals = sequence.samples[:read], sequence.arrivals[:read]
-        timings = Timings(
+    def _timings(self, samples: list[Sample]) -> Timings:
+        arrivals = self._arrivals[: len(samples)]
+        num_drafts = self.stats.num_draft_tokens
+        return Timings(
             time_to_first_token=arrivals[0] - self._started if arrivals else None,
             gaps=[b - a for a, b in pairwise(arrivals)],
             device_gaps=[b.device_time - a.device_time for a, b in pairwise(samples)],
-            acceptance_rate=sequence.accepted / sequence.proposed if sequence.proposed else None,
-        )
-        wanted = sequence.params.logprobs is not None
-        scored, scores = sequence.params.prompt_logprobs is not None, sequence.scores
-        return Result(
-            text=self.text,
-            token_ids=[sample.token for sample in samples],
-            finish_reason=self.finish_reason,
-            prompt_tokens=len(sequence.prompt),
-            cached_tokens=sequence.cached_tokens,
-            timings=timings,
-            logprobs=[sample.logprob or 0.0 for sample in samples] if wanted else None,
-            top_logprobs=[sample.top_logprobs or {} for sample in samples] if wanted else None,
-            reasoning=self.reasoning,
-            tool_calls=self.tool_calls,
-            prompt_logprobs=[None, *(score.logprob for score in scores)] if scored else None,
-            prompt_top_logprobs=[None, *(s.top_logprobs for s in scores)] if scored else None,
+            acceptance_rate=self.stats.num_accepted_tokens / num_drafts if num_drafts else None,
         )
 
-    def _failure(self, kind: int, index: int) -> TrtgenError:
-        if kind == NOT_FINITE:
-            return not_finite(len(self.sequence.prompt) - self.sequence.unscored + index - 1)
-        if kind == DEAD_END:
+    def _failure(self, ending: Ending) -> TrtgenError:
+        if ending == "not_finite":
+            num_unscored = self.request.num_scores - len(self.scores)
+            return _not_finite(len(self.request.prompt) - num_unscored + len(self._texts) - 1)
+        if ending == "dead_end":
             return ArgumentError(
                 f"No token is allowed after {self.text[-80:]!r}. The answer is not complete, and "
                 "the grammar, bad_words or stop_token_ids rule out every way to go on."
@@ -171,7 +228,35 @@ class OutputQueue:
         )
 
 
-def not_finite(position: int) -> TrtgenError:
+class LogitsCollector:
+    """Collects the outputs of a request for its prompt's logits."""
+
+    def __init__(self, request: Request, vocabulary: int) -> None:
+        self.request = request
+        self.finished = False
+        self._logits = np.empty((len(request.prompt), vocabulary), np.float32)
+        self._num_rows = 0
+        self._ending: Ending | None = None
+
+    def add(self, output: RequestOutput) -> None:
+        rows = np.frombuffer(output.logits or b"", np.float32).reshape(-1, self._logits.shape[1])
+        self._num_rows = output.start + len(rows)
+        self._logits[output.start : self._num_rows] = rows
+        self._ending = output.ending
+
+    def ready(self) -> bool:
+        return self._ending is not None
+
+    def catch_up(self) -> None:
+        self.finished = self.ready()
+
+    def result(self) -> NDArray[np.float32]:
+        if self._ending != "length":
+            raise _not_finite(self._num_rows)
+        return self._logits
+
+
+def _not_finite(position: int) -> TrtgenError:
     return TrtgenError(
         f"The model gave a logit that is not finite at position {position}. If the engine is "
         "float16, build it with dtype bfloat16 or float32. `trtgen verify` finds the layer."

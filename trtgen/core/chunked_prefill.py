@@ -1,0 +1,89 @@
+"""Chunked prefill: how many prompt tokens fit into a step.
+
+A gap is the inter-token latency of a stream. While a stream runs, prompt chunks may add only the
+gap budget to a step's time.
+"""
+
+from trtgen.core.sequence import Sequence
+from trtgen.core.step import Step
+from trtgen.executor.limits import bucket_for
+from trtgen.executor.protocol import Executor
+from trtgen.kernels.span import MAX_CHUNKS
+
+MIN_PROMPT_TOKENS = 96  # Each step has room for these, whatever the gap budget.
+CROWD = 16  # The default gap budget grows by one decoding step for each so many waiting streams.
+
+
+class PrefillBudget:
+    """The tokens, rows of logits and chunks that are left in a step after its decoding spans."""
+
+    def __init__(
+        self, executor: Executor, step: Step, gap_budget: float | None, num_waiting_streams: int
+    ) -> None:
+        self._executor = executor
+        self._limits = executor.limits
+        self._step = step
+        self._num_rows = step.num_decoding
+        self._num_spare_rows = 0  # Rows past `max_rows`, which only scored chunks may take.
+        self._logprobs: int | None = None  # The largest `prompt_logprobs` among the scored chunks.
+        self._max_seconds: float | None = None
+        if any(sequence.request.streamed for sequence in step.sequences):
+            decoding_seconds = executor.seconds(step.num_decoding)
+            if gap_budget is None:
+                gap_budget = decoding_seconds * max(1, num_waiting_streams / CROWD)
+            self._max_seconds = decoding_seconds + gap_budget
+
+    def has_room(self) -> bool:
+        """Whether another chunk may fit."""
+        step = self._step
+        return (
+            len(step.sequences) - step.num_decoding < MAX_CHUNKS
+            and self._free_rows > 0
+            and step.num_tokens < self._max_tokens(start=0)
+        )
+
+    def max_chunk(self, sequence: Sequence, scored: bool) -> int:
+        """Return the most tokens that the sequence's next chunk may have."""
+        batch = self._step.batch
+        self._num_spare_rows = 0
+        if scored:
+            wanted = sequence.request.params.prompt_logprobs or 0
+            self._logprobs = max(self._logprobs or 0, wanted)
+            if not (batch.masked or batch.returns_logits):
+                self._num_spare_rows = self._executor.spare_rows()
+        num_tokens = self._max_tokens(sequence.num_computed) - self._step.num_tokens
+        if scored or sequence.request.returns_logits or self._free_rows < 1:
+            return min(num_tokens, self._free_rows)
+        return num_tokens
+
+    def charge(self) -> None:
+        """Account for the chunk that was just added to the step."""
+        step = self._step
+        span = step.batch.spans[-1]
+        self._num_rows += max(span.num_samples, 1)
+        if span.targets:
+            step.batch.scores_in_passes = self._num_rows > self._limits.max_rows
+            step.seconds = self._executor.scoring_seconds(self._num_rows, self._logprobs or 0)
+
+    @property
+    def _free_rows(self) -> int:
+        return self._limits.max_rows + self._num_spare_rows - self._num_rows
+
+    def _max_tokens(self, start: int) -> int:
+        """Return the largest bucket within the gap budget, for a chunk that begins at `start`."""
+        buckets = self._limits.buckets
+        if self._max_seconds is None:
+            return buckets[-1]
+        num_decoding = self._step.num_decoding
+        smallest = bucket_for(min(num_decoding + MIN_PROMPT_TOKENS, buckets[-1]), buckets)
+        if self._logprobs is not None:  # A second pass of the LM head must fit the budget.
+            smallest = min(smallest, self._limits.max_rows)
+        for size in reversed(buckets):
+            if size == smallest:
+                break
+            seconds = self._executor.seconds(size, (size - num_decoding) * start)
+            if self._logprobs is not None:  # Each token is priced as a row of logits.
+                seconds += self._executor.scoring_seconds(size, self._logprobs)
+            if seconds <= self._max_seconds:
+                break
+        return size

@@ -25,8 +25,8 @@ from trtgen import TrtgenError
 from trtgen.inputs.processor import InputProcessor, ModelInfo
 from trtgen.kernels.sampling.sampler import Sample
 from trtgen.models.conventions import conventions_of
-from trtgen.parsing.output_processor import OutputQueue
 from trtgen.parsing.parser import AnswerParser
+from trtgen.request import RequestOutput, RequestStats
 
 TRICKY = {"name": ' 12 "}{\\ é\n語', "masts": 3, "afloat": True, "rig": "7", "crew": ["mate"]}
 LAUNCH, ALL = ("launch", TRICKY | {"flag": None}), ("launch_all", {})
@@ -49,10 +49,15 @@ class Model:
     def says(self, answer, messages=HI, **options):
         """The result, which must be what the chunks add up to."""
         ids = self.tokenizer.encode(answer) if isinstance(answer, str) else answer
-        sequence = self.input(messages, **options).sequence()
-        queue, self.chunks = OutputQueue(sequence, self.inputs.tokenizer, 0), []
-        for token in *ids, self.tokenizer.eos_token_id:
-            sequence.append(Sample(token, 0.0), 0.0)
+        given = self.input(messages, **options)
+        queue, self.chunks = given.output_processor(self.inputs.tokenizer, 0), []
+        for index, token in enumerate([*ids, self.tokenizer.eos_token_id]):
+            output = RequestOutput(0, index, [Sample(token, 0.0)], 0.0, RequestStats())
+            if token in given.params.stop_token_ids:
+                output.ending = "stop"
+            elif index + 1 == given.params.max_new_tokens:
+                output.ending = "length"
+            queue.add(output)
             if queue.ready():
                 self.chunks.append(queue.read())
         result = queue.result()
@@ -174,7 +179,7 @@ def test_the_parts_are_the_same_for_every_split(form, choice):
 def check_every_split(model, words, choice):
     chance = random.Random(0)
     answers = [
-        model.input(tools=TOOLS, tool_choice=choice, **options).prompt.answer
+        model.input(tools=TOOLS, tool_choice=choice, **options).answer
         for options in ({}, {"reasoning_effort": "low"}, {"parallel_tool_calls": False})
     ]
 
@@ -291,8 +296,8 @@ def test_a_schema_applies_only_after_the_reasoning(markers):
 
 
 def test_an_answer_that_needs_no_parser_has_none():
-    assert model_of().input(reasoning_effort="none").prompt.answer is None
-    assert Model(make("byte level")).input().prompt.answer is None
+    assert model_of().input(reasoning_effort="none").answer is None
+    assert Model(make("byte level")).input().answer is None
 
 
 @pytest.mark.parametrize(

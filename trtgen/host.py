@@ -9,10 +9,12 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+# The files that hold a CPU quota and its period, in cgroups v2 and in v1.
+QUOTA_FILES = ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
 
 
 def default_root() -> Path:
-    """Of the engines that are given no folder."""
+    """Return the folder that holds the engines which are given no folder of their own."""
     checkout = Path(__file__).parents[1]
     if named := os.environ.get("TRTGEN_ENGINES"):
         return Path(named).expanduser()
@@ -22,46 +24,55 @@ def default_root() -> Path:
 
 
 def visible_cores() -> int:
-    """The number that thread pools size themselves by."""
+    """Return the number of cores by which libraries size their thread pools."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def threads() -> int:
-    """For a pool that computes: one for each real core that we may use, or as for OpenMP's."""
-    if (named := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(named):
+    """Return the size for a pool of computing threads: OMP_NUM_THREADS, or the usable cores."""
+    named = os.environ.get("OMP_NUM_THREADS", "")
+    if named.isdecimal() and int(named):
         return int(named)
     cores = min(visible_cores(), psutil.cpu_count(logical=False) or visible_cores())
     return max(1, int(min(cores, cpu_quota() or cores)))
 
 
 def free_memory() -> int:
-    """Within a container's limit, too."""
-    free, own = int(psutil.virtual_memory().available), cpu_cgroup()
-    with suppress(OSError, ValueError):  # there is no such file, or it says "max"
-        limit = int(((own or CGROUPS) / "memory.max").read_text())
+    """Return the bytes of host memory that are free, within a container's limit if there is one."""
+    free = int(psutil.virtual_memory().available)
+    cgroup = cpu_cgroup() or CGROUPS
+    with suppress(OSError, ValueError):  # There is no such file, or it says "max".
+        limit = int((cgroup / "memory.max").read_text())
         free = min(free, limit - psutil.Process().memory_info().rss)
     return free
 
 
 def cpu_cgroup() -> Path | None:
-    """The folder of the cgroup that controls this process's CPU time."""
+    """Return the folder of the cgroup that controls this process's CPU time."""
     if not MEMBERSHIP.exists():
         return None
-    lines = (line.split(":", 2) for line in MEMBERSHIP.read_text().splitlines())
-    paths = {name: path[1:] for _, names, path in lines for name in names.split(",")}
-    return CGROUPS / "cpu" / paths["cpu"] if "cpu" in paths else CGROUPS / paths.get("", "")
+    paths = {}
+    for line in MEMBERSHIP.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), path.removeprefix("/"))
+    if "cpu" in paths:  # cgroups v1 has a tree for each controller, and v2 one without a name.
+        return CGROUPS / "cpu" / paths["cpu"]
+    return CGROUPS / paths.get("", "")
 
 
 def cpu_quota() -> float | None:
-    """In cores: the tightest quota on this process."""
+    """Return the tightest CPU quota on this process, in cores."""
     return min(cpu_quotas().values(), default=None)
 
 
 def cpu_quotas() -> dict[Path, float]:
-    """The quotas on this process's cgroup and those above it."""
-    quotas, own = {}, cpu_cgroup()
-    for folder in [] if own is None else [own, *own.parents]:
-        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2, v1
+    """Return the CPU quota, in cores, of this process's cgroup and of each one above it."""
+    cgroup = cpu_cgroup()
+    if cgroup is None:
+        return {}
+    quotas = {}
+    for folder in (cgroup, *cgroup.parents):
+        for names in QUOTA_FILES:
             with suppress(OSError):
                 quota, period = " ".join((folder / name).read_text() for name in names).split()
                 if quota not in ("max", "-1"):

@@ -1,19 +1,18 @@
 import json
-import subprocess
 import sys
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
 from tests.checkpoints import ABC, HI_NEXT, NUM
+from tests.cli.command import trtgen
+from trtgen import TrtgenError
 from trtgen.cli import app
 from trtgen.config import SETTINGS
 from trtgen.engine.manifest import Manifest
-
-
-def trtgen(*arguments, stdin=""):
-    command = [sys.executable, "-m", "trtgen", *map(str, arguments)]
-    return subprocess.run(command, input=stdin, capture_output=True, text=True)
 
 
 def test_generate_prints_only_the_text(gpt2_engine, device):
@@ -78,3 +77,57 @@ def test_json_lines_in_and_out_with_an_export(optimum_export):
     results = [json.loads(line) for line in done.stdout.splitlines()]
     assert [result["input"] for result in results] == given * 3
     assert [result["text"] for result in results] == [" 5,", " E F", " E F"] * 3
+
+
+def test_the_version_and_short_help():
+    runner = CliRunner()
+    assert runner.invoke(app, ["--version"]).stdout == f"trtgen {metadata.version('trtgen')}\n"
+    for command in [], ["generate"], ["engines", "clean"]:
+        done = runner.invoke(app, [*command, "-h"])
+        assert done.exit_code == 0 and "Usage" in done.stdout
+
+
+def test_flags_answer_to_vllms_names():
+    command = typer.main.get_command(app).commands["generate"]
+    flags = "--max-model-len 9 --max-num-seqs 2 --no-enable-prefix-caching --min-tokens 3"
+    given = command.make_context("generate", ["engine", *flags.split()]).params
+    expected = {"max_context": 9, "max_batch": 2, "reuse_cache": False, "min_new_tokens": 3}
+    assert given.items() >= expected.items()
+    assert command.make_context("generate", ["engine"]).params["reuse_cache"] is None
+
+
+@pytest.mark.parametrize("name", ["./gone", "../gone", "a/b/gone", "{}/gone", "~/gone-model/x"])
+def test_a_missing_path_is_reported_as_a_path(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = CliRunner().invoke(app, ["generate", name.format(tmp_path), "Hi", "--device", "cpu"])
+    path = Path(name.format(tmp_path)).expanduser().absolute()
+    assert isinstance(done.exception, TrtgenError)
+    assert str(done.exception) == f"The path {path} does not exist."
+
+
+def test_chat_has_help_and_exit(spelling_engine, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{% for message in messages %}{{ message.content }}{% endfor %}.")
+    flags = "--chat-template", str(template), "--device", "cpu", "--regex", "ok"
+    typed = "/help\n/no_think\n/exit\nHi\n"
+    done = CliRunner().invoke(app, ["chat", str(spelling_engine), *flags], input=typed)
+    assert (done.exit_code, done.stdout) == (0, "ok\n")
+    assert "/clear" in done.stderr
+
+
+def test_output_is_utf8_whatever_the_locale(spelling_engine, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    done = trtgen("generate", spelling_engine, "a", "--choices", "é😀", "--device", "cpu")
+    assert (done.returncode, done.stdout) == (0, "é😀\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_is_one_line(spelling_engine):
+    arguments = "generate", str(spelling_engine), "a", "-n", "1", "--device", "cpu"
+    with Path("/dev/full").open("w") as full:
+        for command in [*arguments, "--jsonl"], ["--version"]:
+            done = trtgen(*command, stdout=full)
+            (line,) = done.stderr.splitlines()
+            assert done.returncode == 1 and "No space left on device" in line
+    done = CliRunner().invoke(app, [*arguments, "--output", "/dev/full"])
+    assert "Cannot write /dev/full" in str(done.exception)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import pytest
 from typer.testing import CliRunner
@@ -12,7 +13,8 @@ from tests.checkpoints import save, tiny_model
 from tests.inputs.kinds import make
 from trtgen import Generator, TrtgenError, build
 from trtgen.cli import app
-from trtgen.cli.output import SCORES
+from trtgen.cli.batch.formatting import SCORES
+from trtgen.cli.batch.results_file import ResultsFile
 from trtgen.inputs.tokenizer import Tokenizer
 
 POISON = 9
@@ -149,3 +151,63 @@ def test_chat_and_a_template_from_a_file(tmp_path):
     assert [answer["prompt_tokens"] for answer in answers] == [*map(len, prompts)]
     path.write_text(json.dumps({"chat_template": template}))
     assert "no chat template" in str(generate(tmp_path / "model", ['"Hi"'], *flags).exception)
+
+
+MIXED = ["[1]", "{oops", "[999]", '{"custom_id": "a", "body": {"prompt": [2], "n": 0}}', "[3]"]
+
+
+def test_all_bad_lines_are_reported_at_once(tiny_engine):
+    done = generate(tiny_engine, MIXED)
+    summary, *problems = str(done.exception).splitlines()
+    assert "3 prompts cannot run" in summary and "--keep-going" in summary
+    assert [problem.partition(":")[0] for problem in problems] == ["Line 2", "Line 3", "Line 4"]
+    assert done.stdout == ""
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_bad_lines_can_be_recorded_as_errors_and_resumed_past(n, tiny_engine, tmp_path):
+    path = tmp_path / "results.jsonl"
+    flags = "--keep-going", "--output", str(path), "--resume", "--n", str(n)
+    assert str(generate(tiny_engine, MIXED, *flags).exception) == "3 of 5 prompts failed."
+    whole = path.read_bytes()
+    written = [json.loads(line) for line in whole.splitlines()][::n]
+    assert ["error" in line for line in written] == [False, True, True, True, False]
+    assert (written[1]["input"], written[3]["custom_id"]) == ("{oops", "a")
+    assert (
+        written[4]["text"] == json.loads(generate(tiny_engine, ["[3]"], "--jsonl").stdout)["text"]
+    )
+
+    path.write_bytes(b"".join(whole.splitlines(keepends=True)[: 3 * n]))
+    assert str(generate(tiny_engine, MIXED, *flags).exception) == "3 of 5 prompts failed."
+    assert path.read_bytes() == whole
+
+
+def test_an_openai_batch_file_keeps_each_custom_id(tiny_engine):
+    bodies = {"first": {"prompt": [1], "max_tokens": 3}, "second": {"prompt": [2], "n": 2}}
+    lines = [
+        json.dumps({"custom_id": name, "method": "POST", "url": "/v1/completions", "body": body})
+        for name, body in bodies.items()
+    ]
+    written = map(json.loads, generate(tiny_engine, lines, "--jsonl").stdout.splitlines())
+    found = [(line["custom_id"], len(line["token_ids"])) for line in written]
+    assert found == [("first", 3), ("second", 1), ("second", 1)]
+
+
+@pytest.mark.parametrize("resume", [["--resume"], []])
+def test_a_second_run_on_the_same_output_is_refused(resume, tiny_engine, tmp_path):
+    path = tmp_path / "results.jsonl"
+    link = tmp_path / "link.jsonl"
+    link.symlink_to(path)
+    with closing(ResultsFile(path, [], resume=True)):
+        done = generate(tiny_engine, LINES, "--output", str(link), *resume)
+    assert "Another run is writing" in str(done.exception) and path.read_bytes() == b""
+    assert generate(tiny_engine, LINES, "--output", str(link), *resume).exit_code == 0
+
+
+def test_progress_in_a_file_has_a_rate(tiny_engine, monkeypatch):
+    monkeypatch.setattr("trtgen.reporting.PROGRESS_LINE_SECONDS", 0)
+    lines = generate(tiny_engine, ["[1]"] * 3).stderr.splitlines()
+    assert [line.partition(" in ")[0] for line in lines] == [
+        f"Generating: {k}/3" for k in (1, 2, 3)
+    ]
+    assert all(line.endswith(" per second") for line in lines)

@@ -4,14 +4,17 @@ import math
 import pytest
 
 from trtgen import TrtgenError
-from trtgen.cli.prompt_file import read_prompts
+from trtgen.cli.batch.entry import refuse_bad_entries
+from trtgen.cli.batch.prompt_file import read_prompts
 
 
 @pytest.fixture
 def read(tmp_path):
     def read(name, content, form=None):
         (tmp_path / name).write_bytes(content)
-        return [(entry.place, entry.prompt) for entry in read_prompts(tmp_path / name, form)]
+        entries = read_prompts(tmp_path / name, form)
+        refuse_bad_entries(entries)
+        return [(entry.place, entry.prompt) for entry in entries]
 
     return read
 
@@ -44,16 +47,20 @@ def test_a_json_array(read):
         ("a.txt", "é".encode("latin-1"), "not UTF-8"),
         ("a.jsonl", '"a"'.encode("utf-16"), "not UTF-8"),
         ("a.jsonl", '"a"'.encode("utf-16-le"), "as UTF-16 does"),
-        ("a.jsonl", b'"a"\n\n{"prompt": }', "Line 3 is not JSON"),
-        ("a.jsonl", b'{"text": "a"}', 'Line 1 needs either "prompt" or "messages"'),
+        ("a.jsonl", b'"a"\n\n{"prompt": }', "Line 3: It is not JSON"),
+        ("a.jsonl", b'{"text": "a"}', 'Line 1: It needs either "prompt" or "messages"'),
         ("a.jsonl", b'{"messages": "a"}', "Line 1: .messages. must be a list"),
         ("a.jsonl", b'{"messages": [1]}', "Line 1: .messages. must be a list"),
         ("a.ndjson", b'{"prompt": "a", "n": 0}', "Line 1: n must be a whole number"),
         ("a.jsonl", b'{"prompt": "a", "max_tokens": 1, "max_new_tokens": 2}', "another value"),
         ("a.jsonl", b'{"prompt": "a", "response_format": "json"}', "Line 1: response_format"),
         ("a.jsonl", b'[\n"a"\n]', "Pass --input-format json"),
+        ("a.jsonl", b'{"prompt": "a", "options": {"n": 2, "topk": 1}}', "'topk', which is no"),
+        ("a.jsonl", b'{"custom_id": "a", "url": "/v1/embeddings", "body": {}}', "The url must be"),
+        ("a.jsonl", b'{"custom_id": "a", "body": []}', "The body must be an object"),
+        ("a.jsonl", b'{"custom_id": "a", "body": {"prompt": "a", "echo": true}}', "'echo', which"),
         ("a.json", b"[]", "holds no prompts"),
-        ("a.json", b'["a", {}]', "Item 2 needs either"),
+        ("a.json", b'["a", {}]', "Item 2: It needs either"),
         ("a.json", b'{"prompts": ["a"]}', "must hold an array"),
         ("a.json", b'"a"\n"b"\n', "line 2.*--input-format jsonl"),
         ("a.txt", b'[\n  "a",\n  "b"\n]', "looks like JSON"),
@@ -96,3 +103,38 @@ def test_an_infinite_bias_bans_and_is_repeated_as_null(tmp_path):
     (entry,) = read_prompts(path)
     assert entry.options == {"logit_bias": {5: -math.inf}}
     assert entry.given == {"prompt": "a", "logit_bias": {"5": None}, "seed": None}
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "notice"),
+    [
+        ({"choices": ["x", "y"]}, {}, '"choices" is taken as your own data'),
+        ({"options": ["x", "y"]}, {}, ""),
+        ({"options": {"A": "x", "B": "y"}}, {}, "names no option is taken as your own data"),
+        (
+            {"options": {"choices": ["x"], "max_tokens": 1}},
+            {"choices": ["x"], "max_new_tokens": 1},
+            "",
+        ),
+        ({"max_tokens": 1, "options": {"max_new_tokens": 2}}, {"max_new_tokens": 2}, "max_tokens"),
+        ({"regex": "x", "id": 1}, {"regex": "x"}, "set options: regex."),
+    ],
+)
+def test_a_data_sets_fields_never_change_an_answer_in_silence(
+    fields, options, notice, tmp_path, caplog
+):
+    path = tmp_path / "a.jsonl"
+    path.write_text(json.dumps({"prompt": "a", **fields}))
+    (entry,) = read_prompts(path)
+    assert (entry.error, entry.options) == (None, options)
+    assert notice in caplog.text and bool(notice) == bool(caplog.text)
+
+
+def test_a_line_of_an_openai_batch_file(tmp_path):
+    messages = [{"role": "user", "content": "Hi"}]
+    body = {"model": "m", "messages": messages, "max_completion_tokens": 5, "stream": False}
+    line = {"custom_id": "r-1", "method": "POST", "url": "/v1/chat/completions", "body": body}
+    path = tmp_path / "a.jsonl"
+    path.write_text(json.dumps(line))
+    (entry,) = read_prompts(path)
+    assert (entry.given, entry.prompt, entry.options) == (line, messages, {"max_new_tokens": 5})

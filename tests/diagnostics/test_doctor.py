@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.cli.test_commands import trtgen
+from tests.cli.command import trtgen
 from trtgen import host
 from trtgen.diagnostics.doctor import check_packages, check_quota, check_tensorrt, check_triton
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from rich.console import Console
 
-from tests.cli.test_commands import trtgen
+from tests.cli.command import trtgen
 from trtgen.diagnostics.profile import profile
 from trtgen.diagnostics.timeline import read_timeline
 

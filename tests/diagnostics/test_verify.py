@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import CONFIGS, real, save, tiny_model
-from tests.cli.test_commands import trtgen
+from tests.cli.command import trtgen
 from tests.loaders import LOADERS, break_bucket
 from trtgen import build
 from trtgen.diagnostics.verify import verify

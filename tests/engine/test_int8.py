@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import CONFIGS, random_tokens, real, save, tiny_model
-from tests.cli.test_commands import trtgen
+from tests.cli.command import trtgen
 from tests.loaders import LOADERS, each_way, opened
 from trtgen import Generator, TrtgenError, build
 from trtgen.diagnostics.verify import verify

@@ -118,7 +118,7 @@ def test_cut_or_missing_files(folder):
     weights.unlink()
     with pytest.raises(TrtgenError, match="holds no weights"):
         build(folder)
-    with pytest.raises(TrtgenError, match="not a folder"):
+    with pytest.raises(TrtgenError, match=r"The path .*absent does not exist"):
         build(folder / "absent")
 
 

@@ -1,6 +1,5 @@
 """`trtgen build`: an engine folder from a checkpoint."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +8,6 @@ from typer import Argument, Option
 import trtgen
 from trtgen.cli.flags import EngineSettings
 from trtgen.config import LoadConfig
-from trtgen.executor.devices import choose_gpu
-from trtgen.generator import Generator
-from trtgen.loading import Loader
 from trtgen.reporting import log
 
 
@@ -25,9 +21,18 @@ def build(
     settings: EngineSettings,
 ) -> None:
     """Write an engine folder, with its plans if there is a GPU. The limits become its defaults."""
+    from trtgen.executor.devices import choose_gpu
+
     config = LoadConfig(**settings)
     gpu = choose_gpu(config.device)
-    folder = trtgen.build(model, folder, **asdict(Loader(gpu, config).settings))
+    folder = trtgen.build(
+        model,
+        folder,
+        dtype=config.dtype,
+        quantize=config.quantize,
+        max_context=config.max_context,
+        max_batch=config.max_batch,
+    )
     log.info(f"The engine is in {folder}")
-    if gpu is not None:
-        Generator(folder, speculate=speculate, **settings).close()
+    if gpu is not None:  # The first load on a GPU builds the plans and saves them.
+        trtgen.Generator(folder, speculate=speculate, **settings).close()

@@ -1,15 +1,22 @@
 """`trtgen chat`: a conversation in the terminal."""
 
 import sys
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import Annotated
 
 import typer
 from typer import Option
 
+import trtgen
 from trtgen.cli.flags import ChatFlags, LoadSettings, Model, SamplingFlags
-from trtgen.cli.output import print_stream
-from trtgen.generator import Generator
+from trtgen.cli.output import print_stream, write_stdout
 from trtgen.reporting import log
+
+HELP = """\
+/clear  Forget the conversation.
+/exit   Leave. So does Ctrl-D.
+/help   Show this list.
+Ctrl-C drops an answer. Every other line goes to the model."""
 
 
 def chat(
@@ -17,28 +24,41 @@ def chat(
     system: Annotated[str | None, Option(help="A system message.")] = None,
     *,
     settings: LoadSettings,
-    options: SamplingFlags,
+    sampling_options: SamplingFlags,
     chat_options: ChatFlags,
 ) -> None:
-    """Chat with a model. /clear forgets the conversation, Ctrl-C drops an answer, Ctrl-D leaves."""
+    """Chat with a model. Type /help for the commands of a chat."""
     opening = [] if system is None else [{"role": "system", "content": system}]
-    messages = opening
-    given: dict[str, Any] = {**options, **chat_options}
-    with Generator(engine, **settings) as generator:
-        generator.stream([*opening, {"role": "user", "content": ""}], **given)  # only checks them
-        while True:
-            typer.echo("> ", nl=False, err=True)
-            if not (typed := sys.stdin.buffer.readline()):
+    options = sampling_options | chat_options
+    with trtgen.Generator(engine, **settings) as generator:
+        # A stream that is never read runs nothing, but it refuses bad options before a user types.
+        generator.stream([*opening, {"role": "user", "content": ""}], **options)
+        log.info("Type /help for help, or /exit to leave.")
+
+        history = opening
+        for line in _typed_lines():
+            if line == "/exit":
                 return
-            line = typed.decode("utf-8-sig", "surrogateescape")  # bad bytes are refused below
-            if line.strip() == "/clear":
-                messages = opening
-            elif line.strip():
-                asked = [*messages, {"role": "user", "content": line.strip()}]
+            if line == "/help":
+                typer.echo(HELP, err=True)
+            elif line == "/clear":
+                history = opening
+            elif line:
+                messages = [*history, {"role": "user", "content": line}]
                 try:
-                    answer = print_stream(generator.stream(asked, **given))
-                    messages = [*asked, {"role": "assistant", "content": answer}]
+                    answer = print_stream(generator.stream(messages, **options))
+                    history = [*messages, {"role": "assistant", "content": answer}]
                 except KeyboardInterrupt:
-                    print()
+                    write_stdout("\n")
                 except ValueError as error:
                     log.error(f"{error} /clear starts a new conversation.")
+
+
+def _typed_lines() -> Iterator[str]:
+    """Ask for lines until the input ends. Bytes that are no UTF-8 are left for the tokenizer."""
+    while True:
+        typer.echo("> ", nl=False, err=True)
+        typed = sys.stdin.buffer.readline()
+        if not typed:
+            return
+        yield typed.decode("utf-8-sig", "surrogateescape").strip()

@@ -14,12 +14,6 @@ from typer import Argument, Option
 
 from trtgen.cli.flags import EngineSettings, LoadSettings, Model
 from trtgen.config import LoadConfig
-from trtgen.diagnostics.doctor import examine
-from trtgen.diagnostics.profile import profile as record
-from trtgen.diagnostics.verify import verify as compare
-from trtgen.engine.load import load_engine
-from trtgen.executor.devices import choose_gpu
-from trtgen.loading import Loader
 from trtgen.reporting import log
 
 
@@ -31,17 +25,24 @@ def verify(
     settings: EngineSettings,
 ) -> None:
     """Compare an engine's logits with those of transformers in FP32."""
+    from trtgen.diagnostics.verify import verify as verify_engine
+    from trtgen.engine.load import load_engine
+    from trtgen.executor.devices import choose_gpu
+    from trtgen.loading import Loader
+
     config = LoadConfig(**settings)
     loader = Loader(choose_gpu(config.device), config)
-    use = partial(compare, loader=loader, length=tokens, checkpoint=checkpoint)
-    report = load_engine(engine, use, config.dtype, config.quantize)
+    run = partial(verify_engine, loader=loader, length=tokens, checkpoint=checkpoint)
+    report = load_engine(engine, run, config.dtype, config.quantize)
     rich.print(report)
     raise typer.Exit(0 if report.passed else 1)
 
 
 def doctor(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False) -> None:
     """Check that the install works."""
-    findings = list(examine())
+    from trtgen.diagnostics.doctor import examine
+
+    findings = examine()
     if as_json:
         print(json.dumps([finding._asdict() for finding in findings], indent=2))
     else:
@@ -66,6 +67,8 @@ def profile(
     settings: LoadSettings,
 ) -> None:
     """Record a warm generation with nsys, and show where a token's time goes."""
+    from trtgen.diagnostics.profile import profile as record
+
     report = output or Path(time.strftime("trtgen-%Y%m%d-%H%M%S.nsys-rep"))
     rich.print(record(engine, settings, report, prompt_tokens, max_new_tokens, batch))
     log.info(f"The report is {report}. Open it with nsys-ui.")

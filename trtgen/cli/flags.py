@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from functools import wraps
 from types import UnionType
-from typing import Annotated, Any, NewType, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NewType, Union, get_args, get_origin
 
 from typer import Argument, Option
 
@@ -16,6 +16,7 @@ from trtgen.sampling_params import OPTIONS
 Model = Annotated[
     str, Argument(help="An engine folder, a checkpoint, a hub id, or your own .onnx or .engine.")
 ]
+InputFormat = Literal["text", "json", "jsonl"]
 
 # A command's parameter of one of these types stands for a group of flags. See `with_shared_flags`.
 EngineSettings = NewType("EngineSettings", dict[str, Any])  # for `build` and `verify`

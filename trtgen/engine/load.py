@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from trtgen.engine.build import write_engine
 from trtgen.engine.folder import Engine, is_engine
-from trtgen.engine.locations import Location, canonical, default_folder
+from trtgen.engine.locations import Location, canonical, default_folder, mark_used
 from trtgen.engine.manifest import Manifest, Settings
 from trtgen.engine.publish import check_destination, writing
 from trtgen.errors import ArgumentError, DamagedEngine, TrtgenError
@@ -31,6 +31,7 @@ def load_engine(
 
 def use_engine(engine: Engine, use: Callable[[Engine], T]) -> T:
     """If `use` finds an automatic engine damaged, that is built again for one more try."""
+    mark_used(engine.folder)
     try:
         return use(engine)
     except DamagedEngine as error:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from trtgen.errors import ArgumentError
@@ -34,3 +35,10 @@ def default_folder(source: str, dtype: str | None = None, quantize: str | None =
         label = re.sub(r"[^\w.-]", "-", label[:80], flags=re.ASCII)
         name = f"{label}@{hashlib.sha256(os.fsencode(source)).hexdigest()[:32]}"
     return default_root() / "+".join(filter(None, (name, dtype, quantize)))
+
+
+def mark_used(folder: Path) -> None:
+    """Record a load in the time of a default folder, which `trtgen engines list` shows."""
+    with suppress(OSError, RuntimeError):  # The folder is read-only, or there is no home folder.
+        if folder.resolve().parent == default_root().resolve():
+            os.utime(folder)

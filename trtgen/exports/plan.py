@@ -14,7 +14,7 @@ from trtgen.backends.tensorrt import Loaded, Plan, Rejected
 from trtgen.backends.tensors import Profile, Size
 from trtgen.engine.compiler import Built, Recipe, build_with_kernels
 from trtgen.engine.folder import PLANS
-from trtgen.engine.locations import default_folder
+from trtgen.engine.locations import default_folder, mark_used
 from trtgen.errors import TrtgenError
 from trtgen.executor.cuda.driver import Gpu
 from trtgen.executor.cuda.programs import Programs
@@ -90,6 +90,7 @@ class Plans:
 
     def __init__(self, gpu: Gpu, export: Export) -> None:
         self._export, folder = export, default_folder(str(export.path or OBJECTS)) / PLANS
+        mark_used(folder.parent)
         self.programs = Programs(gpu, folder, weight_bytes=0)
         self._note = self.programs.cache.folder / f"{NAME}.mode"
         if export.path is None:

@@ -31,14 +31,29 @@ def fetch(model: str, patterns: Sequence[str]) -> Path:
             ignore_patterns=None if nested else "*/*",
             tqdm_class=Bar,
         )
+    except errors.HFValidationError as error:  # No hub id has this form, so a path is meant.
+        raise TrtgenError(_missing_path(model)) from error
     except errors.GatedRepoError as error:
         raise TrtgenError(
             f"{hub_id} is gated. Accept its terms on its page of the Hugging Face hub, and then "
             "run `hf auth login` or set HF_TOKEN."
         ) from error
     except Exception as error:  # the hub's client, its HTTP library and Xet share no narrower class
+        parent = Path(model).parent
+        if parent.name and parent.is_dir():  # As in engines/gpt2, which could be a hub id too.
+            raise TrtgenError(
+                f"{_missing_path(model)} Nor could the hub provide {model!r}: "
+                f"{type(error).__name__}."
+            ) from error
         raise TrtgenError(
             f"{model!r} is not a folder, and could not be fetched from the hub: "
             f"{type(error).__name__}: {error}"
         ) from error
     return Path(folder)
+
+
+def _missing_path(name: str) -> str:
+    path = Path(name).expanduser().absolute()
+    if path.exists():
+        return f"The path {path} is not a folder."
+    return f"The path {path} does not exist."

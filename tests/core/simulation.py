@@ -1,133 +1,42 @@
-"""The real loop and CPU executor, around a model that takes microseconds and forgives nothing."""
+"""The real loop around a `StrictExecutor`, with checks of every block and every token."""
 
+import itertools
 import math
 import random
+import sys
 import zlib
 from collections import Counter
-from dataclasses import replace
-from itertools import accumulate
 
 import numpy as np
 
+from tests.core.strict_executor import VOCABULARY, StrictExecutor, cache_entries, logits_after
 from trtgen.core.loop import Loop
-from trtgen.core.sequence import Sequence
-from trtgen.executor.cpu.executor import CpuExecutor
-from trtgen.executor.limits import Limits, bucket_for
-from trtgen.kernels.layers import NO_WINDOW, BlockBytes
+from trtgen.executor.limits import Limits
 from trtgen.kernels.sampling.reference import PenaltyState, sample
-from trtgen.kernels.sampling.sampler import DEAD_END
-from trtgen.kernels.span import BLOCK_SIZE, MAX_CHUNKS, blocks_for
+from trtgen.kernels.sampling.sampler import DEAD_END, Sampler
+from trtgen.kernels.span import BLOCK_SIZE
+from trtgen.request import Request, RequestStats
 from trtgen.sampling_params import SamplingParams
-from trtgen.speculative.draft import DraftProposer
-from trtgen.speculative.ngram import NgramProposer
 
-VOCABULARY = 5  # so that texts repeat, and some drafts are right
-LOGITS = np.random.default_rng(0).normal(size=(4099, VOCABULARY)).astype(np.float32)
-RECURRENT = {"recurrent": True, "window": 2}  # limits
-STEP = 1e-4  # seconds, and as much again for each 128 tokens
+RECURRENT = {"recurrent": True, "window": 2}  # The limits of a recurrent model.
+MAX_VISITS = 4
 
 
 def text(length, seed=0):
     return random.Random(seed).choices(range(VOCABULARY), k=length)
 
 
-def entries(tokens, salt, long):
-    """What the KV cache holds. Another salt's entries, or other angles', give other logits."""
-    return np.array(tokens, np.int64) + (zlib.crc32(repr((salt, long)).encode()) << 8)
-
-
-def logits_after(history, mistakes=False):
-    row = zlib.crc32(history.tobytes()) % len(LOGITS)
-    return -LOGITS[row] if mistakes and row % 4 == 0 else LOGITS[row]
-
-
-def states_after(state, new):
-    """The state of a recurrent layer after each of these entries."""
-    return list(accumulate(new.tolist(), lambda h, x: (h * 31 + x) % 1000003, initial=state))[1:]
-
-
-class HashModel:
-    """Its logits are a hash of the whole history, as it reads that through the block table.
-
-    What it reads through the recent table must be that history's window, or its state.
-    """
-
-    vocabulary, block_bytes = VOCABULARY, BlockBytes(8 * BLOCK_SIZE)
-
-    def __init__(self, limits, mistakes):
-        self.limits, self._mistakes = limits, mistakes
-
-    def allocate(self, limits):
-        self.kv_cache = np.full((limits.blocks, BLOCK_SIZE), -1)
-        self.recent = np.full((limits.num_hybrid_blocks, BLOCK_SIZE), -1)
-
-    def forward(self, spans):
-        """As on a GPU, no span sees what a single token of the same batch writes."""
-        logits, histories = [], []
-        for span in spans:
-            if len(span.tokens) > 1:
-                self._write(span)
-        for span in spans:
-            known = self.kv_cache[span.block_table].ravel()[: span.start]
-            histories.append(history := np.concatenate([known, self._entries(span)]))
-            ends = range(len(history) - span.num_samples + 1, len(history) + 1)
-            logits += [logits_after(history[:end], self._mistakes) for end in ends]
-        for span in spans:
-            self._write(span)
-        if self.limits.num_hybrid_blocks:
-            assert all(len(span.hybrid_blocks) == len(span.block_table) for span in spans)
-            (self._advance if self.limits.recurrent else self._slide)(spans, histories)
-        return np.array(logits, np.float32).reshape(-1, VOCABULARY)
-
-    def _entries(self, span):
-        return entries(span.tokens, span.sampler.params.cache_salt, span.long_rope)
-
-    def _write(self, span):
-        self.kv_cache[_places(span.block_table, span.start, span)] = self._entries(span)
-
-    def _slide(self, spans, histories):
-        """A key depends on all tokens before it, as a state does."""
-        keys = [states_after(0, history) for history in histories]
-        for span, own in zip(spans, keys, strict=True):
-            self.recent[_places(span.hybrid_blocks, span.start, span)] = own[span.start :]
-        for span, own in zip(spans, keys, strict=True):
-            first = max(0, span.start - self.limits.window + 1)
-            assert self.recent[_places(span.hybrid_blocks, first, span)].tolist() == own[first:]
-
-    def _advance(self, spans, histories):
-        before, writers, readers = self.recent[:, 0].copy(), {}, []
-        for span, history in zip(spans, histories, strict=True):
-            table, states = span.hybrid_blocks, states_after(0, history)
-            if span.start:
-                readers.append((span, block := table[(span.start - 1) // BLOCK_SIZE]))
-                assert block >= 0 and before[block] == states[span.start - 1]
-            assert table[blocks_for(len(states)) - 1] >= 0
-            for index in range(span.start // BLOCK_SIZE, blocks_for(len(states))):
-                if (block := table[index]) >= 0:
-                    assert block not in writers
-                    writers[block] = span
-                    self.recent[block] = states[: (index + 1) * BLOCK_SIZE][-1]
-        assert all(writers.get(block, span) is span for span, block in readers)
-
-
-def _places(table, first, span):
-    """Of the positions from `first` to the span's end."""
-    indices, places = np.divmod(np.arange(first, span.start + len(span.tokens)), BLOCK_SIZE)
-    blocks = np.take(table, indices)
-    assert blocks.min() >= 0
-    return blocks, places
-
-
 def mask_after(output):
-    """A hash too. Now and then it allows nothing."""
+    """Return a mask that is a hash of the output. Now and then it allows nothing."""
     number = zlib.crc32(bytes(output))
     return (number % 31 + 1).to_bytes(4, "little") if number % 150 != 1 else DEAD_END
 
 
 class HashGuide:
-    """It lets some drafts through that its masks forbid, as a grammar's does."""
-
     matcher = None
+
+    def __init__(self):
+        self.output = []
 
     def forget(self):
         self.output = []
@@ -135,180 +44,178 @@ class HashGuide:
     def follow(self, tokens, prompt_length):
         self.output += tokens[prompt_length + len(self.output) :]
 
-    def possible(self, drafts):
-        return drafts[: len(self.output) % 5]
-
     def masks(self, drafts):
         return [mask_after([*self.output, *drafts[:n]]) for n in range(len(drafts) + 1)]
 
 
-class StrictExecutor(CpuExecutor):
-    """It refuses what a GPU could not run, keeps its batches, and has a clock without noise."""
+class Run:
+    """A request, and all that its client has received. `sequence` is the core's own state."""
 
-    def __init__(self, limits, depth, step=STEP, mistakes=False):
-        super().__init__(HashModel(limits, mistakes))
-        self.depth, self.step, self.batches, self.ended = depth, step, [], False
-        self.start(limits)
+    def __init__(self, loop, request):
+        self.request = request
+        self.samples, self.arrivals, self.scores, self.logits = [], [], [], []
+        self.stats = RequestStats()
+        self.ending = None
+        self.aborted = False
+        self._latest = None
+        loop.add_request(request, self._receive, HashGuide() if request.params.masked else None)
+        self.sequence = loop._sequences.get(request.id)
 
-    def submit(self, batch):
-        assert len(self._outputs) < self.depth and not self._unsampled
-        assert_within(self.limits, batch, self.spare_rows())
-        self.batches.append(batch)
-        super().submit(batch)
+    @property
+    def tokens(self):
+        return self.request.prompt + [sample.token for sample in self.samples]
 
-    def sample(self, masks):
-        assert not (masks and self._outputs)
-        super().sample(masks)
+    @property
+    def cached_tokens(self):
+        return self.stats.num_cached_tokens
 
-    def ready(self):
-        """As on a GPU that the host keeps up with, a step ends only when it is waited for."""
-        assert self._outputs
-        return self.ended
-
-    def wait(self):
-        self.ended = True
-
-    def collect(self):
-        self.ended = False
-        return super().collect()
-
-    def seconds(self, tokens, pairs=0):
-        return self.step * (1 + bucket_for(tokens, self.limits.buckets) / 128 + pairs / 2**17)
-
-    def spare_rows(self):
-        """Two steps in flight may have them."""
-        in_flight = self.batches[len(self.batches) - len(self._outputs) :]
-        wide = sum(batch.scores_in_passes for batch in in_flight)
-        return self.limits.max_tokens - self.limits.max_rows if wide < 2 else 0
-
-    def scoring_seconds(self, rows, logprobs):
-        return self.step * math.ceil(rows / self.limits.max_rows) * (1 + logprobs) / 2
-
-
-def assert_within(limits, batch, spare_rows=0):
-    spans = batch.spans
-    assert 0 < sum(len(span.tokens) for span in spans) <= limits.max_tokens
-    scored = [bool(span.targets) for span in spans for _ in range(span.num_samples)]
-    assert len(spans) <= limits.max_rows and len(scored) <= limits.max_rows + spare_rows
-    assert all(scored[limits.max_rows :]) and (
-        batch.scores_in_passes or len(scored) <= limits.max_rows
-    )
-    assert not batch.scores_in_passes or (
-        spare_rows and not batch.masked and not batch.returns_logits
-    )
-    assert sum(len(span.tokens) > 1 for span in spans) <= MAX_CHUNKS
-    assert len({span.slot for span in spans}) == len(spans)
-    for span in spans:
-        end, table = span.start + len(span.tokens), span.block_table
-        assert span.start < end <= limits.max_context and span.num_samples <= len(span.tokens)
-        assert blocks_for(end) <= len(table) <= blocks_for(limits.max_context)
-        assert 0 <= span.slot < limits.max_batch and max(table) < limits.blocks
-        assert not span.masked or (batch.masked and span.sampler.has_penalties)
-        assert min(span.tokens) >= 0 or span.tokens == [~span.slot]
-
-
-def assert_blocks_are_accounted_for(scheduler):
-    running, cache = scheduler.running, scheduler.cache
-    assert not any(s.block_table or s.hybrid_table for s in scheduler.waiting.copy())
-    _assert_held(cache.pool, {s: s.block_table for s in running})
-    if hasattr(cache, "recent"):
-        _assert_held(cache.recent, {s: s.hybrid_table for s in running})
-
-
-def _assert_held(pool, tables):
-    held = Counter(block for table in tables.values() for block in table if block >= 0)
-    blocks = range(len(pool.users))
-    assert pool.users == [held[block] for block in blocks]
-    assert sorted([*held, *pool._empty, *pool._idle]) == list(blocks)
-    assert {block: key for key, block in pool.cached.items()} == pool._hashes
-    assert pool._idle.keys() == pool._hashes.keys() - held.keys()
-    for sequence, table in tables.items():
-        for block in set(table[sequence.computed // BLOCK_SIZE :]) - {-1}:  # still to be written
-            assert held[block] == table.count(block) and block not in pool._hashes
+    def _receive(self, output):
+        if output is self._latest:
+            return
+        assert output.request_id == self.request.id and not (self.ending or self.aborted)
+        if output.samples:
+            assert output.start == len(self.samples)
+            self.samples += output.samples
+            self.arrivals += [output.timestamp] * len(output.samples)
+        if output.scores:
+            assert output.start == len(self.scores) and not self.samples
+            self.scores += output.scores
+        if output.logits:
+            assert output.start == len(self.logits)
+            self.logits += output.logits.tolist()
+        self.stats, self.ending, self._latest = output.stats, output.ending, output
 
 
 class Simulation:
-    """`speculate` is "ngram", "draft", which is wrong a quarter of the time, or "twin"."""
-
-    def __init__(self, depth=4, speculate=None, gap_budget=None, prefix_caching=True, **limits):
+    def __init__(self, depth=4, drafter=None, gap_budget=None, prefix_caching=True, **limits):
         defaults = {"max_context": 1024, "max_batch": 8, "blocks": 128}
         self.limits = Limits(**defaults | limits)
-        self.executor, self.proposer = StrictExecutor(self.limits, depth), None
-        if speculate == "ngram":
-            self.proposer = NgramProposer()
-        elif speculate:
-            own = replace(self.limits, num_hybrid_blocks=0, window=NO_WINDOW)
-            self.draft = StrictExecutor(own, 16, STEP / 20, mistakes=speculate == "draft")
-            self.proposer = DraftProposer(self.draft, VOCABULARY, longrope=True)
-        self.loop = Loop(self.executor, self.proposer, gap_budget, prefix_caching)
+        self.executor = StrictExecutor(self.limits, depth, drafter)
+        self.loop = Loop(self.executor, gap_budget, prefix_caching)
         self.batches = self.executor.batches
 
-    def submit(self, prompt, limit=1, streamed=False, repeatable=False, **options):
+    def submit(self, prompt, limit=1, streamed=False, repeatable=False, client="", **options):
         limit = min(limit, self.limits.max_context - len(prompt))
-        params = SamplingParams(logprobs=0, **options)
-        guide = HashGuide() if params.masked else None
-        sequence = Sequence(prompt, params, limit, streamed, repeatable, guide=guide)
-        self.loop.submit(sequence)
-        return sequence
+        params = SamplingParams(max_new_tokens=limit, logprobs=0, **options)
+        request = Request(
+            prompt=prompt, params=params, streamed=streamed, repeatable=repeatable, client=client
+        )
+        return Run(self.loop, request)
 
     def submit_for_logits(self, prompt):
-        logits = np.full((len(prompt), VOCABULARY), math.nan, np.float32)
-        self.loop.submit(sequence := Sequence(prompt, SamplingParams(), 0, logits=logits))
-        return sequence
+        params = SamplingParams(max_new_tokens=0)
+        return Run(self.loop, Request(prompt=prompt, params=params, returns_logits=True))
+
+    def abort(self, run):
+        self.loop.abort_request(run.request.id)
+        run.aborted = True
 
     def step(self, count=1):
         for _ in range(count):
             self.loop.wait_for_a_step()
             assert_blocks_are_accounted_for(self.loop.scheduler)
 
-    def finish(self, *sequences):
-        """Run them to the end, and check their tokens. One that starves fails."""
+    def finish(self, *runs):
+        """Run requests to their end, and check their outputs. A request that starves fails."""
         for _ in range(20_000):
-            if all(sequence.finished or sequence.cancelled for sequence in sequences):
+            if all(run.ending or run.aborted for run in runs):
                 break
             self.step()
-        for sequence in sequences:
-            assert sequence.finished or sequence.cancelled
-            self.assert_as_alone(sequence)
-            self.loop.cancel(sequence)
+        for run in runs:
+            assert run.ending or run.aborted
+            assert_as_alone(run, self.limits.longrope_threshold)
 
     def run(self, prompt, limit=1, **options):
-        self.finish(sequence := self.submit(prompt, limit, **options))
-        return sequence
+        run = self.submit(prompt, limit, **options)
+        self.finish(run)
+        return run
 
     def sizes(self):
-        """The tokens of each span of each batch since the last call."""
+        """Return the number of tokens in each span of each batch since the last call."""
         sizes = [[len(span.tokens) for span in batch.spans] for batch in self.batches]
         self.batches.clear()
         return sizes
 
-    def assert_as_alone(self, sequence):
-        """Against a fresh pass for each token, without a scheduler or a KV cache."""
-        prompt, params, stable = sequence.prompt, sequence.params, self.limits.longrope_threshold
-        if sequence.logits is not None:
-            history = entries(prompt, None, len(prompt) > stable)
-            expected = [logits_after(history[: end + 1]) for end in range(sequence.scored)]
-            assert sequence.logits[: sequence.scored].tolist() == [x.tolist() for x in expected]
-            assert sequence.cancelled or sequence.scored == len(prompt)
-            return
-        assert sequence.cancelled or not sequence.unscored
-        history = entries(prompt, None, len(prompt) > stable)
-        for end, score in enumerate(sequence.scores, 1):
-            logits = logits_after(history[:end]).astype(np.float64)
-            assert score.token == prompt[end]
-            assert abs(score.logprob - logits[prompt[end]] + np.logaddexp.reduce(logits)) < 1e-5
-        tokens, ended = list(prompt), not sequence.limit
-        penalties = PenaltyState(VOCABULARY, sequence.sampler.penalties(prompt, []))
-        for given in sequence.samples:
-            logits = logits_after(entries(tokens, params.cache_salt, len(tokens) > stable))
-            mask = mask_after(tokens[len(prompt) :]) if params.masked else None
-            if mask == DEAD_END:
-                assert given is sequence.samples[-1] and (given.token, ended) == (mask, False)
-                return
-            expected = sample(params, logits, len(tokens), penalties, mask=mask)
-            assert (given.token, given.logprob, ended) == (expected.token, expected.logprob, False)
-            tokens.append(given.token)
-            penalties.count(given.token)
-            ended = len(tokens) == len(prompt) + sequence.limit
-            ended |= given.token in params.stop_token_ids
-        assert ended or sequence.cancelled
+
+def assert_as_alone(run, longrope_threshold=math.inf):
+    """Compare with a fresh pass for each token, without a scheduler, a KV cache or drafts."""
+    request = run.request
+    prompt, params = request.prompt, request.params
+    history = cache_entries(prompt, None, len(prompt) > longrope_threshold)
+    for end, row in enumerate(run.logits, 1):
+        assert row == logits_after(history[:end]).tolist()
+    for end, score in enumerate(run.scores, 1):
+        logits = logits_after(history[:end]).astype(np.float64)
+        assert score.token == prompt[end]
+        assert abs(score.logprob - logits[prompt[end]] + np.logaddexp.reduce(logits)) < 1e-5
+
+    tokens = list(prompt)
+    ending = None if params.max_new_tokens else "length"
+    penalties = PenaltyState(VOCABULARY, Sampler.of(params).penalties(prompt, []))
+    for given in run.samples:
+        history = cache_entries(tokens, params.cache_salt, len(tokens) > longrope_threshold)
+        mask = mask_after(tokens[len(prompt) :]) if params.masked else None
+        expected = sample(params, logits_after(history), len(tokens), penalties, mask=mask)
+        assert (given.token, given.logprob, ending) == (expected.token, expected.logprob, None)
+        tokens.append(given.token)
+        penalties.count(given.token)
+        if given.token in params.stop_token_ids:
+            ending = "stop"
+        elif len(tokens) == len(prompt) + params.max_new_tokens:
+            ending = "length"
+    if not ending and params.masked and mask_after(tokens[len(prompt) :]) == DEAD_END:
+        ending = "dead_end"
+    if not run.aborted:
+        assert run.ending == ending
+        assert len(run.scores) == request.num_scores
+        assert len(run.logits) == (len(prompt) if request.returns_logits else 0)
+
+
+def assert_blocks_are_accounted_for(scheduler):
+    running, cache = scheduler.running, scheduler.cache
+    assert not any(s.blocks.table or s.blocks.hybrid_table for s in scheduler.waiting)
+    _assert_held(cache.pool, {s: s.blocks.table for s in running})
+    if hasattr(cache, "hybrid_pool"):
+        _assert_held(cache.hybrid_pool, {s: s.blocks.hybrid_table for s in running})
+
+
+def _assert_held(pool, tables):
+    held = Counter(block for table in tables.values() for block in table if block >= 0)
+    blocks = range(len(pool.ref_counts))
+    assert pool.ref_counts == [held[block] for block in blocks]
+    assert sorted([*held, *pool._empty, *pool._evictable]) == list(blocks)
+    assert {block: key for key, block in pool.cached.items()} == pool._hashes
+    assert pool._evictable.keys() == pool._hashes.keys() - held.keys()
+    for sequence, table in tables.items():
+        unwritten = set(table[sequence.num_computed // BLOCK_SIZE :]) - {-1}
+        assert all(held[b] == table.count(b) and b not in pool._hashes for b in unwritten)
+
+
+def interrupted_at(line, loop, work):
+    """Raise KeyboardInterrupt at that line of the loop's steps. Return False if there are fewer.
+
+    Only the first `MAX_VISITS` visits of each line count.
+    """
+    lines = itertools.count()
+    visits = Counter()
+
+    def trace(frame, event, _):
+        modules = "trtgen.core", "trtgen.executor", "trtgen.parsing.output_processor"
+        if not frame.f_globals["__name__"].startswith(modules):
+            return None
+        if event == "line" and loop._interrupted:
+            place = frame.f_code.co_filename, frame.f_lineno
+            visits[place] += 1
+            if visits[place] <= MAX_VISITS and next(lines) == line:
+                raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import assert_greedy, random_tokens
-from tests.core.simulation import Simulation, text
+from tests.core.simulation import RECURRENT, Simulation, text
 from trtgen import Generator
-from trtgen.core import kv_cache
+from trtgen.core.kv_cache import manager
 
 EXACT = {"max_new_tokens": 6, "logprobs": 0}
 
@@ -35,9 +35,9 @@ def test_running_requests_hold_the_same_blocks():
     simulation.step(2)
     later = [simulation.submit([*opening, *text(5, seed)], 30) for seed in range(7)]
     simulation.step(8)
-    assert all(s.block_table[:4] == first.block_table[:4] for s in later)
-    assert simulation.loop.scheduler.cache.pool.free == 20 - 4 - 8
-    simulation.loop.cancel(first)
+    assert all(r.sequence.blocks.table[:4] == first.sequence.blocks.table[:4] for r in later)
+    assert simulation.loop.scheduler.cache.pool.num_free == 20 - 4 - 8
+    simulation.abort(first)
     simulation.finish(*later)
 
 
@@ -46,18 +46,18 @@ def test_running_requests_hold_the_same_blocks():
 def test_prompts_that_come_together_compute_a_common_prefix_once(sizes, repeatable):
     simulation = Simulation(sizes=sizes)
     prompts = [text(192) + text(10, seed) for seed in range(1, 6)]
-    sequences = [simulation.submit(prompt, repeatable=repeatable) for prompt in prompts]
-    simulation.finish(*sequences)
-    assert [sequence.cached_tokens for sequence in sequences] == [0, 192, 192, 192, 192]
+    runs = [simulation.submit(prompt, repeatable=repeatable) for prompt in prompts]
+    simulation.finish(*runs)
+    assert [run.cached_tokens for run in runs] == [0, 192, 192, 192, 192]
     assert sum(map(sum, simulation.sizes())) == 192 + 5 * 10
 
 
 def test_a_block_that_a_single_token_fills_is_not_shared_in_that_step():
     simulation = Simulation(depth=1)
-    sequences = [simulation.submit([0], 9)]
+    runs = [simulation.submit([0], 9)]
     simulation.step()
-    sequences += [simulation.submit_for_logits(text(64)), simulation.submit(text(70))]
-    simulation.finish(*sequences)
+    runs += [simulation.submit_for_logits(text(64)), simulation.submit(text(70))]
+    simulation.finish(*runs)
     assert simulation.sizes()[1:3] == [[1, 63], [1, 1, 70]]
 
 
@@ -71,10 +71,10 @@ def test_the_least_recently_used_go_first_and_from_their_end():
 
 
 def test_a_request_that_waits_for_blocks_is_hashed_once(monkeypatch):
-    simulation, hashed, sha256 = Simulation(blocks=16), [], kv_cache.sha256
+    simulation, hashed, sha256 = Simulation(blocks=16), [], manager.sha256
     first = simulation.submit(text(650), 50)
     simulation.step()
-    monkeypatch.setattr(kv_cache, "sha256", lambda data: (hashed.append(data), sha256(data))[1])
+    monkeypatch.setattr(manager, "sha256", lambda data: (hashed.append(data), sha256(data))[1])
     second = simulation.submit(text(640) + text(380, 1))
     simulation.finish(first, second)
     assert second.cached_tokens == 640 and len(hashed) == len(set(hashed))
@@ -117,14 +117,40 @@ def test_a_seed_leaves_it_on_for_a_greedy_request(tiny):
     assert [tiny.generate(prompt, **EXACT, seed=0).cached_tokens for _ in "12"] == [0, 64]
 
 
-def test_sampling_with_a_seed_only_continues_an_answer_and_so_repeats_to_the_bit(tiny):
-    opening, seeded = random_tokens(125, 4500), EXACT | {"temperature": 1, "seed": 0}
-    first, second = (tiny.generate(opening, **seeded) for _ in "12")
-    assert first == second and second.cached_tokens == 0
-    assert tiny.generate([*opening[:80], 1], **seeded).cached_tokens == 0
-    turn = opening + first.token_ids + random_tokens(150)
-    first, second = (tiny.generate(turn, **seeded) for _ in "12")
-    assert first == second and first.cached_tokens == second.cached_tokens == 128
+@pytest.mark.parametrize(
+    "kind", [{}, {"window": 100, "num_hybrid_blocks": 40}, RECURRENT | {"num_hybrid_blocks": 40}]
+)
+@pytest.mark.parametrize("lengths", [[200], [193], [300, 300, 20, 129, 500]])
+def test_seeded_prompts_run_in_the_same_batches_with_and_without_hits(kind, lengths):
+    simulation = Simulation(sizes=(1, 8, 64, 256), **kind)
+    sizes = []
+    for _ in "12":
+        runs = [simulation.submit(text(length, length), 4, repeatable=True) for length in lengths]
+        simulation.finish(*runs)
+        sizes.append(simulation.sizes())
+    cold, warm = sizes
+    assert [run.cached_tokens for run in runs] == [(n - 1) // 64 * 64 for n in lengths]
+    assert len(cold) > len(warm) and cold[-len(warm) :] == warm
+
+
+def test_sampling_with_a_seed_uses_the_cache_and_repeats_to_the_bit(tiny):
+    prompt = random_tokens(200, 4500)
+    first, second = (tiny.generate(prompt, **EXACT, temperature=1, seed=0) for _ in "12")
+    assert first == second and (first.cached_tokens, second.cached_tokens) == (0, 192)
+
+
+def test_a_seeded_chat_computes_no_more_than_an_unseeded_one():
+    def prompt_tokens_computed(repeatable):
+        simulation = Simulation(max_context=4096)
+        chat, total = [], 0
+        for turn in range(30):
+            prompt = chat + text(90, turn)
+            run = simulation.run(prompt, 10, repeatable=repeatable)
+            total += len(prompt) - run.cached_tokens
+            chat = prompt + text(20, -turn)  # The template renders the answer differently.
+        return total
+
+    assert prompt_tokens_computed(True) == prompt_tokens_computed(False) < 30 * (110 + 64)
 
 
 def test_results_are_those_without_reuse(tiny, tiny_engine, device):

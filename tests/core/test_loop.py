@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,7 +9,8 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import assert_greedy, logits_of, random_tokens
-from tests.core.simulation import Simulation, assert_blocks_are_accounted_for, assert_within
+from tests.core.simulation import Simulation, assert_blocks_are_accounted_for, interrupted_at
+from tests.core.strict_executor import HEAD, LOOKUP, assert_within
 from trtgen import Generator, TrtgenError
 
 
@@ -47,7 +47,7 @@ def test_a_list_runs_as_a_batch(tiny, model, batches):
         assert_greedy(model, prompt, result.token_ids)
     assert batches[:10] == [[3, 300, 40], *[[1, 1, 1]] * 9]
     assert sum(map(sum, batches)) == sum(map(len, prompts)) + 6 * 9
-    assert len(batches) <= 22  # a slot is free once the last token of its sequence has arrived
+    assert len(batches) <= 22  # a slot is free once the last token of its run has arrived
 
 
 def test_streams_decode_in_the_steps_that_take_prompts(tiny, model, batches):
@@ -111,8 +111,8 @@ def test_an_abandoned_stream_frees_its_slot_and_blocks(tiny):
     tiny.generate([6], max_new_tokens=2)
     loop = tiny._loop
     loop.poll()
-    assert not (loop.load or loop.scheduler.running or loop.scheduler.waiting)
-    assert loop.scheduler.cache.pool.free == loop.executor.limits.blocks
+    assert not (loop.num_requests or loop.scheduler.running or loop.scheduler.waiting)
+    assert loop.scheduler.cache.pool.num_free == loop.executor.limits.blocks
 
 
 def test_streams_that_nobody_reads_hold_nobody_up(tiny):
@@ -138,7 +138,7 @@ def spoil(tiny):
                 executor.gpu.fill((cache := executor.model.kv_cache).start, 0xFF, len(cache))
 
     yield fill
-    tiny._loop._start_again()  # no later test may find its prefix there
+    tiny._loop._restart()  # no later test may find its prefix there
 
 
 def test_a_cache_full_of_nan_does_not_reach_the_next_request(tiny, spoil):
@@ -157,29 +157,6 @@ def test_a_prefix_that_gave_nan_is_not_used_again(tiny, spoil):
     assert tiny.generate(prompt, max_new_tokens=5) == expected
 
 
-def interrupted_at(line, loop, work):
-    """Raise KeyboardInterrupt at that line of the loop's steps. False if there are fewer."""
-    lines = itertools.count()
-
-    def trace(frame, event, _):
-        module = frame.f_globals["__name__"]
-        if not module.startswith(("trtgen.core", "trtgen.executor", "trtgen.speculative")):
-            return None
-        if event == "line" and loop._interrupted and next(lines) == line:
-            raise KeyboardInterrupt
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        work()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
-
-
 def test_ctrl_c_at_any_line_of_a_step_harms_no_other_request(tiny):
     options = {"max_new_tokens": 9, "temperature": 1, "frequency_penalty": 1, "seed": 3}
     expected = tiny.generate([5, 6], **options).token_ids
@@ -194,15 +171,15 @@ def test_ctrl_c_at_any_line_of_a_step_harms_no_other_request(tiny):
     assert line > 100
 
 
-@pytest.mark.parametrize("speculate", ["ngram", "draft"])
-@pytest.mark.usefixtures("eager_drafts")
-def test_ctrl_c_amid_shared_blocks_preemption_and_drafts_harms_no_request(speculate):
+@pytest.mark.parametrize("drafter", [LOOKUP, HEAD])
+def test_ctrl_c_amid_shared_blocks_preemption_and_drafts_harms_no_request(drafter):
     for line in itertools.count():
-        simulation = Simulation(2, speculate, max_context=256, blocks=5)
+        simulation = Simulation(2, drafter, max_context=256, blocks=5)
+        simulation.executor.hit_rate = 1
         options = {"frequency_penalty": 0.1, "logit_bias": {1: 3}}
-        sequences = [simulation.submit([1] * 126, 5, **options) for _ in range(3)]
+        runs = [simulation.submit([1] * 126, 5, **options) for _ in range(3)]
         interrupted = interrupted_at(line, simulation.loop, partial(simulation.step, 3))
-        simulation.finish(*sequences)
+        simulation.finish(*runs)
         if not interrupted:
             break
-    assert line > 100 and sequences[0].accepted
+    assert line > 100 and runs[0].stats.num_accepted_tokens

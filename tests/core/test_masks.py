@@ -6,18 +6,17 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.core import simulation as parts
-from tests.core.simulation import STEP, Simulation, text
-from tests.core.test_loop import interrupted_at
-from trtgen.kernels.sampling.sampler import NOT_FINITE
+from tests.core import strict_executor as parts
+from tests.core.simulation import Simulation, interrupted_at, text
+from tests.core.strict_executor import LOOKUP, STEP
 
 
 def test_only_the_sampler_waits_for_a_mask():
     simulation = Simulation(depth=4)
-    sequence, ahead = simulation.submit(text(5), 6, grammar="hash"), []
-    masks = sequence.guide.masks
-    sequence.guide.masks = lambda drafts: ahead.append(len(simulation.batches)) or masks(drafts)
-    simulation.finish(sequence)
+    run, ahead = simulation.submit(text(5), 6, grammar="hash"), []
+    masks = run.sequence.guide.masks
+    run.sequence.guide.masks = lambda drafts: ahead.append(len(simulation.batches)) or masks(drafts)
+    simulation.finish(run)
     assert ahead == [1, 2, 3, 4, 5, 6]
     assert all(batch.spans[0].tokens == [~0] for batch in simulation.batches[1:])
 
@@ -55,39 +54,36 @@ def test_scored_rows_count_against_the_gap_budget(budget, logprobs, chunk):
     assert simulation.sizes()[0] == [1, chunk]
 
 
-def test_a_score_that_is_not_finite_ends_the_sequence(monkeypatch):
-    def logits_after(history, _):
+def test_a_score_that_is_not_finite_ends_the_request(monkeypatch):
+    def logits_after(history):
         return parts.LOGITS[0] * (np.nan if len(history) == 70 else 1)
 
     monkeypatch.setattr(parts, "logits_after", logits_after)
     simulation = Simulation()
-    sequence = simulation.submit(text(200), 5, prompt_logprobs=0)
+    run = simulation.submit(text(200), 5, prompt_logprobs=0)
     simulation.step(9)
-    assert sequence.finished and len(sequence.scores) == 69
-    assert [sample.token for sample in sequence.samples] == [NOT_FINITE]
+    assert (run.ending, len(run.scores), run.samples) == ("not_finite", 69, [])
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_logits_end_at_the_first_row_with_one_that_is_not_finite(monkeypatch, value):
-    def logits_after(history, _):
+    def logits_after(history):
         return parts.LOGITS[0] + [0, value if len(history) in (70, 72, 150) else 0, 0, 0, 0]
 
     monkeypatch.setattr(parts, "logits_after", logits_after)
     simulation = Simulation()
-    sequence = simulation.submit_for_logits(text(200))
+    run = simulation.submit_for_logits(text(200))
     simulation.step(9)
-    assert sequence.finished and sequence.scored == 69
-    sequence.restart()
-    assert sequence.finished
+    assert (run.ending, len(run.logits)) == ("not_finite", 69)
 
 
 def test_ctrl_c_amid_masks_and_scores_harms_no_request():
     for line in itertools.count():
-        simulation = Simulation(2, "ngram", max_context=64, blocks=2)
-        sequences = [simulation.submit([1] * 9, 4, grammar="hash", prompt_logprobs=0)]
-        sequences.append(simulation.submit([2], 4, grammar="hash"))
+        simulation = Simulation(2, LOOKUP, max_context=64, blocks=2)
+        runs = [simulation.submit([1] * 9, 4, grammar="hash", prompt_logprobs=0)]
+        runs.append(simulation.submit([2], 4, grammar="hash"))
         interrupted = interrupted_at(line, simulation.loop, partial(simulation.step, 3))
-        simulation.finish(*sequences)
+        simulation.finish(*runs)
         if not interrupted:
             break
     assert line > 100
@@ -97,5 +93,5 @@ def test_readers_get_their_tokens_before_the_next_masks_are_computed():
     simulation = Simulation()
     plain, guided = simulation.submit(text(5), 9), simulation.submit(text(6), 9, grammar="hash")
     simulation.step(3)
-    assert (len(plain.samples), len(guided.samples), len(guided.guide.output)) == (3, 3, 2)
+    assert (len(plain.samples), len(guided.samples), len(guided.sequence.guide.output)) == (3, 3, 2)
     simulation.finish(plain, guided)

@@ -1,13 +1,16 @@
 """What goes into each step. `Simulation` also checks every batch, block and token on the way."""
 
 import math
+from collections import Counter
 
 import pytest
 
-from tests.core.simulation import STEP, Simulation, text
+from tests.core.simulation import Simulation, text
+from tests.core.strict_executor import STEP
 from trtgen import Generator
-from trtgen.core.scheduler import CROWD
+from trtgen.core.chunked_prefill import CROWD
 from trtgen.kernels.span import MAX_CHUNKS
+from trtgen.request import LoopStats
 
 
 def with_streams(count=2, streamed=True, **settings):
@@ -102,11 +105,11 @@ def test_logits_take_the_rows_that_decoding_leaves():
 @pytest.mark.parametrize("prefix_caching", [True, False])
 def test_the_newest_is_preempted_and_the_oldest_never_waits(prefix_caching):
     simulation = Simulation(prefix_caching=prefix_caching, max_context=256, blocks=6)
-    sequences = [simulation.submit(text(60, seed), 190, frequency_penalty=1) for seed in range(3)]
+    runs = [simulation.submit(text(60, seed), 190, frequency_penalty=1) for seed in range(3)]
     simulation.step(190)
-    assert [len(sequence.samples) for sequence in sequences] == [190, 133, 69]
-    simulation.finish(*sequences)
-    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0]
+    assert [len(run.samples) for run in runs] == [190, 133, 69]
+    simulation.finish(*runs)
+    assert [run.cached_tokens for run in runs] == [0, 0, 0]
 
 
 def test_its_own_blocks_do_not_count_as_cached_for_a_prompt_that_was_preempted():
@@ -115,7 +118,7 @@ def test_its_own_blocks_do_not_count_as_cached_for_a_prompt_that_was_preempted()
     simulation.step()
     second = simulation.submit(text(448, 1))
     simulation.step(4)
-    simulation.loop.scheduler._preempt(second)
+    simulation.loop.scheduler._preempt(second.sequence)
     simulation.finish(first, second)
     assert second.cached_tokens == 0
 
@@ -124,11 +127,11 @@ def test_its_own_blocks_do_not_count_as_cached_for_a_prompt_that_was_preempted()
 def test_logits_arrive_although_preempted_with_steps_in_flight(depth):
     simulation = Simulation(depth)
     simulation.executor.step = 1e-6  # so that the queue fills
-    sequence, scheduler = simulation.submit_for_logits(text(100)), simulation.loop.scheduler
+    run, scheduler = simulation.submit_for_logits(text(100)), simulation.loop.scheduler
     simulation.loop._fill_queue(1)
-    scheduler._preempt(sequence)
+    scheduler._preempt(run.sequence)
     simulation.step(6)
-    simulation.finish(sequence)
+    simulation.finish(run)
 
 
 def test_a_prompt_waits_rather_than_take_the_block_that_a_running_request_needs_next():
@@ -139,9 +142,9 @@ def test_a_prompt_waits_rather_than_take_the_block_that_a_running_request_needs_
 
 def test_short_requests_do_not_pass_a_long_one_that_waits_for_blocks():
     simulation = Simulation(blocks=16)
-    sequences = [simulation.submit(text(n, n), 20) for n in (100, 1000, 5, 6)]
-    simulation.finish(*sequences)
-    firsts = [sequence.arrivals[0] for sequence in sequences]
+    runs = [simulation.submit(text(n, n), 20) for n in (100, 1000, 5, 6)]
+    simulation.finish(*runs)
+    firsts = [run.arrivals[0] for run in runs]
     assert firsts == sorted(firsts)
 
 
@@ -149,7 +152,7 @@ def test_a_request_that_is_cancelled_in_line_costs_nothing():
     simulation = Simulation(max_batch=1)
     first, second, third = (simulation.submit(text(n), 2) for n in (10, 20, 30))
     simulation.step()
-    simulation.loop.cancel(second)
+    simulation.abort(second)
     simulation.finish(first, third)
     assert simulation.sizes() == [[10], [1], [30], [1]]
 
@@ -163,3 +166,37 @@ def test_past_the_threshold_of_longrope_all_is_computed_again_and_shared_apart(d
         assert simulation.run(prompt, 3).cached_tokens == 64
     simulation.run(text(70, 1))
     assert simulation.run(text(101, 1)).cached_tokens == 0
+
+
+def test_another_client_gets_the_next_free_slot():
+    simulation = Simulation(depth=1)
+    crowd = [simulation.submit([1], 5 + n % 8, client="a") for n in range(512)]
+    simulation.step(2)
+    newcomer = simulation.submit([2], 1, client="b")
+    simulation.finish(newcomer)
+    assert sum(bool(run.samples) for run in crowd) == 8
+
+
+def test_clients_share_the_slots_evenly_and_each_keeps_its_order():
+    simulation = Simulation(depth=1, max_batch=6)
+    runs = {c: [simulation.submit([1], 3 + n, client=c) for n in range(8)] for c in "abc"}
+    simulation.step()
+    while all(not own[-1].samples for own in runs.values()):
+        running = Counter(s.request.client for s in simulation.loop.scheduler.running)
+        assert running == dict.fromkeys("abc", 2)
+        simulation.step()
+    for own in runs.values():
+        simulation.finish(*own)
+        firsts = [run.arrivals[0] for run in own]
+        assert firsts == sorted(firsts)
+
+
+def test_the_stats_count_requests_blocks_and_preemptions():
+    simulation = Simulation(depth=1, max_batch=2, max_context=256, blocks=4)
+    runs = [simulation.submit(text(60, seed), 100) for seed in range(3)]
+    assert simulation.loop.stats() == LoopStats(num_waiting=3)
+    simulation.step()
+    assert simulation.loop.stats() == LoopStats(num_running=2, num_waiting=1, kv_cache_usage=0.5)
+    simulation.finish(*runs)
+    assert simulation.loop.stats() == LoopStats(num_preemptions=1)
+    assert 0 < runs[0].stats.queue_seconds < runs[2].stats.queue_seconds

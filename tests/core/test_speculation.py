@@ -1,158 +1,177 @@
-"""Steps verify drafts only while that pays, and never keep a prompt waiting."""
+"""Speculative steps are queued ahead, and have as many drafts as pay."""
 
-from functools import partial
+from collections import Counter
+from itertools import groupby
 
 import numpy as np
 import pytest
 
-from tests.core.simulation import Simulation, text
-from trtgen.kernels.span import MAX_CHUNKS
+from tests.core.simulation import RECURRENT, Simulation, text
+from tests.core.strict_executor import HEAD, LOOKUP
+from trtgen.core.speculation import SpeculationPolicy
+from trtgen.executor.protocol import DrafterInfo
 
-REPEATING = {"logit_bias": {3: 99}}
-H100 = (1, 8, 16, 64, 128, 256, 2048), (1, 1.32, 1.4, 1.58, 1.9, 2.6, 16)  # tokens, and ms at 1B
+FIXED = DrafterInfo(choices=(3,), hash_lookahead=1)
+# A step's milliseconds by its tokens, with a curve like that of a 1B model on an H100.
+CURVE = (1, 8, 16, 64, 128, 256, 2048), (1, 1.32, 1.4, 1.58, 1.9, 2.6, 16)
 
 
-def simulate(speculate, step=1e-3, **settings):
-    simulation = Simulation(speculate=speculate, max_batch=256, **settings)
-    simulation.executor.step = step
+def simulate(drafter, acceptance, depth=4, **settings):
+    simulation = Simulation(depth, drafter, **{"max_batch": 256, "blocks": 1024} | settings)
+    executor = simulation.executor
+    executor.acceptance = acceptance
+    executor.step = 1e-3
+    executor.seconds = lambda tokens, pairs=0: np.interp(tokens, *CURVE) / 1e3
+    simulation.loop._lateness.note(1)  # The queue is then as deep as `depth`.
     return simulation
 
 
-def verifications(simulation):
-    return sum(any(span.num_samples > 1 for span in batch.spans) for batch in simulation.batches)
-
-
-@pytest.mark.parametrize(("requests", "steps"), [(1, 20), (4, 20), (MAX_CHUNKS, 35)])
-def test_a_text_that_repeats_takes_few_steps(requests, steps):
-    simulation = simulate("ngram", blocks=256)
-    simulation.finish(*[simulation.submit([1], 200, **REPEATING) for _ in range(requests)])
-    assert len(simulation.batches) <= steps
-
-
-def test_with_more_requests_steps_are_plain():
-    simulation = simulate("ngram", blocks=256)
-    simulation.finish(*[simulation.submit([1, 2], 40, **REPEATING) for _ in range(64)])
-    assert not any(
-        span.num_samples > 1 for batch in simulation.batches[:40] for span in batch.spans
-    )
-
-
-def test_ngrams_wait_for_a_match():
-    simulation = simulate("ngram")
-    simulation.run([0, 1, 2, 4], 5, **REPEATING)  # 3 3 3 has not come before until the end
-    assert simulation.sizes() == [[4], [1], [1], [1], [1]]
-
-
-def test_a_draft_that_takes_as_long_as_the_model_never_runs():
-    simulation = simulate("twin")
-    simulation.draft.step = simulation.executor.step
-    simulation.run([1], 50)
-    assert not simulation.draft.batches
-
-
-def time_taken(speculate, streams, rounds, prompt, limit, wrong=False, **options):
-    """On a GPU's clock, which idles for the host whenever the queue has run empty."""
-    simulation, idle = simulate(speculate, depth=2, blocks=512), []
-    executor, submit = simulation.executor, simulation.executor.submit
-    executor.seconds = lambda tokens, pairs=0: np.interp(tokens, *H100) / 1e3
-    executor.submit = lambda batch: (idle.append(not executor._outputs), submit(batch))
-    if speculate == "twin":
-        simulation.draft.seconds = lambda tokens, pairs=0: executor.seconds(tokens) / 8
-    if speculate and wrong:
-        propose = simulation.proposer.propose
-        simulation.proposer.propose = lambda n: {s: [0] * len(d) for s, d in propose(n).items()}
-    for first in range(0, streams * rounds, streams):
-        seeds = range(first, first + streams)
-        sequences = [simulation.submit(prompt(n), limit, seed=n, **options) for n in seeds]
-        simulation.loop.wait_until(lambda own=sequences: all(s.finished for s in own))
-    taken = sum(idle) * (150e-6 + 10e-6 * streams)
-    for each in [executor, simulation.draft] if speculate == "twin" else [executor]:
-        for batch in each.batches:
-            tokens = sum(len(span.tokens) for span in batch.spans)
-            taken += each.seconds(tokens) * (1.1 if tokens > len(batch.spans) else 1)
-    return taken
-
-
-@pytest.mark.parametrize(("rounds", "limit"), [(1, 150), (12, 12)])
-@pytest.mark.parametrize("streams", [1, 8, 32])
-@pytest.mark.parametrize(
-    ("speculate", "options"),
-    [
-        ("ngram", {"temperature": 100}),
-        ("ngram", REPEATING | {"wrong": True}),
-        ("twin", REPEATING | {"wrong": True}),
-    ],
-)
-def test_useless_drafts_cost_at_most_three_percent(speculate, options, streams, rounds, limit):
-    plain, taken = (
-        time_taken(kind, streams, rounds, partial(text, 60), limit, **options)
-        for kind in (None, speculate)
-    )
-    assert taken <= 1.03 * plain
-
-
-@pytest.mark.parametrize(("streams", "gain"), [(1, 6), (8, 5), (32, 3)])
-def test_the_first_answers_that_repeat_already_gain(streams, gain):
-    plain, taken = (
-        time_taken(kind, streams, 1, lambda _: [3] * 9, 150, **REPEATING)
-        for kind in (None, "ngram")
-    )
-    assert plain >= gain * taken
-
-
-def test_drafts_are_tried_again_after_many_have_failed():
-    simulation = simulate("ngram")
-    simulation.proposer.propose = lambda counts: {s: [0] * n for s, n in counts.items()}
-    simulation.run([1], 300, **REPEATING)
-    assert verifications(simulation) > 5
-    del simulation.proposer.propose
-    assert simulation.run([1], 200, **REPEATING).accepted > 150
-
-
-def test_a_draft_reads_a_long_prompt_only_once_that_is_paid_for():
-    simulation = simulate("twin")
-    simulation.draft.step = simulation.executor.step / 4
-    simulation.run(text(900), 20)
-    assert not simulation.draft.batches
-    simulation.draft.step /= 5
-    simulation.run([1], 50)
-    simulation.draft.step *= 2.5
-    assert simulation.run(text(900), 20).accepted
-
-
-@pytest.mark.parametrize("speculate", ["ngram", "twin"])
-@pytest.mark.parametrize(("requests", "max_batch"), [(4, 8), (16, 64), (MAX_CHUNKS, 256)])
-def test_drafts_leave_room_for_a_new_prompt(speculate, requests, max_batch):
-    simulation = Simulation(1, speculate, max_batch=max_batch, blocks=512)
-    simulation.executor.step = 1e-3
-    running = [simulation.submit([3] * 9, 100, **REPEATING) for _ in range(requests)]
-    simulation.step(3)
-    assert all(sequence.accepted for sequence in running)
-    late = simulation.submit(text(50))
+def test_verifying_steps_are_queued_before_earlier_results_are_known():
+    simulation = simulate(FIXED, acceptance=0)
+    run = simulation.submit(text(10), 50)
     simulation.step()
-    assert late.finished
-    simulation.finish(late, *running)
+    spans = [batch.spans[0] for batch in simulation.batches]
+    assert len(run.samples) == 1
+    assert [(span.start, len(span.tokens)) for span in spans] == [
+        (0, 10),
+        (10, 4),
+        (14, 4),
+        (18, 4),
+    ]
+    simulation.step(2)
+    assert simulation.batches[-1].spans[0].start == 23  # Three rejected drafts have lowered it.
+    simulation.finish(run)
 
 
-def test_one_batch_mixes_drafts_plain_decoding_and_prompts():
-    simulation = simulate("ngram", depth=1)
-    sequences = [simulation.submit(prompt, 40, **REPEATING) for prompt in ([3] * 9, [0, 1])]
-    simulation.step()
-    sequences += [simulation.submit(text(n, n)) for n in (70, 20)]
-    simulation.finish(*sequences)
-    assert simulation.sizes()[1] == [1, 16, 70, 20]
+def test_a_perfect_drafter_takes_few_steps_and_runs_hardly_past_the_end():
+    simulation = simulate(FIXED, acceptance=1, depth=64)
+    run = simulation.run(text(10), 41)
+    assert (run.stats.num_draft_tokens, run.stats.num_accepted_tokens) == (30, 30)
+    assert len(simulation.batches) <= 12
+    assert simulation.loop.stats().num_accepted_tokens == 30
 
 
-def test_drafts_and_prompts_share_the_chunks_of_a_step():
-    simulation = simulate("ngram", depth=1)
-    sequences = [simulation.submit([3] * 9, 40, **REPEATING) for _ in range(2)]
-    simulation.step()
-    simulation.finish(*sequences, *[simulation.submit(text(3)) for _ in range(MAX_CHUNKS)])
-    assert simulation.sizes()[1] == [16, 16] + [3] * (MAX_CHUNKS - 2)
+def test_a_fixed_number_is_used_whenever_the_rows_allow():
+    for num_streams, verifies in (1, True), (64, True), (65, False):
+        simulation = simulate(FIXED, acceptance=0, depth=1)
+        runs = [simulation.submit([1, 2], 14) for _ in range(num_streams)]
+        simulation.step(10)
+        assert [batch.verifies for batch in simulation.batches[5:]] == [verifies] * 5
+        simulation.finish(*runs)
 
 
-def test_a_draft_reads_more_than_a_step_holds_and_follows_longrope():
-    simulation = simulate("twin", sizes=(1, 8, 64), longrope_threshold=320)
-    sequences = [simulation.submit(text(300, seed), 60, temperature=1) for seed in range(3)]
-    simulation.finish(*sequences)
-    assert all(sequence.accepted == sequence.proposed > 30 for sequence in sequences)
+def test_a_step_with_a_prompt_chunk_does_not_verify():
+    simulation = simulate(FIXED, acceptance=1, depth=1)
+    stream = simulation.submit([1], 30)
+    simulation.step(2)
+    simulation.finish(stream, simulation.submit(text(20), 9))
+    assert simulation.sizes()[:5] == [[1], [4], [1, 20], [4, 4], [4, 4]]
+
+
+def test_a_request_that_waits_for_blocks_does_not_stop_the_drafts():
+    simulation = simulate(FIXED, acceptance=1, depth=1, max_context=256, blocks=4)
+    simulation.finish(simulation.submit([1], 13), simulation.submit(text(250)))
+    assert simulation.sizes() == [[1], [4], [4], [4], [250]]
+
+
+@pytest.mark.parametrize("depth", [1, 8])
+@pytest.mark.parametrize("acceptance", [0, 0.6, 1])
+def test_drafts_stay_within_the_context_and_the_longrope_threshold(depth, acceptance):
+    simulation = simulate(FIXED, acceptance, depth, max_context=64, blocks=1, longrope_threshold=30)
+    run = simulation.run(text(5), 100)
+    assert len(run.tokens) == 64 and run.stats.num_draft_tokens > 20
+
+
+@pytest.mark.parametrize("kind", [{}, {"window": 20, "num_hybrid_blocks": 4}])
+def test_drafts_preempt_nobody(kind):
+    simulation = simulate(FIXED, 0.5, depth=16, max_context=128, blocks=3, **kind)
+    simulation.finish(simulation.submit(text(9), 55), simulation.submit(text(9, 1), 110))
+    assert simulation.loop.stats().num_preemptions == 0
+
+
+def test_a_hit_needs_the_token_after_the_block_if_the_drafter_reads_it():
+    simulation = simulate(HEAD, acceptance=1)
+    simulation.run([*text(128), 0, 0], 5)
+    assert simulation.run([*text(128), 0, 1], 5).cached_tokens == 128
+    assert simulation.run([*text(128), 1, 1], 5).cached_tokens == 64
+
+
+def test_with_a_drafter_only_prompts_leave_recurrent_snapshots():
+    simulation = simulate(FIXED, acceptance=0.8, num_hybrid_blocks=6, **RECURRENT)
+    first = simulation.run(text(150), 200)
+    assert first.stats.num_accepted_tokens > 100
+    assert simulation.run(first.tokens, 5).cached_tokens == 128
+
+
+@pytest.mark.parametrize(("acceptance", "expected"), [(0.95, 7), (0.62, 3)])
+def test_a_lone_stream_keeps_one_step_shape(acceptance, expected):
+    simulation = simulate(HEAD, acceptance)
+    simulation.run([1], 1000)
+    assert {batch.num_drafts for batch in simulation.batches[60:-10]} == {expected}
+
+
+def test_a_good_head_is_kept_up_to_date_while_the_batch_is_too_large():
+    simulation = simulate(HEAD, acceptance=0.9, depth=2)
+    stream = simulation.submit([1], 900)
+    simulation.step(30)
+    simulation.finish(*(simulation.submit([1, 2], 20) for _ in range(200)))
+    large = [batch for batch in simulation.batches if len(batch.spans) > 128]
+    assert large and all(batch.updates_drafter and not batch.num_drafts for batch in large)
+    simulation.step(5)
+    assert simulation.batches[-1].verifies and not stream.ending
+
+
+def test_lookups_always_propose_and_are_verified_only_when_they_find_something():
+    simulation = simulate(LOOKUP, acceptance=1, depth=2)
+    simulation.executor.hit_rate = 0
+    run = simulation.submit([1], 400)
+    simulation.step(40)
+    assert all(b.spans[0].proposes and not b.verifies for b in simulation.batches)
+    simulation.executor.hit_rate = 1
+    simulation.step(25)
+    assert len(run.samples) > 150
+    simulation.finish(run)
+
+
+def test_a_useless_head_costs_little_on_short_requests():
+    simulation = simulate(HEAD, acceptance=0)
+    for seed in range(400):
+        simulation.run(text(5, seed), 6)
+    executor = simulation.executor
+    plain = executor.seconds(1)
+    batches = [batch for batch in simulation.batches if batch.spans[0].start or batch.num_drafts]
+    updating = [batch.num_drafts for batch in batches if batch.updates_drafter]
+    lost = sum(executor.speculative_seconds(1, num_drafts) - plain for num_drafts in updating)
+    assert 0 < lost < 0.02 * plain * len(simulation.batches)
+
+
+def drive(policy, executor, num_sequences, num_steps, is_right):
+    """Run the policy alone. Return its choices, and their time in plain steps."""
+    choices = []
+    for _ in range(num_steps):
+        count = policy.choose(num_sequences)
+        if num_verified := min(count, choices[-1] if choices else 0):
+            for _ in range(num_sequences):
+                policy.observe(num_verified, num_verified if is_right else 0)
+        choices.append(count)
+    plain = executor.seconds(num_sequences)
+    seconds = [executor.speculative_seconds(num_sequences, n) if n else plain for n in choices]
+    return choices, sum(seconds) / plain
+
+
+@pytest.mark.parametrize("num_sequences", [1, 8, 32, 128, 256])
+def test_probes_of_a_useless_head_cost_under_two_percent(num_sequences):
+    executor = simulate(HEAD, acceptance=0).executor
+    policy = SpeculationPolicy(executor, HEAD)
+    choices, time = drive(policy, executor, num_sequences, 3000, is_right=False)
+    assert time < 1.02 * 3000 and not policy.keeps_drafter_updated()
+    pauses = [len(list(run)) for count, run in groupby(choices) if not count][:-1]
+    assert pauses == sorted(pauses)
+
+
+def test_a_probe_finds_that_drafts_pay_again():
+    executor = simulate(HEAD, acceptance=0).executor
+    policy = SpeculationPolicy(executor, HEAD)
+    for is_right, expected in (True, 7), (False, 0), (True, 7):
+        choices, _ = drive(policy, executor, 1, 2000, is_right)
+        assert Counter(choices[-400:]).most_common(1)[0][0] == expected

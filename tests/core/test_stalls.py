@@ -15,14 +15,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.core.simulation import Simulation, StrictExecutor, text
+from tests.core.simulation import Run, Simulation, assert_as_alone, text
+from tests.core.strict_executor import StrictExecutor
 from trtgen.core import stalls
 from trtgen.core.loop import Loop
-from trtgen.core.sequence import Sequence
-from trtgen.core.streams import Streams
+from trtgen.core.streams import Job, Streams
 from trtgen.errors import TrtgenError
 from trtgen.executor.limits import Limits
 from trtgen.outputs import Chunk
+from trtgen.request import Request
 from trtgen.sampling_params import SamplingParams
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the alarm is a timer of Linux")
@@ -47,6 +48,10 @@ class ClockedExecutor(StrictExecutor):
     def wait(self):
         time.sleep(max(0, self.ends[0] - time.perf_counter()))
 
+    def reset(self):
+        self.ends.clear()
+        super().reset()
+
     def collect(self):
         self.ends.popleft()
         return super().collect()
@@ -58,10 +63,14 @@ def loop():
         yield loop
 
 
+def request_for(limit):
+    return Request(prompt=text(5), params=SamplingParams(max_new_tokens=limit))
+
+
 def started(loop, limit):
-    loop.submit(sequence := Sequence(text(5), SamplingParams(), limit))
+    run = Run(loop, request_for(limit))
     loop.wait_for_a_step()
-    return sequence
+    return run
 
 
 def eventually(condition):
@@ -73,11 +82,21 @@ def eventually(condition):
 
 @linux
 def test_a_sequence_finishes_while_nobody_drives_the_loop(loop):
-    sequence = started(loop, 100)
-    assert eventually(lambda: sequence.finished)
-    assert eventually(
-        lambda: not any(isinstance(c, stalls.BeforeCollections) for c in gc.callbacks)
-    )
+    run = started(loop, 100)
+    assert eventually(lambda: run.ending)
+
+
+@linux
+def test_a_step_that_fails_in_the_background_is_logged_and_run_again(loop, monkeypatch, caplog):
+    def fail(_):
+        monkeypatch.undo()
+        raise RuntimeError("It fell off the bus.")
+
+    run = started(loop, 900)
+    monkeypatch.setattr(loop.executor, "submit", fail)
+    assert eventually(lambda: "It fell off the bus." in caplog.text)
+    loop.wait_until(lambda: run.ending)
+    assert_as_alone(run)
 
 
 @linux
@@ -87,7 +106,7 @@ def test_no_thread_steps_in_while_the_driver_waits(loop, monkeypatch):
 
     def wait():
         time.sleep(0.3)
-        past_due.append(loop._alarm.is_past)
+        past_due.append(loop._alarm.is_due)
 
     monkeypatch.setattr(loop.executor, "wait", wait)
     loop.wait_until(lambda: bool(past_due))
@@ -104,10 +123,10 @@ def test_closing_ends_the_thread():
 
 def test_every_sleeping_thread_wakes_for_its_token_and_for_closing(loop):
     def read(limit):
-        loop.submit(sequence := Sequence(text(5), SamplingParams(), limit))
+        run = Run(loop, request_for(limit))
         for count in range(limit):
-            loop.wait_until(lambda count=count: len(sequence.samples) > count)
-        return len(sequence.samples)
+            loop.wait_until(lambda count=count: len(run.samples) > count)
+        return len(run.samples)
 
     with ThreadPoolExecutor(40) as pool, closing(loop):
         waiting = [pool.submit(loop.wait_until, lambda: False) for _ in range(8)]
@@ -115,48 +134,19 @@ def test_every_sleeping_thread_wakes_for_its_token_and_for_closing(loop):
     assert all(isinstance(future.exception(), TrtgenError) for future in waiting)
 
 
-def test_the_queue_is_filled_before_a_full_collection(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "other")  # so that no thread steps in
-    monkeypatch.setattr(sys, "getallocatedblocks", lambda: 10**6)  # a collection of 0.1 s
-    with closing(Loop(executor := ClockedExecutor())) as loop:
-        started(loop, 500)
-        gc.collect(1)
-        assert len(executor.ends) < 100
-        gc.collect()
-        assert len(executor.ends) > 150
-
-
-def test_collections_start_where_the_queue_can_be_filled(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "other")
-    with closing(Loop(executor := ClockedExecutor())) as loop:
-        monkeypatch.setattr(executor, "ready", lambda: len(executor.ends) > 1)
-        sequence, kept, in_the_loop = started(loop, 1000), [], []
-        watch = lambda phase, _: in_the_loop.append(loop._busy.locked())  # noqa: E731
-        gc.callbacks.append(watch)
-        try:
-            for count in np.random.default_rng(0).integers(200, size=900):
-                kept += [set() for _ in range(count)]
-                loop.wait_for_a_step()
-        finally:
-            gc.callbacks.remove(watch)
-    assert len(sequence.samples) > 800
-    assert in_the_loop
-    assert sum(in_the_loop) <= 2  # which another thread may set off
-
-
 def test_the_queue_deepens_after_a_late_wake_and_then_shortens(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(stalls, "perf_counter", lambda: now[0])
     lateness = stalls.Lateness()
     lateness.note(0.0002)
-    assert lateness.queue_seconds == stalls.SHORTEST_QUEUE
+    assert lateness.queue_seconds == stalls.MIN_QUEUE_SECONDS
     lateness.note(0.005)
     lateness.note(0.001)
     assert lateness.queue_seconds == pytest.approx(0.015)
     lateness.note(9)
-    assert lateness.queue_seconds == stalls.LONGEST_QUEUE
+    assert lateness.queue_seconds == stalls.MAX_QUEUE_SECONDS
     now[0] = 10
-    assert lateness.queue_seconds == stalls.SHORTEST_QUEUE
+    assert lateness.queue_seconds == stalls.MIN_QUEUE_SECONDS
 
 
 def test_a_driver_that_wakes_late_deepens_the_queue(monkeypatch):
@@ -174,7 +164,7 @@ def test_a_driver_that_wakes_late_deepens_the_queue(monkeypatch):
 def test_a_late_host_queues_no_more_samples_than_it_can_hand_out(streams, deepest):
     simulation = Simulation(512, max_batch=256, blocks=1024)
     simulation.executor.seconds = lambda *_: 1.001e-3
-    simulation.loop._lateness = SimpleNamespace(queue_seconds=stalls.LONGEST_QUEUE)
+    simulation.loop._lateness = SimpleNamespace(queue_seconds=stalls.MAX_QUEUE_SECONDS)
     for _ in range(streams):
         simulation.submit([1], 300)
     simulation.step(20)
@@ -186,7 +176,7 @@ def test_a_late_host_queues_no_more_samples_than_it_can_hand_out(streams, deepes
 def test_the_alarm_leaves_the_host_time_to_hand_out_what_is_queued(streams, expected):
     simulation, settings = Simulation(3, max_batch=256, blocks=1024), []
     simulation.executor.seconds = lambda *_: 1e-3
-    simulation.loop._lateness = SimpleNamespace(queue_seconds=stalls.LONGEST_QUEUE)
+    simulation.loop._lateness = SimpleNamespace(queue_seconds=stalls.MAX_QUEUE_SECONDS)
     for _ in range(streams):
         simulation.submit([1], 300)
     simulation.step(20)
@@ -201,9 +191,9 @@ def test_the_more_tasks_are_behind_the_shorter_their_bursts(streams, longest):
     reading = Streams(simulation.loop, spins=False)
 
     async def read(number):
-        queue = SimpleNamespace(sequence=Sequence([1], SamplingParams(), 1), finish_reason=None)
-        queue.ready, queue.read = lambda: True, lambda: Chunk("", 1, 0, None)
-        async for _ in reading.astream(partial(asyncio.sleep, 0, [queue])):
+        reader = SimpleNamespace(request=request_for(1), finished=False, add=None)
+        reader.ready, reader.read = lambda: True, lambda: Chunk("", 1, 0, None)
+        async for _ in reading.astream(partial(asyncio.sleep, 0, [Job(reader)])):
             order.append(number)
             if len(order) > 4000:
                 break

@@ -51,7 +51,7 @@ class Scheduler:
             self._drafts = DraftScheduler(executor, executor.drafter, self.cache)
 
     def schedule(self) -> Step | None:
-        """Return the next step, or None if there is nothing to do before the next `update`."""
+        """Return the next step, or None if no sequence can take one now."""
         for sequence in [sequence for sequence in self.running if sequence.finished]:
             self._release(sequence)
         self.cache.free_passed_blocks(self.running)
@@ -154,11 +154,9 @@ class Scheduler:
                 return
             end = self.cache.reserve(sequence, end)
             if end == start:
-                # Without a decoding sequence, no blocks would ever be freed.
-                is_stuck = not step.sequences and all(s.is_prefilling for s in self.running)
-                if is_stuck:
+                # Without a decoding sequence, no blocks would ever be freed for the next call.
+                if not step.sequences and all(other.is_prefilling for other in self.running):
                     self._make_room(sequence)
-                    self._add_prompts(step, [s for s in self.running if s is sequence])
                 return
             step.add_chunk(sequence, end, scored)
             budget.charge()

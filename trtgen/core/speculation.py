@@ -3,7 +3,8 @@
 from trtgen.executor.protocol import DrafterInfo, Executor
 
 PRIOR_RATE = 0.7  # The acceptance rate that is assumed until one has been measured.
-PRIOR_WEIGHT = 1.0  # The number of measurements that such an assumption counts as.
+PRIOR_WEIGHT = 1.0  # The number of measurements that this assumption counts as.
+INHERITED_WEIGHT = 8.0  # The same for assuming that a position is like the one before it.
 DECAY = 0.99  # What is left of a measurement's weight after each step that speculates.
 MARGIN = 1.05  # Another number of drafts must be this much better, so that steps keep their shape.
 TRUSTED_WEIGHT = 16.0  # The number of measurements that show a drafter to be good.
@@ -42,9 +43,11 @@ class Acceptance:
         """
         totals = [0.0]
         rate = PRIOR_RATE
+        weight = PRIOR_WEIGHT
         chance = 1.0
         for num_tried, num_accepted in zip(self._num_tried, self._num_accepted, strict=True):
-            rate = (num_accepted + rate * PRIOR_WEIGHT) / (num_tried + PRIOR_WEIGHT)
+            rate = (num_accepted + rate * weight) / (num_tried + weight)
+            weight = INHERITED_WEIGHT
             chance *= rate
             totals.append(totals[-1] + chance)
         return totals

@@ -8,30 +8,32 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """A call of one of the request's tools."""
+
     id: str = field(compare=False)
     name: str
-    arguments: str  # a JSON object, which only the finish reason "length" can leave incomplete
+    arguments: str  # A JSON object. Only the finish reason "length" can leave it incomplete.
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCallDelta:
-    """A piece of a call. The first has its id and name, and the arguments of all join up."""
+    """A piece of a streamed tool call. Only a call's first piece has the id and the name."""
 
-    index: int  # of the call in its answer
+    index: int  # The call's position among the answer's calls.
     id: str | None = field(compare=False)
     name: str | None
     arguments: str
 
 
-@dataclass(slots=True, unsafe_hash=True)  # a frozen one takes five times as long to make
+@dataclass(slots=True, unsafe_hash=True)  # A frozen class takes five times as long to make.
 class Chunk:
     """One new token."""
 
-    text: str  # empty while a character is incomplete or a stop string may be starting
+    text: str  # Empty while a character is incomplete or a stop string may be starting.
     token_id: int
-    device_time: float = field(compare=False)  # when it was sampled: seconds on the device's clock
-    finish_reason: FinishReason | None = None  # set on the last chunk
-    logprob: float | None = None  # these two with the option `logprobs`
+    device_time: float = field(compare=False)  # When it was sampled, on the device's clock.
+    finish_reason: FinishReason | None = None  # Only the last chunk has one.
+    logprob: float | None = None  # This and the next need the option `logprobs`.
     top_logprobs: dict[int, float] | None = None
     reasoning: str = ""
     tool_calls: tuple[ToolCallDelta, ...] = ()
@@ -42,12 +44,12 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Timings:
-    """Times are in seconds."""
+    """A request's times, in seconds. A gap is the time between two tokens: inter-token latency."""
 
-    time_to_first_token: float | None  # from the call; None if there was no token
-    gaps: list[float] = field(repr=False)  # between tokens, as they reached the host
-    device_gaps: list[float] = field(repr=False)  # between tokens, on the device's own clock
-    acceptance_rate: float | None = None  # of speculation's proposals, if there were any
+    time_to_first_token: float | None  # From the call on. None if there was no token.
+    gaps: list[float] = field(repr=False)  # As the tokens reached the host.
+    device_gaps: list[float] = field(repr=False)  # On the device's own clock.
+    acceptance_rate: float | None = None  # The share of the draft tokens that were right, if any.
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,11 @@ class Result:
     token_ids: list[int]
     finish_reason: FinishReason
     prompt_tokens: int
-    cached_tokens: int = field(compare=False)  # of the prompt, which were not computed again
+    cached_tokens: int = field(compare=False)  # The prompt tokens found in the prefix cache.
     timings: Timings = field(compare=False)
-    logprobs: list[float] | None = None  # these two with the option `logprobs`
+    logprobs: list[float] | None = None  # This and the next need the option `logprobs`.
     top_logprobs: list[dict[int, float]] | None = None
-    # These two with the option `prompt_logprobs`. The prompt's first token has None in each.
+    # These two need the option `prompt_logprobs`. The prompt's first token has None in each.
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
     reasoning: str | None = None
@@ -78,10 +80,17 @@ class Result:
 
 
 def assistant_message(text: str, reasoning: str | None, calls: list[ToolCall]) -> dict[str, Any]:
-    """In the form of OpenAI's API, which chat templates take too."""
-    tool_calls = [
-        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-        for c in calls
-    ]
-    extras = {"reasoning_content": reasoning, "tool_calls": tool_calls}
-    return {"role": "assistant", "content": text} | {k: v for k, v in extras.items() if v}
+    """Return an answer as a message of OpenAI's API, which chat templates take too."""
+    message: dict[str, Any] = {"role": "assistant", "content": text}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for call in calls
+        ]
+    return message

@@ -1,1 +1,1 @@
-"""Which tokens run in which step, and who gets the results. Plain Python, with no device."""
+"""The engine loop, the scheduler and the KV cache manager. They know no device."""

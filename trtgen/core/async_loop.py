@@ -1,35 +1,38 @@
-"""Waiting for tokens in asyncio. While any task waits, one more drives the loop."""
+"""Waiting for tokens in asyncio. While any task waits, one more task drives the loop."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from threading import get_ident
+from typing import NamedTuple
 
 from trtgen.core.loop import Loop
 
-BURST = 8
-ROUND = 512  # chunks in a turn of all tasks. Longer bursts would make the others fall behind too.
+MAX_BURST = 8
+CHUNKS_PER_ROUND = 512  # For all tasks together. Longer bursts would make the others fall behind.
 
 
 @cache
-def burst_among(tasks: int) -> int:
-    """The most chunks that a task which has fallen behind gets before the others have a turn."""
-    return max(1, min(BURST, ROUND // max(tasks, 1)))
+def burst_among(num_tasks: int) -> int:
+    """Return the most chunks that a task which is behind may read before others have a turn."""
+    return max(1, min(MAX_BURST, CHUNKS_PER_ROUND // max(num_tasks, 1)))
 
 
 class Waiters(dict[asyncio.Future[None], Callable[[], bool]]):
-    """The tasks of one event loop that wait, each with its condition."""
+    """The futures that one event loop's tasks wait for, each with the condition that ends it."""
 
     def __init__(self) -> None:
-        self.events = asyncio.get_running_loop()  # once, as Python 3.11 makes a system call for it
+        self.event_loop = asyncio.get_running_loop()  # In Python 3.11 this makes a system call.
 
     def until(self, ready: Callable[[], bool]) -> asyncio.Future[None]:
-        self[future := self.events.create_future()] = ready
+        """Return a future that `wake` completes once `ready` returns True."""
+        future: asyncio.Future[None] = self.event_loop.create_future()
+        self[future] = ready
         return future
 
     def wake(self) -> None:
-        for future in [f for f, ready in self.items() if ready() or f.done()]:
+        for future in [future for future, ready in self.items() if ready() or future.done()]:
             del self[future]
             if not future.done():
                 future.set_result(None)
@@ -41,38 +44,51 @@ class Waiters(dict[asyncio.Future[None], Callable[[], bool]]):
         self.clear()
 
 
-class AsyncLoop:
-    """If it `polls`, it looks at the GPU between the event loop's other work, and wakes no thread.
+class Driver(NamedTuple):
+    """The task that drives the loop for one event loop's waiters."""
 
-    Otherwise each step is waited for in a thread.
+    waiters: Waiters
+    task: asyncio.Task[None]
+
+
+class AsyncLoop:
+    """Drives a `Loop` from asyncio.
+
+    If it `polls`, it checks the GPU between the event loop's other work, and wakes no thread.
+    Otherwise it waits for each step in a thread.
     """
 
     def __init__(self, loop: Loop, polls: bool) -> None:
-        self._loop, self._polls = loop, polls
-        self._threads = ThreadPoolExecutor()  # the event loop's own may all be busy
-        self._drivers: dict[int, tuple[Waiters, asyncio.Task[None]]] = {}  # by thread
+        self._loop = loop
+        self._polls = polls
+        self._threads = ThreadPoolExecutor()  # The event loop's own threads may all be busy.
+        self._drivers: dict[int, Driver] = {}  # By the id of the event loop's thread.
 
     def wait_until(self, ready: Callable[[], bool]) -> asyncio.Future[None]:
-        driver = self._drivers.get(thread := get_ident())
-        if not driver or driver[1].done() or not driver[0].events.is_running():
-            task = asyncio.create_task(self._run(waiters := Waiters(), thread))
-            driver = self._drivers[thread] = waiters, task
-        return driver[0].until(ready)
+        thread = get_ident()
+        driver = self._drivers.get(thread)
+        if not driver or driver.task.done() or not driver.waiters.event_loop.is_running():
+            waiters = Waiters()
+            driver = Driver(waiters, asyncio.create_task(self._drive(waiters, thread)))
+            self._drivers[thread] = driver
+        return driver.waiters.until(ready)
 
-    async def _run(self, waiters: Waiters, thread: int) -> None:
+    async def _drive(self, waiters: Waiters, thread: int) -> None:
         try:
             while waiters:
                 self._loop.check_open()
                 if self._polls:
                     self._loop.poll()
                 else:
-                    await waiters.events.run_in_executor(self._threads, self._loop.wait_for_a_step)
+                    step = self._loop.wait_for_a_step
+                    await waiters.event_loop.run_in_executor(self._threads, step)
                 waiters.wake()
-                await asyncio.sleep(0)  # those who were woken run, and most then wait again
+                await asyncio.sleep(0)  # The tasks that were woken run, and most then wait again.
         except Exception as error:
             waiters.fail(error)
         finally:
-            if (driver := self._drivers.get(thread)) and driver[0] is waiters:
+            driver = self._drivers.get(thread)
+            if driver and driver.waiters is waiters:
                 del self._drivers[thread]
             for future in waiters:
                 future.cancel()

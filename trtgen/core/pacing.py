@@ -1,4 +1,4 @@
-"""Handing out a stream's tokens at the rhythm in which the GPU sampled them.
+"""Pacing: handing out a lone stream's tokens at the rhythm in which the GPU sampled them.
 
 The GPU's steps agree to a few microseconds. The Python between a step's end and the caller does
 not: with cold caches or an interrupt it takes tens of microseconds more. So each token is held
@@ -7,14 +7,16 @@ until a fixed time after it was sampled. The GPU runs on meanwhile, and no throu
 
 import math
 
-MARGIN = 120e-6  # seconds from a token's arrival to its release
-DRIFT = 0.2e-6  # seconds a token that the two clocks may drift apart
+MARGIN = 120e-6  # The seconds from a token's arrival at the host to its release.
+DRIFT = 0.2e-6  # The seconds by which the device's clock and the host's may drift for each token.
 
 
 class Pacer:
     def __init__(self) -> None:
-        self._quickest = math.inf  # from the device's clock to ours, by the quickest token so far
+        # The host's clock minus the device's, as shown by the token that arrived most quickly.
+        self._clock_offset = math.inf
 
     def release_time(self, sampled: float, arrived: float) -> float:
-        self._quickest = min(self._quickest + DRIFT, arrived - sampled)
-        return sampled + self._quickest + MARGIN
+        """Return when to release a token. Only `sampled` is on the device's clock."""
+        self._clock_offset = min(self._clock_offset + DRIFT, arrived - sampled)
+        return sampled + self._clock_offset + MARGIN

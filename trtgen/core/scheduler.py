@@ -68,36 +68,59 @@ class Scheduler:
         return step
 
     def update(self, step: Step, output: StepOutput) -> list[Sequence]:
-        """Hand out the results of the oldest step. Return the sequences that it finished."""
+        """Hand out the results of the oldest step. Return its sequences that have finished."""
         samples = output.samples
         for row, error in step.failures:
             if samples[row].token != REJECTED:
                 samples[row] = Sample(error, samples[row].device_time)
         now = perf_counter()
-        finished = []
-        end = 0
-        for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
-            first = end
-            end += span.num_samples
-            if sequence.finished or first == end:  # Steps may have run ahead of a stop.
+        if step.batch.verifies:
+            self._update_verified(step, samples, now)
+        else:
+            self._add_samples(step.sequences[: step.num_decoding], samples, now)
+            if len(step.sequences) > step.num_decoding:
+                self._update_chunks(step, output, now)
+        return [sequence for sequence in step.sequences if sequence.finished]
+
+    def _add_samples(self, sequences: list[Sequence], samples: list[Sample], now: float) -> None:
+        """Give each sequence one sample. Much of the host's time for a token is spent here."""
+        for sequence, sample in zip(sequences, samples, strict=False):
+            if sequence.finished:  # Steps may have run ahead of a stop.
+                continue
+            sequence.num_pending -= 1
+            sequence.add_sample(sample, now)
+            if len(sequence.tokens) > (sequence.blocks.num_cached_blocks + 1) * BLOCK_SIZE:
+                self._cache_generated(sequence)
+
+    def _update_chunks(self, step: Step, output: StepOutput, now: float) -> None:
+        end = first_chunk = step.num_decoding
+        chunks = zip(step.sequences[first_chunk:], step.batch.spans[first_chunk:], strict=True)
+        for sequence, span in chunks:
+            rows = slice(end, end + span.num_samples)
+            end = rows.stop
+            if sequence.finished or not span.num_samples:
                 continue
             if span.targets:
-                sequence.add_scores(span.start, samples[first:end], None, now)
+                sequence.add_scores(span.start, output.samples[rows], None, now)
             elif sequence.request.returns_logits:
                 assert output.logits is not None
-                sequence.add_scores(span.start, samples[first:end], output.logits[first:end], now)
+                sequence.add_scores(span.start, output.samples[rows], output.logits[rows], now)
             else:
-                sequence.num_pending -= 1
-                if end - first == 1:
-                    sequence.add_sample(samples[first], now)
-                else:
-                    self._accept_drafts(sequence, samples[first:end], now)
-                length = len(sequence.tokens)
-                if length > (sequence.blocks.num_cached_blocks + 1) * BLOCK_SIZE:
-                    self.cache.cache_full_blocks(sequence, min(sequence.num_computed, length - 1))
-            if sequence.finished:
-                finished.append(sequence)
-        return finished
+                self._add_samples([sequence], output.samples[rows], now)
+
+    def _update_verified(self, step: Step, samples: list[Sample], now: float) -> None:
+        end = 0
+        for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
+            own = samples[end : end + span.num_samples]
+            end += span.num_samples
+            if len(own) == 1:
+                self._add_samples([sequence], own, now)
+            elif not sequence.finished:
+                self._accept_drafts(sequence, own, now)
+
+    def _cache_generated(self, sequence: Sequence) -> None:
+        """Cache the blocks that are full by now. The latest token may never be computed."""
+        self.cache.cache_full_blocks(sequence, min(sequence.num_computed, len(sequence.tokens) - 1))
 
     def _sort_running(self) -> tuple[list[Sequence], list[Sequence]]:
         """Return the sequences that decode, each with room for a token, and those that prefill."""
@@ -218,6 +241,7 @@ class Scheduler:
         num_drafts = len(samples) - 1
         samples = [sample for sample in samples if sample.token != REJECTED]
         num_accepted = len(samples) - 1
+        sequence.num_pending -= 1
         sequence.num_unverified -= num_drafts
         if sequence.blocks.table:  # It has not been preempted meanwhile.
             sequence.num_computed += num_accepted
@@ -230,6 +254,7 @@ class Scheduler:
             num_accepted_tokens=sequence.stats.num_accepted_tokens + num_accepted,
         )
         sequence.add_samples(samples, now)
+        self._cache_generated(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)

@@ -116,12 +116,12 @@ class Streams:
                     yield unreported.popleft()
                 if not active:
                     return
-                yield lambda: any(reader.finished or reader.ready() for reader in active)
+                yield lambda: any(reader.ready() or reader.finished for reader in active)
                 for reader in active:
                     reader.catch_up()
-                    if reader.finished:
-                        self._close(reader)
-                active[:] = [reader for reader in active if not reader.finished]
+                for reader in [reader for reader in active if reader.finished]:
+                    self._close(reader)
+                    active.remove(reader)
         finally:
             for reader in active:
                 self._close(reader)

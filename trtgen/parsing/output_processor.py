@@ -39,9 +39,10 @@ class OutputProcessor:
 
         self._started = started
         self._samples: list[Sample] = []
-        self._arrivals: list[float] = []  # When each sample reached the host.
+        self._arrivals: dict[int, float] = {}  # Each output's time, by its first sample's index.
         self._ending: Ending | None = None
         self._last_index = -1  # The index of the read that reaches `_ending`.
+        self._num_readable = 0  # The samples, and an ending that has no sample.
 
         self._detokenizer = detokenizer
         self._parser = parser
@@ -68,32 +69,34 @@ class OutputProcessor:
     @property
     def arrival(self) -> float:
         """When the token that was read last reached the host."""
-        return self._arrivals[len(self._texts) - 1]
+        index = len(self._texts) - 1
+        while index not in self._arrivals:
+            index -= 1
+        return self._arrivals[index]
 
     def add(self, output: RequestOutput) -> None:
         """Store an output. Adding the latest output again changes nothing."""
-        start = output.start
-        samples = output.samples
         self.stats = output.stats
-        if samples:
-            self._arrivals[start:] = [output.timestamp] * len(samples)
+        samples = self._samples
+        if output.samples:
+            self._arrivals[output.start] = output.timestamp
+            samples[output.start :] = output.samples
         elif output.scores:
-            self.scores[start:] = output.scores
+            self.scores[output.start :] = output.scores
         if output.ending:
             self._ending = output.ending
-            self._last_index = self._index_of_ending(output)
-        if samples:  # This comes last, because a reader takes a sample as soon as it is there.
-            self._samples[start:] = samples
+            # A finish reason belongs to the last sample, and an error comes after that sample.
+            self._last_index = len(samples) if self._ends_without_sample else len(samples) - 1
+            self._num_readable = self._last_index + 1
+        else:
+            self._num_readable = len(samples)
 
     def ready(self) -> bool:
         """Whether `catch_up` has anything to do.
 
         If the request may generate tokens, `read` then gives a chunk or raises the request's error.
         """
-        index = len(self._texts)
-        if index < len(self._samples):
-            return not self.finished
-        return index == self._last_index and not self.finished and self._ends_without_sample
+        return len(self._texts) < self._num_readable and not self.finished
 
     @traced("detokenize")
     def read(self) -> Chunk:
@@ -140,7 +143,7 @@ class OutputProcessor:
     def catch_up(self) -> None:
         """Read all that has arrived. An error is kept in `error`, so it stops no other request."""
         try:
-            while self.ready():
+            while len(self._texts) < self._num_readable and not self.finished:
                 if self._ending == "length" and not self.request.params.max_new_tokens:
                     self.finish_reason = "length"
                     self.finished = True
@@ -178,11 +181,6 @@ class OutputProcessor:
     def _ends_without_sample(self) -> bool:
         return self._ending not in ("stop", "length") or not self.request.params.max_new_tokens
 
-    def _index_of_ending(self, output: RequestOutput) -> int:
-        """A finish reason belongs to the last sample, and an error comes after it."""
-        num_samples = output.start + len(output.samples) if output.samples else len(self._samples)
-        return num_samples if self._ends_without_sample else num_samples - 1
-
     def _parse(self, parser: AnswerParser, token: int | None, text: str) -> Parts:
         parts = parser.push(token, text, self.finish_reason is not None)
         self._thoughts.append(parts.reasoning)
@@ -204,7 +202,9 @@ class OutputProcessor:
         self.finished = True
 
     def _timings(self, samples: list[Sample]) -> Timings:
-        arrivals = self._arrivals[: len(samples)]
+        arrivals: list[float] = []
+        for index in range(len(samples)):
+            arrivals.append(self._arrivals[index] if index in self._arrivals else arrivals[-1])
         num_drafts = self.stats.num_draft_tokens
         return Timings(
             time_to_first_token=arrivals[0] - self._started if arrivals else None,

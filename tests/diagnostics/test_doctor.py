@@ -1,11 +1,14 @@
 import json
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.cli.command import trtgen
 from trtgen import host
-from trtgen.diagnostics.doctor import check_packages, check_quota, check_tensorrt, check_triton
+from trtgen.diagnostics.findings import check_packages, check_quota, check_tensorrt, check_triton
 
 
 def findings(done):
@@ -18,6 +21,7 @@ def test_a_missing_gpu_is_a_finding_with_a_cure(monkeypatch):
     assert (done.returncode, done.stderr) == (0, "")
     found = findings(done)
     assert (found["GPU"]["status"], found["engine"]["status"]) == ("warning", "ok")
+    assert (found["imports"]["status"], found["quantized matmul"]["status"]) == ("ok", "ok")
     assert found["Triton"]["status"] == "ok" or sys.platform == "darwin"
     assert all(finding["cure"] for finding in found.values() if finding["status"] != "ok")
 
@@ -31,14 +35,25 @@ def test_a_broken_install_is_an_error(monkeypatch, tmp_path):
     assert "died with status 139" in done.stdout and "Traceback" not in done.stderr
 
 
+def test_failed_imports_are_findings_and_the_imported_triton_is_reported(monkeypatch, tmp_path):
+    (tmp_path / "numpy.py").write_text("raise ImportError('undefined symbol: cblas_sgemm')")
+    (tmp_path / "triton.py").write_text("__version__ = '3.1.0'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    done = trtgen("doctor", "--json")
+    assert (done.returncode, done.stderr) == (1, "")
+    found = findings(done)
+    assert "numpy cannot be imported. ImportError: undefined symbol" in found["imports"]["detail"]
+    assert found["Triton"]["detail"] == f"3.1.0, imported from {tmp_path}"
+    assert found["Triton"]["status"] != "ok" and found["engine"]["status"] == "error"
+
+
 @pytest.mark.gpu
 def test_a_working_gpu():
     done = trtgen("doctor", "--json")
     found = findings(done)
     assert done.returncode == 0, found
-    assert {found[check]["status"] for check in ("driver", "GPU", "NVRTC", "Triton", "engine")} == {
-        "ok"
-    }
+    checks = "imports", "driver", "GPU", "NVRTC", "Triton", "engine", "quantized matmul"
+    assert {found[check]["status"] for check in checks} == {"ok"}
     assert "cuda" in found["engine"]["detail"]
 
 
@@ -63,17 +78,26 @@ def test_packages_for_another_cuda():
     good = {"cuda-bindings": "13.0.1", "tensorrt-rtx-cu13-libs": "1.6", "torch": "2.11.0+cpu"}
     assert check_packages(good).status == "ok"
     assert check_packages(good | {"torch": "2.9.0+cu128"}).status == "warning"
-    finding = check_packages(good | {"tensorrt-cu12": "10.15"})
+    finding = check_packages(good | {"tensorrt-cu12": "10.15"}, uses_rtx=False)
     assert finding.status == "error" and "tensorrt-cu12" in finding.cure
+    assert check_packages(good | {"tensorrt-cu12": "10.15"}).status == "warning"
+    assert check_packages(good | {"tensorrt-rtx-cu12": "1.6"}).status == "error"
 
 
 def test_triton_is_needed_only_on_a_gpu():
-    assert check_triton({"triton-windows": "3.6.0.post1"}, needed=True).status == "ok"
-    assert check_triton({"triton": "3.10.0"}, needed=True).status == "ok"
-    assert "3.5.1" in check_triton({"triton": "3.5.1"}, needed=True).detail
-    for versions in {}, {"triton": "3.5.1"}:
-        assert check_triton(versions, needed=True).status == "error"
-        assert check_triton(versions, needed=False).status == "warning"
+    for version in None, "3.5.1":
+        assert check_triton(version, "", needed=True).status == "error"
+        assert check_triton(version, "", needed=False).status == "warning"
+
+
+def test_triton_is_trusted_where_the_install_allows_it():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    requirements = [Requirement(line) for line in project["dependencies"]]
+    allowed = [each.specifier for each in requirements if each.name.startswith("triton")]
+    assert len(allowed) == 2
+    for version in "3.5.1", "3.6.0.post1", *(f"3.{minor}.0" for minor in range(6, 20)):
+        trusted = check_triton(version, "", needed=True).status == "ok"
+        assert {version in specifier for specifier in allowed} == {trusted}
 
 
 def test_quota_against_thread_pools():

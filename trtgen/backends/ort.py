@@ -12,58 +12,68 @@ from numpy.typing import NDArray
 from trtgen import host
 from trtgen.errors import TrtgenError
 
-# Else importing ONNX Runtime starts an uploader, and writes a device id under the home folder.
+# Without this, importing ONNX Runtime starts an uploader and stores a device id.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+Arrays = dict[str, NDArray[Any]]
 
 
 class Session:
+    """One of trtgen's own subgraphs, ready to run."""
+
     def __init__(self, graph: onnx.ModelProto) -> None:
         onnxruntime = _library()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
-        # Run the nodes as written. Else all weights are widened to FP32 before the first is used.
+        # Run the nodes as written. Optimized, they would widen all weights to FP32 at the start.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = False
         options.intra_op_num_threads = host.threads()
-        # Each piece has a session, and the idle ones must not compete with the one that runs.
+        # Each subgraph has a session. The idle ones must not compete with the one that runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(
             graph.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
-        self._inputs, self._outputs = list(graph.graph.input), list(graph.graph.output)
+        self._inputs = list(graph.graph.input)
+        self._outputs = list(graph.graph.output)
 
     def bind(self, address_of: Callable[[str], int], tokens: int) -> Callable[[], None]:
-        """A function that runs the graph in that memory. A dynamic axis is `tokens` long."""
+        """Return a function that runs the graph on the memory at those addresses.
+
+        Each dynamic axis gets the length `tokens`.
+        """
+
+        def placed(tensor: onnx.ValueInfoProto) -> tuple[Any, ...]:
+            kind = tensor.type.tensor_type
+            shape = [dim.dim_value or tokens for dim in kind.shape.dim]
+            return tensor.name, "cpu", 0, kind.elem_type, shape, address_of(tensor.name)
+
         binding = self._session.io_binding()
-        for tensors, bind in (
-            (self._inputs, binding.bind_input),
-            (self._outputs, binding.bind_output),
-        ):
-            for tensor in tensors:
-                kind = tensor.type.tensor_type
-                shape = [dim.dim_value or tokens for dim in kind.shape.dim]
-                bind(tensor.name, "cpu", 0, kind.elem_type, shape, address_of(tensor.name))
+        for tensor in self._inputs:
+            binding.bind_input(*placed(tensor))
+        for tensor in self._outputs:
+            binding.bind_output(*placed(tensor))
         return partial(self._session.run_with_iobinding, binding)
 
 
-def open_file(path: Path) -> Callable[[dict[str, NDArray[Any]]], dict[str, NDArray[Any]]]:
-    """A user's graph, as a function from its inputs to its outputs."""
+def open_file(path: Path) -> Callable[[Arrays], Arrays]:
+    """Load a user's ONNX file, and return a function from its inputs to its outputs."""
 
     def attempt(action: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return action(*arguments)
-        except Exception as error:  # its exceptions share no narrower class
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower class.
             raise TrtgenError(f"ONNX Runtime cannot run {path}: {error}") from error
 
     options = _library().SessionOptions()
-    options.log_severity_level = 4  # errors come as exceptions too
+    options.log_severity_level = 4  # Errors need no log line, as they come as exceptions too.
     session = attempt(_library().InferenceSession, path, options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return lambda inputs: dict(zip(names, attempt(session.run, names, inputs), strict=True))
 
 
 def _library() -> Any:
-    import onnxruntime  # only builds and the CPU executor pay for this import
+    import onnxruntime  # Only builds and the CPU executor pay for this import.
 
     return onnxruntime

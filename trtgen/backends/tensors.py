@@ -7,7 +7,7 @@ from trtgen.graph.builder import DType
 DYNAMIC = -1
 
 Size = tuple[int, ...]
-Profile = dict[str, tuple[Size, Size]]  # the least and the most that each input may be
+Profile = dict[str, tuple[Size, Size]]  # The smallest and the largest shape of each input.
 
 
 class Tensor(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trtgen import Generator
+import trtgen
 from trtgen.child import failure, run_in_child
 from trtgen.diagnostics.timeline import Timeline, read_timeline
 from trtgen.errors import ArgumentError, TrtgenError, whole_number
@@ -18,9 +18,9 @@ GET_NSYS = (
     "`trtgen profile` needs Nsight Systems. Get it from "
     "https://developer.nvidia.com/nsight-systems and put nsys on the PATH."
 )
-FLAGS = (
+NSYS_FLAGS = (
     *("--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none"),
-    "--cuda-graph-trace=node",  # else a whole step is one bar
+    "--cuda-graph-trace=node",  # Without it, a whole step is one bar.
     *("--capture-range=cudaProfilerApi", "--capture-range-end=stop"),
 )
 
@@ -34,50 +34,59 @@ def profile(
     batch: int,
 ) -> Timeline:
     """Record one warm generation into `report`, and read it back. `settings` are Generator's."""
-    device = settings.get("device", "auto")
-    if not (nsys := shutil.which("nsys")):
+    nsys = shutil.which("nsys")
+    if nsys is None:
         raise TrtgenError(GET_NSYS)
+    device = settings.get("device", "auto")
     if choose_gpu("cuda" if device == "auto" else device) is None:
         raise ArgumentError("profile records a GPU, so its device cannot be the CPU.")
     if report.suffix != ".nsys-rep":
         raise ArgumentError(f"The report's name must end in .nsys-rep, and {report} does not.")
     if report.exists():
         raise TrtgenError(f"{report} exists. Remove it, or name another report with --output.")
-    with Generator(location, **settings) as generator:  # any plans are built outside the profiler
-        limit = generator.max_context
-    sizes = (
-        whole_number("--prompt-tokens", prompt_tokens, 1, limit - 3),
-        min(whole_number("--max-new-tokens", new_tokens, 3), limit - prompt_tokens),
-        whole_number("--batch", batch, 1, generator.max_batch),
-    )
+
+    # This first load builds any missing plans, outside the profiler.
+    with trtgen.Generator(location, **settings) as generator:
+        prompt_tokens = whole_number("--prompt-tokens", prompt_tokens, 1, generator.max_context - 3)
+        new_tokens = whole_number("--max-new-tokens", new_tokens, 3)
+        new_tokens = min(new_tokens, generator.max_context - prompt_tokens)
+        batch = whole_number("--batch", batch, 1, generator.max_batch)
 
     with tempfile.TemporaryDirectory() as folder:
-        recorded, database = Path(folder, "report.nsys-rep"), Path(folder, "report.sqlite")
-        under = [nsys, "profile", *FLAGS, f"--output={recorded}"]
+        # nsys would expand a % in the user's name for the report, so it writes to ours.
+        recorded = Path(folder, "report.nsys-rep")
         child = run_in_child(
-            _generate, location, json.dumps(settings), *map(str, sizes), under=under
+            _generate,
+            location,
+            json.dumps({**settings, "reuse_cache": False}),
+            *map(str, (prompt_tokens, new_tokens, batch)),
+            under=[nsys, "profile", *NSYS_FLAGS, f"--output={recorded}"],
         )
         if child.returncode or not recorded.exists():
-            said = child.stdout.decode(errors="replace")[-1000:]
-            raise TrtgenError(f"nsys wrote no report. {failure(child)}\n{said}")
+            printed = child.stdout.decode(errors="replace")[-1000:]
+            raise TrtgenError(f"nsys wrote no report. {failure(child)}\n{printed}")
         try:
             shutil.copyfile(recorded, report)
         except OSError as error:
             raise TrtgenError(f"Cannot keep the report: {error}") from error
+
+        database = Path(folder, "report.sqlite")
         command = [nsys, "export", "--type=sqlite", f"--output={database}", str(recorded)]
-        if (export := subprocess.run(command, capture_output=True)).returncode:
+        export = subprocess.run(command, capture_output=True)
+        if export.returncode:
             raise TrtgenError(f"nsys could not export {report}. {failure(export)}")
-        return read_timeline(database, new_tokens=sizes[1])
+        return read_timeline(database, new_tokens)
 
 
 def _generate(location: str, settings: str, *sizes: str) -> None:
+    """Run under nsys: generate once to warm up, and once more while the profiler records."""
     from cuda.bindings import driver as cu
 
     from trtgen.executor.cuda.driver import Gpu, call
 
     prompt_tokens, new_tokens, batch = map(int, sizes)
     prompts = [[0] * prompt_tokens] * batch
-    generator = Generator(location, **json.loads(settings) | {"reuse_cache": False})
+    generator = trtgen.Generator(location, **json.loads(settings))
     with generator, Gpu(choose_gpu(generator.device) or 0):
         generator.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)
         call(cu.cuProfilerStart)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from rich.console import RenderableType
 from rich.table import Table
@@ -34,77 +35,101 @@ KERNELS = """
 """
 CALLS = "SELECT s.value FROM CUPTI_ACTIVITY_KIND_RUNTIME r JOIN StringIds s ON s.id = r.nameId"
 
-Kernel = tuple[str, int, int]  # its name, start and end in nanoseconds
+
+class Kernel(NamedTuple):
+    """One launch of a kernel. Its times are in nanoseconds."""
+
+    name: str
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """Times are in microseconds."""
+    """The durations in a report, in microseconds."""
 
-    ranges: dict[str, list[float]]  # on the host
-    kernels: dict[str, list[float]]  # in the decode steps
-    steps: list[float]  # from the end of one decode step to the end of the next
-    idle: list[float]  # before each of them
+    ranges: dict[str, list[float]]  # Of each NVTX range on the host.
+    kernels: dict[str, list[float]]  # Of each kernel in the decode steps.
+    steps: list[float]  # From the end of one decode step to the end of the next.
+    idle: list[float]  # Before each of those steps.
     allocations: Counter[str]
     synchronous_copies: Counter[str]
 
-    def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
-        steps = len(self.steps)
-        busy = sum(map(sum, self.kernels.values())) / steps
-        launches = sum(map(len, self.kernels.values())) / steps
-        yield f"{steps} decode steps: {_spread(self.steps)}"
-        yield f"In each, {launches:.0f} kernels run for {busy:.1f} us."
-        yield f"GPU idle between steps: {_spread(self.idle)}"
-        for title, calls in (
-            ("Allocations", self.allocations),
-            ("Synchronous copies", self.synchronous_copies),
-        ):
-            yield f"{title}: {', '.join(f'{n} x {name}' for name, n in calls.items()) or 'none'}"
+    @property
+    def busy(self) -> float:
+        """The mean time for which kernels run in a step."""
+        return sum(map(sum, self.kernels.values())) / len(self.steps)
 
-        ranges = Table("NVTX range (host)", "count", "median us", "max us", box=None)
+    def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
+        launches_per_step = sum(map(len, self.kernels.values())) / len(self.steps)
+        yield f"{len(self.steps)} decode steps: {_median_and_max(self.steps)}"
+        yield f"In each, {launches_per_step:.0f} kernels run for {self.busy:.1f} us."
+        yield f"GPU idle between steps: {_median_and_max(self.idle)}"
+        yield f"Allocations: {_counted(self.allocations)}"
+        yield f"Synchronous copies: {_counted(self.synchronous_copies)}"
+        yield from ("", self._range_table(), "", self._kernel_table())
+
+    def _range_table(self) -> Table:
+        table = Table("NVTX range (host)", "count", "median us", "max us", box=None)
         for name, times in self.ranges.items():
-            ranges.add_row(name, str(len(times)), f"{median(times):.1f}", f"{max(times):.1f}")
-        kernels = Table("us/step", "share", "per step", "kernel", box=None)
-        kernels.columns[-1].overflow = "fold"
-        for name, times in sorted(self.kernels.items(), key=lambda k: -sum(k[1]))[:TOP_KERNELS]:
-            each = sum(times) / steps
-            kernels.add_row(f"{each:.1f}", f"{each / busy:.0%}", f"{len(times) / steps:.3g}", name)
-        yield from ("", ranges, "", kernels)
+            table.add_row(name, str(len(times)), f"{median(times):.1f}", f"{max(times):.1f}")
+        return table
+
+    def _kernel_table(self) -> Table:
+        table = Table("us/step", "share", "per step", "kernel", box=None)
+        table.columns[-1].overflow = "fold"
+        slowest_first = sorted(self.kernels, key=lambda name: -sum(self.kernels[name]))
+        for name in slowest_first[:TOP_KERNELS]:
+            time_per_step = sum(self.kernels[name]) / len(self.steps)
+            launches_per_step = len(self.kernels[name]) / len(self.steps)
+            share = time_per_step / self.busy
+            table.add_row(f"{time_per_step:.1f}", f"{share:.0%}", f"{launches_per_step:.3g}", name)
+        return table
 
 
 def read_timeline(database: Path, new_tokens: int) -> Timeline:
-    """For a report of one call that gave each of its prompts `new_tokens` tokens."""
-    ranges, kernels = defaultdict(list), defaultdict(list)
+    """Read the report of one `generate` call that gave each of its prompts `new_tokens` tokens."""
     with closing(sqlite3.connect(database)) as connection:
         try:
-            for name, duration in connection.execute(RANGES, [NVTX_DOMAIN]):
-                ranges[name].append(duration / 1e3)
-            steps = _decode_steps(connection.execute(KERNELS).fetchall(), new_tokens - 1)
-            calls = [name for (name,) in connection.execute(CALLS)]
+            range_rows = connection.execute(RANGES, [NVTX_DOMAIN]).fetchall()
+            launches = [Kernel(*row) for row in connection.execute(KERNELS)]
+            api_calls = [name for (name,) in connection.execute(CALLS)]
         except sqlite3.Error as error:
             raise TrtgenError(f"The report lacks a part ({error}). Try a newer nsys.") from error
+    steps = _decode_steps(launches, num_steps=new_tokens - 1)
     if len(steps) < 2:
         raise TrtgenError("The report holds no decode steps. Try a newer nsys.")
-    for name, start, end in (kernel for step in steps[1:] for kernel in step):
-        kernels[name.partition("_0x")[0]].append((end - start) / 1e3)  # without TensorRT's hash
+
+    ranges = defaultdict(list)
+    for name, duration in range_rows:
+        ranges[name].append(duration / 1e3)
+    kernels = defaultdict(list)
+    for step in steps[1:]:  # The first step only marks when the second could start.
+        for kernel in step:
+            name = kernel.name.partition("_0x")[0]  # TensorRT appends a hash.
+            kernels[name].append((kernel.end - kernel.start) / 1e3)
     return Timeline(
         ranges=dict(ranges),
         kernels=dict(kernels),
-        steps=[(after[-1][2] - before[-1][2]) / 1e3 for before, after in pairwise(steps)],
-        idle=[(after[0][1] - before[-1][2]) / 1e3 for before, after in pairwise(steps)],
-        allocations=Counter(filter(ALLOCATION.search, calls)),
-        synchronous_copies=Counter(filter(SYNCHRONOUS_COPY.search, calls)),
+        steps=[(step[-1].end - previous[-1].end) / 1e3 for previous, step in pairwise(steps)],
+        idle=[(step[0].start - previous[-1].end) / 1e3 for previous, step in pairwise(steps)],
+        allocations=Counter(filter(ALLOCATION.search, api_calls)),
+        synchronous_copies=Counter(filter(SYNCHRONOUS_COPY.search, api_calls)),
     )
 
 
-def _spread(times: list[float]) -> str:
+def _decode_steps(kernels: list[Kernel], num_steps: int) -> list[list[Kernel]]:
+    """Cut the kernels into steps, which end with the sampler, and return the last `num_steps`.
+
+    With speculation there may be fewer. The very first step is always a prefill, and is left out.
+    """
+    ends = [index + 1 for index, kernel in enumerate(kernels) if kernel.name == "sample"]
+    return [kernels[start:end] for start, end in pairwise(ends)][-num_steps:]
+
+
+def _median_and_max(times: list[float]) -> str:
     return f"median {median(times):.1f} us, max {max(times):.1f} us"
 
 
-def _decode_steps(kernels: list[Kernel], count: int) -> list[list[Kernel]]:
-    """Every step ends with the sampler. After its prompt, the last sequence takes `count` more.
-
-    With speculation it may take fewer, but the first step is always a prompt's.
-    """
-    ends = [index + 1 for index, (name, _, _) in enumerate(kernels) if name == "sample"]
-    return [kernels[start:end] for start, end in pairwise(ends)][-count:]
+def _counted(calls: Counter[str]) -> str:
+    return ", ".join(f"{count} x {name}" for name, count in calls.items()) or "none"

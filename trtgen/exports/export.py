@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from trtgen.backends import tensorrt
 from trtgen.backends.tensors import DYNAMIC, Profile, Tensor
 from trtgen.errors import ArgumentError, TrtgenError, whole_number
 from trtgen.exports.merged import take_the_past_branch
@@ -45,6 +46,8 @@ class Export:
             raise TrtgenError(f"There is no file {self.path}.")
         self.files = [self.path] if self.path else []  # all that the model is read from
         is_onnx = self.path and self.path.suffix.lower() == ".onnx"
+        if not is_onnx:
+            tensorrt.select_for(self.path or self.engine)
         self.flags: dict[str, NDArray[np.bool_]] = {}  # inputs of the file that `onnx` leaves out
         self.onnx = self._read_onnx(*self.files) if is_onnx else None  # its signature
 

@@ -11,7 +11,6 @@ applications:
     # runtime_env: {env_vars: {TRTGEN_API_KEY: ...}}  # replicas read the key from their own environment
     deployments:
       - name: trtgen
-        max_ongoing_requests: 512  # max_batch and max_queue together
         max_queued_requests: 256
         graceful_shutdown_timeout_s: 120
         autoscaling_config:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from tests.serve.conftest import REQUEST, eventually, post, running, serving
+from tests.serve.servers import REQUEST, eventually, post, running, serving
 
 
 def test_sigterm_lets_running_requests_finish(tiny_engine, device, tmp_path):
@@ -26,7 +26,7 @@ def test_sigterm_lets_running_requests_finish(tiny_engine, device, tmp_path):
 
 
 def test_no_process_outlives_a_front_end_that_is_killed(chat_engine, tmp_path):
-    with serving(chat_engine, "cpu", tmp_path, limits={"WORK_SECONDS": 3}) as server:
+    with serving(chat_engine, "cpu", tmp_path, limits={"JOB_SECONDS": 3}) as server:
         next(stream := server.client().completions.create(stream=True, **REQUEST))
         children, workers = server.children(), server.workers()
         before = sum(worker.cpu_times().user for worker in workers)
@@ -57,16 +57,17 @@ def test_an_idle_connection_stays_open_and_does_not_delay_shutdown(tiny_engine, 
     ("fault", "words"),
     [
         (lambda server: server.log.with_name("fail").touch(), "fell off the bus"),
-        (lambda server: server.loop().kill(), "process that runs the model died"),
-        (lambda server: server.loop().suspend(), "not finished a step in 4 seconds"),
+        (lambda server: server.model_process().kill(), "process that runs the model died"),
+        (lambda server: server.model_process().suspend(), "not finished a step in 4 seconds"),
     ],
     ids=["device", "killed", "stuck"],
 )
-def test_when_the_loop_fails_every_request_ends_and_health_says_why(
+def test_when_the_model_fails_every_request_ends_and_the_server_exits_with_the_cause(
     fault, words, tiny_engine, tmp_path
 ):
     with serving(tiny_engine, "cpu", tmp_path, limits={"STEP_SECONDS": 4}) as server:
-        create, loop = server.client().completions.create, server.loop()
+        create = server.client().completions.create
+        children = server.children()
         next(stream := create(stream=True, **REQUEST))
         with ThreadPoolExecutor(4) as pool, server.steering("hold"):
             others = [pool.submit(create, stream=n < 2, **REQUEST) for n in range(4)]
@@ -78,11 +79,10 @@ def test_when_the_loop_fails_every_request_ends_and_health_says_why(
             for other in others:
                 with pytest.raises(openai.APIError, match=words):
                     list(other.result())
-        status, text = server.fetch("/health")
-        assert status == 503 and words in text
-        with pytest.raises(openai.InternalServerError, match="must be restarted"):
-            create(**REQUEST)
-        eventually(lambda: not running([loop]))
+        assert server.process.wait(60) == 1
+        last_line = server.log.read_text().splitlines()[-1]
+        assert last_line.startswith("Error: The server must be restarted") and words in last_line
+        eventually(lambda: not running(children))
 
 
 def test_what_keeps_the_server_from_starting_is_named():
@@ -90,7 +90,7 @@ def test_what_keeps_the_server_from_starting_is_named():
         for options, words in [
             (("--port", str(taken.getsockname()[1])), "Cannot listen on 127.0.0.1"),
             (("--api-key", ""), "The API key is empty"),
-            (("--port", "0", "--device", "tpu"), "device must be"),  # found by the loop's process
+            (("--port", "0", "--device", "tpu"), "device must be"),  # The model process finds it.
         ]:
             command = sys.executable, "-m", "trtgen", "serve", "no-such-engine", *options
             done = subprocess.run(command, capture_output=True, text=True)

@@ -7,15 +7,15 @@ from contextlib import suppress
 import openai
 import pytest
 
-from tests.serve.conftest import REQUEST, eventually, post, running, serving, until_closed
-from trtgen.serve import settings
+from tests.serve.servers import REQUEST, eventually, post, running, serving, until_closed
+from trtgen.serve import limits
 
 LIMITS = {
     **dict.fromkeys(["HEADER_SECONDS", "BODY_SECONDS", "UNREAD_SECONDS"], 1),
-    "WORK_SECONDS": 4,
-    "WORK_MEMORY": 150 * 2**20,
+    "JOB_SECONDS": 4,
+    "JOB_MEMORY_BYTES": 150 * 2**20,
     "WORKER_WAIT_SECONDS": 60,
-    "MAX_HELD": 5 * 2**19,
+    "MAX_HELD_BYTES": 5 * 2**19,
 }
 SCORED = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 20}
 HEALTH = b"GET /health HTTP/1.1\r\nHost: a\r\n"
@@ -56,13 +56,37 @@ def test_a_full_queue_refuses_and_disconnects_free_it(server):
     with server.steering("hold"):
         waiting = [server.connect(post(prompt=[5], n=2, stream=each)) for each in (True, False)]
         eventually(lambda: server.metric("open_choices") == 5)
-        with pytest.raises(openai.RateLimitError, match="queue is full"):
+        with pytest.raises(openai.RateLimitError, match="queue is full") as raised:
             tokens(server)
+        assert raised.value.response.headers["Retry-After"] == "1"
         for connection in (stream, *waiting):
             connection.close()
         eventually(lambda: server.metric("requests_total", ending="cancelled") == before + 3)
     with pytest.raises(openai.BadRequestError, match="at most 5"):
         tokens(server, n=6)
+
+
+def test_a_newcomer_gets_in_and_runs_next_beside_a_client_that_fills_the_server(server):
+    with ThreadPoolExecutor() as pool:
+        with server.steering("hold"):
+            floods = [server.connect(post(prompt=[5], max_tokens=590, ignore_eos=True, n=2))]
+            eventually(lambda: server.metric("open_choices") == 2)
+            floods.append(server.connect(post(prompt=[5], max_tokens=1)))
+            eventually(lambda: server.metric("open_choices") == 3)
+            floods.append(server.connect(post(prompt=[5], max_tokens=590, ignore_eos=True, n=2)))
+            eventually(lambda: server.metric("waiting_choices") == 5)
+            with pytest.raises(openai.RateLimitError):
+                tokens(server)
+            newcomer = pool.submit(tokens, server, extra_headers={"X-Forwarded-For": "127.0.0.9"})
+            eventually(lambda: server.metric("waiting_choices") == 6)
+        assert newcomer.result() == 2
+        eventually(lambda: server.metric("running_choices") == 3)
+        with server.steering("hold"):
+            assert server.metric("open_choices") == 4
+            assert 0 < server.metric("kv_cache_usage_ratio") < 1
+    for connection in floods:
+        connection.close()
+    eventually(lambda: server.metric("running_choices") == server.metric("waiting_choices") == 0)
 
 
 @pytest.mark.parametrize("streamed", [True, False])
@@ -90,17 +114,17 @@ def test_a_body_that_never_ends(server):
 def test_too_much_of_what_the_parser_keeps(server):
     chunked = post().split(b"Content-Length")[0] + b"Transfer-Encoding: chunked\r\n\r\n"
     for data in (
-        HEALTH + b"a: " + b"b" * settings.MAX_HEADER_BYTES,
-        HEALTH + b"a: b\r\n" * (settings.MAX_HEADERS + 1),
-        (HEALTH + b"\r\n") * (settings.MAX_PIPELINED + 2),
-        chunked + b"1\r\n \r\n" * (settings.MAX_BODY_CHUNKS + 1),
+        HEALTH + b"a: " + b"b" * limits.MAX_HEADER_BYTES,
+        HEALTH + b"a: b\r\n" * (limits.MAX_HEADERS + 1),
+        (HEALTH + b"\r\n") * (limits.MAX_PIPELINED_REQUESTS + 2),
+        chunked + b"1\r\n \r\n" * (limits.MAX_BODY_CHUNKS + 1),
     ):
         assert until_closed(server.connect(data)).startswith(b"HTTP/1.1 400")
 
 
 def test_idle_connections_give_way_and_have_a_deadline_too(tiny_engine, tmp_path):
-    limits = {"SPARE_CONNECTIONS": 1, "IDLE_SECONDS": 2, "HEADER_SECONDS": 2}
-    with serving(tiny_engine, "cpu", tmp_path, "--max-queue", "0", limits=limits) as server:
+    low = {"SPARE_CONNECTIONS": 1, "IDLE_SECONDS": 2, "HEADER_SECONDS": 2}
+    with serving(tiny_engine, "cpu", tmp_path, "--max-queue", "0", limits=low) as server:
         oldest, *others = (server.connect(HEALTH + b"\r\n") for _ in range(4))
         for connection in (oldest, *others):
             assert connection.recv(999).startswith(b"HTTP/1.1 200")

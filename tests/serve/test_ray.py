@@ -14,7 +14,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.serve.conftest import KEY, Server, eventually, running
+from tests.serve.servers import KEY, Server, eventually, running
 
 REQUEST = {"model": "model", "prompt": [5], "temperature": 0, "extra_body": {"ignore_eos": True}}
 

@@ -67,6 +67,11 @@ class OutputProcessor:
         ]
 
     @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the text, if one did."""
+        return self._stops.found if self._stops else None
+
+    @property
     def arrival(self) -> float:
         """When the token that was read last reached the host."""
         index = len(self._texts) - 1

@@ -1,5 +1,6 @@
-"""An HTTP server with OpenAI's API, in three kinds of process.
+"""The HTTP server, with OpenAI's and Anthropic's APIs.
 
-The front end speaks HTTP and turns samples into events (`handler`). Workers turn bodies into inputs
-(`intake`). One process has the device and runs the loop (`loop_process`).
+`app` has the routes, and `handler` takes a request from its body to its last byte. Each API has a
+folder, which translates its bodies into trtgen's requests and trtgen's chunks into its responses.
+`protocol` has what the APIs share, and `processes` the processes that work for the front end.
 """

@@ -5,86 +5,94 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from trtgen.serve import settings
-from trtgen.serve.service import Service
+from trtgen.serve import limits
 
 
-class Connection(HttpToolsProtocol):
-    """`idle` has those that wait for a request, the oldest first.
+class LimitedConnection(HttpToolsProtocol):
+    """A connection that is closed when its client is too slow or sends too much.
 
-    An exception in one of the parser's callbacks, `on_...`, gives a 400 and closes the connection.
+    All connections share `idle`, which has those that wait for a request, oldest first, each with
+    the timer that will close it. The oldest gives way when there are over `max_connections`.
     """
 
     def __init__(
-        self, service: Service, idle: "dict[Connection, asyncio.TimerHandle]", **arguments: Any
+        self,
+        max_connections: int,
+        idle: "dict[LimitedConnection, asyncio.TimerHandle]",
+        **arguments: Any,
     ) -> None:
         super().__init__(**arguments)
-        self._most, self._idle = service.places + settings.SPARE_CONNECTIONS, idle
-        self._unread: asyncio.TimerHandle | None = None
-        self._header_bytes = self._chunks = 0
+        self._max_connections = max_connections
+        self._idle = idle
+        self._unread_timer: asyncio.TimerHandle | None = None
+        self._num_header_bytes = 0
+        self._num_chunks = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        transport.set_write_buffer_limits(0)  # so that any unsent byte starts `pause_writing`
-        self._expect_request(settings.HEADER_SECONDS)
-        if len(self.connections) > self._most:
-            next(iter(self._idle))._abort()
+        transport.set_write_buffer_limits(0)  # Any unsent byte now leads to `pause_writing`.
+        self._start_idle_timer(limits.HEADER_SECONDS)
+        if len(self.connections) > self._max_connections:
+            oldest = next(iter(self._idle))
+            oldest._abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._stop_expecting()
+        self._cancel_idle_timer()
         self.resume_writing()
 
     def data_received(self, data: bytes) -> None:
-        self._header_bytes += len(data)
+        self._num_header_bytes += len(data)
         super().data_received(data)
-        if self._header_bytes > settings.MAX_HEADER_BYTES and not self.transport.is_closing():
+        if self._num_header_bytes > limits.MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response("The headers are too long.")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        _check(len(self.headers) < settings.MAX_HEADERS)
+        _refuse_unless(len(self.headers) < limits.MAX_HEADERS)
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
-        _check(len(self.pipeline) < settings.MAX_PIPELINED)
-        self._header_bytes = self._chunks = 0
-        self._stop_expecting()
+        _refuse_unless(len(self.pipeline) < limits.MAX_PIPELINED_REQUESTS)
+        self._num_header_bytes = 0
+        self._num_chunks = 0
+        self._cancel_idle_timer()
         super().on_headers_complete()
 
     def on_chunk_header(self) -> None:
-        self._chunks += 1
-        _check(self._chunks <= settings.MAX_BODY_CHUNKS)
+        self._num_chunks += 1
+        _refuse_unless(self._num_chunks <= limits.MAX_BODY_CHUNKS)
 
     def on_body(self, body: bytes) -> None:
-        self._header_bytes = 0
+        self._num_header_bytes = 0
         super().on_body(body)
 
     def on_response_complete(self) -> None:
         if not (self.pipeline or self.transport.is_closing()):
-            self._expect_request(settings.IDLE_SECONDS + settings.HEADER_SECONDS)
+            self._start_idle_timer(limits.IDLE_SECONDS + limits.HEADER_SECONDS)
         super().on_response_complete()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._unread = self.loop.call_later(settings.UNREAD_SECONDS, self._abort)
+        self._unread_timer = self.loop.call_later(limits.UNREAD_SECONDS, self._abort)
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        if self._unread:
-            self._unread.cancel()
+        if self._unread_timer:
+            self._unread_timer.cancel()
 
-    def _expect_request(self, seconds: float) -> None:
+    def _start_idle_timer(self, seconds: float) -> None:
         self._idle[self] = self.loop.call_later(seconds, self._abort)
 
-    def _stop_expecting(self) -> None:
+    def _cancel_idle_timer(self) -> None:
         if timer := self._idle.pop(self, None):
             timer.cancel()
 
     def _abort(self) -> None:
-        self._stop_expecting()
+        self._cancel_idle_timer()
         self.transport.abort()
 
 
-def _check(within_limit: bool) -> None:
-    if not within_limit:
+def _refuse_unless(is_within_limit: bool) -> None:
+    """uvicorn answers an exception in a parser's callback with a 400, and closes the connection."""
+    if not is_within_limit:
         raise ValueError("The request is past a limit.")

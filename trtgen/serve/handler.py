@@ -1,52 +1,60 @@
-"""One request, from its body to its one ending."""
+"""One POST request, from its body to the last byte of its response."""
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import aclosing
-from functools import partial
+from typing import Literal, NamedTuple
 
 from fastapi import Request, Response
 from msgspec.json import encode
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from trtgen.parsing.output_processor import OutputQueue
-from trtgen.serve import settings
-from trtgen.serve.echo import Echo, EchoQueue
-from trtgen.serve.errors import ApiError
-from trtgen.serve.intake import Accepted, Job
-from trtgen.serve.outbox import Holding, Outbox
-from trtgen.serve.requests import RequestBody
-from trtgen.serve.responses import NO_ROOM, Pieces, ResponseBody, Usage
-from trtgen.serve.service import Service
-from trtgen.serve.sharing import client_of
-from trtgen.serve.tokens import TokenRequest
+from trtgen.serve import limits
+from trtgen.serve.admission import MemoryLease
+from trtgen.serve.errors import ApiError, openai_error_body
+from trtgen.serve.outbox import Outbox
+from trtgen.serve.processes.jobs import PrepareJob, StoredIds
+from trtgen.serve.processes.model_client import IndexedChunks, Reader
+from trtgen.serve.protocol.body import Json, TokenizerBody
+from trtgen.serve.protocol.prompt_tokens import PromptChunk, PromptReader
+from trtgen.serve.protocol.request import GenerationBody, PreparedRequest
+from trtgen.serve.protocol.response import EMPTY_CHUNK, Generation, Pieces, ResponseBuilder
+from trtgen.serve.request_log import RequestRecord, milliseconds
+from trtgen.serve.state import ServerState
 
-EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+Ending = Literal["finished", "cancelled", "refused", "failed"]
+
+STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # This keeps nginx from holding events back.
+}
+
+
+class Endpoint(NamedTuple):
+    """How a route reads its body and writes its response. A TokenizerBody needs no builder."""
+
+    body_type: type[GenerationBody | TokenizerBody]
+    builder_type: type[ResponseBuilder] | None = None
+    error_body: Callable[[ApiError], Json] = openai_error_body
 
 
 class RequestHandler(Response):
-    """The status is sent with the first token, so that an error before that has its own."""
+    """The status goes out with the first token, so an error before that gets its own status."""
 
-    def __init__(
-        self,
-        service: Service,
-        request: type[RequestBody | TokenRequest],
-        response: type[ResponseBody] | None = None,
-    ) -> None:
+    def __init__(self, state: ServerState, endpoint: Endpoint, http: Request) -> None:
         super().__init__()
-        self._service, self._metrics = service, service.metrics
-        self._request_type, self._response_type = request, response
-        self._arrived, self._new_tokens, self._ending = time.perf_counter(), 0, "cancelled"
-        self._queues: list[OutputQueue] = []  # by choice
-        self._response: ResponseBody | None = None
-        self._holding = Holding(service)
-        self._outbox = Outbox(self._holding)
+        self._state = state
+        self._endpoint = endpoint
+        self._client = state.client_of(http)
+        self._record = RequestRecord.of(http.scope)
+        self._memory = MemoryLease(state.memory)
+        self._outbox = Outbox(self._memory)
+        self._generation: Generation | None = None
+        self._builder: ResponseBuilder | None = None
+        self._first_token_seconds: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.create_task(self._answer(Request(scope, receive)))
@@ -55,150 +63,199 @@ class RequestHandler(Response):
         finally:
             answering.cancel()
             await asyncio.wait([answering])
-            self._holding.release()
+            self._memory.release()
 
     async def _answer(self, http: Request) -> None:
+        """Fill the outbox with a response or an error, unless the client leaves first."""
+        ending: Ending = "cancelled"
         watching = None
         try:
-            body = await self._body(http)
+            body = await _read_body(http, self._memory)
             watching = asyncio.create_task(_cancel_on_disconnect(http, asyncio.current_task()))
-            client = client_of(http, self._service.cache_scope)
-            self._service.check_room(1)
-            request = await self._service.accept(Job(self._request_type, body, client))
+            prepared = await self._prepare(body)
             del body
-            self._holding.release()
-            if isinstance(request, bytes):
-                self._send_ready(request)
+            self._memory.release()
+            if isinstance(prepared, bytes):
+                self._memory.add(len(prepared))
+                self._memory.check()
+                self._send_whole(200, [prepared])
             else:
-                await self._respond(request)
-            self._ending = "finished"
+                await self._respond(prepared)
+            ending = "finished"
         except ClientDisconnect:
             pass
         except Exception as raised:
-            self._refuse(ApiError.of(raised))
+            error = ApiError.of(raised)
+            ending = "failed" if error.status >= 500 else "refused"
+            self._send_error(error)
         finally:
             if watching:
                 watching.cancel()
             self._outbox.close()
-            self._count()
+            self._report(ending)
 
-    async def _body(self, http: Request) -> bytes:
-        # This also keeps web pages out: a browser sends that type only to a server that allows it.
-        if not http.headers.get("content-type", "").lower().startswith("application/json"):
-            raise ApiError(415, "Send the header Content-Type: application/json.")
-        _check_size(int(http.headers.get("content-length", 0)))
-        body, seconds = bytearray(), settings.BODY_SECONDS
-        try:
-            async with asyncio.timeout(seconds):
-                async for piece in http.stream():
-                    body += piece
-                    _check_size(len(body))
-                    self._holding.add(len(piece))
-                    self._holding.check()
-        except TimeoutError:
-            raise ApiError(408, f"The body did not arrive within {seconds} seconds.") from None
-        return bytes(body)
+    async def _prepare(self, body: bytes) -> PreparedRequest | bytes:
+        state = self._state
+        state.check_health()
+        state.admission.check_room(self._client.queue_key, 1)  # A full server spares its workers.
+        job = PrepareJob(self._endpoint.body_type, body, state.config.name, self._client)
+        result = await state.run_job(job)
+        if isinstance(result, StoredIds):
+            stored = state.store.look_up(self._client.owner, result.ids)
+            self._memory.add(sum(map(len, stored.values())))
+            self._memory.check()
+            result = await state.run_job(job._replace(stored=stored))
+            assert not isinstance(result, StoredIds)
+        return result
 
-    async def _respond(self, request: Accepted) -> None:
-        service, choices = self._service, len(request.inputs)
-        service.check_room(choices)
-        assert self._response_type
-        response = self._response = self._response_type(service.name, request, service.spellings)
-        self._metrics.tokens.labels("prompt").inc(_prompt_tokens(request))
-        service.open_choices += choices
-        try:
-            await self._generate(request, response)
-        finally:
-            service.open_choices -= choices
+    async def _respond(self, prepared: PreparedRequest) -> None:
+        state = self._state
+        state.check_health()
+        assert self._endpoint.builder_type
+        with state.admission.admit(self._client.queue_key, len(prepared.inputs)):
+            generation = Generation(state.config.name, prepared, state.tokenizer, state.spellings)
+            builder = self._endpoint.builder_type(generation)
+            self._generation = generation
+            self._builder = builder
+            await self._generate(generation, builder)
 
-        if request.streamed:
-            empty = (index for index, each in enumerate(request.inputs) if not each.limit)
-            if not request.echoes:
-                self._stream([response.event(index, NO_ROOM) for index in empty])
-            self._stream([response.last_events(self._usage(request))])
-            return
-        pieces: Pieces = []
-        for more in response.whole(self._queues, self._usage(request)):
-            pieces += more
-            await asyncio.sleep(0)
-        self._send_whole(200, pieces)
+        if prepared.streamed:
+            for index, each in enumerate(prepared.inputs):
+                if not (each.params.max_new_tokens or prepared.echoed_prompts):
+                    self._send_events(builder.event(index, EMPTY_CHUNK))
+            self._send_events(builder.last_events())
+        else:
+            pieces: Pieces = []
+            for part in builder.whole():
+                pieces += part
+                await asyncio.sleep(0)
+            self._send_whole(200, pieces)
+        if builder.stored:  # No byte of the end is sent before this, so no next turn comes sooner.
+            state.store.add(self._client.owner, builder.stored)
 
-    async def _generate(self, request: Accepted, response: ResponseBody) -> None:
-        metrics, holding = self._metrics, self._holding
-        latest = [0.0] * len(request.inputs)  # when each choice had a token
-        async with aclosing(self._service.loop.read(self._open_queues(request))) as reading:
-            async for arrivals in reading:
-                now = time.perf_counter()
-                new = arrivals
-                if request.echoes:
-                    new = [each for each in arrivals if not isinstance(each[1], Echo)]
-                for index, _ in new:
-                    if latest[index]:
-                        metrics.gaps.observe(now - latest[index])
-                    else:
-                        metrics.first_tokens.observe(now - self._arrived)
-                    latest[index] = now
-                self._new_tokens += len(new)
-                if request.streamed:
-                    self._stream([response.event(index, chunk) for index, chunk in arrivals])
+    async def _generate(self, generation: Generation, builder: ResponseBuilder) -> None:
+        """Run the choices, and pass each chunk to the builder. This is the path of every token."""
+        prepared = generation.prepared
+        token_times = [0.0] * len(prepared.inputs)  # When each choice had its latest token.
+        async with aclosing(self._state.model.generate(self._readers(generation))) as bursts:
+            async for chunks in bursts:
+                generation.num_completion_tokens += self._time_tokens(chunks, token_times)
+                if prepared.streamed:
+                    self._send_events(b"".join([builder.event(i, chunk) for i, chunk in chunks]))
                 else:
-                    holding.add(sum(response.keep(index, chunk) for index, chunk in arrivals))
-                holding.check()
+                    self._memory.add(sum([builder.keep(i, chunk) for i, chunk in chunks]))
+                self._memory.check()
 
-    def _open_queues(self, request: Accepted) -> Iterator[list[OutputQueue]]:
-        """For one prompt at a time, as each choice copies it."""
-        for number, first in enumerate(range(0, len(request.inputs), request.n)):
-            kind = partial(EchoQueue, request.echoes[number]) if request.echoes else OutputQueue
-            self._queues += (
-                kind(each.sequence(), self._service.tokenizer, self._arrived)
-                for each in request.inputs[first : first + request.n]
-            )
-            yield self._queues[first:]
+    def _readers(self, generation: Generation) -> Iterator[list[Reader]]:
+        """Yield the readers of one prompt at a time, so that other tasks get turns in between."""
+        prepared = generation.prepared
+        for prompt_index, first in enumerate(range(0, len(prepared.inputs), prepared.n)):
+            inputs = prepared.inputs[first : first + prepared.n]
+            outputs = [
+                each.output_processor(generation.tokenizer, self._record.arrival) for each in inputs
+            ]
+            generation.outputs += outputs
+            echoed = prepared.echoed_prompts[prompt_index] if prepared.echoed_prompts else None
+            if echoed or inputs[0].params.prompt_logprobs is not None:
+                yield [PromptReader(output, echoed) for output in outputs]
+            else:
+                yield [*outputs]
 
-    def _stream(self, events: list[bytes]) -> None:
-        self._outbox.headers = EVENT_HEADERS
-        self._outbox.put(b"".join(events))
+    def _time_tokens(self, chunks: IndexedChunks, token_times: list[float]) -> int:
+        """Add the latency of each generated token to the metrics, and return their number."""
+        metrics = self._state.metrics
+        now = time.perf_counter()
+        num_tokens = 0
+        for index, chunk in chunks:
+            if type(chunk) is PromptChunk:
+                continue
+            if token_times[index]:
+                metrics.gap.observe(now - token_times[index])
+            else:
+                seconds = now - self._record.arrival
+                metrics.first_token.observe(seconds)
+                self._first_token_seconds = self._first_token_seconds or seconds
+            token_times[index] = now
+            num_tokens += 1
+        return num_tokens
 
-    def _send_whole(self, status: int, pieces: Pieces) -> None:
-        length = b"%d" % sum(map(len, pieces))
-        self._outbox.headers = [(b"content-type", b"application/json"), (b"content-length", length)]
-        self._outbox.status = status
-        self._holding.release()
+    def _send_events(self, events: bytes) -> None:
+        if not self._outbox.is_started:
+            self._outbox.start(200, STREAM_HEADERS)
+        self._outbox.put(events)
+
+    def _send_whole(
+        self, status: int, pieces: Pieces, headers: dict[str, str] | None = None
+    ) -> None:
+        length = sum(map(len, pieces))
+        usual = {"content-type": "application/json", "content-length": str(length)}
+        self._outbox.start(status, usual | (headers or {}))
+        self._memory.release()  # The outbox counts the pieces again.
         for piece in pieces:
             self._outbox.put(piece)
 
-    def _send_ready(self, response: bytes) -> None:
-        self._holding.add(len(response))
-        self._holding.check()
-        self._send_whole(200, [response])
-
-    def _refuse(self, error: ApiError) -> None:
-        self._ending = "failed" if error.status >= 500 else "refused"
-        if self._response and self._outbox.headers:
-            self._stream([self._response.failure(error)])
+    def _send_error(self, error: ApiError) -> None:
+        if error.code:  # The message stays out of the log, as it may quote the prompt.
+            self._record.details["error"] = error.code
+        if self._builder and self._outbox.is_started:
+            self._send_events(self._builder.error_events(error))
         else:
-            self._send_whole(error.status, [encode(error.body())])
+            body = encode(self._endpoint.error_body(error))
+            self._send_whole(error.status, [body], error.headers())
 
-    def _usage(self, request: Accepted) -> Usage:
-        cached = sum(queue.sequence.cached_tokens for queue in self._queues[:: request.n])
-        reasoning = sum(queue.reasoning_tokens for queue in self._queues)
-        return Usage(_prompt_tokens(request), cached, self._new_tokens, reasoning)
+    def _report(self, ending: Ending) -> None:
+        """Count the request in the metrics, and fill in its line of the log."""
+        metrics = self._state.metrics
+        details = self._record.details
+        metrics.requests.labels(ending).inc()
+        details["ending"] = ending
+        if not self._generation:
+            return
+        usage = self._generation.usage()
+        outputs = self._generation.outputs
+        # Until its first output, a choice's time in the queue is unknown.
+        queue_times = [each.stats.queue_seconds for each in outputs if each.stats.queue_seconds]
+        metrics.tokens.labels("prompt").inc(usage.num_prompt_tokens)
+        metrics.tokens.labels("completion").inc(usage.num_completion_tokens)
+        metrics.tokens.labels("cached").inc(sum(each.stats.num_cached_tokens for each in outputs))
+        for seconds in queue_times:
+            metrics.queue_time.observe(seconds)
+        if ending == "finished":
+            metrics.request_time.observe(time.perf_counter() - self._record.arrival)
 
-    def _count(self) -> None:
-        self._metrics.requests.labels(self._ending).inc()
-        self._metrics.tokens.labels("completion").inc(self._new_tokens)
-        cached = sum(queue.sequence.cached_tokens for queue in self._queues)
-        self._metrics.tokens.labels("cached").inc(cached)
-        self._queues.clear()
+        details["prompt_tokens"] = usage.num_prompt_tokens
+        details["cached_tokens"] = usage.num_cached_tokens
+        details["completion_tokens"] = usage.num_completion_tokens
+        if queue_times:
+            details["queue_ms"] = milliseconds(min(queue_times))
+        if self._first_token_seconds:
+            details["first_token_ms"] = milliseconds(self._first_token_seconds)
+        # A slow client may keep this handler alive for long, and it needs only the outbox now.
+        self._generation = self._builder = None
 
 
-def _prompt_tokens(request: Accepted) -> int:
-    return sum(len(each.prompt) for each in request.inputs[:: request.n])
+async def _read_body(http: Request, memory: MemoryLease) -> bytes:
+    # This also keeps web pages out, as a browser sends that type only to a server that allows it.
+    if not http.headers.get("content-type", "").lower().startswith("application/json"):
+        raise ApiError(415, "Send the header Content-Type: application/json.")
+    _check_body_size(int(http.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for piece in http.stream():
+                body += piece
+                _check_body_size(len(body))
+                memory.add(len(piece))
+                memory.check()
+    except TimeoutError:
+        message = f"The body did not arrive within {limits.BODY_SECONDS} seconds."
+        raise ApiError(408, message) from None
+    return bytes(body)
 
 
-def _check_size(size: int) -> None:
-    if size > settings.MAX_BODY:
-        raise ApiError(413, f"The body is over {settings.MAX_BODY} bytes.")
+def _check_body_size(num_bytes: int) -> None:
+    if num_bytes > limits.MAX_BODY_BYTES:
+        raise ApiError(413, f"The body is over {limits.MAX_BODY_BYTES} bytes.")
 
 
 async def _cancel_on_disconnect(http: Request, task: "asyncio.Task[None] | None") -> None:

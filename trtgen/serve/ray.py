@@ -1,46 +1,47 @@
-"""The same API as a Ray Serve application. Each replica is the front end of a server."""
+"""The server as a Ray Serve application. Each replica is a front end with its own processes."""
 
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 
-from trtgen.executor.limits import DEFAULT_BATCH
 from trtgen.reporting import log
-from trtgen.serve import settings
+from trtgen.serve import limits
 from trtgen.serve.app import create_app
-from trtgen.serve.service import Service
+from trtgen.serve.config import NO_KEY_WARNING, ServerConfig
+from trtgen.serve.request_log import start_logging
+from trtgen.serve.state import ServerState
+
+SERVER_SETTINGS = "name", "max_queue", "cache_scope", "allow_origin", "log_level"
 
 
 class Replica:
-    async def __init__(  # type: ignore[misc]  # Ray awaits it, in the event loop of the requests
-        self,
-        name: str | None = None,
-        max_queue: int = settings.MAX_QUEUE,
-        cache_scope: settings.CacheScope = "client",
-        allow_origin: str | list[str] | None = None,
-        **arguments: Any,
-    ) -> None:
-        self._key, self._origins = settings.api_key(), settings.origins(allow_origin)
-        if not self._key:
-            log.warning(settings.NO_KEY)
-        self._service = Service({"device": "cuda"} | arguments, name, max_queue, cache_scope)
-        await self._service.start()
+    # Ray awaits this in the event loop that will handle the requests.
+    async def __init__(self, **arguments: Any) -> None:  # type: ignore[misc]
+        settings = {name: arguments.pop(name) for name in SERVER_SETTINGS if name in arguments}
+        settings["name"] = settings.get("name") or str(arguments["engine"])
+        config = ServerConfig(**settings)
+        start_logging(config.log_level)
+        if not config.api_key:
+            log.warning(NO_KEY_WARNING)
+        self._state = ServerState(config)
+        await self._state.start({"device": "cuda"} | arguments)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._service, self._key, self._origins)
+        return create_app(self._state)
 
     async def check_health(self) -> None:
-        """Ray replaces a replica whose loop has failed."""
-        self._service.check_health()
+        """Ray replaces the replica when this raises."""
+        self._state.check_health()
 
 
 def application(arguments: dict[str, Any]) -> Any:
-    """`arguments` are those of Generator, and the others of `Replica`."""
-    gpus = 0 if arguments.get("device") == "cpu" else 1
-    batch = arguments.get("max_batch") or DEFAULT_BATCH
-    places = batch + arguments.get("max_queue", settings.MAX_QUEUE)
+    """`arguments` are those of Generator, and the `SERVER_SETTINGS`."""
     deployment = serve.deployment(
-        name="trtgen", ray_actor_options={"num_gpus": gpus}, max_ongoing_requests=places
+        name="trtgen",
+        ray_actor_options={"num_gpus": 0 if arguments.get("device") == "cpu" else 1},
+        # Only a loaded replica knows its capacity, and it admits clients fairly, as Ray's queue
+        # does not. So Ray passes the requests on, and the replica refuses what it has no room for.
+        max_ongoing_requests=limits.SPARE_CONNECTIONS,
     )
     return deployment(serve.ingress()(Replica)).bind(**arguments)

@@ -1,1 +1,1 @@
-"""The Responses API, without stored state."""
+"""OpenAI's Responses API."""

@@ -1,149 +1,166 @@
-"""The body of a request, whose items become chat messages."""
+"""The body of /v1/responses."""
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Literal, cast
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from msgspec import Raw
 from msgspec.json import encode
-from pydantic import Field
+from pydantic import Field, TypeAdapter, model_validator
 
 from trtgen.inputs.tokenizer import Prompt
-from trtgen.serve.chat_fields import (
-    MAX_MESSAGES,
-    Content,
-    Function,
-    Role,
-    TemplateFields,
-    joined,
-    schema_of,
-    template_role,
-)
+from trtgen.option_names import schema_in
+from trtgen.serve import limits
 from trtgen.serve.errors import ApiError
-from trtgen.serve.fields import Fields, Items, Json
-from trtgen.serve.requests import Count, RequestBody, first_given
+from trtgen.serve.protocol.body import Fields, Items, Json, unsupported
+from trtgen.serve.protocol.chat import TemplateFields, Verbosity
+from trtgen.serve.protocol.request import Count, GenerationBody
+from trtgen.serve.responses_api import store
+from trtgen.serve.responses_api.items import Item, to_messages
+from trtgen.serve.responses_api.tools import Origin, Tool, Toolbox
 
-STATEFUL = "previous_response_id", "conversation", "prompt", "background"
-LOGPROBS = "message.output_text.logprobs"
-NEEDED = {
-    "message": ("role", "content"),
-    "reasoning": (),
-    "function_call": ("call_id", "name", "arguments"),
-    "function_call_output": ("call_id", "output"),
+INCLUDE_LOGPROBS = "message.output_text.logprobs"
+# The response repeats these fields as the request has them.
+REPEATED_FIELDS = {
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "previous_response_id",
+    "reasoning",
+    "temperature",
+    "top_p",
 }
+ITEM_LIST = TypeAdapter(list[Item])
 
 
-class Item(Fields):
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
-    role: Role | None = None
-    content: Content | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str | None = None
-    output: Content | None = None
-
-    def message(self) -> Json:
-        if self.type == "function_call_output":
-            return {"role": "tool", "tool_call_id": self.call_id, "content": joined(self.output)}
-        message: Json = {"role": template_role(self.role or "assistant"), "content": ""}
-        if self.type == "function_call":
-            function = {"name": self.name, "arguments": self.arguments}
-            return message | {"tool_calls": [{"id": self.call_id, "function": function}]}
-        field = "content" if self.type == "message" else "reasoning_content"
-        return message | {field: joined(self.content)}
-
-
-class Typed(Fields):
-    type: Literal["function"]
-
-
-class Tool(Function, Typed):
-    """Its type is checked first, so that a built-in tool is refused as such."""
+class ResponseSettings(NamedTuple):
+    repeated_fields: dict[str, Raw]
+    tool_origins: dict[str, Origin]
+    items_to_store: bytes | None  # The input as the store keeps it, unless store is false.
 
 
 class Reasoning(Fields):
     effort: str | None = None
+    max_tokens: Count | None = Field(None, exclude=True)  # This is OpenRouter's field.
     mode: Literal["standard"] | None = None
 
 
 class Text(Fields):
     format: Json | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Verbosity | None = None
 
 
-class ResponsesRequest(RequestBody, TemplateFields):
-    input: str | Annotated[Items[Item], Field(min_length=1, max_length=MAX_MESSAGES)]
+class ResponsesBody(GenerationBody, TemplateFields):
+    input: str | Annotated[Items[Item], Field(max_length=limits.MAX_MESSAGES)] = []  # noqa: RUF012
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
     max_output_tokens: Count | None = None
     tools: Items[Tool] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     reasoning: Reasoning | None = None
     text: Text | None = None
     include: Items[str] | None = None
     metadata: Json | None = None
     n: Literal[1] | None = None
-    logprobs: None = None
+    # These are declared only to be refused.
+    conversation: Any = None
+    prompt: Any = None
+    background: Any = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in "conversation", "prompt", "background":
+            if getattr(self, name):
+                raise unsupported(name, "Send input, and previous_response_id to continue.")
+        if self.input == [] and not self.previous_response_id:
+            raise ApiError(400, "input is required, and must not be empty.", "input")
+        if INCLUDE_LOGPROBS in (self.include or ()):
+            message = (
+                f"include is not supported with {INCLUDE_LOGPROBS}. Chat completions give them."
+            )
+            raise ApiError(400, message, "include", "unsupported_value")
+        for index, item in enumerate(self.items):
+            item.check(f"input.{index}")
+        return self
+
+    @cached_property
+    def items(self) -> list[Item]:
+        """The conversation. `insert_stored` adds to it what the request only refers to."""
+        if isinstance(self.input, str):
+            return [Item(role="user", content=self.input)]
+        return list(self.input)
+
+    def stored_ids(self) -> list[str]:
+        ids = [item.id or "" for item in self.items if item.kind == "item_reference"]
+        for item_id in ids:
+            if item_id.startswith(store.RESPONSE_PREFIX):
+                raise store.item_not_found(item_id)
+        if not self.previous_response_id:
+            return ids
+        if not self.previous_response_id.startswith(store.RESPONSE_PREFIX):
+            raise store.previous_response_not_found(self.previous_response_id)
+        return [self.previous_response_id, *ids]
+
+    def insert_stored(self, stored: Mapping[str, bytes]) -> None:
+        def items_of(stored_id: str | None) -> list[Item]:
+            return ITEM_LIST.validate_json(b"[%b]" % stored[stored_id]) if stored_id else []
+
+        items = items_of(self.previous_response_id)
+        for item in self.items:
+            items += items_of(item.id) if item.kind == "item_reference" else [item]
+        if len(items) > limits.MAX_MESSAGES:
+            message = f"A conversation may have at most {limits.MAX_MESSAGES} items."
+            raise ApiError(400, message, "input")
+        self.items[:] = items
 
     @cached_property
     def prompts(self) -> list[Prompt]:
-        items = (
-            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        )
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for index, item in enumerate(items):
-            for name in NEEDED[item.type]:
-                if getattr(item, name) is None:
-                    raise ApiError(400, f"input.{index}.{name} is required.", "input")
-            _add(messages, item.message())
+        messages = to_messages(self.items)
+        if self.instructions:
+            messages.insert(0, {"role": "system", "content": self.instructions})
+        if not messages:
+            raise ApiError(400, "input has no message.", "input")
         return [messages]
 
-    def options(self, max_context: int) -> Json:
-        if LOGPROBS in (self.include or ()):
-            message = f"include is not supported with {LOGPROBS}. Chat completions give them."
-            raise ApiError(400, message, "include", "unsupported_value")
-        options = super().options(max_context) | self.chat_options()
-        effort, form = (
-            self.reasoning and self.reasoning.effort,
-            self.text.format if self.text else None,
-        )
-        return options | {
-            "max_new_tokens": first_given(self.max_output_tokens, options["max_new_tokens"]),
-            "reasoning_effort": effort or self.reasoning_effort,
-            "json_schema": schema_of(form, "text.format", self.json_schema),
-        }
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        toolbox = Toolbox(self.tools or ())
+        for item in self.items:
+            if item.tools:
+                toolbox.add_discovered(item.tools)
+        return toolbox
 
-    def repeated(self) -> dict[str, Raw]:
-        names = {
-            "instructions",
-            "max_output_tokens",
-            "metadata",
-            "temperature",
-            "top_p",
-            "reasoning",
+    def api_options(self) -> Json:
+        text = self.text or Text()
+        reasoning = self.reasoning or Reasoning()
+        options = self.template_options(text.verbosity) | {
+            "max_output_tokens": self.max_output_tokens,
+            "max_reasoning_tokens": reasoning.max_tokens,
+            "reasoning_effort": reasoning.effort or self.reasoning_effort,
+            "tools": self.toolbox.functions or None,
+            "tool_choice": self.toolbox.translate_choice(self.tool_choice),
+            "parallel_tool_calls": self.parallel_tool_calls,
         }
-        text = self.text.model_dump(by_alias=True, exclude_none=True) if self.text else {}
-        fields = self.model_dump(include=names) | {
-            "tools": [tool.model_dump() for tool in self.tools or ()],
-            "text": {"format": {"type": "text"}} | text,  # LangChain parses an answer by it
+        schema = None if text.format is None else schema_in("text.format", text.format)
+        if schema is not None and self.json_schema is not None:
+            raise ApiError(400, "Send only one of text.format and json_schema.", "text.format")
+        return options | {"json_schema": schema}
+
+    def response_settings(self) -> ResponseSettings:
+        is_stored = self.store is not False
+        text = self.text.model_dump(exclude_none=True) if self.text else {}
+        repeated = self.model_dump(include=REPEATED_FIELDS) | {
+            "store": is_stored,
+            "tools": [tool.model_dump(exclude_unset=True) for tool in self.tools or ()],
             "tool_choice": self.tool_choice or "auto",
             "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "text": {"format": {"type": "text"}} | text,  # LangChain parses the answer by this.
         }
-        return {name: Raw(encode(value)) for name, value in fields.items()}
-
-    @classmethod
-    def _objection(cls, name: str, value: object) -> str | None:
-        if name in STATEFUL and value:
-            return "This server stores nothing, so send the whole conversation as input."
-        return cast(str | None, super()._objection(name, value))
-
-
-def _add(messages: list[Json], new: Json) -> None:
-    """The reasoning, text and calls of one turn are items of their own, and make one message."""
-    last = messages[-1] if messages else {}
-    another = "reasoning_content" in new or (
-        new["content"] and last.get("content") and "tool_calls" not in last
-    )
-    if another or not (new["role"] == last.get("role") == "assistant"):
-        messages.append(new)
-        return
-    last["content"] += new["content"]
-    if "tool_calls" in new:
-        last.setdefault("tool_calls", []).extend(new["tool_calls"])
+        items = ITEM_LIST.dump_json(self.items, exclude_none=True)[1:-1] if is_stored else None
+        return ResponseSettings(
+            repeated_fields={name: Raw(encode(value)) for name, value in repeated.items()},
+            tool_origins=self.toolbox.origins,
+            items_to_store=items,
+        )

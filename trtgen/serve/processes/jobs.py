@@ -1,0 +1,102 @@
+"""The work that the front end gives to worker processes."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol, TypeVar
+
+from msgspec.json import encode
+
+from trtgen.inputs.processor import Input, InputProcessor
+from trtgen.serve import limits
+from trtgen.serve.auth import Client
+from trtgen.serve.errors import ApiError, check_model
+from trtgen.serve.protocol.body import TokenizerBody
+from trtgen.serve.protocol.prompt_tokens import EchoedPrompt
+from trtgen.serve.protocol.request import GenerationBody, PreparedRequest
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Job(Protocol[T_co]):
+    """A job is pickled to a worker, which runs it and pickles its result back."""
+
+    def num_bytes(self) -> int:
+        """Return the size of the input, by which the job gets a worker for small or large ones."""
+
+    def run(self, processor: InputProcessor) -> T_co: ...
+
+
+class StoredIds(NamedTuple):
+    """A body refers to these stored responses and items, which only the front end has."""
+
+    ids: list[str]
+
+
+class PrepareJob(NamedTuple):
+    """Parses and checks a body, renders its chat template, and tokenizes its prompts.
+
+    For a body that needs only the tokenizer, the result is the whole response.
+    """
+
+    body_type: type[GenerationBody | TokenizerBody]
+    body: bytes
+    model_name: str
+    client: Client
+    stored: Mapping[str, bytes] = {}  # This answers the StoredIds of a first attempt.
+
+    def num_bytes(self) -> int:
+        return len(self.body) + sum(map(len, self.stored.values()))
+
+    def run(self, processor: InputProcessor) -> PreparedRequest | StoredIds | bytes:
+        body = self.body_type.parse(self.body)
+        if body.model is not None:
+            check_model(body.model, self.model_name)
+        if isinstance(body, TokenizerBody):
+            return _encode_answer(body, processor)
+        if self.stored:
+            body.insert_stored(self.stored)
+        elif ids := body.stored_ids():
+            return StoredIds(ids)
+        return self._prepare(body, processor)
+
+    def _prepare(self, body: GenerationBody, processor: InputProcessor) -> PreparedRequest:
+        n = body.n or 1
+        if len(body.prompts) * n > limits.MAX_CHOICES:
+            raise ApiError(400, f"The prompts times n may be at most {limits.MAX_CHOICES}.", "n")
+        streamed = bool(body.stream)
+        options = body.options(processor.model.max_context)
+        labels = body.prompt_cache_key, body.user
+        options["cache_salt"] = self.client.cache_salt(body.cache_salt, labels)
+
+        inputs: list[Input] = []
+        echoed_prompts = []
+        for prompt in body.prompts:
+            inputs += processor.process(
+                {"prompt": prompt}, options, streamed, self.client.queue_key
+            )
+            if body.echoes_prompts:
+                tokens = inputs[-1].prompt
+                echoed_prompts.append(EchoedPrompt.of(prompt, tokens, processor.tokenizer))
+        _check_size(inputs)
+        return PreparedRequest(inputs, n, streamed, echoed_prompts, body.response_settings())
+
+
+def _encode_answer(body: TokenizerBody, processor: InputProcessor) -> bytes:
+    response = encode(body.answer(processor))
+    limit = limits.MAX_TOKENIZER_RESPONSE_BYTES
+    if len(response) > limit:
+        raise ApiError(400, f"The response would be over {limit} bytes. Send less at once.")
+    return response
+
+
+def _check_size(inputs: list[Input]) -> None:
+    num_tokens = sum(len(each.prompt) for each in inputs)
+    if num_tokens > limits.MAX_PROMPT_TOKENS:
+        message = f"The prompts' tokens times n may be at most {limits.MAX_PROMPT_TOKENS}."
+        raise ApiError(400, message, "n")
+    num_best = inputs[0].params.prompt_logprobs
+    if num_best is not None and num_tokens * (1 + num_best) > limits.MAX_PROMPT_LOGPROBS:
+        message = (
+            f"echo and prompt_logprobs give at most {limits.MAX_PROMPT_LOGPROBS} "
+            "log-probabilities. Send fewer prompts at once."
+        )
+        raise ApiError(400, message, "prompt")

@@ -1,0 +1,63 @@
+"""A worker process, which runs one job at a time."""
+
+import faulthandler
+import gc
+import os
+import pickle
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from trtgen.errors import TrtgenError
+from trtgen.inputs.processor import InputProcessor, ModelInfo
+from trtgen.serve.errors import ApiError
+from trtgen.serve.processes.channel import connect_to_front_end
+from trtgen.serve.processes.jobs import Job
+
+
+class WorkerSetup(NamedTuple):
+    """A worker's first message."""
+
+    model_info: ModelInfo
+    job_seconds: float
+
+
+class Reply(NamedTuple):
+    result: Any = None
+    error: ApiError | None = None
+    is_stuck: bool = False  # A thread still works on a failed job, so the worker must be replaced.
+
+
+def main(*channel: str) -> None:
+    sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it.
+    os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}
+    parent = connect_to_front_end(*channel)
+    setup: WorkerSetup = pickle.loads(parent.messages.get())
+    processor = InputProcessor(setup.model_info, disposable=True)
+    _warm_up(processor)
+    parent.send(pickle.dumps(Reply()))
+
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    while True:
+        job: Job[Any] = pickle.loads(parent.messages.get())
+        # The front end kills a worker that is late. If the front end has died, this timer does it,
+        # even if the job never releases the GIL.
+        faulthandler.dump_traceback_later(setup.job_seconds + 1, file=nowhere, exit=True)
+        try:
+            reply = pickle.dumps(Reply(job.run(processor)))
+        except Exception as error:
+            reply = pickle.dumps(Reply(None, ApiError.of(error), processor.grammars.stuck))
+        parent.send(reply)
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _warm_up(processor: InputProcessor) -> None:
+    """The first chat and the first grammar take seconds, which no client should wait for."""
+    with suppress(TrtgenError):
+        processor.tokenizer.encode([{}])
+    with suppress(TrtgenError):
+        processor.grammars.prepare()
+    for api in "openai_api", "responses_api", "anthropic_api":
+        import_module(f"trtgen.serve.{api}.request")
+    gc.freeze()

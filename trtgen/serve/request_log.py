@@ -1,0 +1,119 @@
+"""Giving each request an id and a line in the log. The log never has a prompt or an answer."""
+
+import logging
+import os
+import re
+import threading
+import time
+import uuid
+from collections.abc import Awaitable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import Full, Queue
+from urllib.parse import quote
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from trtgen.reporting import log
+from trtgen.serve.config import LogLevel
+
+LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+MAX_WAITING_LINES = 10_000
+POLLED_PATHS = "/health", "/metrics"  # Their lines are for debugging only, unless they fail.
+# An id of any other form is replaced, so that a client cannot write into the log or a header.
+REQUEST_ID = re.compile(r"[\w.:@/=+-]{1,128}", re.ASCII)
+
+request_log = log.getChild("requests")
+
+
+@dataclass
+class RequestRecord:
+    """What the log says of a request. The handler of a request to generate adds `details`."""
+
+    id: str
+    arrival: float = field(default_factory=time.perf_counter)
+    status: int = 500
+    details: dict[str, object] = field(default_factory=dict)
+
+    @staticmethod
+    def of(scope: Scope) -> "RequestRecord":
+        record: RequestRecord = scope["trtgen.record"]
+        return record
+
+
+class RequestLogMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        given_id = Headers(scope=scope).get("x-request-id", "")
+        record = RequestRecord(given_id if REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex)
+        scope["trtgen.record"] = record
+
+        def send_with_id(message: Message) -> Awaitable[None]:  # A coroutine would slow each token.
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                # Anthropic's clients look for the second name.
+                ids = [(name, record.id.encode()) for name in (b"x-request-id", b"request-id")]
+                message["headers"] = [*message.get("headers", ()), *ids]
+            return send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            _log_request(scope, record)
+
+
+def _log_request(scope: Scope, record: RequestRecord) -> None:
+    is_poll = scope["path"] in POLLED_PATHS and record.status == 200
+    level = logging.DEBUG if is_poll else logging.INFO
+    if request_log.isEnabledFor(level):
+        fields = {"id": record.id, "status": record.status, **record.details}
+        fields["total_ms"] = milliseconds(time.perf_counter() - record.arrival)
+        pairs = " ".join(f"{name}={value}" for name, value in fields.items())
+        request_log.log(level, "%s %s %s", scope["method"], quote(scope["path"][:200]), pairs)
+
+
+def milliseconds(seconds: float) -> float:
+    return round(1000 * seconds, 1)
+
+
+class BackgroundHandler(logging.Handler):
+    """Writes to standard error in a thread, so that a slow reader of the log stalls no stream.
+
+    Lines are dropped while too many are waiting. The standard QueueListener would also keep the
+    process from exiting while nobody reads.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter(LOG_FORMAT))
+        self._lines = Queue[str | None](MAX_WAITING_LINES)
+        self._writer = threading.Thread(target=self._write_lines, daemon=True)
+        self._writer.start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(Full):
+            self._lines.put_nowait(self.format(record))
+
+    def close(self) -> None:
+        with suppress(Full):
+            self._lines.put_nowait(None)
+        self._writer.join(timeout=1)
+        super().close()
+
+    def _write_lines(self) -> None:
+        for line in iter(self._lines.get, None):
+            with suppress(OSError):
+                os.write(2, f"{line}\n".encode(errors="replace"))
+
+
+def start_logging(level: LogLevel) -> BackgroundHandler:
+    """Make a background handler the only handler of trtgen's log."""
+    handler = BackgroundHandler()
+    log.handlers[:] = [handler]
+    log.setLevel(level.upper())
+    return handler

@@ -1,0 +1,1 @@
+"""The routes /tokenize and /detokenize, with the fields that vLLM gives them."""

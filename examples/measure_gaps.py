@@ -9,7 +9,7 @@ import numpy as np
 from trtgen import Generator
 
 with Generator(sys.argv[1] if len(sys.argv) > 1 else "openai-community/gpt2") as generator:
-    gc.freeze()  # the collector need never again scan what has been loaded so far
+    gc.freeze()  # The garbage collector need never again scan what has been loaded so far.
     stream = generator.stream("The harbour", max_new_tokens=64, ignore_eos=True)
     times = [(time.perf_counter(), chunk.device_time) for chunk in stream]
 

@@ -20,7 +20,8 @@ template = sys.argv[2] if len(sys.argv) > 2 else None
 messages = [{"role": "user", "content": "When is high tide in Dover?"}]
 
 with Generator(engine, chat_template=template) as generator:
-    for choice in "high_tide", "auto", "auto", "none":  # it must look first, and answer at last
+    # The model must call the tool in its first turn, and must answer by its fourth.
+    for choice in "high_tide", "auto", "auto", "none":
         result = generator.chat(
             messages,
             tools=[high_tide],

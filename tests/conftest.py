@@ -54,7 +54,7 @@ def shared_plans(run_folder):
 
 @pytest.fixture
 def own_plans(monkeypatch):
-    """For tests of the building itself."""
+    """Turn the sharing of plans off, for tests of the building itself."""
     monkeypatch.setattr(compiler, "build_all", build_all)
 
 
@@ -77,10 +77,11 @@ def device(request):
 @pytest.fixture(scope="session")
 def real_engine(run_folder):
     def engine(hub_id):
-        with FileLock(f"{(folder := run_folder / hub_id.replace('/', '--'))}.built"):
+        folder = run_folder / hub_id.replace("/", "--")
+        with FileLock(f"{folder}.built"):
             if not is_engine(folder):
                 build(real(hub_id), folder, max_context=1024, max_batch=4)
-                if gpu_count():  # commands in other processes then find its plans
+                if gpu_count():  # Commands in other processes then find its plans.
                     Generator(folder).close()
         return folder
 
@@ -97,7 +98,8 @@ def optimum_export(tmp_path_factory):
     """distilgpt2 as Optimum exports it. That needs transformers 4, so it is installed aside."""
     if "TRTGEN_TEST_MODELS" in os.environ:
         return Path(real(DISTILGPT2 + "-onnx"), "model.onnx")
-    packages, folder = tmp_path_factory.mktemp("optimum"), tmp_path_factory.mktemp("export")
+    packages = tmp_path_factory.mktemp("optimum")
+    folder = tmp_path_factory.mktemp("export")
     install = "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", packages
     subprocess.run([sys.executable, *install, *OPTIMUM.split()], check=True)
     export = "-m", "optimum.exporters.onnx", "--task", "text-generation-with-past", "--model"
@@ -155,7 +157,7 @@ def spelling_model():
 
 @pytest.fixture(scope="session")
 def spelling_engine(spelling_model, tmp_path_factory):
-    """It has a token for each byte, and ids to spare. Only its tokenizer knows the end token."""
+    """An engine with a token for each byte, and spare ids. Only its tokenizer has an end token."""
     folder = save(spelling_model, tmp_path_factory.mktemp("spelling"))
     settings = {"eos_token": "<|im_end|>", "clean_up_tokenization_spaces": True}
     kinds.make("byte level", **settings).save_pretrained(folder)

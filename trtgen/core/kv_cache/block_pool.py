@@ -61,7 +61,7 @@ class BlockPool:
 
     def demote(self, prefix_hash: bytes) -> None:
         """Make the block with this hash the next to be evicted, unless it is in use."""
-        block = self.cached.get(prefix_hash)
+        block = self.cached.get(prefix_hash, -1)
         if block in self._evictable:
             self._evictable.move_to_end(block, last=False)
 

@@ -11,7 +11,7 @@ from tests.kernels.runners import SMALL_GPU, OnGpu, interpret
 
 @pytest.fixture(scope="package")
 def in_interpreter():
-    """Triton reads the variable as it is imported, so this takes a new process."""
+    """Run launches in a new process, because Triton reads TRITON_INTERPRET on import."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
             pool.submit(int).result()

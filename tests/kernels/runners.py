@@ -1,7 +1,8 @@
-"""Running launches on named arrays, in Triton's interpreter or on a GPU."""
+"""Runs kernel launches on named arrays, in Triton's interpreter or on a GPU."""
 
 import importlib
 
+import msgspec
 import numpy as np
 
 from trtgen.engine import compiler
@@ -10,59 +11,107 @@ from trtgen.kernels.compile import Binary, Target
 SMALL_GPU = Target("A small GPU", 86, 4, 99 * 1024)
 
 
-def with_scratch(arrays, launches):
-    """Memory for partial results starts as NaN, as nothing may rely on what it holds."""
-    sizes = {}
-    for launch in launches:
-        kinds = {value: launch.kernel.types.get(name) for name, value in launch.arguments.items()}
-        for name, size in launch.scratch.items():
-            kind, most = sizes.get(name, (None, 4))
-            sizes[name] = kinds.get(name) or kind, max(size, most)
-    fills = {"*fp32": np.float32("nan"), "*fp16": np.float16("nan")}
-    for name, (kind, size) in sizes.items():
-        fill = fills.get(kind, np.int32(0))
-        arrays.setdefault(name, np.full(-(-size // 4) * 4 // fill.itemsize, fill))
+def step_inputs(planner, spans, mode, num_tokens, max_spans, longrope_offset=0, span_tokens=16):
+    """Return the positions, tables and padded work lists of a step, as the executor sends them.
+
+    Unless a span is a prompt chunk, the planner only gets an upper bound on its position.
+    """
+    positions = [span.start + index for span in spans for index in range(len(span.tokens))]
+    lists = {
+        "positions": [*positions, 0],
+        "block_tables": [block for span in spans for block in span.block_table],
+        "hybrid_tables": [block for span in spans for block in span.hybrid_blocks],
+    }
+    queued = []
+    for index, span in enumerate(spans):
+        if mode == "verify" or len(span.tokens) == 1:
+            tokens = [~index] * len(span.tokens)
+            span = msgspec.structs.replace(span, tokens=tokens, start=span.start + index % 3 * 70)
+        queued.append(span)
+    work_lists = planner.plan(queued, mode, longrope_offset, span_tokens)
+    arrays = {name: np.array(words or [0], np.int32) for name, words in lists.items()}
+    for name, size in planner.input_sizes(num_tokens, max_spans).items():
+        words = np.array(work_lists[name], np.int32)
+        arrays[name] = np.pad(words, (0, size - len(words)))
     return arrays
 
 
-@np.errstate(all="ignore")  # rows that only pad a tile divide zero by zero
+def with_scratch(arrays, launches):
+    """Add the launches' scratch buffers. Floats start as NaN, as no kernel may rely on them."""
+    sizes = {}
+    types = {}
+    for launch in launches:
+        for name, size in launch.scratch.items():
+            sizes[name] = max(size, sizes.get(name, 4))
+        for parameter, name in launch.arguments.items():
+            if parameter in launch.kernel.types:
+                types[name] = launch.kernel.types[parameter]
+    fills = {"*fp32": np.float32("nan"), "*fp16": np.float16("nan")}
+    for name, size in sizes.items():
+        fill = fills.get(types.get(name), np.int32(0))
+        padded_size = size + -size % 4
+        arrays.setdefault(name, np.full(padded_size // fill.itemsize, fill))
+    return arrays
+
+
+def resolve(arguments, buffers):
+    """Replace the names of buffers among a launch's arguments by the buffers."""
+    return {
+        parameter: buffers[value] if isinstance(value, str) else value
+        for parameter, value in arguments.items()
+    }
+
+
+@np.errstate(all="ignore")  # Rows that only pad a tile divide zero by zero.
 def interpret(arrays, launches):
-    """For a process that was started with TRITON_INTERPRET=1."""
+    """Run the launches in this process, which must have started with TRITON_INTERPRET=1."""
     import torch
 
-    def tensor(x):
-        if x.dtype.name != "bfloat16":
-            return torch.from_numpy(x)
-        return torch.from_numpy(x.view("i2")).view(torch.bfloat16)
+    def tensor(array):
+        if array.dtype.name != "bfloat16":
+            return torch.from_numpy(array)
+        return torch.from_numpy(array.view("i2")).view(torch.bfloat16)
 
-    tensors = {name: tensor(x) for name, x in with_scratch(arrays, launches).items()}
-    for kernel, grid, arguments, _ in launches:
+    tensors = {name: tensor(array) for name, array in with_scratch(arrays, launches).items()}
+    for launch in launches:
+        kernel = launch.kernel
         function = getattr(importlib.import_module(kernel.module), kernel.function)
-        known = dict.fromkeys(kernel.types, torch.zeros(1)) | kernel.constants | {"EARLY": False}
-        known |= {k: tensors[v] if isinstance(v, str) else v for k, v in arguments.items()}
-        function[(grid,)](**{name: known[name] for name in function.arg_names})
+        values = dict.fromkeys(kernel.types, torch.zeros(1)) | kernel.constants | {"EARLY": False}
+        values |= resolve(launch.arguments, tensors)
+        function[(launch.grid,)](**{name: values[name] for name in function.arg_names})
     return arrays
 
 
 class OnGpu:
+    """Compiles launches and runs them on a GPU."""
+
     def __init__(self, gpu):
-        self.gpu, self.target = gpu, gpu.target
+        self.gpu = gpu
+        self.target = gpu.target
+        self._modules = {}
 
     def __call__(self, arrays, launches):
+        self._compile([launch.kernel for launch in launches])
+        padded = {
+            name: np.pad(np.ravel(array).view(np.uint8), (0, -array.nbytes % 4))
+            for name, array in with_scratch(arrays, launches).items()
+        }
+        addresses = {name: self.gpu.uploaded(content) for name, content in padded.items()}
+        for launch in launches:
+            values = resolve(launch.arguments, addresses)
+            module = self._modules[launch.kernel.name]
+            module.launch_triton(launch.kernel.function, launch.grid, values)
+        results = {}
+        for name, array in arrays.items():
+            content = self.gpu.download(addresses[name], len(padded[name]) // 4)
+            results[name] = np.ndarray(array.shape, array.dtype, content)
+        return results
+
+    def _compile(self, kernels):
         from trtgen.executor.cuda.programs import Module
 
-        gpu, kernels = self.gpu, {launch.kernel.name: launch.kernel for launch in launches}
-        binaries = compiler.build_all(list(kernels.values()), gpu.target, 1)
-        modules = {name: Module(gpu, Binary(*b)) for name, b in zip(kernels, binaries, strict=True)}
-        padded = {
-            name: np.pad(np.ravel(x).view(np.uint8), (0, -x.nbytes % 4))
-            for name, x in with_scratch(arrays, launches).items()
-        }
-        at = {name: gpu.uploaded(x) for name, x in padded.items()}
-        for kernel, grid, arguments, _ in launches:
-            values = {k: at[v] if isinstance(v, str) else v for k, v in arguments.items()}
-            modules[kernel.name].launch_triton(kernel.function, grid, values)
-        return {
-            name: np.ndarray(x.shape, x.dtype, gpu.download(at[name], len(padded[name]) // 4))
-            for name, x in arrays.items()
-        }
+        missing = {kernel.name: kernel for kernel in kernels if kernel.name not in self._modules}
+        if missing:
+            binaries = compiler.build_all(list(missing.values()), self.target, 1)
+            for name, binary in zip(missing, binaries, strict=True):
+                self._modules[name] = Module(self.gpu, Binary(*binary))

@@ -1,4 +1,4 @@
-"""The Triton kernels against their reference, in the interpreter and on the GPU."""
+"""The paged attention kernels against their reference, in Triton's interpreter and on the GPU."""
 
 from array import array
 from dataclasses import replace
@@ -6,163 +6,262 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.kernels.runners import SMALL_GPU
+from tests.kernels.configs import config_of
+from tests.kernels.runners import SMALL_GPU, step_inputs
 from trtgen.engine import compiler
 from trtgen.graph.builder import DTYPES
-from trtgen.kernels.attention.reference import attend
-from trtgen.kernels.attention.tiles import TILE_WORDS, PagedAttention
+from trtgen.kernels.attention.planner import TILE_WORDS, PagedAttention
+from trtgen.kernels.attention.reference import attend, store_kv
 from trtgen.kernels.layers import layers_of, rope_tables
 from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for
-from trtgen.models.config import ModelConfig, Rope
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
+LARGE_GPU = SMALL_GPU._replace(capability=90, multiprocessors=132, shared_bytes=227 * 1024)
+NUM_SPLITS_WORD = 6
 
-
-def spec_of(heads, kv_heads, dim, rotary=0, window=None, cap=None, threshold=None, **fields):
-    frequencies = (500.0 ** -np.linspace(0, 1, rotary // 2)).tolist()
-    rope = Rope(frequencies, 1.1, threshold, threshold and [f / 3 for f in frequencies])
-    return ModelConfig(
-        **dict.fromkeys(("vocabulary", "layers", "hidden", "intermediate"), 1),
-        **{"max_positions": 2**17, "tied": True, "norm": "rms", "norm_epsilon": 1e-5},
-        **{"heads": heads, "kv_heads": kv_heads, "head_dim": dim, "activation": "relu"},
-        attention_scales=[dim**-0.5],
-        attention_cap=cap,
-        rope=rope if rotary else None,
-        sliding_window=window,
-        sliding_layers=[0] if window else [],
-        **fields,
-    )
-
-
-SPECS = {
-    "multi-head": spec_of(2, 2, 16),
-    "grouped": spec_of(6, 2, 32, rotary=32, threshold=100),
-    "multi-query": spec_of(20, 1, 8, rotary=8),
-    "odd-size": spec_of(2, 1, 24, rotary=18, cap=2.0),
-    "sliding": spec_of(2, 1, 16, rotary=16, window=70),
-    "sinks-and-gate": spec_of(4, 2, 16, rotary=16, sinks=True, output_gate=True),
+TINY_CONFIGS = {
+    "multi-head": config_of(2, 2, 16),
+    "grouped": config_of(6, 2, 32, rotary_dim=32, threshold=100),
+    "multi-query": config_of(20, 1, 8, rotary_dim=8),
+    "odd-size": config_of(2, 1, 24, rotary_dim=18, softcap=2.0),
+    "sliding": config_of(2, 1, 16, rotary_dim=16, window=70),
+    "sinks-and-gate": config_of(6, 2, 16, rotary_dim=16, sinks=True, output_gate=True),
     "shared": replace(
-        spec_of(4, 2, 16, rotary=16, window=70),
-        **{"layers": 2, "attention_scales": [0.3] * 2, "sliding_layers": [0, 1]},
+        config_of(4, 2, 16, rotary_dim=16, window=70),
+        layers=2,
+        attention_scales=[0.3, 0.3],
+        sliding_layers=[0, 1],
         by_layer={"shares_kv": [False, True]},
     ),
 }
-REAL_SPECS = {
-    "gpt2": spec_of(12, 12, 64),
-    "llama": spec_of(32, 8, 128, rotary=128),
-    "qwen2": spec_of(28, 4, 128, rotary=128),
-    "phi3": spec_of(32, 32, 96, rotary=96, window=2047),
-    "gemma2": spec_of(8, 4, 256, rotary=256, window=1024, cap=50.0),
-    "gemma4": spec_of(8, 1, 512, rotary=512),
-    "starcoder": spec_of(48, 1, 128),
+CONFIGS = TINY_CONFIGS | {
+    "gpt2": config_of(12, 12, 64),
+    "llama": config_of(32, 8, 128, rotary_dim=128),
+    "qwen2": config_of(28, 4, 128, rotary_dim=128),
+    "phi3": config_of(32, 32, 96, rotary_dim=96, window=2047),
+    "gemma2": config_of(8, 4, 256, rotary_dim=256, window=1024, softcap=50.0),
+    "gemma4": config_of(8, 1, 512, rotary_dim=512),
+    "starcoder": config_of(48, 1, 128),
 }
-# Each span as its first position and its number of tokens.
+# Each span is given as its first position and its number of tokens.
 EDGES = [(0, 1), (63, 1), (64, 1), (65, 1), (700, 1), (0, 2), (0, 65), (62, 3), (1100, 5)]
 LONG = [(9000, 1), (127, 1), (128, 1), (0, 300), (5000, 16), (2990, 130)]
+DRAFTS = [(0, 3), (60, 16), (64, 1), (330, 7)]
 
 
-def compare(run, config, dtype, sizes, spoil=lambda qkv: None):
-    """Blocks lie in a random order, and every place that holds no position is NaN."""
-    random, dtype, layer = np.random.default_rng(0), DTYPES[dtype], layers_of(config)[-1]
-    config = layer.config
-    context, tokens = max(map(sum, sizes)), sum(count for _, count in sizes)
-    blocks = iter(random.permutation(total := sum(blocks_for(sum(s)) for s in sizes) + 2).tolist())
-    cache = np.full((2, config.kv_heads, total, BLOCK_SIZE, config.head_dim), np.nan, np.float32)
-    spans = []
-    for start, count in sizes:
-        table = array("i", (next(blocks) for _ in range(blocks_for(start + count))))
-        spans.append(
-            Span([0] * count, start, table, long_rope=start + count > config.longrope_threshold)
-        )
-        stored = start + count * config.shares_kv
-        block, offset = np.divmod(np.arange(stored), BLOCK_SIZE)
-        known = random.standard_normal((2, config.kv_heads, stored, config.head_dim), np.float32)
-        cache[:, :, np.take(table, block), offset] = known.astype(dtype)
-    size = tokens, config.qkv_width // config.head_dim, config.head_dim
-    spoil(qkv := random.standard_normal(size, np.float32).astype(dtype))
+class Step:
+    """Random inputs for a step. Blocks are in a random order, and unused cache entries are NaN."""
 
-    attention, sinks = (
-        PagedAttention(config, dtype, run.target),
-        np.arange(config.heads).astype(dtype),
+    def __init__(self, config, dtype, sizes):
+        random = np.random.default_rng(0)
+        self.dtype = DTYPES[dtype]
+        self.layer = layers_of(config)[-1]
+        config = self.layer.config
+        num_blocks = sum(blocks_for(start + length) for start, length in sizes) + 2
+        free_blocks = random.permutation(num_blocks).tolist()
+        shape = 2, config.kv_heads, num_blocks, BLOCK_SIZE, config.head_dim
+        self.cache = np.full(shape, np.nan, np.float32)
+        self.spans = []
+        for start, length in sizes:
+            end = start + length
+            table = array("i", [free_blocks.pop() for _ in range(blocks_for(end))])
+            long_rope = end > config.longrope_threshold
+            self.spans.append(Span([0] * length, start, table, long_rope=long_rope))
+            num_cached = end if config.shares_kv else start
+            blocks, offsets = np.divmod(np.arange(num_cached), BLOCK_SIZE)
+            cached = random.standard_normal((*shape[:2], num_cached, config.head_dim), np.float32)
+            self.cache[:, :, np.take(table, blocks), offsets] = cached.astype(self.dtype)
+
+        self.num_tokens = sum(length for _, length in sizes)
+        shape = self.num_tokens, config.qkv_width // config.head_dim, config.head_dim
+        self.qkv = random.standard_normal(shape, np.float32).astype(self.dtype)
+        self.sinks = np.arange(config.heads).astype(self.dtype)
+        self.context = max(start + length for start, length in sizes)
+        self.rope_table = rope_tables(config, self.context).get("rope")
+
+    @property
+    def cos_sin(self):
+        if self.rope_table is None:
+            return None
+        rows = []
+        for span in self.spans:
+            first = span.start + (self.context if span.long_rope else 0)
+            rows += range(first, first + len(span.tokens))
+        return self.rope_table[rows]
+
+    def run(self, runner, planner, launches, mode, span_tokens=16):
+        bucket = self.num_tokens, len(self.spans)
+        arrays = step_inputs(planner, self.spans, mode, *bucket, self.context, span_tokens)
+        keys, values = np.ascontiguousarray(self.cache.swapaxes(1, 2), self.dtype)
+        width = self.layer.config.attention_width
+        arrays |= {
+            "qkv": self.qkv,
+            "attended": np.full((self.num_tokens, width), np.nan, self.dtype),
+            "layer.sinks.weight": self.sinks,
+            "layers.0.keys": keys,
+            "layers.0.values": values,
+        }
+        if self.rope_table is not None:
+            arrays["rope"] = self.rope_table
+        return runner(arrays, launches)
+
+    def assert_close(self, actual, expected):
+        tolerance = TOLERANCE[self.dtype.name]
+        actual = actual.astype(np.float32).reshape(expected.shape)
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+    def assert_same_cache(self, results):
+        stored = np.stack([results["layers.0.keys"], results["layers.0.values"]])
+        self.assert_close(stored.swapaxes(1, 2), self.cache)
+
+
+def check_attention(runner, step, mode="mixed", span_tokens=16, causal=True):
+    """Compare the kernels with the reference, and return their buffers and the expected output."""
+    layer = step.layer
+    planner = PagedAttention(layer.config, step.dtype, runner.target)
+    launches = planner.launches(layer, step.num_tokens, len(step.spans), mode, span_tokens, causal)
+    results = step.run(runner, planner, launches, mode, span_tokens)
+
+    sinks = step.sinks.astype(np.float32) if layer.config.sinks else None
+    qkv = step.qkv.astype(np.float32)
+    expected = attend(layer, step.spans, qkv, step.cos_sin, step.cache, sinks, causal)
+    step.assert_close(results["attended"], expected)
+    step.assert_same_cache(results)
+    assert not results["arrivals"].any()  # The next launch must count from zero.
+    return results, expected
+
+
+def check_store(runner, step, mode):
+    """Store keys and values that lie in the middle of wider rows."""
+    layer = step.layer
+    step.qkv = np.pad(step.qkv, [(0, 0), (3, 2), (0, 0)], constant_values=np.nan)
+    first_key = 3 + layer.config.heads
+    planner = PagedAttention(layer.config, step.dtype, runner.target)
+    launches = planner.store_launches(
+        layer,
+        step.num_tokens,
+        len(step.spans),
+        mode,
+        row_stride=step.qkv[0].size,
+        key_offset=first_key * layer.config.head_dim,
     )
-    angles = rope_tables(config, context).get("rope")
-    arrays = {"qkv": qkv, "layer.sinks.weight": sinks} | ({"rope": angles} if config.rope else {})
-    arrays["attended"] = np.full(qkv[:, : config.heads].shape, np.nan, dtype)
-    planes = "layers.0.keys", "layers.0.values"
-    arrays |= dict(zip(planes, np.ascontiguousarray(cache.swapaxes(1, 2), dtype), strict=True))
-    tables = np.concatenate([span.block_table for span in spans], dtype="i4")
-    arrays["hybrid_tables" if layer.recent else "tables"] = tables
-    work = attention.work(spans, context)
-    for name, most in attention.sections(tokens, len(spans)).items():
-        arrays[name] = np.pad(np.array(work[name], "i4"), (0, most - len(work[name])))
-    results = run(arrays, attention.launches(layer, tokens, len(spans), mixed=True))
-
-    rows = [s.start + n + context * s.long_rope for s in spans for n in range(len(s.tokens))]
-    own = sinks.astype("f4") if config.sinks else None
-    expected = attend(layer, spans, qkv.astype("f4"), config.rope and angles[rows], cache, own)
-    stored = np.stack([results[name] for name in planes]).swapaxes(1, 2)
-    for ours, theirs in (results["attended"], expected), (stored, cache):
-        np.testing.assert_allclose(ours.astype("f4"), theirs, *[TOLERANCE[dtype.name]] * 2)
-    assert not results["arrivals"].any()  # so the next launch counts from zero
-    return work, expected
+    results = step.run(runner, planner, launches, mode)
+    kv = step.qkv[:, first_key:].astype(np.float32)
+    store_kv(layer, step.spans, kv, step.cos_sin, step.cache)
+    step.assert_same_cache(results)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])  # the interpreter has no bfloat16
-@pytest.mark.parametrize("name", SPECS)
-def test_in_the_interpreter(name, dtype, in_interpreter):
-    _, expected = compare(in_interpreter, SPECS[name], dtype, EDGES)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])  # The interpreter has no bfloat16.
+@pytest.mark.parametrize("name", TINY_CONFIGS)
+def test_a_mixed_step_in_the_interpreter(name, dtype, in_interpreter):
+    _, expected = check_attention(in_interpreter, Step(CONFIGS[name], dtype, EDGES))
     assert np.isfinite(expected).all()
 
 
-def test_long_sequences_are_split_and_merged(in_interpreter):
-    work, _ = compare(in_interpreter, SPECS["sliding"], "float32", [(2600, 1), (2100, 3)])
-    assert all(words[6] > 1 for words in work.values())  # the number of parts
-    compare(in_interpreter, spec_of(2, 1, 16), "float32", [(2600, 1), (2100, 3)])
+@pytest.mark.parametrize("name", TINY_CONFIGS)
+def test_verifying_in_the_interpreter(name, in_interpreter):
+    _, expected = check_attention(in_interpreter, Step(CONFIGS[name], "float16", DRAFTS), "verify")
+    assert np.isfinite(expected).all()
 
 
-def test_an_overflow_reaches_only_later_tokens(in_interpreter):
-    def spoil(qkv):
-        qkv[3, -1, 5] = np.inf
+@pytest.mark.parametrize("name", ["sinks-and-gate", "sliding", "shared"])
+def test_a_span_can_see_itself_both_ways(name, in_interpreter, monkeypatch):
+    monkeypatch.setattr(in_interpreter, "target", SMALL_GPU._replace(multiprocessors=16))
+    step = Step(CONFIGS[name], "float32", [(190, 7)])
+    _, both_ways = check_attention(in_interpreter, step, "verify", span_tokens=8, causal=False)
+    sinks = step.sinks if step.layer.config.sinks else None
+    causal = attend(step.layer, step.spans, step.qkv, step.cos_sin, step.cache, sinks)
+    assert np.isclose(both_ways, causal, atol=1e-5).all(axis=(1, 2)).tolist() == [0] * 6 + [1]
 
-    _, expected = compare(in_interpreter, SPECS["sliding"], "float16", [(10, 6), (4, 1)], spoil)
+
+@pytest.mark.parametrize(
+    ("mode", "sizes"), [("decode", EDGES[:5]), ("verify", DRAFTS), ("mixed", EDGES)]
+)
+def test_storing_without_attending(mode, sizes, in_interpreter):
+    check_store(in_interpreter, Step(CONFIGS["grouped"], "float16", sizes), mode)
+
+
+@pytest.mark.parametrize("config", [CONFIGS["sliding"], config_of(2, 1, 16)])
+def test_long_sequences_are_split_and_merged(config, in_interpreter):
+    results, _ = check_attention(in_interpreter, Step(config, "float32", [(2600, 1), (2100, 3)]))
+    assert results["decode-2-16"][NUM_SPLITS_WORD] > 1
+    assert results["prefill-2-16"][NUM_SPLITS_WORD] > 1
+
+
+@pytest.mark.parametrize("mode", ["mixed", "verify"])
+def test_an_overflow_reaches_only_later_tokens(mode, in_interpreter):
+    step = Step(CONFIGS["sliding"], "float16", [(10, 6), (4, 1)])
+    step.qkv[3, -1, 5] = np.inf
+    _, expected = check_attention(in_interpreter, step, mode)
     assert np.isfinite(expected).all(axis=(1, 2)).tolist() == [1, 1, 1, 0, 0, 0, 1]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", SPECS | REAL_SPECS)
-def test_on_the_gpu(name, dtype, on_gpu):
-    _, expected = compare(on_gpu, (SPECS | REAL_SPECS)[name], dtype, EDGES + LONG)
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_mixed_step_on_the_gpu(name, dtype, on_gpu):
+    _, expected = check_attention(on_gpu, Step(CONFIGS[name], dtype, EDGES + LONG))
     assert np.isfinite(expected).all()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("capability", "name", "dtype"),
-    [(80, "llama", "float16"), (86, "gemma2", "bfloat16"), (120, "starcoder", "float32")],
+    ("name", "dtype"),
+    [*((name, "float16") for name in CONFIGS), ("llama", "bfloat16"), ("gpt2", "float32")],
 )
-def test_the_kernels_compile_without_a_gpu_or_torch(capability, name, dtype):
+def test_verifying_on_the_gpu(name, dtype, on_gpu):
+    for sizes in [(3000, 16)], DRAFTS * 4 + [(5000, 16)]:
+        _, expected = check_attention(on_gpu, Step(CONFIGS[name], dtype, sizes), "verify")
+        assert np.isfinite(expected).all()
+
+
+@pytest.mark.gpu
+def test_the_kernels_for_draft_heads_on_the_gpu(on_gpu):
+    config = CONFIGS["llama"]
+    check_attention(on_gpu, Step(config, "bfloat16", DRAFTS), "verify", causal=False)
+    check_store(on_gpu, Step(config, "float16", DRAFTS), "verify")
+    check_store(on_gpu, Step(config, "float16", EDGES + LONG), "mixed")
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "dtype", "mode"),
+    [
+        (80, "llama", "float16", "mixed"),
+        (86, "gemma2", "bfloat16", "mixed"),
+        (120, "starcoder", "float32", "mixed"),
+        (86, "gpt2", "float16", "verify"),
+    ],
+)
+def test_the_kernels_compile_without_a_gpu_or_torch(capability, name, dtype, mode):
     target = SMALL_GPU._replace(capability=capability)
-    (layer,) = layers_of(config := REAL_SPECS[name])
-    launches = PagedAttention(config, DTYPES[dtype], target).launches(layer, 8, 8, mixed=True)
+    (layer,) = layers_of(CONFIGS[name])
+    launches = PagedAttention(layer.config, DTYPES[dtype], target).launches(layer, 8, 8, mode)
     binaries = compiler.build_all([launch.kernel for launch in launches], target, children=1)
     assert all(code.startswith(b"\x7fELF") for code, _ in binaries)
 
 
-def test_the_grids_and_the_scratch_memory_hold_any_batch():
-    random, config = np.random.default_rng(0), REAL_SPECS["qwen2"]
-    attention = PagedAttention(config, DTYPES["float16"], SMALL_GPU._replace(multiprocessors=132))
+@pytest.mark.parametrize("mode", ["mixed", "verify"])
+def test_the_grids_and_the_scratch_memory_hold_any_batch(mode):
+    random = np.random.default_rng(0)
+    (layer,) = layers_of(CONFIGS["qwen2"])
+    planner = PagedAttention(layer.config, DTYPES["float16"], LARGE_GPU)
     for _ in range(300):
-        counts = [1] * random.choice([1, 8, 9, 200]) + random.integers(
-            2, 60, random.integers(1, 33)
-        ).tolist()
-        starts = (random.pareto(1, len(counts)) * random.integers(1, 2000)).clip(max=10**5)
-        spans = [Span([0] * n, int(at), array("i")) for n, at in zip(counts, starts, strict=True)]
-        most = attention.sections(sum(counts), len(spans)).values()
-        tilings = attention.decode, attention.prefill
-        for words, size, tiling in zip(
-            attention.work(spans, 0).values(), most, tilings, strict=True
-        ):
-            assert len(words) <= size
-            assert sum(parts > 1 for parts in words[6::TILE_WORDS]) <= 4 * tiling.parts
+        lengths = [1] * random.choice([1, 2, 8, 9, 200])
+        if mode == "mixed":
+            lengths += random.integers(2, 60, random.integers(1, 33)).tolist()
+        else:
+            lengths = random.integers(1, 17, len(lengths)).tolist()
+        starts = (random.pareto(1, len(lengths)) * random.integers(1, 2000)).clip(max=10**5)
+        spans = [Span([0] * n, int(at), array("i")) for n, at in zip(lengths, starts, strict=True)]
+        bucket = sum(lengths) + 8, len(spans) + int(random.integers(8))
+        work_lists = planner.plan(spans, mode, 0)
+        for launch in planner.launches(layer, *bucket, mode):
+            name = launch.arguments["tiles"]
+            programs_per_entry = layer.config.kv_heads * launch.arguments["num_row_groups"]
+            num_entries = launch.grid // programs_per_entry
+            words = work_lists[name]
+            assert len(words) <= num_entries * TILE_WORDS <= planner.input_sizes(*bucket)[name]
+            num_partials = sum(splits > 1 for splits in words[NUM_SPLITS_WORD::TILE_WORDS])
+            assert num_partials * programs_per_entry * 4 <= launch.scratch["arrivals"]

@@ -5,11 +5,11 @@ from array import array
 import numpy as np
 import pytest
 
+from tests.kernels.configs import config_of
 from tests.kernels.runners import SMALL_GPU
-from tests.kernels.test_attention import spec_of
 from trtgen.engine import compiler
 from trtgen.graph.builder import DTYPES
-from trtgen.kernels.delta.chunks import DeltaRule
+from trtgen.kernels.delta.planner import GatedDeltaRule
 from trtgen.kernels.delta.reference import advance
 from trtgen.kernels.layers import layers_of
 from trtgen.kernels.span import BLOCK_SIZE, MAX_CHUNKS, Span, blocks_for
@@ -24,7 +24,7 @@ EDGES = [(0, 1), (1, 1), (63, 1), (0, 2), (64, 1), (64, 1), (63, 2), (64, 64), (
 
 
 def layer_of(delta):
-    return layers_of(spec_of(1, 1, 16, recurrent=True, delta=delta))[0]
+    return layers_of(config_of(1, 1, 16, recurrent=True, delta=delta))[0]
 
 
 def batch(delta, dtype, sizes):
@@ -57,15 +57,15 @@ def compare(run, delta, dtype, sizes, change=lambda qkv, gates: None):
     spans, qkv, gates, weights, states = batch(delta, dtype := DTYPES[dtype], sizes)
     change(qkv, gates)
     layer, tokens = layer_of(delta), sum(count for _, count in sizes)
-    rule = DeltaRule(layer.config, dtype, run.target)
+    rule = GatedDeltaRule(layer.config, dtype, run.target)
     arrays = {"qkv": qkv, "gates": gates, "layer.convolution.weight": weights}
     arrays["layer.states"] = states.copy()
     arrays["attended"] = np.full((len(qkv), delta.value_heads, delta.value_dim), np.nan, "f4")
-    work = rule.work(spans, 0) if spans else {}
-    for name, most in rule.sections(len(qkv), len(spans)).items():
+    work = rule.plan(spans, "mixed", 0) if spans else {}
+    for name, most in rule.input_sizes(len(qkv), len(spans)).items():
         words = work.get(name, [])
         arrays[name] = np.pad(np.array(words, "i4"), (0, most - len(words)))
-    results = run(arrays, rule.launches(layer, len(qkv), len(spans), mixed=True))
+    results = run(arrays, rule.launches(layer, len(qkv), len(spans), "mixed"))
 
     expected = advance(delta, spans, qkv.astype("f4"), gates, weights.astype("f4"), states)
     expected[tokens:] = np.nan
@@ -138,15 +138,18 @@ def test_on_the_gpu(delta, dtype, on_gpu):
 
 
 def test_the_kernels_compile_for_little_shared_memory():
-    rule = DeltaRule((layer := layer_of(QWEN)).config, DTYPES["bfloat16"], SMALL_GPU)
-    kernels = [launch.kernel for launch in rule.launches(layer, 8, 8, mixed=True)]
+    rule = GatedDeltaRule((layer := layer_of(QWEN)).config, DTYPES["bfloat16"], SMALL_GPU)
+    kernels = [launch.kernel for launch in rule.launches(layer, 8, 8, "mixed")]
     assert all(code.startswith(b"\x7fELF") for code, _ in compiler.build_all(kernels, SMALL_GPU, 1))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("count", [2, 18, 66])
 def test_the_sections_hold_the_most_chunks(dtype, count):
-    rule, table = DeltaRule(layer_of(QWEN).config, DTYPES[dtype], SMALL_GPU), array("i", range(3))
+    rule, table = (
+        GatedDeltaRule(layer_of(QWEN).config, DTYPES[dtype], SMALL_GPU),
+        array("i", range(3)),
+    )
     for spans in [Span([0] * count, 63, table)] * MAX_CHUNKS, [Span([0], 63, table)] * count:
-        most = rule.sections(sum(len(span.tokens) for span in spans), len(spans))
-        assert all(len(words) <= most[name] for name, words in rule.work(spans, 0).items())
+        most = rule.input_sizes(sum(len(span.tokens) for span in spans), len(spans))
+        assert all(len(words) <= most[name] for name, words in rule.plan(spans, "mixed", 0).items())

@@ -1,14 +1,15 @@
-"""The Triton kernels for attention. reference.py computes the same, and tiles.py plans the work.
+"""The Triton kernels of paged attention. planner.py plans them, and reference.py computes the same.
 
-A program takes one KV head of one tile: a few tokens of a sequence, against a part of its keys.
-The rows of its products are those tokens times the query heads that share the KV head.
+A program attends for one KV head of one tile: a few tokens of a sequence, against one split of its
+keys. The rows of its matmuls are those tokens times the query heads that share the KV head.
 
-    qkv              [tokens, STRIDE], whose rows start with [HEADS + 2 * KV_HEADS, DIM]
-    queries, out     [tokens, HEADS, DIM]
-    keys, values     [blocks, KV_HEADS, BLOCK, DIM]
-    angles           [positions, ROTARY]: cosines, and then sines
+    qkv                      [tokens, QKV_STRIDE], whose rows start with queries, keys and values
+    queries, out             [tokens, NUM_HEADS, HEAD_DIM]
+    key_cache, value_cache   [blocks, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    cos_sin                  [positions, ROTARY_DIM]: RoPE's cosines, and then its sines
 
-With SHARED, an earlier layer has written the keys and values, and `qkv` has none.
+BLOCK_M is the number of rows, BLOCK_N the number of keys in a loop iteration, and BLOCK_D the
+padded HEAD_DIM. With SHARES_KV, an earlier layer has stored the keys and values, and `qkv` has none.
 
 Only the process that compiles the kernels imports this module.
 """
@@ -16,275 +17,184 @@ Only the process that compiles the kernels imports this module.
 import triton
 import triton.language as tl
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-LOWEST = tl.constexpr(-1e30)  # the best score of a row that has seen no key
+from trtgen.kernels.attention.kv_cache import (
+    attend_to_cache,
+    load_key_value,
+    load_rotated,
+    store_key_value,
+)
+from trtgen.kernels.attention.softmax import add_key, add_keys, initial_softmax
+from trtgen.kernels.attention.split_kv import finish_split, split_range
+from trtgen.kernels.attention.tiles import TILE_WORDS, load_split, load_tile, query_rows
 
 
 @triton.jit
 def decode(
-    qkv, out, keys, values, angles, sinks, tiles, tables, partials, arrivals, scale, window,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr,
-    CAP: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr, KEPT: tl.constexpr, MERGED: tl.constexpr, STRIDE: tl.constexpr,
-    SHARED: tl.constexpr, SINKS: tl.constexpr,
+    qkv, out, key_cache, value_cache, cos_sin, sinks, tiles, positions, block_tables, partials,
+    arrivals, scale, window,
+    NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr, QKV_STRIDE: tl.constexpr, SOFTCAP: tl.constexpr,
+    SHARES_KV: tl.constexpr, HAS_SINKS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    MERGE_ROWS: tl.constexpr, MERGE_SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """For sequences with one new token. It also rotates that token, and writes it to the cache."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    head, position, count, token, table, angle, part, parts, partial = _tile(tiles, KV_HEADS)
-    if count > 0:
-        rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-        real, inside = rows < GROUP, dims < DIM
-        own = qkv + token * STRIDE
-        angles += angle * ROTARY
-        place = _places(tables + table, position, head, True, KV_HEADS, BLOCK) * DIM + dims
-        q = _rotated(own + (head * GROUP + rows) * DIM, angles, dims, real & inside, ROTARY)
-        best, total = _opening(sinks, head, part, GROUP, ROWS, SINKS)
-        if SHARED:
-            mixed, end = tl.zeros([ROWS, WIDTH], tl.float32), position + 1
-        else:  # the new token comes from registers, so no load waits for a store
-            own += (HEADS + head) * DIM
-            k, v = _key_and_value(own, angles, dims, inside, KV_HEADS * DIM, ROTARY)
-            score = _score(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), scale, CAP)
-            score = tl.where(part == 0, score, -float("inf"))
-            raised = tl.maximum(best, score)
-            weight = tl.exp2(score - raised)
-            best, total = raised, total * tl.exp2(best - raised) + weight
-            mixed, end = weight[:, None] * v.to(tl.float32), position
+    """Attend for spans of one token. Also apply RoPE to that token, and store it in the cache."""
+    GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    tile = tiles + tl.program_id(0) // NUM_KV_HEADS * TILE_WORDS
+    kv_head = tl.program_id(0) % NUM_KV_HEADS
+    token, num_tokens, position, table_offset, rope_offset = load_tile(tile, positions)
+    split, num_splits, first_partial = load_split(tile, kv_head, NUM_KV_HEADS)
+    if num_tokens > 0:
+        rows = tl.arange(0, BLOCK_M)[:, None]
+        dims = tl.arange(0, BLOCK_D)[None, :]
+        in_head = dims < HEAD_DIM
+        qkv += token * QKV_STRIDE
+        cos_sin += (rope_offset + position) * ROTARY_DIM
+        cache = key_cache, value_cache, block_tables + table_offset, kv_head
+        query_at = qkv + (kv_head * GROUP + rows) * HEAD_DIM
+        query = load_rotated(query_at, cos_sin, dims, (rows < GROUP) & in_head, ROTARY_DIM)
+        softmax = initial_softmax(query, sinks + kv_head * GROUP, 0, split, GROUP, HAS_SINKS)
+        if SHARES_KV:
+            cached_end = position + 1
+        else:
+            # The new token comes from registers, so no load has to wait for a store.
+            cached_end = position
+            key_at = qkv + (NUM_HEADS + kv_head) * HEAD_DIM
+            value_at = key_at + NUM_KV_HEADS * HEAD_DIM
+            key, value = load_key_value(key_at, value_at, cos_sin, dims, in_head, ROTARY_DIM)
+            softmax = add_key(softmax, query, key, value, split == 0, scale, SOFTCAP)
+            if split == 0:
+                store_key_value(
+                    cache, key, value, position, True, NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE
+                )
 
-        begin, end = _share(position - window + 1, end, part, parts, COLUMNS)
-        best, total, mixed = _attend(
-            q, best, total, mixed, keys, values, tables + table, head, position, begin, end, scale,
-            window, KV_HEADS, DIM, CAP, BLOCK, COLUMNS, WIDTH, True,
+        first_visible = position - window + 1
+        begin, end = split_range(first_visible, cached_end, split, num_splits, BLOCK_N)
+        softmax = attend_to_cache(
+            softmax, query, cache, begin, end, first_visible, position, scale,
+            NUM_KV_HEADS, HEAD_DIM, SOFTCAP, BLOCK_SIZE, BLOCK_N, MASKED=True,
         )  # fmt: skip
-        if not SHARED and part == 0:
-            tl.store(keys + place, k, inside)
-            tl.store(values + place, v, inside)
-        _finish(
-            out + token * HEADS * DIM, best, total, mixed, partials, arrivals, head, GROUP, part,
-            parts, partial, HEADS, KV_HEADS, DIM, ROWS, WIDTH, KEPT, MERGED,
+        out += (token * NUM_HEADS + kv_head * GROUP) * HEAD_DIM
+        finish_split(
+            softmax, out, 0, GROUP, partials, arrivals, split, num_splits, first_partial,
+            NUM_HEADS, GROUP, HEAD_DIM, MERGE_ROWS, MERGE_SPLITS,
         )  # fmt: skip
 
 
 @triton.jit
-def store(
-    qkv, queries, keys, values, angles, tiles, tables,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr,
-    BLOCK: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr, SHARED: tl.constexpr,
+def verify(
+    qkv, out, key_cache, value_cache, cos_sin, sinks, tiles, positions, block_tables, partials,
+    arrivals, scale, window, num_row_groups,
+    NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr, QKV_STRIDE: tl.constexpr, SOFTCAP: tl.constexpr,
+    SHARES_KV: tl.constexpr, HAS_SINKS: tl.constexpr, CAUSAL: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    TILE_TOKENS: tl.constexpr, MERGE_ROWS: tl.constexpr, MERGE_SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """Before `prefill`: rotate its tokens, and write them to the cache."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    head, position, count, token, table, angle, part, _, _ = _tile(tiles, KV_HEADS)
-    if (count > 0) & (part == 0):
-        rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-        n, column = rows // GROUP, (head * GROUP + rows % GROUP) * DIM
-        real = (n < count) & (dims < DIM)
-        own = qkv + (token + n) * STRIDE
-        q = _rotated(own + column, angles + (angle + n) * ROTARY, dims, real, ROTARY)
-        tl.store(queries + (token + n) * HEADS * DIM + column + dims, q, real)
+    """Do what `decode` does, for spans of up to TILE_TOKENS tokens.
 
-        if not SHARED:
-            n = tl.arange(0, TOKENS)[:, None]
-            real = (n < count) & (dims < DIM)
-            own = qkv + (token + n) * STRIDE + (HEADS + head) * DIM
-            own_angles = angles + (angle + n) * ROTARY
-            k, v = _key_and_value(own, own_angles, dims, real, KV_HEADS * DIM, ROTARY)
-            place = _places(tables + table, position + n, head, n < count, KV_HEADS, BLOCK) * DIM
-            tl.store(keys + place + dims, k, real)
-            tl.store(values + place + dims, v, real)
+    A span's rows are divided among `num_row_groups` programs, which keeps each merge short.
+    """
+    GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    programs_per_tile = NUM_KV_HEADS * num_row_groups
+    program = tl.program_id(0) % programs_per_tile
+    tile = tiles + tl.program_id(0) // programs_per_tile * TILE_WORDS
+    kv_head = program % NUM_KV_HEADS
+    first_row = program // NUM_KV_HEADS * BLOCK_M
+    token, num_tokens, position, table_offset, rope_offset = load_tile(tile, positions)
+    split, num_splits, first_partial = load_split(tile, program, programs_per_tile)
+    num_rows = tl.minimum(num_tokens * GROUP - first_row, BLOCK_M)
+    if num_rows > 0:
+        dims = tl.arange(0, BLOCK_D)[None, :]
+        qkv += token * QKV_STRIDE
+        cos_sin += (rope_offset + position) * ROTARY_DIM
+        cache = key_cache, value_cache, block_tables + table_offset, kv_head
+        if SHARES_KV:
+            cached_end = position + num_tokens
+        else:
+            # The last split has the fewest cached keys, so it also takes the span's own.
+            cached_end = position
+            is_last_split = split == num_splits - 1
+            new_tokens = tl.arange(0, TILE_TOKENS)[:, None]
+            is_new = new_tokens < tl.where(is_last_split, num_tokens, 0)
+            key_at = qkv + new_tokens * QKV_STRIDE + (NUM_HEADS + kv_head) * HEAD_DIM
+            key, value = load_key_value(
+                key_at, key_at + NUM_KV_HEADS * HEAD_DIM, cos_sin + new_tokens * ROTARY_DIM, dims,
+                is_new & (dims < HEAD_DIM), ROTARY_DIM,
+            )  # fmt: skip
+
+        row_tokens, row_offsets = query_rows(first_row, kv_head, GROUP, HEAD_DIM, BLOCK_M)
+        query = load_rotated(
+            qkv + row_tokens * QKV_STRIDE + row_offsets, cos_sin + row_tokens * ROTARY_DIM, dims,
+            (row_tokens < num_tokens) & (dims < HEAD_DIM), ROTARY_DIM,
+        )  # fmt: skip
+        sinks += kv_head * GROUP
+        softmax = initial_softmax(query, sinks, first_row, split, GROUP, HAS_SINKS)
+        first_visible = position + row_tokens - window + 1
+        last_visible = position + (row_tokens if CAUSAL else num_tokens - 1)
+        begin, end = split_range(position - window + 1, cached_end, split, num_splits, BLOCK_N)
+        softmax = attend_to_cache(
+            softmax, query, cache, begin, end, first_visible, last_visible, scale,
+            NUM_KV_HEADS, HEAD_DIM, SOFTCAP, BLOCK_SIZE, BLOCK_N, MASKED=True,
+        )  # fmt: skip
+
+        if not SHARES_KV:  # noqa: SIM102 (only this condition is known to the compiler)
+            if is_last_split:
+                key_positions = position + tl.arange(0, TILE_TOKENS)[None, :]
+                visible = (key_positions >= first_visible) & (key_positions <= last_visible)
+                softmax = add_keys(softmax, query, key, value, visible, scale, SOFTCAP)
+                if first_row == 0:
+                    store_key_value(
+                        cache, key, value, position + new_tokens, is_new,
+                        NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE,
+                    )  # fmt: skip
+        out += (token * NUM_HEADS + kv_head * GROUP) * HEAD_DIM
+        finish_split(
+            softmax, out, first_row, num_rows, partials, arrivals, split, num_splits, first_partial,
+            NUM_HEADS, GROUP, HEAD_DIM, MERGE_ROWS, MERGE_SPLITS,
+        )  # fmt: skip
 
 
 @triton.jit
 def prefill(
-    queries, out, keys, values, sinks, tiles, tables, partials, arrivals, scale, window,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, CAP: tl.constexpr,
-    BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr,
-    KEPT: tl.constexpr, MERGED: tl.constexpr, SINKS: tl.constexpr,
+    queries, out, key_cache, value_cache, sinks, tiles, positions, block_tables, partials, arrivals,
+    scale, window,
+    NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    SOFTCAP: tl.constexpr, HAS_SINKS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    MERGE_ROWS: tl.constexpr, MERGE_SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """For sequences with several new tokens: chunks of prompts, and draft tokens."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    head, position, count, token, table, _, part, parts, partial = _tile(tiles, KV_HEADS)
-    if count > 0:
-        rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-        n, column = rows // GROUP, (head * GROUP + rows % GROUP) * DIM
-        real = (n < count) & (dims < DIM)
-        q = tl.load(queries + (token + n) * HEADS * DIM + column + dims, real, 0.0)
-        best, total = _opening(sinks, head, part, GROUP, ROWS, SINKS)
-        mixed = tl.zeros([ROWS, WIDTH], tl.float32)
+    """Attend for prompt chunks, after `prepare_prefill`."""
+    GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    tile = tiles + tl.program_id(0) // NUM_KV_HEADS * TILE_WORDS
+    kv_head = tl.program_id(0) % NUM_KV_HEADS
+    token, num_tokens, position, table_offset, _ = load_tile(tile, positions)
+    split, num_splits, first_partial = load_split(tile, kv_head, NUM_KV_HEADS)
+    if num_tokens > 0:
+        dims = tl.arange(0, BLOCK_D)[None, :]
+        row_tokens, row_offsets = query_rows(0, kv_head, GROUP, HEAD_DIM, BLOCK_M)
+        query_at = queries + (token + row_tokens) * NUM_HEADS * HEAD_DIM + row_offsets
+        query = tl.load(query_at + dims, (row_tokens < num_tokens) & (dims < HEAD_DIM), 0.0)
+        softmax = initial_softmax(query, sinks + kv_head * GROUP, 0, split, GROUP, HAS_SINKS)
+        cache = key_cache, value_cache, block_tables + table_offset, kv_head
+        last_visible = position + row_tokens
+        first_visible = last_visible - window + 1
 
-        # Unless a window cuts them off, all rows see the keys before `plain`, and need no mask.
-        begin, end = _share(position - window + 1, position + count, part, parts, COLUMNS)
-        plain = tl.where(position + count <= window, position // COLUMNS * COLUMNS, 0)
-        plain = tl.minimum(tl.maximum(plain, begin), end)
-        best, total, mixed = _attend(
-            q, best, total, mixed, keys, values, tables + table, head, position + n, begin, plain,
-            scale, window, KV_HEADS, DIM, CAP, BLOCK, COLUMNS, WIDTH, False,
+        # Unless a sliding window hides some, all rows see the keys before the tile without a mask.
+        tile_end = position + num_tokens
+        begin, end = split_range(position - window + 1, tile_end, split, num_splits, BLOCK_N)
+        unmasked_end = tl.where(tile_end <= window, position // BLOCK_N * BLOCK_N, 0)
+        unmasked_end = tl.minimum(tl.maximum(unmasked_end, begin), end)
+        softmax = attend_to_cache(
+            softmax, query, cache, begin, unmasked_end, first_visible, last_visible, scale,
+            NUM_KV_HEADS, HEAD_DIM, SOFTCAP, BLOCK_SIZE, BLOCK_N, MASKED=False,
         )  # fmt: skip
-        best, total, mixed = _attend(
-            q, best, total, mixed, keys, values, tables + table, head, position + n, plain, end,
-            scale, window, KV_HEADS, DIM, CAP, BLOCK, COLUMNS, WIDTH, True,
+        softmax = attend_to_cache(
+            softmax, query, cache, unmasked_end, end, first_visible, last_visible, scale,
+            NUM_KV_HEADS, HEAD_DIM, SOFTCAP, BLOCK_SIZE, BLOCK_N, MASKED=True,
         )  # fmt: skip
-        _finish(
-            out + token * HEADS * DIM, best, total, mixed, partials, arrivals, head, count * GROUP,
-            part, parts, partial, HEADS, KV_HEADS, DIM, ROWS, WIDTH, KEPT, MERGED,
+        out += (token * NUM_HEADS + kv_head * GROUP) * HEAD_DIM
+        finish_split(
+            softmax, out, 0, num_tokens * GROUP, partials, arrivals, split, num_splits,
+            first_partial, NUM_HEADS, GROUP, HEAD_DIM, MERGE_ROWS, MERGE_SPLITS,
         )  # fmt: skip
-
-
-@triton.jit
-def _tile(tiles, KV_HEADS: tl.constexpr):
-    """This program's KV head, and the words of its tile."""
-    at = tiles + tl.program_id(0) // KV_HEADS * 8
-    return (
-        tl.program_id(0) % KV_HEADS, tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3),
-        tl.load(at + 4), tl.load(at + 5), tl.load(at + 6), tl.load(at + 7),
-    )  # fmt: skip
-
-
-@triton.jit
-def _opening(sinks, head, part, GROUP: tl.constexpr, ROWS: tl.constexpr, SINKS: tl.constexpr):
-    """The best scores and the totals of a softmax before its keys. The first part has the sinks."""
-    best, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
-    if SINKS:
-        own = tl.load(sinks + head * GROUP + tl.arange(0, ROWS) % GROUP).to(tl.float32) * LOG2_E
-        best, total = tl.where(part == 0, own, best), tl.where(part == 0, 1.0, total)
-    return best, total
-
-
-@triton.jit
-def _share(first, end, part, parts, COLUMNS: tl.constexpr):
-    """One part of the positions from `first` to `end`. It starts at a multiple of COLUMNS."""
-    first = tl.maximum(first, 0) // COLUMNS * COLUMNS
-    each = tl.cdiv(tl.cdiv(end - first, COLUMNS), parts) * COLUMNS
-    return first + part * each, tl.minimum(first + (part + 1) * each, end)
-
-
-@triton.jit
-def _places(table, positions, head, mask, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr):
-    """The rows of the cache that hold these positions."""
-    blocks = tl.load(table + positions // BLOCK, mask, 0).to(tl.int64)
-    return (blocks * KV_HEADS + head) * BLOCK + positions % BLOCK
-
-
-@triton.jit
-def _rotated(heads, angles, dims, mask, ROTARY: tl.constexpr):
-    x = tl.load(heads + dims, mask, 0.0)
-    if ROTARY > 0:
-        HALF: tl.constexpr = ROTARY // 2
-        turns = mask & (dims < ROTARY)
-        partner = tl.load(heads + (dims + HALF) % ROTARY, turns, 0.0).to(tl.float32)
-        cos = tl.load(angles + dims % HALF, turns, 1.0)
-        sin = tl.load(angles + HALF + dims % HALF, turns, 0.0)
-        x = (x.to(tl.float32) * cos + partner * tl.where(dims < HALF, -sin, sin)).to(x.dtype)
-    return x
-
-
-@triton.jit
-def _key_and_value(key, angles, dims, mask, APART: tl.constexpr, ROTARY: tl.constexpr):
-    """A value that is not finite spoils its key instead. Masks hide keys, but 0 * NaN is NaN."""
-    k, v = _rotated(key, angles, dims, mask, ROTARY), tl.load(key + APART + dims, mask, 0.0)
-    finite = tl.abs(v.to(tl.float32)) < float("inf")
-    k = tl.where(finite, k.to(tl.float32), float("nan")).to(k.dtype)
-    return k, tl.where(finite, v, 0.0).to(v.dtype)
-
-
-@triton.jit
-def _score(products, scale, CAP: tl.constexpr):
-    """In bits, for exp2."""
-    if CAP > 0:
-        scores = (1 - 2 / (tl.exp(products * (scale * 2 / CAP)) + 1)) * (CAP * LOG2_E)  # tanh
-    else:
-        scores = products * (scale * LOG2_E)
-    return scores
-
-
-@triton.jit
-def _attend(
-    q, best, total, mixed, keys, values, table, head, positions, begin, end, scale, window,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr,
-    COLUMNS: tl.constexpr, WIDTH: tl.constexpr, MASKED: tl.constexpr,
-):  # fmt: skip
-    """Add the keys from `begin` to `end` to a running softmax of queries at `positions`."""
-    columns, dims = tl.arange(0, COLUMNS), tl.arange(0, WIDTH)[None, :]
-    offsets = columns[:, None] * DIM + dims
-    for start in range(begin, end, COLUMNS):
-        first = _places(table, start, head, True, KV_HEADS, BLOCK) * DIM
-        mask = dims < DIM
-        if MASKED:  # what lies past the end is stale, and may be NaN
-            mask = mask & (start + columns < end)[:, None]
-        k = tl.load(keys + first + offsets, mask, 0.0)
-        v = tl.load(values + first + offsets, mask, 0.0)
-        scores = _score(tl.dot(q, tl.trans(k), input_precision="ieee"), scale, CAP)
-        if MASKED:
-            at = (start + columns)[None, :]
-            visible = (at < end) & (at <= positions) & (at > positions - window)
-            scores = tl.where(visible, scores, -float("inf"))
-        raised = tl.maximum(best, tl.max(scores, 1))
-        fade, weights = tl.exp2(best - raised), tl.exp2(scores - raised[:, None])
-        total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
-        best = raised
-    return best, total, mixed
-
-
-@triton.jit
-def _finish(
-    out, best, total, mixed, partials, arrivals, head, real_rows, part, parts, partial,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
-    WIDTH: tl.constexpr, KEPT: tl.constexpr, MERGED: tl.constexpr,
-):  # fmt: skip
-    """Write a tile's result. If it has several parts, the last one to finish merges them.
-
-    A partial result is KEPT rows of weighted values, then their best scores, then their totals.
-    """
-    SIZE: tl.constexpr = KEPT * (WIDTH + 4)
-    if parts == 1:
-        _write(out, mixed / total[:, None], head, real_rows, HEADS, KV_HEADS, DIM, ROWS, WIDTH)
-    else:
-        rows, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)
-        partials += (partial * KV_HEADS + head * parts) * SIZE
-        own, real = partials + part * SIZE, rows < real_rows
-        tl.store(own + rows[:, None] * WIDTH + dims[None, :], mixed, real[:, None])
-        tl.store(own + KEPT * WIDTH + rows, best, real)
-        tl.store(own + KEPT * (WIDTH + 1) + rows, total, real)
-        tl.debug_barrier()
-        arrivals += partial * KV_HEADS + head
-        if tl.atomic_add(arrivals, 1) == parts - 1:
-            tl.store(arrivals, 0)
-            merged = _merge(partials, parts, real_rows, WIDTH, KEPT, MERGED, SIZE)
-            _write(out, merged, head, real_rows, HEADS, KV_HEADS, DIM, KEPT, WIDTH)
-
-
-@triton.jit
-def _merge(
-    partials, parts, real_rows,
-    WIDTH: tl.constexpr, KEPT: tl.constexpr, MERGED: tl.constexpr, SIZE: tl.constexpr,
-):  # fmt: skip
-    """MERGED parts at a time, so that their loads overlap."""
-    rows, dims = tl.arange(0, KEPT)[None, :, None], tl.arange(0, WIDTH)[None, None, :]
-    best = tl.full([MERGED, KEPT, 1], LOWEST, tl.float32)
-    total = tl.zeros([MERGED, KEPT, 1], tl.float32)
-    mixed = tl.zeros([MERGED, KEPT, WIDTH], tl.float32)
-    for first in range(0, parts, MERGED):
-        part = first + tl.arange(0, MERGED)[:, None, None]
-        at, real = partials + part * SIZE, (part < parts) & (rows < real_rows)
-        its_mixed = tl.load(at + rows * WIDTH + dims, real, 0.0, cache_modifier=".cg")
-        its_best = tl.load(at + KEPT * WIDTH + rows, real, LOWEST, cache_modifier=".cg")
-        its_total = tl.load(at + KEPT * (WIDTH + 1) + rows, real, 0.0, cache_modifier=".cg")
-        raised = tl.maximum(best, its_best)
-        fade, weight = tl.exp2(best - raised), tl.exp2(its_best - raised)
-        total, mixed = total * fade + its_total * weight, mixed * fade + its_mixed * weight
-        best = raised
-    weight = tl.exp2(best - tl.max(best, 0)[None, :, :])
-    return tl.sum(mixed * weight, 0) / tl.sum(total * weight, 0)
-
-
-@triton.jit
-def _write(
-    out, result, head, real_rows,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-):  # fmt: skip
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    at = out + (rows // GROUP * HEADS + head * GROUP + rows % GROUP) * DIM + dims
-    tl.store(at, result.to(out.dtype.element_ty), (rows < real_rows) & (dims < DIM))

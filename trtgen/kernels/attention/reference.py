@@ -1,4 +1,4 @@
-"""Paged attention in NumPy. The CPU executor uses this, and paged.py must agree with it."""
+"""Paged attention in NumPy. The CPU executor runs this, and the Triton kernels must agree with it."""
 
 from collections.abc import Sequence
 
@@ -10,82 +10,114 @@ from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for
 
 Floats = NDArray[np.float32]
 
-QUERIES = 64  # at a time, which bounds the memory and skips most of what the mask would hide
+# Attending for this many tokens at a time bounds the memory, and skips most masked scores.
+TILE_TOKENS = 64
 
 
-@np.errstate(all="ignore")  # the sampler reports what is not finite
+@np.errstate(all="ignore")  # The sampler reports what is not finite.
 def attend(
     layer: Layer,
     spans: Sequence[Span],
-    qkv: Floats,  # [tokens, heads + 2 * kv_heads or more, dim]
-    angles: Floats | None,  # [tokens, rotary]
-    cache: Floats,  # [2, kv_heads, blocks, BLOCK_SIZE, dim]
+    qkv: Floats,  # [tokens, heads + 2 * kv_heads or more, head_dim]
+    cos_sin: Floats | None,  # [tokens, rotary_dim]
+    cache: Floats,  # [2, kv_heads, blocks, BLOCK_SIZE, head_dim]
     sinks: Floats | None = None,  # [heads]
+    causal: bool = True,
 ) -> Floats:
-    """Write the keys and values of all spans to the cache, and then let their queries attend."""
+    """Store the keys and values of all spans in the cache, and then attend for their queries.
+
+    Without `causal`, all tokens of a span see each other.
+    """
     config = layer.config
-    heads, kv_heads = config.heads, 0 if config.shares_kv else config.kv_heads
-    turned = _rotated(qkv[:, : heads + kv_heads], angles)
-    if kv_heads:
-        _store(layer, spans, turned[:, heads:], qkv[:, heads + kv_heads :][:, :kv_heads], cache)
-    q = turned[:, :heads] * np.float32(layer.scale)
-    out, token = np.empty_like(q), 0
+    if not config.shares_kv:
+        store_kv(layer, spans, qkv[:, config.heads :], cos_sin, cache)
+    queries = _apply_rope(qkv[:, : config.heads], cos_sin) * np.float32(layer.scale)
+    out = np.empty_like(queries)
+    token = 0
     for span in spans:
         end = span.start + len(span.tokens)
-        skipped = max(0, span.start - layer.window + 1) // BLOCK_SIZE
-        known = _gathered(cache, layer.table(span)[skipped : blocks_for(end)])
-        for start in range(span.start, end, QUERIES):
-            own = slice(token, token := token + min(QUERIES, end - start))
-            out[own] = _mixed(q[own], start - skipped * BLOCK_SIZE, known, layer, sinks)
+        first_block = max(0, span.start - layer.window + 1) // BLOCK_SIZE
+        cached = _gather(cache, layer.table(span)[first_block : blocks_for(end)])
+        tile_tokens = TILE_TOKENS if causal else len(span.tokens)
+        for start in range(span.start, end, tile_tokens):
+            tile = slice(token, token + min(tile_tokens, end - start))
+            offset = start - first_block * BLOCK_SIZE
+            out[tile] = _attend_tile(layer, queries[tile], offset, cached, sinks, causal)
+            token = tile.stop
     return out
 
 
-def _store(layer: Layer, spans: Sequence[Span], k: Floats, v: Floats, cache: Floats) -> None:
-    if not (finite := np.isfinite(v)).all():  # masks hide keys, but 0 * NaN is NaN
-        k, v = np.where(finite, k, np.nan), np.where(finite, v, 0)
-    places = [
-        table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
-        for span, table in zip(spans, map(layer.table, spans), strict=True)
-        for at in range(span.start, span.start + len(span.tokens))
-    ]
-    rows = cache.reshape(*cache.shape[:2], -1, cache.shape[4])
-    rows[0][:, places], rows[1][:, places] = k.swapaxes(0, 1), v.swapaxes(0, 1)
+@np.errstate(all="ignore")
+def store_kv(
+    layer: Layer,
+    spans: Sequence[Span],
+    kv: Floats,  # [tokens, 2 * kv_heads or more, head_dim]: the keys, and then the values
+    cos_sin: Floats | None,
+    cache: Floats,
+) -> None:
+    """Apply RoPE to the keys of all spans, and store them and their values in the cache."""
+    kv_heads = layer.config.kv_heads
+    keys = _apply_rope(kv[:, :kv_heads], cos_sin)
+    values = kv[:, kv_heads : 2 * kv_heads]
+    finite = np.isfinite(values)
+    if not finite.all():
+        # The causal mask can hide a key from earlier tokens, but not a value: 0 * NaN is NaN.
+        keys = np.where(finite, keys, np.nan)
+        values = np.where(finite, values, 0)
+    rows: list[int] = []
+    for span in spans:
+        table = layer.table(span)
+        positions = range(span.start, span.start + len(span.tokens))
+        rows += (table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions)
+    key_cache, value_cache = cache.reshape(2, kv_heads, -1, cache.shape[4])
+    key_cache[:, rows] = keys[: len(rows)].swapaxes(0, 1)
+    value_cache[:, rows] = values[: len(rows)].swapaxes(0, 1)
 
 
-def _rotated(x: Floats, angles: Floats | None) -> Floats:
-    if angles is None:
-        return x
-    half = angles.shape[1] // 2
-    cos, sin = angles[:, None, :half], angles[:, None, half:]
-    a, b, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=2)
+def _apply_rope(heads: Floats, cos_sin: Floats | None) -> Floats:
+    if cos_sin is None:
+        return heads
+    half = cos_sin.shape[1] // 2
+    cos = cos_sin[:, None, :half]
+    sin = cos_sin[:, None, half:]
+    first = heads[..., :half]
+    second = heads[..., half : 2 * half]
+    unrotated = heads[..., 2 * half :]
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, unrotated], 2)
 
 
-def _gathered(cache: Floats, blocks: Sequence[int]) -> Floats:
-    """[2, kv_heads, positions, dim]. Blocks that follow one another need no copy."""
-    first, end = blocks[0], blocks[0] + len(blocks)
-    in_order = list(blocks) == list(range(first, end))
-    taken = cache[:, :, first:end] if in_order else cache.take(blocks, axis=2)
-    return taken.reshape(*cache.shape[:2], -1, cache.shape[4])
+def _gather(cache: Floats, blocks: Sequence[int]) -> Floats:
+    """Return the blocks as [2, kv_heads, positions, head_dim]. Consecutive ones need no copy."""
+    consecutive = range(blocks[0], blocks[0] + len(blocks))
+    if list(blocks) == list(consecutive):
+        gathered = cache[:, :, consecutive.start : consecutive.stop]
+    else:
+        gathered = cache.take(blocks, axis=2)
+    return gathered.reshape(*cache.shape[:2], -1, cache.shape[4])
 
 
-def _mixed(q: Floats, start: int, known: Floats, layer: Layer, sinks: Floats | None) -> Floats:
-    """The results of queries [tokens, heads, dim] at the positions from `start` on."""
-    (count, heads, dim), kv_heads = q.shape, known.shape[1]
-    window, cap = layer.window, layer.config.attention_cap
-    first, end = max(0, start - window + 1), start + count
-    keys, values = known[:, :, first:end]
-    scores = q.swapaxes(0, 1).reshape(kv_heads, -1, dim) @ keys.swapaxes(1, 2)
-    if cap:
-        scores = np.tanh(scores / cap) * cap
-    if count > 1:
-        behind = np.arange(start, end)[:, None] - np.arange(first, end)
-        hidden = (behind < 0) | (behind >= window)
-        np.copyto(scores.reshape(heads, count, -1), -np.inf, where=hidden)
-    scores -= (best := scores.max(axis=2, keepdims=True))
+def _attend_tile(
+    layer: Layer, queries: Floats, start: int, cached: Floats, sinks: Floats | None, causal: bool
+) -> Floats:
+    """Attend for queries [tokens, heads, head_dim], whose own keys are from `start` in `cached`."""
+    num_tokens, num_heads, head_dim = queries.shape
+    first = max(0, start - layer.window + 1)
+    end = start + num_tokens
+    keys, values = cached[:, :, first:end]
+    scores = queries.swapaxes(0, 1).reshape(len(keys), -1, head_dim) @ keys.swapaxes(1, 2)
+    if softcap := layer.config.attention_cap:
+        scores = np.tanh(scores / softcap) * softcap
+    if num_tokens > 1:
+        distances = np.arange(start, end)[:, None] - np.arange(first, end)
+        hidden = distances >= layer.window
+        if causal:
+            hidden |= distances < 0
+        np.copyto(scores.reshape(num_heads, num_tokens, -1), -np.inf, where=hidden)
+    row_max = scores.max(axis=2, keepdims=True)
+    scores -= row_max
     weights = np.exp(scores, out=scores)
-    totals = weights.sum(axis=2, keepdims=True)
+    denominators = weights.sum(axis=2, keepdims=True)
     if sinks is not None:
-        totals += np.exp(sinks.repeat(count).reshape(best.shape) - best)
-    mixed: Floats = weights @ values / totals
-    return mixed.reshape(heads, count, dim).swapaxes(0, 1)
+        denominators += np.exp(sinks.repeat(num_tokens).reshape(row_max.shape) - row_max)
+    out: Floats = weights @ values / denominators
+    return out.reshape(num_heads, num_tokens, head_dim).swapaxes(0, 1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for
+from trtgen.kernels.span import BLOCK_SIZE, Span, StepMode, blocks_for
 from trtgen.models.config import Delta
 
 Floats = NDArray[np.float32]
@@ -21,6 +21,7 @@ def advance(
     gates: Floats,  # [tokens, 2 * value_heads]: the strengths, and the logarithms of the decays
     convolution: Floats,  # [taps, channels]
     states: Floats,  # [recent blocks, state_items]
+    mode: StepMode = "mixed",
 ) -> Floats:
     """The results, [tokens, value_heads, value_dim].
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from trtgen.graph.builder import DType
 from trtgen.kernels.compile import POINTERS, Arguments, Launch, Target, TritonKernel, power_of_two
 from trtgen.kernels.layers import Layer
-from trtgen.kernels.span import BLOCK_SIZE, MAX_CHUNKS, Span
+from trtgen.kernels.span import BLOCK_SIZE, MAX_CHUNKS, Span, StepMode
 from trtgen.models.config import ModelConfig
 
 HEADER, WORDS = 2, 6
@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
     stages: int = 1
 
 
-class DeltaRule:
+class GatedDeltaRule:
     """For all recurrent layers of a model."""
 
     def __init__(self, config: ModelConfig, dtype: DType, target: Target) -> None:
@@ -47,11 +47,13 @@ class DeltaRule:
             "decode": Tiling(max(1, min(values, 4096 // self._key_width)), 16),
         }
 
-    def sections(self, tokens: int, spans: int) -> dict[str, int]:
-        singles, chunks, longer = self._most(tokens, spans)
+    def input_sizes(self, max_tokens: int, max_spans: int) -> dict[str, int]:
+        singles, chunks, longer = self._most(max_tokens, max_spans)
         return {SINGLES: HEADER + singles * WORDS, CHUNKS: HEADER + chunks * WORDS + longer}
 
-    def work(self, spans: Sequence[Span], long_angles: int) -> dict[str, list[int]]:
+    def plan(
+        self, spans: Sequence[Span], mode: StepMode, longrope_offset: int, span_tokens: int = 16
+    ) -> dict[str, list[int]]:
         singles: list[int] = []
         chunks: list[int] = []
         openings, token, size = [], 0, self._chunk
@@ -73,7 +75,11 @@ class DeltaRule:
             CHUNKS: [len(chunks) // WORDS, len(openings), *chunks, *openings] if chunks else [],
         }
 
-    def launches(self, layer: Layer, tokens: int, spans: int, mixed: bool) -> list[Launch]:
+    def launches(
+        self, layer: Layer, num_tokens: int, max_spans: int, mode: StepMode, span_tokens: int = 16
+    ) -> list[Launch]:
+        assert mode != "verify"
+        tokens, spans, mixed = num_tokens, max_spans, mode == "mixed"
         delta, heads, itemsize = self._delta, self._delta.value_heads, self._dtype.itemsize
         scratch = {"convolved": tokens * delta.channels * itemsize, "sums": tokens * heads * 4}
         scratch["triangles"] = tokens * heads * 2 * self._chunk * itemsize

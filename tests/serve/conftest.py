@@ -86,5 +86,7 @@ def scripted_server(speller, tmp_path_factory):
 
 @pytest.fixture
 def script(scripted_server, speller):
-    yield Script(scripted_server, speller)
+    script = Script(scripted_server, speller)
+    yield script
+    script.say()
     assert "Traceback" not in scripted_server.log.read_text()

@@ -70,7 +70,8 @@ def steer_answers():
                 output.ending = "stop"
             receiver(output)
 
-        params = SamplingParams(max_new_tokens=len(tokens), cache_salt=request.params.cache_salt)
+        kept = {name: getattr(request.params, name) for name in ("cache_salt", "logprobs")}
+        params = SamplingParams(max_new_tokens=len(tokens), **kept)
         return add_request(loop, replace(request, params=params), receive)
 
     Loop.add_request = steered

@@ -191,6 +191,8 @@ def test_bodies_and_routes_that_are_wrong(server):
     assert error("/v1/completions", b"", **{"Content-Length": str(MAX_BODY_BYTES + 1)}) == 413
     assert error("/v1/completions", iter([b" " * MAX_BODY_BYTES, b"{}"])) == 413
     assert (error("/v1/completions"), error("/v1/nonesuch")) == (405, 404)
+    status, text = server.fetch("/v1/embeddings", b"{}")
+    assert status == 404 and "It has no embeddings" in text
 
 
 def test_models(client):

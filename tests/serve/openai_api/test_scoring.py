@@ -98,3 +98,14 @@ def test_tokenize_and_detokenize(spelling_server, speller):
     many = speller.encode(INFILL[0]) * (MAX_BODY_BYTES // 6)
     assert "Send less at once" in post("/detokenize", tokens=many)
     assert json.loads(spelling_server.fetch("/tokenizer_info")[1])["eos_token"] == "<|im_end|>"
+
+
+@pytest.mark.parametrize("stop", [None, " xyz"])
+def test_offsets_count_characters_of_the_answer(stop, script, scripted_server):
+    script.say("😀語 x!")
+    with scripted_server.client() as client:
+        (choice,) = client.completions.create(
+            model="model", prompt="a", logprobs=0, stop=stop
+        ).choices
+    assert choice.text == "😀語 x!"
+    assert choice.logprobs.text_offset == [0, 0, 0, 0, 1, 1, 1, 2, 3, 4, 5]

@@ -56,34 +56,37 @@ class Span(msgspec.Struct, gc=False):
         return self.block_table if self.hybrid_table is None else self.hybrid_table
 
 
-class Flat(NamedTuple):
-    """Spans as the pieces take them."""
+class FlatSpans(NamedTuple):
+    """The tokens of a step's spans, in one row."""
 
     tokens: list[int]
-    positions: list[int]
-    rows: list[int]  # the tokens whose logits are wanted
+    positions: list[int]  # For a span in its slot, they count from the slot's length.
+    rows: list[int]  # The indices of the tokens that need a row of logits.
 
 
-def flatten(spans: Sequence[Span]) -> Flat:
-    tokens, positions, rows = flat = Flat([], [], [])
+def flatten(spans: Sequence[Span]) -> FlatSpans:
+    tokens: list[int] = []
+    positions: list[int] = []
+    rows: list[int] = []
     for span in spans:
         first = len(tokens)
         tokens += span.tokens
-        if len(span.tokens) == 1 == span.num_samples:  # as most are, and a range is slow to make
-            positions.append(span.start)
+        start = 0 if tokens[first] < 0 else span.start
+        if len(span.tokens) == 1 == span.num_samples:  # Most spans are, and a range is slow.
+            positions.append(start)
             rows.append(first)
         else:
-            positions += range(span.start, span.start + len(span.tokens))
+            positions += range(start, start + len(span.tokens))
             rows += range(len(tokens) - span.num_samples, len(tokens))
-    return flat
+    return FlatSpans(tokens, positions, rows)
 
 
-def own_blocks(positions: int) -> "array[int]":
-    """The block table of a sequence that has the KV cache to itself."""
-    return array("i", range(blocks_for(positions)))
+def own_blocks(num_positions: int) -> "array[int]":
+    """Return the block table of a sequence that has the KV cache to itself."""
+    return array("i", range(blocks_for(num_positions)))
 
 
-def state_table(blocks: int, states: Mapping[int, int]) -> "array[int]":
-    """A recent table, from the recent block that has the state after each number of tokens."""
-    known = {blocks_for(tokens) - 1: block for tokens, block in states.items()}
-    return array("i", [known.get(index, -1) for index in range(blocks)])
+def state_table(num_blocks: int, states: Mapping[int, int]) -> "array[int]":
+    """Build a hybrid table. `states` maps a number of tokens to the state that follows them."""
+    known = {blocks_for(num_tokens) - 1: state for num_tokens, state in states.items()}
+    return array("i", [known.get(index, -1) for index in range(num_blocks)])

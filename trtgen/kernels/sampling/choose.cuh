@@ -1,14 +1,14 @@
-// How a team chooses a token from a row of logits. reference.py computes the same.
-// The constants in capitals that are not defined in these files come from layout.py.
+// Choosing a token from a row of logits, with a team of thread blocks. reference.py computes the same.
+// The constants in capitals that are not defined in these files come from source.py.
 
 struct Sampler {
   u32 seed[2];
   float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
-  int top_k, logprobs, adjusts;
+  int top_k, logprobs, has_penalties;
 };
 
-// sampler.py describes `seen`.
-struct __align__(8) Adjustment {
+// One token's logit bias, and its history. sampler.py describes `seen`.
+struct __align__(8) TokenPenalty {
   float bias;
   int seen;
 };
@@ -22,16 +22,16 @@ struct Sample {
 };
 
 constexpr u64 NOT_FINITE = ~0ull;
-constexpr float BANNED = -1e35f;          // below any score that a bias and the penalties can give
+constexpr float BANNED = -1e35f;          // This is below any score that a bias and the penalties can give.
 constexpr float MASKED = -1e36f;
-constexpr float MASS_UNIT = 1ull << 40;   // probabilities are summed in fixed point
-constexpr float DEPTH_UNIT = 1ull << 26;  // 32 bits reach 64 nats below the best; noise spans 48
+constexpr float MASS_UNIT = 1ull << 40;   // Probabilities are summed in fixed point.
+constexpr float DEPTH_UNIT = 1ull << 26;  // 32 bits reach 64 nats below the best score, and noise spans 48.
 
 #define FOR_EACH_TOKEN(t) \
   _Pragma("unroll 8")     \
   for (int t = blockIdx.x * THREADS + threadIdx.x; t < VOCABULARY; t += gridDim.x * THREADS)
 
-// A score and its token as one integer, which is largest for the best score and lowest token.
+// Pack a score and its token into one integer, which is largest for the best score and lowest token.
 __device__ u64 ranked(float score, int token) {
   u32 bits = __float_as_uint(score + 0.0f);
   return u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~u32(token);
@@ -58,20 +58,23 @@ __device__ float gumbel(u64 key, int token) {
   return -logf(-log1pf(-uniform));
 }
 
-// A token that is generated is banned no longer.
+// Return `seen` after the token was generated once more. That also lifts its ban.
 __device__ int counted(int seen) { return max(seen, seen & 1) + 2; }
 
-// A sequence's mask, biases, bans and penalties. The drafts before `position` count as generated.
-struct Penalties {
-  const Adjustment* adjustments;
-  const int* drafts;
-  int count, position;
-  const u32* mask;  // or null
+__device__ void count_token(TokenPenalty* penalties, int token) { penalties[token].seen = counted(penalties[token].seen); }
+
+// What the sampler knows of the sequence that a row of logits belongs to.
+struct RowContext {
+  const TokenPenalty* penalties;
+  const int* drafts;  // The draft tokens before the row count as generated.
+  int num_drafts;
+  int position;     // The position of the token to sample.
+  const u32* mask;  // This is null if every token is allowed.
 
   __device__ float apply(const Sampler& sampler, float logit, int token) const {
     if (mask && !(mask[token / 32] >> token % 32 & 1)) return MASKED;
-    auto [bias, seen] = adjustments[token];
-    for (int index = 0; index < count; index++)
+    auto [bias, seen] = penalties[token];
+    for (int index = 0; index < num_drafts; index++)
       if (drafts[index] == token) seen = counted(seen);
     if (position < -(seen >> 1)) return BANNED;
     float score = logit + bias;
@@ -82,11 +85,12 @@ struct Penalties {
   }
 };
 
-// How far a score lies below the best, in fixed point. The conversion saturates.
+// A score's depth is how far it lies below the best one, in fixed point. The conversion saturates.
 __device__ u32 depth_of(float score) { return __float2uint_rz(-score * DEPTH_UNIT); }
 
-// The least depth at which the tokens down to it weigh `goal(total weight)`, among those no deeper
-// than `deepest`. It is found a byte at a time, from a histogram each, so nothing is sorted.
+// Find the cutoff of top-k or top-p with a radix search, so that nothing is sorted. Among the tokens
+// no deeper than `deepest`, return the least depth at which their weights add up to `goal(total weight)`.
+// Each pass builds a histogram and settles one byte of that depth.
 template <class Score, class Weigh, class Goal>
 __device__ u32 cutoff(Team& team, Score score, u32 deepest, Weigh weigh, Goal goal) {
   __shared__ u64 bins[BINS], remaining;
@@ -97,32 +101,37 @@ __device__ u32 cutoff(Team& team, Score score, u32 deepest, Weigh weigh, Goal go
     if (threadIdx.x < BINS) bins[threadIdx.x] = 0;
     __syncthreads();
     FOR_EACH_TOKEN(token) {
-      const float its = score(token);
-      u32 depth = depth_of(its);
+      const float token_score = score(token);
+      u32 depth = depth_of(token_score);
       if (depth > deepest || (depth ^ prefix) >> shift >= BINS) continue;
-      // Two native 32-bit atomics, as a 64-bit one on shared memory is a loop.
-      u64 weight = weigh(its);
-      u32 *bin = (u32*)&bins[depth >> shift & BINS - 1], low = weight, high = weight >> 32;
+      // These are two native 32-bit atomics, because a 64-bit one on shared memory is a loop.
+      u64 weight = weigh(token_score);
+      u32* bin = (u32*)&bins[depth >> shift & BINS - 1];
+      u32 low = weight;
+      u32 high = weight >> 32;
       if (low) high += atomicAdd(bin, low) > ~low;
       if (high) atomicAdd(bin + 1, high);
     }
     __syncthreads();
     u64 own = team.across_blocks(bins[threadIdx.x % BINS], BINS, Sum());
-    u64 upto = own;  // the sum of this warp's bins up to this one
+    u64 prefix_sum = own;  // This becomes the sum of the warp's bins up to this one.
     for (int step = 1; step < 32; step *= 2) {
-      u64 before = __shfl_up_sync(~0u, upto, step);
-      if (threadIdx.x % 32 >= step) upto += before;
+      u64 before = __shfl_up_sync(~0u, prefix_sum, step);
+      if (threadIdx.x % 32 >= step) prefix_sum += before;
     }
-    if (threadIdx.x % 32 == 31) bins[threadIdx.x / 32] = upto;
+    if (threadIdx.x % 32 == 31) bins[threadIdx.x / 32] = prefix_sum;
     __syncthreads();
     if (threadIdx.x < BINS) {
-      u64 above = upto - own, total = 0;
+      u64 above = prefix_sum - own, total = 0;
       for (int warp = 0; warp < BINS / 32; warp++) {
         if (warp == threadIdx.x / 32) above += total;
         total += bins[warp];
       }
       if (shift == 24) wanted = min(max(goal(total), 1ull), total);
-      if (above < wanted && wanted <= above + own) found = threadIdx.x, remaining = wanted - above;
+      if (above < wanted && wanted <= above + own) {
+        found = threadIdx.x;
+        remaining = wanted - above;
+      }
     }
     __syncthreads();
     prefix |= found << shift;
@@ -138,32 +147,37 @@ __device__ int sample_token(Team& team, const Sampler& sampler, const float* sco
     deepest = cutoff(team, score, deepest, [](float) { return 1ull; },
                      [&](u64) { return u64(sampler.top_k); });
   if (sampler.top_p < 1)
-    deepest = cutoff(team, score, deepest, [](float its) { return u64(expf(its) * MASS_UNIT); },
+    deepest = cutoff(team, score, deepest, [](float token_score) { return u64(expf(token_score) * MASS_UNIT); },
                      [&](u64 total) { return u64(ceil(double(sampler.top_p) * total)); });
   deepest = min(deepest, depth_of(logf(sampler.min_p)));
 
   u64 seed = u64(sampler.seed[1]) << 32 | sampler.seed[0];
-  u64 key = mix(mix(seed) + GOLDEN * position), winner = 0;
+  const u64 noise_key = mix(mix(seed) + GOLDEN * position);
+  u64 winner = 0;
   FOR_EACH_TOKEN(token) {
-    const float its = score(token);
-    if (depth_of(its) <= deepest) winner = max(winner, ranked(its + gumbel(key, token), token));
+    const float token_score = score(token);
+    if (depth_of(token_score) <= deepest) winner = max(winner, ranked(token_score + gumbel(noise_key, token), token));
   }
   return token_of(team.reduce(winner, Max()));
 }
 
-// From the model's own logits, before any penalty, temperature or filter.
+// Log-probabilities come from the model's own logits, before any penalty, temperature or filter.
 __device__ void write_logprobs(Team& team, const float* logits, int count, int chosen, Sample* sample) {
-  u64 previous = ~0ull, first = 0, second = 0;  // a thread keeps its two best, and so seldom looks again
+  u64 previous = ~0ull;
+  u64 first = 0, second = 0;  // Each thread keeps its two best tokens, so it seldom has to search again.
   float normalizer;
   for (int place = 0; place < max(count, 1); place++) {
     if (place == 0 || (first == previous && !second)) {
       first = 0;
       FOR_EACH_TOKEN(token) {
         u64 rank = ranked(logits[token], token);
-        if (rank < previous) second = max(second, min(first, rank)), first = max(first, rank);
+        if (rank >= previous) continue;
+        second = max(second, min(first, rank));
+        first = max(first, rank);
       }
     } else if (first == previous) {
-      first = second, second = 0;
+      first = second;
+      second = 0;
     }
     previous = team.reduce(first, Max());
     if (place == 0) {
@@ -179,19 +193,19 @@ __device__ void write_logprobs(Team& team, const float* logits, int count, int c
   if (sample) sample->logprob = logits[chosen] - normalizer;
 }
 
-// The token for the penalties' position, or -1 if a logit is not finite.
+// Return the token for the context's position, or -1 if a logit is not finite.
 __device__ int choose(Team& team, const float* __restrict__ logits, float* __restrict__ scores,
-                      const Sampler& sampler, const Penalties& penalties) {
+                      const Sampler& sampler, const RowContext& context) {
   const bool greedy = !(sampler.temperature > 0);
   u64 best = 0;
   FOR_EACH_TOKEN(token) {
     const float logit = logits[token];
-    const float score = sampler.adjusts ? penalties.apply(sampler, logit, token) : logit;
-    if (!greedy && sampler.adjusts) scores[token] = score;
+    const float score = sampler.has_penalties ? context.apply(sampler, logit, token) : logit;
+    if (!greedy && sampler.has_penalties) scores[token] = score;
     best = max(best, isfinite(logit) && isfinite(score) ? ranked(score, token) : NOT_FINITE);
   }
   best = team.reduce(best, Max());
   if (best == NOT_FINITE) return -1;
   if (greedy) return token_of(best);
-  return sample_token(team, sampler, sampler.adjusts ? scores : logits, score_of(best), penalties.position);
+  return sample_token(team, sampler, sampler.has_penalties ? scores : logits, score_of(best), context.position);
 }

@@ -16,15 +16,16 @@ from trtgen.kernels.sampling.sampler import NOT_FINITE, Mask, Penalties, Sample
 from trtgen.sampling_params import SamplingParams
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-BANNED = -1e35  # a score below any that a bias and the penalties can give
+BANNED = -1e35  # This is below any score that a bias and the penalties can give.
 MASKED = -1e36
 
 
 class PenaltyState:
-    """One sequence's adjustments, for the whole vocabulary."""
+    """One sequence's logit bias and token counts, for the whole vocabulary."""
 
     def __init__(self, vocabulary: int, penalties: Penalties) -> None:
-        self._bias, self._seen = np.zeros(vocabulary, np.float32), np.zeros(vocabulary, np.int32)
+        self._bias = np.zeros(vocabulary, np.float32)
+        self._seen = np.zeros(vocabulary, np.int32)
         self._bias[penalties["token"]] = penalties["bias"]
         self._seen[penalties["token"]] = penalties["seen"]
 
@@ -34,11 +35,14 @@ class PenaltyState:
     def apply(
         self, params: SamplingParams, logits: NDArray[Any], position: int, drafts: Sequence[int]
     ) -> NDArray[Any]:
-        """`drafts` count as generated."""
-        seen, penalty = self._seen.copy(), np.float32(params.repetition_penalty)
+        """Return the scores after the bias, penalties and bans. The drafts count as generated."""
+        seen = self._seen.copy()
         for token in drafts:
             _count(seen, token)
-        scores, count = logits + self._bias, (seen >> 1).clip(min=0).astype(np.float32)
+        seen = seen[: len(logits)]  # A drafter's vocabulary may be padded less.
+        scores = logits + self._bias[: len(logits)]
+        count = (seen >> 1).clip(min=0).astype(np.float32)
+        penalty = np.float32(params.repetition_penalty)
         repeated = np.where(scores > 0, scores / penalty, scores * penalty)
         scores = np.where((seen > 0) | (seen & 1), repeated, scores)
         charge = count * params.frequency_penalty + params.presence_penalty
@@ -55,7 +59,7 @@ def sample(
     mask: Mask | None = None,
     target: int | None = None,
 ) -> Sample:
-    """The token that goes at `position`. A `target` is that token, whatever the scores."""
+    """Choose the token at `position`. If a `target` is given, score that token instead."""
     if not np.isfinite(logits).all():
         return Sample(NOT_FINITE, time.perf_counter())
     scores = penalties.apply(params, logits, position, drafts) if penalties else logits
@@ -65,28 +69,29 @@ def sample(
     if params.temperature > 0:
         scores = (scores.astype(np.float64) - scores.max()) / params.temperature
         noisy = scores + _gumbel(params.seed, position, len(scores))
-        scores = np.where(scores >= _floor(params, scores), noisy, -np.inf)
+        scores = np.where(scores >= _lowest_kept_score(params, scores), noisy, -np.inf)
     token = int(scores.argmax()) if target is None else target
     if params.logprobs is None:
         return Sample(token, time.perf_counter())
     logprobs = logits - np.logaddexp.reduce(logits.astype(np.float64))
-    best = {int(t): float(logprobs[t]) for t in _best(logits, params.logprobs)}
+    best = {int(t): float(logprobs[t]) for t in _top_tokens(logits, params.logprobs)}
     return Sample(token, time.perf_counter(), float(logprobs[token]), best)
 
 
-def _best(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
-    """The likeliest tokens in order, and of equal ones the lowest first."""
-    (tokens,) = np.nonzero(logits >= np.partition(logits, -(at := max(count, 1)))[-at])
+def _top_tokens(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """Return the likeliest tokens in order. Among equal ones, the lowest id comes first."""
+    rank = max(count, 1)
+    (tokens,) = np.nonzero(logits >= np.partition(logits, -rank)[-rank])
     return tokens[np.argsort(-logits[tokens], stable=True)[:count]]
 
 
 def _count(seen: NDArray[np.int32], token: int) -> None:
-    """A token that is generated is banned no longer."""
+    """Record that a token was generated. That also lifts its ban."""
     seen[token] = max(seen[token], seen[token] & 1) + 2
 
 
-def _floor(params: SamplingParams, scores: NDArray[Any]) -> float:
-    """The lowest score that top-k, then top-p, then min-p let through. The best score is 0."""
+def _lowest_kept_score(params: SamplingParams, scores: NDArray[Any]) -> float:
+    """Return the lowest score that passes top-k, then top-p, then min-p. The best score is 0."""
     kept = np.sort(scores)[::-1]
     if 0 < params.top_k < len(kept):
         kept = kept[kept >= kept[params.top_k - 1]]
@@ -105,7 +110,7 @@ def _gumbel(seed: int, position: int, count: int) -> NDArray[np.float64]:
 
 
 def _mix(x: NDArray[Any]) -> NDArray[Any]:
-    """SplitMix64's output function."""
+    """Scramble 64 bits with the output function of SplitMix64."""
     x = x + GOLDEN
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)

@@ -1,12 +1,12 @@
-// The PARTS or fewer blocks that share one row of logits. They are all resident at once, so they
+// A team is the thread blocks that share one row of logits. They are all resident at once, so they
 // can wait for each other. All sums are integers, so no result depends on the order of arrival.
 
 using u32 = unsigned;
 using u64 = unsigned long long;
-using i64 = long long;
 
 struct Exchange {
-  u64 values[2][PARTS][BINS];  // two in turn: a fast block may write while a slow one still reads
+  // Two buffers take turns, because a fast block may write while a slow one still reads.
+  u64 values[2][MAX_TEAM_BLOCKS][BINS];
   u64 arrivals;
 };
 
@@ -24,7 +24,7 @@ struct Team {
 
   __device__ static bool leader() { return blockIdx.x == 0 && threadIdx.x == 0; }
 
-  // Combines one value from every thread of the team, and gives each the result.
+  // Combine one value from every thread of the team, and give each thread the result.
   template <class Op>
   __device__ u64 reduce(u64 value, Op op) {
     __shared__ u64 warps[THREADS / 32], result;
@@ -38,7 +38,7 @@ struct Team {
     return result;
   }
 
-  // Each of the first `count` threads gets its value combined with that of its twins in other blocks.
+  // For each of the first `count` threads, combine the values of that thread in all blocks.
   template <class Op>
   __device__ u64 across_blocks(u64 value, int count, Op op) {
     if (gridDim.x == 1) {
@@ -51,8 +51,8 @@ struct Team {
     value = 0;
     if (threadIdx.x < count) {
 #pragma unroll
-      for (int part = 0; part < PARTS; part++)
-        value = op(value, part < gridDim.x ? __ldcg(&values[part][threadIdx.x]) : 0);
+      for (int block = 0; block < MAX_TEAM_BLOCKS; block++)
+        value = op(value, block < gridDim.x ? __ldcg(&values[block][threadIdx.x]) : 0);
     }
     return value;
   }
@@ -63,13 +63,13 @@ struct Team {
     return value;
   }
 
-  // Every barrier adds PARTS to the counter, however many blocks there are.
+  // Every barrier adds MAX_TEAM_BLOCKS to the counter, however many blocks there are.
   __device__ void barrier() {
     __syncthreads();
     if (threadIdx.x == 0) {
       __threadfence();
-      u64 ticket = atomicAdd(&exchange.arrivals, blockIdx.x ? 1ull : u64(PARTS + 1 - gridDim.x));
-      while (*(volatile u64*)&exchange.arrivals / PARTS == ticket / PARTS) {
+      u64 ticket = atomicAdd(&exchange.arrivals, blockIdx.x ? 1ull : u64(MAX_TEAM_BLOCKS + 1 - gridDim.x));
+      while (*(volatile u64*)&exchange.arrivals / MAX_TEAM_BLOCKS == ticket / MAX_TEAM_BLOCKS) {
       }
       __threadfence();
     }

@@ -26,10 +26,10 @@ def each_way(cases, on_gpu=None, ways=LOADERS):
     return parameters
 
 
-def opened(loader, engine, sizes=FEW_SIZES):
+def opened(loader, engine, sizes=FEW_SIZES, draft=None):
     """An executor whose steps have these sizes."""
-    (executor,) = loader.executors([engine], replace(loader.limits(engine), sizes=sizes))
-    executor.limits = replace(executor.limits, sizes=sizes)  # the CPU has sizes of its own
+    executor = loader.executor(engine, replace(loader.limits(engine), sizes=sizes), draft)
+    executor.limits = replace(executor.limits, sizes=sizes)  # The CPU has sizes of its own.
     return closing(executor)
 
 

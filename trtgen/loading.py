@@ -1,52 +1,49 @@
-"""From a model's name and the settings of a load to executors that are ready to run."""
+"""From a model's name and the settings of a load to an executor that is ready to run."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trtgen.backends import tensorrt
 from trtgen.config import LoadConfig
 from trtgen.engine.folder import Engine
-from trtgen.engine.load import load_engine, open_engine, use_engine
-from trtgen.engine.locations import Location
+from trtgen.engine.load import load_engine, use_engine
 from trtgen.engine.manifest import Settings
-from trtgen.errors import ArgumentError, TrtgenError
-from trtgen.executor.cpu.decoder import DecoderOnCpu
+from trtgen.errors import ArgumentError
+from trtgen.executor.cpu.engine_runner import CpuEngineRunner, weights_for_cpu
 from trtgen.executor.cpu.executor import CpuExecutor
-from trtgen.executor.limits import DEFAULT_BATCH, Limits, with_kv_cache
+from trtgen.executor.kv_cache_size import with_kv_cache
+from trtgen.executor.limits import DEFAULT_BATCH, Limits
 from trtgen.executor.protocol import Executor
 from trtgen.exports.export import Export, is_export
 from trtgen.exports.on_cpu import ExportOnCpu
 from trtgen.graph.builder import FLOAT32
-from trtgen.kernels.layers import NO_WINDOW, BlockBytes, layers_of
+from trtgen.kernels.layers import layers_of
 from trtgen.models.conventions import Conventions
 from trtgen.reporting import log
-from trtgen.speculative.draft import DraftProposer, limits_with_draft
-from trtgen.speculative.ngram import NGRAM, NgramProposer
-from trtgen.speculative.proposer import Proposer
+from trtgen.step.drafters.catalog import make_drafter, open_draft_engine
+from trtgen.step.model import Model, ModelWeights
+from trtgen.step.stages import StepStages
 
 if TYPE_CHECKING:
     from trtgen.executor.cuda.driver import Gpu
-    from trtgen.executor.cuda.executor import CudaExecutor, CudaModel
+    from trtgen.executor.cuda.executor import CudaExecutor
+    from trtgen.executor.cuda.runner import CudaRunner
 
 
 class Loaded(NamedTuple):
     conventions: Conventions
     executor: Executor
-    proposer: Proposer | None = None
 
 
 @dataclass(frozen=True)
 class Loader:
-    gpu: int | None = None  # None is the CPU
-    config: LoadConfig = LoadConfig()  # noqa: RUF009 (it is frozen)
-    gpu_lowering: bool = False  # the CPU runs the very graphs that a GPU gets
+    gpu: int | None = None  # None stands for the CPU.
+    config: LoadConfig = field(default_factory=LoadConfig)
+    gpu_lowering: bool = False  # The CPU runs the very graphs that a GPU gets.
 
     @property
     def settings(self) -> Settings:
-        """The settings that a build takes too."""
+        """Return the settings that a build takes too."""
         return Settings(
             dtype=self.config.dtype,
             quantize=self.config.quantize,
@@ -56,121 +53,128 @@ class Loader:
 
     def load(self, model: Any) -> Loaded:
         settings = self.settings
-        tokenizer = self.config.tokenizer
-        speculate = self.config.speculate
         if not is_export(model):
-            if tokenizer is not None:
+            if self.config.tokenizer is not None:
                 raise ArgumentError("tokenizer is for ONNX files and TensorRT engines only.")
-            use = partial(self._load_engine, speculate=speculate)
-            return load_engine(model, use, settings.dtype, settings.quantize)
-        if speculate is not None or settings.dtype or settings.quantize:
+            return load_engine(model, self._load_engine, settings.dtype, settings.quantize)
+        if self.config.speculate is not None or settings.dtype or settings.quantize:
             raise ArgumentError(
                 "speculate, dtype and quantize are for checkpoints and engine folders, not exports."
             )
-        export = Export(model, tokenizer, settings.max_context, settings.max_batch)
-        return Loaded(export.conventions, self.executors([export])[0])
+        export = Export(model, self.config.tokenizer, settings.max_context, settings.max_batch)
+        return Loaded(export.conventions, self.executor(export))
 
-    def limits(self, engine: Engine) -> Limits:
-        """The load's settings win over the build's."""
-        config, built, given = engine.config, engine.manifest, self.settings
-        given.check_context(config)
-        context, batch = given.max_context or built.max_context, given.max_batch or built.max_batch
-        layers = layers_of(config)
+    def limits(self, engine: Engine, draft: Engine | None = None) -> Limits:
+        """Return the limits that were asked for. The load's settings win over the build's."""
+        self.settings.check_context(engine.config)
+        max_context = self.config.max_context or engine.manifest.max_context
+        max_batch = self.config.max_batch or engine.manifest.max_batch
+        layers = layers_of(engine.config)
         recurrent = any(layer.config.recurrent for layer in layers)
-        return Limits(
-            int(context or config.max_positions),
-            int(batch or DEFAULT_BATCH),
-            not context,
-            config.longrope_threshold,
+        limits = Limits(
+            max_context=int(max_context or engine.config.max_positions),
+            max_batch=int(max_batch or DEFAULT_BATCH),
+            may_shrink=not max_context,
+            longrope_threshold=engine.config.longrope_threshold,
             window=2 if recurrent else min(layer.window for layer in layers),
             recurrent=recurrent,
         )
+        return _within_draft(limits, draft) if draft else limits
 
-    def executors(
-        self, models: Sequence[Engine | Export], limits: Limits | None = None, check: bool = True
-    ) -> "list[CpuExecutor | CudaExecutor]":
-        """Of a model, and of its draft if it has one. Without `check`, wrong plans run too.
+    def executor(
+        self,
+        model: Engine | Export,
+        limits: Limits | None = None,
+        draft: Engine | None = None,
+        check: bool = True,
+    ) -> "CpuExecutor | CudaExecutor":
+        """Load a model, size its KV cache and warm it up. Without `check`, wrong plans run too."""
+        with tensorrt.loading(exact_fp32=self.gpu is not None and _is_fp32(model)):
+            executor = self._open(model, limits, draft)
+            try:
+                executor.start(self._with_kv_cache(executor))
+                if check:
+                    executor.model.check(executor)
+            except BaseException:
+                executor.close()
+                raise
+        return executor
 
-        A draft reads a text late, so it keeps every position, by the model's block tables.
-        """
-        with ExitStack() as on_failure:
-            executors = []
-            for model in models:
-                executors.append(executor := self._open(model, limits))
-                on_failure.callback(executor.close)
-            sizes, *drafts = (executor.model.block_bytes for executor in executors)
-            sizes = BlockBytes(sizes.full + sum(map(sum, drafts)), sizes.recent)
-            wanted, free = executor.limits, executor.free_bytes()
-            limits = with_kv_cache(wanted, self.config.kv_cache_memory, sizes, free)
-            each = limits, replace(limits, num_hybrid_blocks=limits.blocks, window=NO_WINDOW)
-            if limits.max_context < wanted.max_context:
-                log.warning(
-                    f"max_context is {limits.max_context} and not {wanted.max_context}, as the KV "
-                    "cache holds no more. kv_cache_memory can give it more of the memory."
-                )
-            for model, executor, own in zip(models, executors, each, strict=False):
-                with tensorrt.loading(self._is_exact(model)):
-                    executor.start(own)
-                    if check:  # which may make contexts
-                        executor.model.check(executor)
-            on_failure.pop_all()
-        return executors
+    def _load_engine(self, engine: Engine) -> Loaded:
+        def load(draft: Engine | None) -> Loaded:
+            return Loaded(engine.conventions, self.executor(engine, draft=draft))
 
-    def _load_engine(self, engine: Engine, speculate: Location | None) -> Loaded:
-        limits = self.limits(engine)
-        if speculate is not None:
-            self._refuse_recurrent(engine)
-        if speculate is None or speculate == NGRAM:
-            (executor,) = self.executors([engine], limits)
-            return Loaded(engine.conventions, executor, NgramProposer() if speculate else None)
+        speculate = self.config.speculate
+        draft = None if speculate is None else open_draft_engine(speculate, engine)
+        return use_engine(draft, load) if draft else load(None)
 
-        def with_draft(draft: Engine) -> Loaded:
-            self._refuse_recurrent(draft)
-            shared = limits_with_draft(limits, engine, draft)
-            if shared.max_context < limits.max_context:
-                log.warning(
-                    f"max_context is {shared.max_context}, as the draft has no more positions."
-                )
-            target, drafter = self.executors([engine, draft], shared)
-            longrope = draft.config.longrope_threshold < drafter.limits.max_context
-            proposer = DraftProposer(drafter, target.vocabulary, longrope)
-            return Loaded(engine.conventions, target, proposer)
-
-        try:
-            draft = open_engine(speculate)
-        except TrtgenError as error:
-            raise ArgumentError(f'speculate takes "{NGRAM}" or a draft model. {error}') from error
-        return use_engine(draft, with_draft)
-
-    def _refuse_recurrent(self, engine: Engine) -> None:
-        if any(layer.recurrent for layer in engine.config.each_layer):
-            raise ArgumentError(
-                f"speculate cannot be used with {engine.folder}: it has recurrent layers, whose "
-                "state cannot take back a rejected draft token."
-            )
-
-    def _open(self, model: Engine | Export, limits: Limits | None) -> "CpuExecutor | CudaExecutor":
+    def _open(
+        self, model: Engine | Export, limits: Limits | None, draft: Engine | None
+    ) -> "CpuExecutor | CudaExecutor":
         if self.gpu is None:
             if isinstance(model, Export):
                 return CpuExecutor(ExportOnCpu(model))
-            return CpuExecutor(DecoderOnCpu(model, limits or self.limits(model), self.gpu_lowering))
-        from trtgen.executor.cuda.decoder import DecoderOnGpu
+            limits = limits or self.limits(model, draft)
+            return CpuExecutor(CpuEngineRunner(model, self._stages(model, draft), limits))
+
+        # These imports need cuda-python, which not every platform has.
+        from trtgen.executor.cuda.engine_runner import CudaEngineRunner
         from trtgen.executor.cuda.executor import CudaExecutor
         from trtgen.exports.on_gpu import ExportOnGpu
 
-        def load(gpu: "Gpu") -> "CudaModel":
+        def load(gpu: "Gpu") -> "CudaRunner":
             if isinstance(model, Export):
                 return ExportOnGpu(gpu, model)
-            return DecoderOnGpu(
-                gpu, model, limits or self.limits(model), self.config.kv_cache_memory
+            return CudaEngineRunner(
+                gpu,
+                model,
+                self._stages(model, draft),
+                limits or self.limits(model, draft),
+                self.config.kv_cache_memory,
             )
 
-        with tensorrt.loading(self._is_exact(model)):
-            return CudaExecutor(load, self.gpu, self.config.wait)
+        return CudaExecutor(load, self.gpu, self.config.wait)
 
-    def _is_exact(self, model: Engine | Export) -> bool:
-        if isinstance(model, Export):
-            return bool(
-                self.gpu is not None and model.onnx and model.onnx.pasts[0].dtype == FLOAT32
+    def _stages(self, engine: Engine, draft: Engine | None) -> StepStages:
+        target = Model(self._weights(engine))
+        if self.config.speculate is None:
+            return StepStages(target)
+        draft_weights = self._weights(draft) if draft else None
+        return StepStages(target, make_drafter(target, draft_weights, self.config.num_draft_tokens))
+
+    def _weights(self, engine: Engine) -> ModelWeights:
+        if self.gpu is None:
+            return weights_for_cpu(engine, self.gpu_lowering)
+        return ModelWeights(engine.config, engine.precision, engine.weights)
+
+    def _with_kv_cache(self, executor: "CpuExecutor | CudaExecutor") -> Limits:
+        wanted = executor.limits
+        limits = with_kv_cache(
+            wanted, self.config.kv_cache_memory, executor.model.block_bytes, executor.free_bytes()
+        )
+        if limits.max_context < wanted.max_context:
+            log.warning(
+                f"max_context is {limits.max_context} and not {wanted.max_context}, as the KV "
+                "cache holds no more. kv_cache_memory can give it more of the memory."
             )
-        return self.gpu is not None and model.dtype == FLOAT32
+        return limits
+
+
+def _within_draft(limits: Limits, draft: Engine) -> Limits:
+    """Lower a default context to the draft model's. Refuse a longer one that the user chose."""
+    num_positions = draft.config.max_positions
+    if num_positions >= limits.max_context:
+        return limits
+    if not limits.may_shrink:
+        raise ArgumentError(
+            f"The draft has {num_positions} positions, and max_context is {limits.max_context}. "
+            f"Pass max_context={num_positions}."
+        )
+    log.warning(f"max_context is {num_positions}, as the draft has no more positions.")
+    return replace(limits, max_context=num_positions)
+
+
+def _is_fp32(model: Engine | Export) -> bool:
+    if isinstance(model, Export):
+        return bool(model.onnx and model.onnx.pasts[0].dtype == FLOAT32)
+    return bool(model.dtype == FLOAT32)

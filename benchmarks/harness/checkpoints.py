@@ -9,12 +9,13 @@ from pathlib import Path
 
 from trtgen.engine.locations import default_folder
 from trtgen.host import default_root
-from trtgen.kernels.layers import block_bytes
+from trtgen.kernels.layers import layers_of
 from trtgen.kernels.span import BLOCK_SIZE, blocks_for
 from trtgen.models.catalog import describe
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.config import ModelConfig
 from trtgen.models.quantized.catalog import split_config
+from trtgen.step.layer_cache import cache_for
 
 from harness import Row
 from harness.models import Model
@@ -69,7 +70,9 @@ def find_model(name: str, dtype: str | None, device: str, usual_dtype: str = "fl
         family, model_config, config = checkpoint.family, checkpoint.config, {}
     dtype = dtype or ("float32" if device == "cpu" else config.get("dtype", usual_dtype))
     item = 4 if device == "cpu" or dtype == "float32" else 2
-    full, recent = block_bytes(model_config, item)
+    caches = [cache_for(layer) for layer in layers_of(model_config)]
+    full = sum(cache.block_bytes(item) for cache in caches if not cache.hybrid)
+    recent = sum(cache.block_bytes(item) for cache in caches if cache.hybrid)
     return Model(
         Path(name).name,
         str(folder.resolve()),

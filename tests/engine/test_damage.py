@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import edit_json, save, tiny_model, with_tokenizer
-from tests.engine.test_format1 import FOLDERS
+from tests.engine.released import FORMAT_1
 from trtgen import Generator, TrtgenError, build
 from trtgen.engine.checksums import CHUNK
 from trtgen.engine.folder import Engine
@@ -63,7 +63,7 @@ def engine(whole, tmp_path):
 
 @pytest.fixture
 def format1(tmp_path):
-    return shutil.copytree(FOLDERS / "llama-float16", tmp_path / "format1")
+    return shutil.copytree(FORMAT_1 / "llama-float16", tmp_path / "format1")
 
 
 @pytest.mark.parametrize("damage", [zero, swap, cut, os.remove])

@@ -7,7 +7,7 @@ import pytest
 
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.inputs import Precision
-from trtgen.graph.subgraphs import lm_head_subgraphs
+from trtgen.graph.subgraphs import Subgraph
 from trtgen.graph.writer import lower_subgraph
 from trtgen.models.catalog import describe
 
@@ -48,7 +48,7 @@ def test_the_head_does_not_repeat_the_final_norm_for_each_logit(hf_config, dtype
     config, precision = describe(hf_config)[1], Precision(DTYPES[dtype])
     graphs = [
         lower_subgraph(config, precision, p).steps[0].SerializeToString()
-        for p in lm_head_subgraphs(1)
+        for p in (Subgraph("final_norm", 1), Subgraph("head", 1))
     ]
     kernels = in_new_process(inputs_of_kernels, graphs)
     (head,) = (inputs for inputs in kernels if "Name: head.weight" in inputs)

@@ -59,7 +59,7 @@ def test_a_wide_step_scores_its_later_rows_as_a_narrow_one_does(loader, family, 
         for rows in (len(tokens), 9):
             blocks, targets = own_blocks(len(tokens)), tokens[-rows:]
             span = Span(tokens, 0, blocks, rows, sampler=scorer(0), targets=targets)
-            executor.submit(Batch([span], wide=rows > 9))
+            executor.submit(Batch([span], scores_in_passes=rows > 9))
             scores.append([sample.logprob for sample in executor.collect().samples[-9:]])
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
 

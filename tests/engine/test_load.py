@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from tests.checkpoints import edit_json, save, tiny_model
+from tests.engine.released import FORMAT_1
 from tests.engine.test_build import assert_generates
-from tests.engine.test_format1 import FOLDERS
 from trtgen import build
 from trtgen.engine.load import open_engine
 from trtgen.engine.locations import default_folder
@@ -57,7 +57,7 @@ def test_a_context_that_the_new_checkpoint_lacks_is_dropped(source, caplog):
 def test_a_rebuild_of_format_1_keeps_what_was_no_default(limits, family, expected, tmp_path):
     sizes = {"n_positions": 96} if family == "gpt2" else {}
     source = str(save(tiny_model(family, **sizes), tmp_path / "model").resolve())
-    folder = shutil.copytree(FOLDERS / "gpt2-float32", default_folder(source))
+    folder = shutil.copytree(FORMAT_1 / "gpt2-float32", default_folder(source))
     edit_json(folder / "trtgen.json", source=source, **limits)
     assert settings_of(engine := open_engine(source)) == expected and engine.checksummed
 

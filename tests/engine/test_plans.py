@@ -24,8 +24,6 @@ from trtgen.graph.subgraphs import (
     MAX_TOKENS,
     Subgraph,
     layer_kinds,
-    layer_subgraphs,
-    lm_head_subgraphs,
 )
 from trtgen.graph.writer import lower_subgraph
 from trtgen.models.catalog import describe
@@ -89,8 +87,8 @@ def test_the_pieces_of_special_families_build(variant):
 
 def assert_builds(config, precision, tokens):
     sizes = product(tokens, set(layer_kinds(config, precision)))
-    pieces = [*(piece for size in sizes for piece in layer_subgraphs(*size)), *lm_head_subgraphs(1)]
-    for piece in [*pieces, *lm_head_subgraphs(8)]:
+    pieces = [Subgraph(kind, *size) for size in sizes for kind in ("embedding", "qkv", "mlp")]
+    for piece in [*pieces, Subgraph("final_norm", 1), Subgraph("head", 1), Subgraph("head", 8)]:
         for step in lower_subgraph(config, precision, piece).steps:
             assert isinstance(step, Call) or build_plan(step.SerializeToString())
 

@@ -44,7 +44,7 @@ def test_the_check_reaches_late_positions(tiny_engine):
     tokens, columns, expected = engine.reference
     with opened(LOADERS["cpu"], engine, BUCKETS) as executor:
         check_engine(executor, engine, new_plans=True)
-        executor.model.decoder._angles["rope"][520:] = 0
+        executor.model.memory.arrays["rope"][520:] = 0
         with pytest.raises(TrtgenError, match="refused: in the check text"):
             check_engine(executor, engine, new_plans=True)
         for name, replayed in replay(executor, tokens.tolist()):

@@ -1,16 +1,24 @@
 from types import SimpleNamespace
 
-from tests.core.simulation import HashModel
+import numpy as np
+
 from trtgen.executor.cpu.executor import CpuExecutor
+from trtgen.executor.cpu.runner import OpaqueRunner
 from trtgen.executor.limits import Limits
 from trtgen.kernels.span import Span, own_blocks
 from trtgen.step.batch import Batch
 
 
+class Uniform(OpaqueRunner):
+    vocabulary = 5
+    limits = Limits(64, 1, blocks=1)
+
+    def forward(self, spans):
+        return np.zeros((len(spans), self.vocabulary), np.float32)
+
+
 def test_one_late_step_does_not_make_the_model_seem_slow(monkeypatch):
-    """A draft model that seems slow never runs again, and so is never timed again."""
-    executor = CpuExecutor(HashModel(limits := Limits(64, 1, blocks=1), mistakes=False))
-    executor.start(limits)
+    executor = CpuExecutor(Uniform())
     for seconds in (2, 2, 2, 2, 90):
         # The forward pass and the sampler take half each. The wait between does not count.
         clock = SimpleNamespace(

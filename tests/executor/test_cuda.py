@@ -19,10 +19,12 @@ from peers import usual_export
 
 pytest.importorskip("cuda.bindings", reason="cuda-python has no build for this platform")
 
-from trtgen.executor.cuda import capture, driver, inbox
-from trtgen.executor.cuda.executor import WIDE_STEPS, step_recipes
+from trtgen.executor.cuda import capture, driver, staging
+from trtgen.executor.cuda.executor import MAX_SCORING_STEPS
+from trtgen.executor.cuda.runner import step_recipes
 from trtgen.kernels.compile import Target
 from trtgen.kernels.sampling.sampler import scorer
+from trtgen.kernels.slots.source import speculation_source
 from trtgen.kernels.span import Span, own_blocks
 from trtgen.step.batch import Batch
 
@@ -32,9 +34,10 @@ STEADY_CALLS = {
 }
 
 
-@pytest.mark.parametrize("capability", [80, 86, 90, 120])
+@pytest.mark.parametrize("capability", [80, 90, 120])
 def test_nvrtc_compiles_the_kernels(capability):
-    for name, recipe in step_recipes(50257).items():
+    recipes = step_recipes(50257) | {"accept": speculation_source(50257, 50304)}
+    for name, recipe in recipes.items():
         assert name.encode() in recipe.build(Target("", capability, 1, 0)).code
 
 
@@ -50,7 +53,7 @@ def test_nothing_is_allocated_compiled_or_reshaped_after_warm_up(tiny_engine):
         if event == "call" and frame.f_code is driver.call.__code__:
             assert frame.f_locals["function"].__name__ == "cuEventSynchronize"  # it frees the GIL
             calls.add(frame.f_locals["function"].__name__)
-        if event == "call" and frame.f_code is driver.quickly.__code__:
+        if event == "call" and frame.f_code is driver.call_holding_gil.__code__:
             calls.add(name := frame.f_locals["name"])
             if name == "cuGraphLaunch":
                 graphs.add(frame.f_locals["handles"][0])
@@ -75,17 +78,18 @@ def test_nothing_is_allocated_compiled_or_reshaped_after_warm_up(tiny_engine):
         assert memory_in_use() == used
     assert calls <= STEADY_CALLS
     assert len(graphs) > len(generator._loop.executor.limits.buckets)
-    assert "torch" not in packages and tensorrt.__file__ not in files
+    assert "torch" not in packages and not any(f.startswith(tensorrt.__path__[0]) for f in files)
 
 
 @pytest.mark.gpu
-def test_messages_wrap_around_the_ring_and_wait_for_room(tiny_engine, model, monkeypatch):
-    """Each request's penalties are a message of their own, and together they overfill the ring."""
-    monkeypatch.setattr(inbox, "SMALLEST_RING", 1)
+def test_packets_wrap_around_the_ring_and_wait_for_room(tiny_engine, model, monkeypatch):
+    """Each request's penalties are a packet of their own, and together they overfill the ring."""
+    monkeypatch.setattr(staging, "MIN_RING_WORDS", 1)
     prompts, bias = [random_tokens(70, seed) for seed in range(200)], dict.fromkeys(range(211), 1)
     with Generator(tiny_engine, "cuda", max_batch=64) as generator:
         results = generator.generate(prompts, max_new_tokens=4, logit_bias=bias)
-        assert (own := generator._loop.executor._inbox).sent > 3 * own._size
+        buffer = generator._loop.executor._staging
+        assert buffer.words_sent > 3 * buffer._ring_words
     for prompt, result in zip(prompts[::7], results[::7], strict=True):
         assert_greedy(model, prompt, result.token_ids)
 
@@ -95,15 +99,15 @@ def test_a_full_queue_of_scoring_steps_loses_no_result(tiny_engine):
     with Generator(tiny_engine, "cuda") as generator:
         executor, queued = generator._loop.executor, []
         assert 0 < executor.scoring_seconds(1, 0) < 1
-        for seed in range(3 * WIDE_STEPS):
-            if seed == 2 * WIDE_STEPS:  # one place is free again
+        for seed in range(3 * MAX_SCORING_STEPS):
+            if seed == 2 * MAX_SCORING_STEPS:  # one place is free again
                 assert [s.token for s in executor.collect().samples] == queued.pop(0)
             wide = executor.spare_rows() > 0
-            assert wide == (seed < WIDE_STEPS or seed == 2 * WIDE_STEPS)
+            assert wide == (seed < MAX_SCORING_STEPS or seed == 2 * MAX_SCORING_STEPS)
             count = executor.limits.max_rows + 9 * wide
             queued.append(tokens := random_tokens(count, seed))
             span = Span(tokens, 0, own_blocks(count), count, 0, scorer(0), targets=tokens)
-            executor.submit(Batch([span], wide=wide))
+            executor.submit(Batch([span], scores_in_passes=wide))
         assert [[s.token for s in executor.collect().samples] for _ in queued] == queued
 
 

@@ -3,11 +3,12 @@ from itertools import product
 
 import pytest
 
-from tests.core.simulation import RECURRENT, HashModel, entries, logits_after, text
+from tests.core.simulation import RECURRENT, text
+from tests.core.strict_executor import StrictExecutor, cache_entries, logits_after
 from trtgen.executor.checks import replay
-from trtgen.executor.cpu.executor import CpuExecutor
 from trtgen.executor.known_text import known_text
-from trtgen.executor.limits import Limits, _least, bucket_for
+from trtgen.executor.kv_cache_size import blocks_for_context
+from trtgen.executor.limits import Limits, bucket_for
 from trtgen.kernels.span import MAX_CHUNKS
 
 
@@ -27,32 +28,27 @@ def test_mixed_steps_reach_every_bucket_within_the_limits(context, batch):
         assert all(span.start + len(span.tokens) <= len(tokens) for span in spans)
 
 
-class Recording(CpuExecutor):
-    def submit(self, batch):
-        spans, limits = batch.spans, self.limits
-        self.tokens, self.rows = sum(len(s.tokens) for s in spans), sum(s.samples for s in spans)
-        assert self.tokens <= limits.max_tokens and max(self.rows, len(spans)) <= limits.max_rows
-        assert sum(len(span.tokens) > 1 for span in spans) <= MAX_CHUNKS
-        super().submit(batch)
-
-
 @pytest.mark.parametrize("kind", [{"window": 70}, RECURRENT], ids=["sliding", "recurrent"])
 @pytest.mark.parametrize("more", [0, 70])
 @pytest.mark.parametrize(
     ("context", "batch", "length"),
     [(5, 3, 5), (128, 1, 128), (256, 256, 192), (4096, 256, 192), (4096, 3, 900)],
 )
-def test_every_bucket_is_checked_with_few_recent_blocks(kind, more, context, batch, length):
-    blocks, num_hybrid_blocks = _least(limits := Limits(context, batch, **kind), context)
+def test_every_bucket_is_checked_with_few_hybrid_blocks(kind, more, context, batch, length):
+    blocks, num_hybrid_blocks = blocks_for_context(
+        limits := Limits(context, batch, **kind), context
+    )
     limits = replace(limits, blocks=blocks, num_hybrid_blocks=num_hybrid_blocks + more)
-    executor, tokens = Recording(HashModel(limits, mistakes=False)), text(length)
-    executor.start(limits)
-    history = entries(tokens, None, False)
+    executor, tokens = StrictExecutor(limits, depth=1), text(length)
+    history = cache_entries(tokens, None, False)
     steps = list(replay(executor, tokens))
     for name, replayed in steps + list(replay(executor, tokens, spared=8))[1:]:
         right = [(logits == logits_after(history[: at + 1])).all() for at, logits in replayed]
         assert right and all(right), name
+        spans = executor.batches[-1].spans
         if name.startswith("decode"):
-            assert name == f"decode-{bucket_for(executor.rows, limits.row_buckets)}"
+            num_rows = sum(span.num_samples for span in spans)
+            assert name == f"decode-{bucket_for(num_rows, limits.row_buckets)}"
         elif name.startswith("mixed"):
-            assert name == f"mixed-{bucket_for(executor.tokens, limits.buckets)}"
+            num_tokens = sum(len(span.tokens) for span in spans)
+            assert name == f"mixed-{bucket_for(num_tokens, limits.buckets)}"

@@ -3,7 +3,8 @@ import pytest
 from trtgen import TrtgenError
 from trtgen.engine.manifest import MAX_BATCH
 from trtgen.executor.cpu.executor import SIZES
-from trtgen.executor.limits import BUCKETS, Limits, with_kv_cache
+from trtgen.executor.kv_cache_size import with_kv_cache
+from trtgen.executor.limits import BUCKETS, Limits
 from trtgen.kernels.layers import BlockBytes
 
 TOKEN, GIB = 2**15, 2**30  # so a GiB holds 32,768 tokens

@@ -11,13 +11,15 @@ import transformers
 from tests.checkpoints import save, tiny_model
 from tests.loaders import LOADERS, opened
 from trtgen import build
+from trtgen.config import LoadConfig
 from trtgen.engine.folder import Engine
 from trtgen.kernels.sampling.reference import PenaltyState, sample
-from trtgen.kernels.sampling.sampler import Sampler, mask_words
+from trtgen.kernels.sampling.sampler import REJECTED, Sampler, mask_words
 from trtgen.kernels.span import MAX_CHUNKS, Span
 from trtgen.sampling_params import SamplingParams
 from trtgen.step.batch import Batch
 
+NUM_DRAFTS = 3
 MIXES = [
     {},
     {"temperature": 1},
@@ -121,20 +123,20 @@ def test_a_mask_is_the_same_as_leaving_the_other_tokens_out():
     ("way", "vocabulary", "rows", "sizes"),
     [
         ("cpu", 211, 15, (1, 64)),
-        pytest.param("cuda", 50257, 1, (1, 8), marks=pytest.mark.gpu),
+        pytest.param("cuda", 50257, 1, (1, 8, 64), marks=pytest.mark.gpu),
         pytest.param("cuda", 128256, 12, (1, 16, 64), marks=pytest.mark.gpu),
         pytest.param("cuda", 5003, 150, (1, 256), marks=pytest.mark.gpu),
     ],
 )
 def test_an_executor_samples_what_numpy_samples(way, vocabulary, rows, sizes, tmp_path):
     model = save(tiny_model("llama", vocab_size=vocabulary), tmp_path / "model")
-    with opened(
-        LOADERS[way], Engine(build(model, max_context=64, max_batch=rows)), sizes
-    ) as executor:
+    engine = Engine(build(model, max_context=64, max_batch=rows))
+    loader = replace(LOADERS[way], config=LoadConfig(speculate=model, num_draft_tokens=NUM_DRAFTS))
+    with opened(loader, engine, sizes, draft=engine) as executor:
         for first in range(0, len(MIXES), rows):
             mixes = (MIXES[(first + slot) % len(MIXES)] for slot in range(rows))
             params = [SamplingParams(**mix, seed=2**63 + slot) for slot, mix in enumerate(mixes)]
-            check_sequences(executor, params)
+            CheckedSequences(executor, params).run()
         check_targets(executor)
 
 
@@ -145,9 +147,8 @@ def check_targets(executor):
     for start, end in (0, count), (count, count + 1):
         span = Span(tokens[start:end], start, array("i", [0]), end - start, 0, Sampler.of(params))
         span.targets = tokens[start + 1 : end + 1]
-        rows = np.empty((span.num_samples, executor.vocabulary), np.float32)
-        executor.submit(Batch([span], logits={0: rows}))
-        for target, ours, logits in zip(span.targets, executor.collect(), rows, strict=True):
+        executor.submit(Batch([span], returns_logits=True))
+        for target, ours, logits in zip(span.targets, *executor.collect(), strict=True):
             logprobs = torch.tensor(logits).log_softmax(0)
             # 16-bit logits often tie. Then the lowest id is first, and `topk` may give any.
             order = torch.tensor(logits).argsort(descending=True, stable=True)[:2].tolist()
@@ -157,55 +158,82 @@ def check_targets(executor):
             assert ours.top_logprobs == pytest.approx(best, abs=1e-4)
 
 
-def check_sequences(executor, params):
-    """Prompts, and then decoding. Steps with drafts in between must leave no trace in a slot.
+class CheckedSequences:
+    """It runs a sequence in each slot, and compares every sample with NumPy's.
 
-    In the masked steps, two of three slots have masks, which allow from one token to most.
+    The model drafts for itself. In the masked steps, two of three slots have masks, which allow
+    from one token to most. The drafts know nothing of those, so many are then rejected.
     """
-    slots, samplers = range(len(params)), [Sampler.of(each) for each in params]
-    prompts, outputs = [[slot, 7] for slot in slots], [[] for _ in slots]
-    maskable, chance = {slot for slot in slots if slot % 3 < 2}, np.random.default_rng(0)
-    adjusting = [Sampler.of(replace(p, logit_bias={0: 0, **p.logit_bias})) for p in params]
 
-    def random_mask(vocabulary=executor.vocabulary):
-        allowed = chance.integers(vocabulary, size=chance.choice([0, 3, vocabulary]))
-        return mask_of([*allowed, chance.choice([7, 8, vocabulary - 1])], vocabulary)
+    def __init__(self, executor, params):
+        self.executor = executor
+        self.params = params
+        self.outputs = [[] for _ in params]
+        self.chance = np.random.default_rng(0)
+        self.num_accepted = self.num_rejected = 0
 
-    def step(group, drafts=(), masked=False):
-        rows = np.empty((len(group) * (1 + len(drafts)), executor.vocabulary), np.float32)
-        half = len(rows) // 2
-        batch = Batch(logits={0: rows[:half], half: rows[half:]}, masked=masked)
-        for slot in group:
-            if outputs[slot]:
-                tokens = [outputs[slot][-1], *drafts] if drafts else [~slot]
-                start = 1 + len(outputs[slot])
-            else:
-                tokens, start = prompts[slot], 0
-                batch.penalties[slot] = samplers[slot].penalties(prompts[slot], [])
-            table = array("i", [slot])
-            batch.spans.append(Span(tokens, start, table, 1 + len(drafts), slot, samplers[slot]))
-            if masked and slot in maskable:
-                batch.spans[-1].masked, batch.spans[-1].sampler = True, adjusting[slot]
-        executor.submit(batch)
-        places = [(slot, count) for slot in group for count in range(1 + len(drafts))]
-        masks = [random_mask() if masked and slot in maskable else None for slot, _ in places]
+    def run(self):
+        slots = range(len(self.params))
+        size = min(MAX_CHUNKS, self.executor.limits.max_rows // (1 + NUM_DRAFTS))
+        groups = [slots[first : first + size] for first in slots[::size]]
+        for group in groups:
+            self.step(group)
+        for count in range(1, 20):  # The bans of MIXES end among these steps.
+            for group in groups if count in (1, 3, 8) else []:
+                self.step(group, proposes=True)
+                self.step(group, proposes=True, verifies=True, masked=count == 3)
+            self.step(slots, masked=count in (4, 5, 11, 12))
+        assert self.num_accepted and (self.num_rejected or len(self.params) == 1)
+
+    def step(self, slots, masked=False, proposes=False, verifies=False):
+        batch = Batch(returns_logits=True, masked=masked, verifies=verifies, updates_drafter=True)
+        batch.num_drafts = NUM_DRAFTS if proposes else 0
+        drafts = {slot: self.executor.drafts(slot) if verifies else [] for slot in slots}
+        for slot in slots:
+            batch.spans.append(span := self.span(slot, len(drafts[slot]), masked and slot % 3 < 2))
+            span.proposes = proposes
+            if not self.outputs[slot]:
+                batch.penalties[slot] = span.sampler.penalties(span.tokens, [])
+        self.executor.submit(batch)
+        row_is_masked = [span.masked for span in batch.spans for _ in range(span.num_samples)]
+        masks = [self.random_mask() if is_masked else None for is_masked in row_is_masked]
         if masked:
-            executor.sample({row: mask for row, mask in enumerate(masks) if mask})
-        samples = executor.collect()
-        for (slot, n), mask, ours, logits in zip(places, masks, samples, rows, strict=True):
-            expected = sampled(params[slot], logits, prompts[slot], outputs[slot], drafts[:n], mask)
-            assert ours.token == expected.token, (params[slot], outputs[slot], drafts[:n], masked)
+            self.executor.sample({row: mask for row, mask in enumerate(masks) if mask})
+        rows = zip(*self.executor.collect(), masks, strict=True)
+        for slot in slots:
+            self.check(slot, drafts[slot], [next(rows) for _ in range(1 + len(drafts[slot]))])
+
+    def span(self, slot, num_drafts, masked):
+        params, output = self.params[slot], self.outputs[slot]
+        if masked:  # A masked span needs a sampler with penalties.
+            params = replace(params, logit_bias={0: 0, **params.logit_bias})
+        return Span(
+            tokens=[~slot] * (1 + num_drafts) if output else [slot, 7],
+            start=len(output) + 5 if output else 0,  # In a slot, this is only an upper bound.
+            block_table=array("i", [slot]),
+            num_samples=1 + num_drafts,
+            slot=slot,
+            sampler=Sampler.of(params),
+            masked=masked,
+        )
+
+    def check(self, slot, drafts, rows):
+        params, output = self.params[slot], self.outputs[slot]
+        accepted = True
+        for draft, (ours, logits, mask) in zip([*drafts, None], rows, strict=True):
+            if not accepted:
+                assert ours.token == REJECTED
+                self.num_rejected += 1
+                continue
+            expected = sampled(params, logits, [slot, 7], output, mask=mask)
+            assert ours.token == expected.token, (params, output, drafts)
             assert ours.logprob == pytest.approx(expected.logprob, abs=1e-4)
             assert ours.top_logprobs == pytest.approx(expected.top_logprobs, abs=1e-4)
-            outputs[slot] += [] if drafts else [ours.token]
+            output.append(ours.token)
+            accepted = ours.token == draft
+            self.num_accepted += accepted
 
-    size = min(MAX_CHUNKS, executor.limits.max_rows // 4)
-    groups = [slots[first : first + size] for first in slots[::size]]
-    for group in groups:
-        step(group)
-    drafts_after = {1: [8, 8, 9], 3: [8, 9, 7], 8: [9, 9, 7], 20: [7, 7]}  # bans end among them
-    for count in range(1, 28):
-        for group in groups if count in drafts_after else ():
-            step(group, drafts_after[count])
-            step(group, drafts_after[count], masked=True)
-        step(slots, masked=count in (4, 5, 11, 12, 22))
+    def random_mask(self):
+        vocabulary = self.executor.vocabulary
+        allowed = self.chance.integers(vocabulary, size=self.chance.choice([0, 3, vocabulary]))
+        return mask_of([*allowed, self.chance.choice([7, 8, vocabulary - 1])], vocabulary)

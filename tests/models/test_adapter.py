@@ -122,7 +122,7 @@ def test_transposed_renamed_and_scaled_ends(family, tmp_path):
 
 
 def test_a_gemma_3_that_takes_images(tmp_path):
-    text = tiny_model("gemma3_text").hf_config.to_dict()
+    text = tiny_model("gemma3_text").config.to_dict()
     vision = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
     model = AutoModelForCausalLM.from_config(Gemma3Config(text_config=text, vision_config=vision))
     assert_runs_as(*adapt(model, tmp_path, target_modules=["v_proj"]))

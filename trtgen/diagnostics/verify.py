@@ -93,7 +93,7 @@ def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None =
     theirs = _perplexity(logits, tokens)
     if engine.manifest.quantize in COARSE:
         logits, hidden = _run_transformers(engine, tokens, checkpoint, rounded=True)
-    (executor,) = replace(loader, gpu_lowering=True).executors([engine], limits, check=False)
+    executor = replace(loader, gpu_lowering=True).executor(engine, limits, check=False)
     with closing(executor):
         steps = list(replay(executor, tokens))
         scored = list(steps[0][1])

@@ -7,20 +7,22 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from trtgen.engine.cpu_decoder import CpuDecoder
 from trtgen.errors import TrtgenError
+from trtgen.executor.cpu.prompt_logits import prompt_logits
 from trtgen.graph.inputs import Precision
-from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for, own_blocks, state_table
+from trtgen.kernels.span import BLOCK_SIZE
 from trtgen.models.config import ModelConfig
+from trtgen.step.model import ModelWeights
 
-MIN_TOKENS, MAX_TOKENS = 3 * BLOCK_SIZE, 1024  # enough for attention to split its keys
-MULTIPLICATIONS = 2e11  # the text is as long as this allows: a few seconds of a CPU's work
+MIN_TOKENS = 3 * BLOCK_SIZE  # This is enough for attention to use split-KV.
+MAX_TOKENS = 1024
+MULTIPLICATIONS = 2e11  # The text is as long as this allows, which takes a CPU a few seconds.
 COLUMNS = 1024
 
 
 class Reference(NamedTuple):
     tokens: NDArray[np.int64]
-    columns: NDArray[np.int64]  # a sample of the vocabulary
+    columns: NDArray[np.int64]  # A sample of the vocabulary.
     logits: NDArray[np.float32]  # [tokens, columns]
 
     @classmethod
@@ -31,20 +33,14 @@ class Reference(NamedTuple):
         weights: dict[str, NDArray[Any]],
         max_context: int,
     ) -> Self:
-        affordable = int(
-            MULTIPLICATIONS / (config.active_weights + config.vocabulary * config.hidden)
-        )
-        count = min(max(affordable, MIN_TOKENS), MAX_TOKENS, max_context, config.longrope_threshold)
+        multiplications_per_token = config.active_weights + config.vocabulary * config.hidden
+        affordable = max(int(MULTIPLICATIONS / multiplications_per_token), MIN_TOKENS)
+        num_tokens = min(affordable, MAX_TOKENS, max_context, config.longrope_threshold)
         random = np.random.default_rng(0)
-        tokens = random.integers(config.vocabulary, size=count)
+        tokens = random.integers(config.vocabulary, size=num_tokens)
         columns = random.permutation(config.vocabulary)[:COLUMNS]
-        span = Span(tokens.tolist(), 0, own_blocks(count), num_samples=count)
-        blocks = num_hybrid_blocks = blocks_for(count)
-        if config.delta:  # states are large
-            span.hybrid_table, num_hybrid_blocks = state_table(blocks, {count: 0}), 1
-        logits = CpuDecoder(config, precision, weights, count, blocks, num_hybrid_blocks).forward(
-            [span]
-        )
+        model = ModelWeights(config, precision, weights, static_shapes=False)
+        logits = prompt_logits(model, tokens.tolist())
         if not np.isfinite(logits).all():
             raise TrtgenError(
                 f"The model's logits are not finite in {precision.dtype}. "

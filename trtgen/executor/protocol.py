@@ -6,6 +6,7 @@ from trtgen.executor.limits import Limits
 from trtgen.kernels.layers import BlockBytes
 from trtgen.kernels.sampling.sampler import Masks
 from trtgen.step.batch import Batch, StepOutput
+from trtgen.step.drafters.drafter import Drafter
 
 
 class DrafterInfo(NamedTuple):
@@ -20,6 +21,15 @@ class DrafterInfo(NamedTuple):
     looks_up: bool = False
 
 
+def drafter_info(drafter: Drafter | None, limits: Limits) -> DrafterInfo | None:
+    """Keep the numbers of drafts that fit these limits. In a tiny context, none may."""
+    if drafter is None:
+        return None
+    most_tokens = min(limits.max_rows, (limits.max_context - 1) // 2)
+    choices = tuple(count for count in drafter.choices if 1 + count <= most_tokens)
+    return DrafterInfo(choices, drafter.lookahead, drafter.looks_up) if choices else None
+
+
 class Executor(Protocol):
     """A model and its KV cache on a device. Batches run in the order of their submission."""
 
@@ -27,28 +37,28 @@ class Executor(Protocol):
     vocabulary: int
     limits: Limits
     drafter: DrafterInfo | None
-    depth: int  # how many batches may be submitted and not yet collected
+    depth: int  # This many batches may be submitted and not yet collected.
 
     def submit(self, batch: Batch) -> None:
         """Queue a step. The batch is not read again after this."""
 
     def sample(self, masks: Masks) -> None:
-        """Queue the sampler of a masked batch, once the steps before it have been collected.
+        """Queue the rest of a masked step, once the steps before it have been collected.
 
         Until then, that step may not be waited for, and no other may be submitted.
         """
 
     def collect(self) -> StepOutput:
-        """Wait for the oldest step. Its samples are in the order of the spans."""
+        """Wait for the oldest step, and return its output."""
 
     def ready(self) -> bool:
-        """Whether `collect` would return at once."""
+        """Tell whether `collect` would return at once."""
 
     def wait(self) -> None:
-        """Until then. It changes nothing, and another thread may submit meanwhile."""
+        """Wait until the oldest step is ready. Another thread may submit meanwhile."""
 
     def seconds(self, tokens: int, pairs: int = 0) -> float:
-        """About what a step takes, whose prompt chunks have `pairs` of a query and a key."""
+        """Estimate a step's time. `pairs` counts a prompt token once for each cached position."""
 
     def speculative_seconds(self, num_sequences: int, num_drafts: int) -> float:
         """Estimate the time of a step that verifies and proposes this many drafts per sequence.
@@ -60,28 +70,30 @@ class Executor(Protocol):
         """Return the drafts that the device proposed last for a slot, without waiting.
 
         They belong to a known step only if no later step that proposes can have sampled yet. The
-        list is empty if a lookup found nothing. The slot then still holds valid tokens to verify.
+        list is empty if a lookup found nothing. A span may be longer than the list, but its
+        further tokens are never accepted.
         """
 
     def spare_rows(self) -> int:
-        """How many samples beyond `max_rows` the next batch may have."""
+        """Return how many samples beyond `max_rows` the next batch may have, to score prompts."""
 
     def scoring_seconds(self, rows: int, logprobs: int) -> float:
-        """About what scoring adds to a step with so many samples, each with that option."""
+        """Estimate what scoring adds to a step with this many samples, each with `logprobs`."""
 
     def reset(self) -> None:
-        """After an exception in any method: wait for all steps, and forget them."""
+        """Wait for all steps and forget them. This recovers from an exception in any method."""
 
     def close(self) -> None:
         """Free the device's memory."""
 
 
-class Model(Protocol):
-    """What either executor knows of the model that it runs: an engine's decoder, or an export."""
+class Runner(Protocol):
+    """What both executors know of the model that they run: an engine folder, or an export."""
 
     vocabulary: int
-    limits: Limits  # those that were asked for, until the KV cache has its size
+    limits: Limits  # These are the limits that were asked for, until the KV cache has its size.
     block_bytes: BlockBytes
+    drafter: Drafter | None
 
     def check(self, executor: Executor) -> None:
         """Refuse to go on if the logits are wrong."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,11 @@ from trtgen import host
 from trtgen.backends import tensorrt
 from trtgen.backends.tensorrt import Context
 from trtgen.executor.checks import PLAN_TOLERANCE
-from trtgen.executor.cuda.capture import capture
+from trtgen.executor.cuda.capture import CudaGraph, capture
 from trtgen.executor.cuda.driver import Gpu
-from trtgen.executor.cuda.executor import step_recipes
-from trtgen.executor.cuda.inbox import Inbox, Message
+from trtgen.executor.cuda.runner import step_recipes
 from trtgen.executor.cuda.sampler import CudaSampler
+from trtgen.executor.cuda.staging import StagingBuffer
 from trtgen.executor.limits import Limits, bucket_for
 from trtgen.executor.protocol import Executor
 from trtgen.exports.bound import Bound
@@ -39,8 +39,10 @@ from trtgen.exports.signature import (
 )
 from trtgen.kernels.compile import CudaSource
 from trtgen.kernels.layers import BlockBytes
-from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for
+from trtgen.kernels.span import BLOCK_SIZE, blocks_for
 from trtgen.reporting import log
+from trtgen.step.batch import Batch
+from trtgen.step.drafters.drafter import Drafter
 
 BLOCKS, THREADS, ROW_WORDS = 64, 256, 7
 ATTEMPTS = 8
@@ -72,6 +74,7 @@ def kernel_source(signature: Signature, masks_past: bool = True) -> CudaSource:
 class ExportOnGpu:
     """Each pass of a step is a graph if its shape has one, and one more graph samples."""
 
+    drafter: Drafter | None = None
     attention_share = 0.0  # a pass takes about as long at any length
 
     def __init__(self, gpu: Gpu, export: Export) -> None:
@@ -95,21 +98,25 @@ class ExportOnGpu:
         self.vocabulary, self.limits = signature.vocabulary, shapes.limits
         self.block_bytes = BlockBytes(BLOCK_SIZE * signature.position_bytes)
         self.programs.load({"past": past, **step_recipes(self.vocabulary)})
-        self.sections = {
+        self.input_sizes = {
             "tokens": max(shapes.chunk, shapes.max_batch),
             "rows": shapes.max_batch * ROW_WORDS,
             "tables": shapes.max_batch * blocks_for(shapes.max_context),
         }
 
-    def capture(self, limits: Limits, inbox: Inbox, sampler: CudaSampler) -> None:
-        gpu, at, signature, self._inbox = self._gpu, self._bound.at, self._signature, inbox
+    def capture(self, limits: Limits, staging: StagingBuffer, sampler: CudaSampler) -> None:
+        gpu, at, signature, self._staging = self._gpu, self._bound.at, self._signature, staging
         table = []  # of past.cu's struct Past
         for past in signature.pasts:
             column = past.width * past.dtype.itemsize
             cache = gpu.zeros(limits.blocks * past.outer * past.inner * BLOCK_SIZE * column)
             words = column // word_bytes(signature)
             table.append((cache, at[past.name], at[past.present], past.outer, past.inner, words))
-        shared = gpu.uploaded(np.array(table, np.uint64)), inbox.at["rows"], inbox.at["tables"]
+        shared = (
+            gpu.uploaded(np.array(table, np.uint64)),
+            staging.addresses["rows"],
+            staging.addresses["tables"],
+        )
 
         def run(shape: Shape, context: Context) -> None:
             def launch(name: str, *arguments: int) -> None:
@@ -118,20 +125,27 @@ class ExportOnGpu:
                     name, grid, THREADS, *shared, *sizes, *arguments
                 )
 
-            inbox.fetch()
-            launch("before", inbox.at["tokens"], at[IDS], at.get(POSITIONS, 0), at.get(MASK, 0))
+            staging.prepare()
+            launch(
+                "before",
+                staging.addresses["tokens"],
+                at[IDS],
+                at.get(POSITIONS, 0),
+                at.get(MASK, 0),
+            )
             context.enqueue(gpu.stream)
             launch("after", at[LOGITS], sampler.logits)
 
         def sample(rows: int) -> None:
-            inbox.fetch()
+            staging.prepare()
             sampler.sample(rows)
 
         self._run = run
         self._passes = {shape: self._graph(shape) for shape in self._to_capture()}
         self._samplers = {rows: capture(gpu, partial(sample, rows)) for rows in limits.row_buckets}
 
-    def launch(self, spans: Sequence[Span], sampling: Message) -> None:
+    def launch(self, batch: Batch, sample_rows: bytes) -> None:
+        spans = batch.spans
         for shape, rows in self._shapes.passes(spans):
             message: Mapping[str, list[int]] = {"tokens": [], "rows": [], "tables": []}
             tokens, words, tables = message.values()
@@ -140,15 +154,15 @@ class ExportOnGpu:
                 words += len(tokens), len(tables)
                 tokens += row.tokens
                 tables += row.span.block_table
-            self._inbox.send({**message})
+            self._staging.send({**message})
             if graph := self._passes.get(shape):
-                graph()
+                graph.launch()
             else:
                 self._run(shape, self._bound.context(shape))
-        self._inbox.send(sampling)
+        self._staging.send({"sample_rows": sample_rows})
         self._samplers[
             bucket_for(sum(span.num_samples for span in spans), self.limits.row_buckets)
-        ]()
+        ].launch()
 
     def check(self, executor: Executor) -> None:
         if isinstance(self._shapes, ExactShapes):
@@ -172,11 +186,11 @@ class ExportOnGpu:
                 )
             with self._gpu:
                 self._bound.set_apart(wrong)
-                self._inbox.reset()  # so that the runs of a capture fetch empty messages
+                self._staging.reset()  # so that the runs of a capture fetch empty messages
                 self._passes |= {x: self._graph(x) for x in wrong if x in self._passes}
-                self._inbox.reset()
+                self._staging.reset()
 
-    def _graph(self, shape: Shape) -> Callable[[], object]:
+    def _graph(self, shape: Shape) -> CudaGraph:
         return capture(self._gpu, partial(self._run, shape, self._bound.context(shape)))
 
     def _to_capture(self) -> Iterator[Shape]:

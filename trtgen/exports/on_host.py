@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.executor.cpu.runner import OpaqueRunner
 from trtgen.executor.limits import Limits
 from trtgen.executor.protocol import Executor
 from trtgen.exports.probe import check_export
@@ -18,7 +19,7 @@ Arrays = dict[str, NDArray[Any]]
 Run = Callable[[Shape, Arrays], Arrays]  # from an export's inputs to its outputs
 
 
-class OnHost:
+class OnHost(OpaqueRunner):
     def __init__(self, signature: Signature, shapes: Shapes, run: Run) -> None:
         self._signature, self._shapes, self._run = signature, shapes, run
         self.vocabulary, self.limits = signature.vocabulary, shapes.limits

@@ -13,7 +13,7 @@ from trtgen.graph.mixing import delta_gates, gated_result, prepared_heads
 from trtgen.graph.mlp import layer_input, mlp
 from trtgen.graph.modules import Modules
 from trtgen.graph.packing import INT8
-from trtgen.graph.subgraphs import MAX_TOKENS, Subgraph, bound_to, buffers
+from trtgen.graph.subgraphs import MAX_TOKENS, Subgraph, activation_rows
 from trtgen.models.config import ModelConfig
 
 WIDE = 2048  # from this hidden size on, a batch's embedding pays for a kernel of its own
@@ -31,7 +31,7 @@ class Writer:
     def __init__(self, config: ModelConfig, precision: Precision, piece: Subgraph) -> None:
         self.config, self.tokens = config.layer(piece.layer), piece.tokens
         self.graph = Graph(str(piece._replace(layer=0)))
-        self.buffers, self.count = buffers(self.config, precision), piece.tokens or "tokens"
+        self.buffers, self.count = activation_rows(self.config, precision), piece.tokens or "tokens"
         self._read = cache(self._input)
         # Between our kernels' products, one token is written as several are.
         packed = any(n.endswith(".qkv") and p != INT8 for n, p in precision.packings.items())
@@ -134,12 +134,12 @@ class Writer:
             self._write("normed", self.modules.norm(x, "next.attention_norm"))
 
     def _input(self, name: str) -> Value:
-        dtype, row = self.buffers[bound_to(name, 0, 1)]
+        dtype, row = self.buffers[name]
         value = self.graph.input(name, dtype, [self.count, *row])
         return value.cast(FLOAT32) if row else value
 
     def _write(self, name: str, value: Value) -> None:
-        dtype, row = self.buffers[bound_to(name, 0, 1)]
+        dtype, row = self.buffers[name]
         self.graph.output(value.cast(dtype).op("Identity", name=name), [self.count, *row])
 
     def _before(self, branch: str) -> str | None:

@@ -57,7 +57,9 @@ class TritonKernel(NamedTuple):
     def key(self) -> bytes:
         found = importlib.util.find_spec(self.module)
         assert found and found.origin
-        return f"{_version('triton', 'triton-windows')} {self}".encode() + _read(found.origin)
+        # A kernel may call functions from the other files in its folder.
+        sources = b"".join(map(_read, sorted(Path(found.origin).parent.glob("*.py"))))
+        return f"{_version('triton', 'triton-windows')} {self}".encode() + sources
 
     def build(self, target: Target) -> Binary:
         import triton

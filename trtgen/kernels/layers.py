@@ -55,26 +55,23 @@ def layers_of(config: ModelConfig) -> list[Layer]:
 
 
 class BlockBytes(NamedTuple):
-    """The sizes of the two kinds of block, over all layers."""
+    """The size of a block from each of the two pools, over all layers."""
 
     full: int
-    recent: int = 0
-
-
-def block_bytes(config: ModelConfig, itemsize: int) -> BlockBytes:
-    sizes = [0, 0]
-    for layer in layers_of(config):
-        sizes[layer.recent] += layer.block_bytes(itemsize)
-    return BlockBytes(*sizes)
+    hybrid: int = 0
 
 
 def rope_tables(config: ModelConfig, max_context: int) -> dict[str, NDArray[np.float32]]:
-    """Cosines and sines by position, and then those for long sequences, if they differ."""
+    """Compute the RoPE cosines and sines for each position, by the name of the table.
+
+    If a sequence can cross the LongRoPE threshold, the rows for long sequences follow.
+    """
     tables = {}
     for name, rope in config.ropes.items():
-        sets = [rope.frequencies, rope.long_frequencies if rope.threshold else rope.frequencies]
-        sets = sets[: 1 + (config.longrope_threshold < max_context)]
-        angles = np.vstack([np.outer(np.arange(max_context), np.array(each)) for each in sets])
+        frequencies = [rope.frequencies]
+        if config.longrope_threshold < max_context:
+            frequencies.append(rope.long_frequencies or rope.frequencies)
+        angles = np.vstack([np.outer(np.arange(max_context), each) for each in frequencies])
         angles = (angles - np.rint(angles / (2 * np.pi)) * (2 * np.pi)).astype(np.float32)
         tables[name] = np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(rope.amplitude)
     return tables

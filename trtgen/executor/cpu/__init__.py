@@ -1,1 +1,1 @@
-"""The CPU executor: ONNX Runtime runs the pieces, and NumPy attends and samples."""
+"""The CPU executor: ONNX Runtime runs the subgraphs, and NumPy stands in for our kernels."""

@@ -1,1 +1,1 @@
-"""The CUDA executor: each step is a captured graph of TensorRT pieces and our kernels."""
+"""The CUDA executor: it captures a step's TensorRT plans and kernels as CUDA graphs."""

@@ -32,33 +32,33 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 @contextmanager
 def device_errors(action: str) -> Iterator[None]:
-    """Around calls of cuda.core, whose class of errors is private before version 1.3."""
+    """Turn any error of cuda.core into ours. Its class of errors is private before version 1.3."""
     try:
         yield
     except Exception as error:
         raise DeviceError(f"{action} failed: {error}. Run `trtgen doctor`.") from error
 
 
-def quickly(name: str, *handles: int) -> bool:
+def call_holding_gil(name: str, *handles: int) -> bool:
     """Call a function that does not wait, and keep the GIL. False means "not ready".
 
     Beside a thread that computes, each call that releases the GIL takes 5 ms to get it back.
     """
-    status = _keeping_the_gil(name, len(handles))(*handles)
+    status = _function_holding_gil(name, len(handles))(*handles)
     if status and status != NOT_READY:
         raise _error(name, status)
     return not status
 
 
 def cuda_version() -> tuple[int, int]:
-    """The latest that the driver supports."""
+    """Return the latest CUDA version that the driver supports."""
     return divmod(int(call(cu.cuDriverGetVersion)) // 10, 100)
 
 
 def device_count() -> int:
     try:
         (status,) = cu.cuInit(0)
-    except RuntimeError:  # there is no driver library
+    except RuntimeError:  # There is no driver library.
         return 0
     if status in (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY):
         return 0
@@ -100,10 +100,10 @@ class Gpu:
         self.stream = int(stream)
 
     def __enter__(self) -> None:
-        quickly("cuCtxPushCurrent", self._context)
+        call_holding_gil("cuCtxPushCurrent", self._context)
 
     def __exit__(self, *exception: object) -> None:
-        _keeping_the_gil("cuCtxPopCurrent", 1)(None)
+        _function_holding_gil("cuCtxPopCurrent", 1)(None)
 
     def close(self) -> None:
         with self:
@@ -115,18 +115,19 @@ class Gpu:
         return int(call(cu.cuMemGetInfo)[0])
 
     def zeros(self, size: int) -> int:
-        """cuda.core's own allocator is a pool, which would keep the memory after `close`."""
+        """Allocate zeroed memory. The pool of cuda.core would keep it after `close`."""
         address = call(cu.cuMemAlloc, max(size, 1))
         self.on_close(cu.cuMemFree, address)
         self.fill(int(address), 0, size)
         return int(address)
 
     def uploaded(self, array: NDArray[Any]) -> int:
-        self.upload(address := self.zeros(array.nbytes), array)
+        address = self.zeros(array.nbytes)
+        self.upload(address, array)
         return address
 
     def pinned(self, size: int) -> tuple[int, memoryview]:
-        """Zeroed host memory that the GPU can reach at the same address."""
+        """Allocate zeroed host memory that the GPU can reach at the same address."""
         address = call(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_DEVICEMAP)
         self.on_close(cu.cuMemFreeHost, address)
         ctypes.memset(int(address), 0, size)
@@ -143,14 +144,12 @@ class Gpu:
         call(cu.cuMemcpyHtoDAsync, target, array, array.nbytes, self.stream)
 
     def download(self, source: int, *shape: int) -> NDArray[np.float32]:
-        self.download_into(array := np.empty(shape, np.float32), source)
-        return array
-
-    def download_into(self, array: NDArray[Any], source: int) -> None:
-        """Fill a contiguous array, once the work before it is done."""
+        """Copy an FP32 array to the host, once the work that is queued has finished."""
+        array = np.empty(shape, np.float32)
         if array.size:
             call(cu.cuMemcpyDtoHAsync, array, source, array.nbytes, self.stream)
         self.synchronize()
+        return array
 
     def fill(self, target: int, byte: int, size: int) -> None:
         call(cu.cuMemsetD8Async, target, byte, size, self.stream)
@@ -159,20 +158,22 @@ class Gpu:
         call(cu.cuStreamSynchronize, self.stream)
 
     def restore_fast_launches(self) -> None:
-        """After loading plans or using many streams, each kernel can take 0.35 us longer.
+        """Make and destroy a second context, if there is memory for it.
 
-        That lasts until the GPU sets up another context, so we make one, if there is memory for it.
+        After loading plans or using many streams, each kernel can take 0.35 us longer. That lasts
+        until the GPU sets up another context.
         """
         ours = int(call(cu.cuCtxGetCurrent))
         try:
             cu.cuCtxCreate(None, 0, self.handle)
-        finally:  # Ctrl-C would lose the result
-            if int(made := call(cu.cuCtxGetCurrent)) != ours:
-                cu.cuCtxDestroy(made)
+        finally:  # Ctrl-C would lose the call's result, so we ask for the current context.
+            current = call(cu.cuCtxGetCurrent)
+            if int(current) != ours:
+                cu.cuCtxDestroy(current)
 
 
 @cache
-def _keeping_the_gil(name: str, handles: int) -> Callable[..., int]:
+def _function_holding_gil(name: str, handles: int) -> Callable[..., int]:
     address, _ = call(cu.cuGetProcAddress, name.encode(), 1000 * MIN_CUDA, 0)
     return ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * handles)(int(address))
 

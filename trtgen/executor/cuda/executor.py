@@ -1,103 +1,60 @@
-"""The CUDA executor. The host sends a message and launches a graph, and later reads the tokens."""
+"""The CUDA executor. The host sends a step's inputs, launches a graph, and later reads tokens."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
-from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from cuda.bindings import driver as cu
+from numpy.typing import NDArray
 
 from trtgen.config import Wait
-from trtgen.engine.compiler import Recipe
 from trtgen.errors import TrtgenError
-from trtgen.executor.cuda import inbox
 from trtgen.executor.cuda.capture import capture
-from trtgen.executor.cuda.driver import Gpu, OutOfMemory, call, quickly
-from trtgen.executor.cuda.inbox import Inbox, Message
-from trtgen.executor.cuda.programs import Programs
-from trtgen.executor.cuda.sampler import CudaSampler, Expected, sampler_sections
+from trtgen.executor.cuda.driver import Gpu, OutOfMemory, call, call_holding_gil
+from trtgen.executor.cuda.runner import CudaRunner, StagedRunner
+from trtgen.executor.cuda.sampler import CudaSampler, WantedLogprobs, sampler_input_sizes
+from trtgen.executor.cuda.staging import StagingBuffer
+from trtgen.executor.cuda.step_times import StepTimes
 from trtgen.executor.devices import MIN_CAPABILITY
-from trtgen.executor.known_text import known_text
 from trtgen.executor.limits import Limits, bucket_for
-from trtgen.executor.protocol import DrafterInfo, Model
-from trtgen.kernels.sampling.layout import sampling_source
+from trtgen.executor.protocol import drafter_info
 from trtgen.kernels.sampling.sampler import Masks, scorer
+from trtgen.kernels.sampling.source import ROW
 from trtgen.kernels.span import Span, flatten, own_blocks
 from trtgen.reporting import traced
 from trtgen.sampling_params import MAX_LOGPROBS
 from trtgen.step.batch import Batch, StepOutput
 
-TIMED_CONTEXT = 256
-MOST_RESULTS = 2**17  # in the ring. At 256 rows that is a tenth of a second of the quickest steps.
-WIDE_STEPS = 16  # in flight. Their results have places of their own, behind those.
+MAX_DEPTH = 1024
+MAX_QUEUED_SAMPLES = 2**17  # At 256 rows, this is a tenth of a second of the quickest steps.
+# This many steps that score in passes can be in flight. Their samples have extra pages of the ring.
+MAX_SCORING_STEPS = 16
 
 
-def step_recipes(vocabulary: int) -> dict[str, Recipe]:
-    """The kernels that the executor needs among a model's programs."""
-    return {"fetch": inbox.SOURCE, "sample": sampling_source(vocabulary)}
-
-
-class CudaModel(Model, Protocol):
-    """Its methods are called with the GPU's context current, except `check`."""
-
-    programs: Programs
-    sections: dict[str, int]  # of its messages
-    attention_share: float  # what a pair of a query and a key costs, in tokens
-
-    def capture(self, limits: Limits, inbox: Inbox, sampler: CudaSampler) -> None:
-        """Make the KV cache, and the graphs of all steps."""
-
-    def launch(self, spans: Sequence[Span], sampling: Message) -> None:
-        """Send messages and launch graphs, the last of which samples."""
-
-
-@runtime_checkable
-class RepeatsHead(Protocol):
-    """A model that takes wide batches. Its `launch` samples only their first `max_rows` rows."""
-
-    def repeat_head(self, rows: list[int], sampling: Message) -> None:
-        """Sample after more of the last step's tokens, which `rows` lists."""
-
-
-class InFlight(NamedTuple):
-    place: int  # in the rings
-    expected: Expected
-    sent: int  # the inbox's count after its messages
+@dataclass(slots=True)
+class InFlight:
+    page: int  # Where its samples start in the sampler's ring. This also picks its event.
+    wanted_logprobs: WantedLogprobs
+    words_sent: int = 0  # The staging buffer's count after this step's packets.
+    logits: NDArray[np.float32] | None = None
 
 
 class CudaExecutor:
-    limits: Limits
-    drafter: DrafterInfo | None = None
-
-    def __init__(self, load: Callable[[Gpu], CudaModel], ordinal: int, wait: Wait) -> None:
-        self.device, self.gpu = f"cuda:{ordinal}", Gpu(ordinal)
+    def __init__(self, load: Callable[[Gpu], CudaRunner], ordinal: int, wait: Wait) -> None:
+        self.device = f"cuda:{ordinal}"
+        self.gpu = Gpu(ordinal)
         self._in_flight: deque[InFlight] = deque()
-        self._submitted = 0
-        self._postponed: Message = {}  # the sampler's rows of a masked batch
+        self._num_submitted = 0
+        self._masked_rows = b""  # The sampler's rows of a step that waits for its masks.
         try:
-            if (capability := self.gpu.target.capability) < MIN_CAPABILITY:
-                raise TrtgenError(
-                    f"The {self.gpu.target.name} has compute capability {capability / 10}, "
-                    f'and trtgen needs {MIN_CAPABILITY / 10}. Use a newer GPU, or device="cpu".'
-                )
+            _check_capability(self.gpu)
             with self._allocating():
-                self.model = model = load(gpu := self.gpu)
-                self.vocabulary, self.limits = vocabulary, limits = model.vocabulary, model.limits
-                self.depth = min(1024, MOST_RESULTS // limits.max_rows)
-                self._repeat_head = model.repeat_head if isinstance(model, RepeatsHead) else None
-                passes = -(-limits.max_tokens // limits.max_rows)  # each fills a place
-                places = self.depth + WIDE_STEPS * passes
-                self._wide_places = cycle(range(self.depth, places, passes))
-                modules = model.programs.modules
-                sections = model.sections | sampler_sections(vocabulary, limits)
-                self._inbox = Inbox(gpu, modules["fetch"], sections, limits.max_batch)
-                self._sampler = CudaSampler(
-                    gpu, modules["sample"], self._inbox, vocabulary, limits, places
-                )
-                self._events = [gpu.event(blocking=wait == "sleep") for _ in range(places)]
+                self.model = load(self.gpu)
+                self._allocate(wait)
         except BaseException:
             self.close()
             raise
@@ -108,123 +65,172 @@ class CudaExecutor:
 
     @traced("warm-up")
     def start(self, limits: Limits) -> None:
-        """After this nothing is allocated, compiled, rebound or reshaped."""
+        """After this, nothing is allocated, compiled, rebound or reshaped."""
         self.limits = limits
+        self.drafter = drafter_info(self.model.drafter, limits)
         with self._allocating():
-            self.model.capture(limits, self._inbox, self._sampler)
-            self._adjust = capture(self.gpu, self._sampler.adjust)
-            self._masked_samplers = {
-                rows: capture(self.gpu, partial(self._sampler.sample_masked, rows))
-                for rows in limits.row_buckets
+            self.model.capture(limits, self._staging, self._sampler)
+            self._store_penalties = capture(self.gpu, self._sampler.store_penalties)
+            self._sample_masked = {
+                num_rows: capture(self.gpu, partial(self._sampler.sample_masked, num_rows))
+                for num_rows in limits.row_buckets
             }
-            self._inbox.reset()  # those runs have fetched empty messages
+            self._staging.reset()  # Capturing has run `prepare` on empty packets.
             self.gpu.restore_fast_launches()
-        self._seconds = {size: self._time(size) for size in limits.buckets}
-        self._pair_seconds = self.model.attention_share * self._seconds[limits.max_tokens]
-        self._pair_seconds /= limits.max_tokens
-        self._pass_seconds = self._time_pass(0), self._time_pass(MAX_LOGPROBS)
+        self._times = StepTimes(self, self.model.attention_share)
+        self._scoring_pass_seconds = (
+            self._time_scoring_pass(0),
+            self._time_scoring_pass(MAX_LOGPROBS),
+        )
 
     @traced("launch")
     def submit(self, batch: Batch) -> None:
-        gpu = self.gpu
-        place = next(self._wide_places) if batch.scores_in_passes else self._submitted % self.depth
-        sampling, expected = self._sampler.sampling(batch.spans, place)
-        if batch.masked:  # without rows, the sampler in the model's graph does nothing
-            self._postponed, sampling = self._sampler.postponed(batch.spans, sampling), {}
-        with gpu:
+        if batch.scores_in_passes:
+            page = next(self._scoring_pages)
+        else:
+            page = self._num_submitted % self.depth
+        sample_rows, wanted_logprobs = self._sampler.pack_rows(batch.spans, page)
+        step = InFlight(page, wanted_logprobs)
+        with self.gpu:
             for slot, penalties in batch.penalties.items():
-                self._inbox.send(self._sampler.adjusting(slot, penalties))
-                self._adjust()
-            if batch.scores_in_passes:
-                self._launch_wide(batch.spans, sampling)
+                self._staging.send(self._sampler.penalty_inputs(slot, penalties))
+                self._store_penalties.launch()
+            if batch.masked or batch.returns_logits or batch.scores_in_passes:
+                self._launch_with_pause(batch, sample_rows, step)
             else:
-                self.model.launch(batch.spans, sampling)
-            quickly("cuEventRecord", self._events[place], gpu.stream)
-        self._submitted += 1
-        self._in_flight.append(InFlight(place, expected, self._inbox.sent))
+                self.model.launch(batch, sample_rows)
+            self._record_end(step)
+        self._num_submitted += 1
+        self._in_flight.append(step)
 
     @traced("launch")
     def sample(self, masks: Masks) -> None:
         (step,) = self._in_flight
         self._sampler.set_masks(masks)
+        num_rows = bucket_for(len(step.wanted_logprobs), self.limits.row_buckets)
         with self.gpu:
-            self._inbox.send(self._postponed)
-            self._masked_samplers[bucket_for(len(step.expected), self.limits.row_buckets)]()
-            quickly("cuEventRecord", self._events[step.place], self.gpu.stream)
-        self._in_flight[0] = step._replace(sent=self._inbox.sent)
+            self._staging.send({"sample_rows": self._masked_rows}, keep_others=True)
+            self._sample_masked[num_rows].launch()
+            if self._staged:
+                self._staged.launch_rest()
+            self._record_end(step)
 
     def collect(self) -> StepOutput:
         self.wait()
-        place, expected, sent = self._in_flight.popleft()
-        self._inbox.fetched = max(self._inbox.fetched, sent)
-        return StepOutput(self._sampler.read(place, expected))
+        step = self._in_flight.popleft()
+        self._staging.words_read = max(self._staging.words_read, step.words_sent)
+        return StepOutput(self._sampler.read(step.page, step.wanted_logprobs), step.logits)
 
     def ready(self) -> bool:
-        return quickly("cuEventQuery", self._events[self._in_flight[0].place])
+        return call_holding_gil("cuEventQuery", self._events[self._in_flight[0].page])
 
     def wait(self) -> None:
         if not self.ready():
             self._sleep_or_spin()
 
     def seconds(self, tokens: int, pairs: int = 0) -> float:
-        return self._seconds[bucket_for(tokens, self.limits.buckets)] + pairs * self._pair_seconds
+        return self._times.plain(tokens, pairs)
 
     def speculative_seconds(self, num_sequences: int, num_drafts: int) -> float:
-        return self.seconds(num_sequences * (1 + num_drafts))
+        return self._times.speculative(num_sequences, num_drafts)
 
     def drafts(self, slot: int) -> list[int]:
-        return []
+        assert self._staged
+        return self._staged.drafts(slot)
 
     def spare_rows(self) -> int:
-        if self._repeat_head and sum(s.place >= self.depth for s in self._in_flight) < WIDE_STEPS:
+        num_scoring = sum(step.page >= self.depth for step in self._in_flight)
+        if self._staged and num_scoring < MAX_SCORING_STEPS:
             return self.limits.max_tokens - self.limits.max_rows
         return 0
 
     def scoring_seconds(self, rows: int, logprobs: int) -> float:
-        least, most = self._pass_seconds
-        return -(-rows // self.limits.max_rows) * (least + (most - least) * logprobs / MAX_LOGPROBS)
+        fastest, slowest = self._scoring_pass_seconds
+        num_passes = -(-rows // self.limits.max_rows)
+        return num_passes * (fastest + (slowest - fastest) * logprobs / MAX_LOGPROBS)
 
     def reset(self) -> None:
         with self.gpu:
-            self._inbox.reset()
+            self._staging.reset()
         self._in_flight.clear()
 
     def close(self) -> None:
         self.gpu.close()
 
-    def _launch_wide(self, spans: Sequence[Span], sampling: Message) -> None:
-        """The layers run once, and the head and the sampler once for each `max_rows` rows."""
-        assert self._repeat_head and self.spare_rows()
-        rows, size = flatten(spans).rows, self.limits.max_rows
-        self.model.launch(spans, self._sampler.part(sampling, 0))
-        for first in range(size, len(rows), size):
-            self._repeat_head(rows[first : first + size], self._sampler.part(sampling, first))
+    def _allocate(self, wait: Wait) -> None:
+        """Make what every model needs: the staging buffer, the sampler and the events."""
+        model = self.model
+        self.vocabulary = model.vocabulary
+        self.limits = limits = model.limits
+        self._staged = model if isinstance(model, StagedRunner) else None
+        self.depth = min(MAX_DEPTH, MAX_QUEUED_SAMPLES // limits.max_rows)
+        pages_per_scoring_step = -(-limits.max_tokens // limits.max_rows)
+        num_pages = self.depth + MAX_SCORING_STEPS * pages_per_scoring_step
+        self._scoring_pages = cycle(range(self.depth, num_pages, pages_per_scoring_step))
+
+        modules = model.programs.modules
+        input_sizes = model.input_sizes | sampler_input_sizes(self.vocabulary, limits)
+        self._staging = StagingBuffer(self.gpu, modules["prepare"], input_sizes, limits.max_batch)
+        self._sampler = CudaSampler(
+            self.gpu,
+            modules["sample"],
+            self._staging,
+            limits,
+            self.vocabulary,
+            logits_width=max(self.vocabulary, model.drafter.vocabulary if model.drafter else 0),
+            num_pages=num_pages,
+        )
+        self._events = [self.gpu.event(blocking=wait == "sleep") for _ in range(num_pages)]
+
+    def _launch_with_pause(self, batch: Batch, sample_rows: bytes, step: InFlight) -> None:
+        """Launch a step that needs more from the host before its drafter may run."""
+        if batch.masked:  # Without rows, the sampler in the model's graph does nothing.
+            self._masked_rows = sample_rows
+            sample_rows = b""
+        pass_size = self.limits.max_rows * ROW.size
+        launch = self._staged.launch_until_sampled if self._staged else self.model.launch
+        launch(batch, sample_rows[:pass_size])
+        if batch.scores_in_passes:
+            self._score_remaining_rows(batch, sample_rows)
+        if batch.returns_logits:  # The drafter or the next step would overwrite them.
+            num_rows = len(step.wanted_logprobs)
+            step.logits = self.gpu.download(self._sampler.logits, num_rows, self.vocabulary)
+        if self._staged and not batch.masked:
+            self._staged.launch_rest()
+
+    def _score_remaining_rows(self, batch: Batch, sample_rows: bytes) -> None:
+        """The layers have run once. The lm_head and the sampler run for each `max_rows` rows."""
+        assert self._staged and self.spare_rows()
+        rows = flatten(batch.spans).rows
+        for start in range(self.limits.max_rows, len(rows), self.limits.max_rows):
+            end = start + self.limits.max_rows
+            self._staged.sample_again(
+                rows[start:end], sample_rows[start * ROW.size : end * ROW.size]
+            )
+
+    def _record_end(self, step: InFlight) -> None:
+        call_holding_gil("cuEventRecord", self._events[step.page], self.gpu.stream)
+        step.words_sent = self._staging.words_sent
 
     @traced("wait")
     def _sleep_or_spin(self) -> None:
-        """Only here may other threads have the GIL."""
-        call(cu.cuEventSynchronize, self._events[self._in_flight[0].place])
+        """This is the only call of a plain step that lets other threads have the GIL."""
+        call(cu.cuEventSynchronize, self._events[self._in_flight[0].page])
 
-    def _time(self, size: int) -> float:
-        """On the GPU's clock, from the end of one such step to the end of the next."""
-        text = known_text([0] * min(TIMED_CONTEXT, self.limits.max_context), self.limits)
-        spans = list(text.mixed(size) if size > 1 else text.decoding(1))[-1]
-        for _ in range(runs := 4 if size <= TIMED_CONTEXT else 2):
-            self.submit(Batch(spans))
-        ends = [self.collect().samples[0].device_time for _ in range(runs)]
-        return max(float(np.diff(ends).min()), 1e-6)
-
-    def _time_pass(self, logprobs: int) -> float:
-        """Of the head and the sampler, as they score `max_rows` rows that the last step left."""
-        if not self._repeat_head:
+    def _time_scoring_pass(self, logprobs: int) -> float:
+        """Time the lm_head and the sampler on `max_rows` rows of whatever the last step left."""
+        if not self._staged:
             return 0
         rows = list(range(self.limits.max_rows))
-        span = Span(rows, 0, own_blocks(0), len(rows), 0, scorer(logprobs), targets=[0] * len(rows))
+        span = Span(
+            rows, 0, own_blocks(0), len(rows), sampler=scorer(logprobs), targets=[0] * len(rows)
+        )
+        pages = range(3)
         with self.gpu:
-            for place in range(runs := 3):
-                self._repeat_head(rows, self._sampler.sampling([span], place)[0])
+            for page in pages:
+                self._staged.sample_again(rows, self._sampler.pack_rows([span], page)[0])
             self.gpu.synchronize()
-        ends = [self._sampler.read(place, [None])[0].device_time for place in range(runs)]
+        ends = [self._sampler.read(page, [None])[0].device_time for page in pages]
         return float(np.diff(ends).min())
 
     @contextmanager
@@ -237,3 +243,11 @@ class CudaExecutor:
                 f"The model does not fit on the {self.gpu.target.name}. Lower max_batch, "
                 "max_context or kv_cache_memory, free some memory, or use a smaller model."
             ) from None
+
+
+def _check_capability(gpu: Gpu) -> None:
+    if gpu.target.capability < MIN_CAPABILITY:
+        raise TrtgenError(
+            f"The {gpu.target.name} has compute capability {gpu.target.capability / 10}, "
+            f'and trtgen needs {MIN_CAPABILITY / 10}. Use a newer GPU, or device="cpu".'
+        )

@@ -21,14 +21,16 @@ from trtgen.kernels.compile import Binary
 SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 SCALARS = {"i32": np.int32, "fp32": np.float32}
 
-_loaded = cache(ObjectCode.from_cubin)  # cuda.core never unloads code, so a process loads it once
+# cuda.core never unloads code, so a process loads each binary only once.
+_loaded = cache(ObjectCode.from_cubin)
 
 
 class Module:
     """Compiled kernels. They are launched while a graph is captured, so speed does not matter."""
 
     def __init__(self, gpu: Gpu, binary: Binary) -> None:
-        self._gpu, self._triton = gpu, json.loads(binary.launch or "{}")
+        self._gpu = gpu
+        self._triton = json.loads(binary.launch or "{}")
         self._code = _loaded(binary.code)
 
     def launch(
@@ -37,14 +39,14 @@ class Module:
         grid: tuple[int, ...],
         threads: int,
         *arguments: Any,
-        together: bool = False,
+        cooperative: bool = False,
     ) -> None:
-        """An int is 64 bits. With `together`, all blocks run at once, and so can meet."""
+        """Queue a kernel. An int argument has 64 bits. Cooperative blocks all run at once."""
         with device_errors(f"Loading the kernel {name}"):
             kernel = self._code.get_kernel(name)
         if shared := self._triton.get("shared", 0):
             call(cu.cuKernelSetAttribute, SHARED_BYTES, shared, kernel.handle, self._gpu.handle)
-        config = LaunchConfig(grid, block=threads, shmem_size=shared, is_cooperative=together)
+        config = LaunchConfig(grid, block=threads, shmem_size=shared, is_cooperative=cooperative)
         with device_errors(f"Launching the kernel {name}"):
             launch(Stream.from_handle(self._gpu.stream), config, kernel, *arguments)
 
@@ -58,9 +60,12 @@ class Module:
 
 
 class Programs:
+    """The TensorRT plans and the compiled kernels of one model, by name."""
+
     def __init__(self, gpu: Gpu, folder: Path, weight_bytes: int) -> None:
         children = compiler.workers(gpu.target, gpu.free_bytes(), weight_bytes)
-        self._gpu, self.cache = gpu, PlanCache(folder, gpu.target, children)
+        self._gpu = gpu
+        self.cache = PlanCache(folder, gpu.target, children)
         self.modules: dict[str, Module] = {}
         self.plans: dict[str, Loaded] = {}
         self.contexts: dict[str, Context] = {}

@@ -1,142 +1,161 @@
-"""The sampling kernels' memory, and the ring in which their results reach the host."""
+"""The sampling kernels' memory, and the ring in which their samples reach the host."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from trtgen.executor.cuda.driver import Gpu
-from trtgen.executor.cuda.inbox import WORD, Inbox, Message
 from trtgen.executor.cuda.programs import Module
+from trtgen.executor.cuda.staging import WORD, StagingBuffer, StepInputs
 from trtgen.executor.limits import Limits
-from trtgen.kernels.sampling.layout import (
+from trtgen.kernels.sampling.sampler import Masks, Penalties, Sample, mask_words
+from trtgen.kernels.sampling.source import (
     EXCHANGE_BYTES,
-    PARTS,
+    MAX_TEAM_BLOCKS,
     ROW,
-    ROW_COUNTERS,
+    ROW_POSITION,
+    ROW_RESULT,
     ROW_TARGET,
     SAMPLE,
-    SAMPLE_START,
-    SAMPLE_WITH,
+    SAMPLE_TIME_AND_TOKEN,
+    SAMPLE_WITH_TOP,
     THREADS,
 )
-from trtgen.kernels.sampling.sampler import Masks, Penalties, Sample, mask_words
-from trtgen.kernels.span import Span, flatten
+from trtgen.kernels.span import Span
 
-Expected = list[int | None]  # for each sample of a step, its option `logprobs`
-CLOCK_BITS = 2**52 - 1  # of the GPU's nanoseconds, so that a float holds them all
+WantedLogprobs = list[int | None]  # The option `logprobs` for each sample of a step.
+CLOCK_MASK = 2**52 - 1  # A float holds this many bits of the GPU's nanoseconds exactly.
 
 
-def sampler_sections(vocabulary: int, limits: Limits) -> dict[str, int]:
-    return {"samples": limits.max_rows * ROW.size // WORD, "adjustments": 2 + 3 * vocabulary}
+def sampler_input_sizes(vocabulary: int, limits: Limits) -> dict[str, int]:
+    return {"sample_rows": limits.max_rows * ROW.size // WORD, "penalties": 2 + 3 * vocabulary}
 
 
 class CudaSampler:
-    """The ring has `places` of `max_rows` results. A wide step fills several in a row."""
+    """Each step in flight has a *page* of the ring, with room for `max_rows` samples."""
 
     def __init__(
-        self, gpu: Gpu, module: Module, inbox: Inbox, vocabulary: int, limits: Limits, places: int
+        self,
+        gpu: Gpu,
+        module: Module,
+        staging: StagingBuffer,
+        limits: Limits,
+        vocabulary: int,
+        logits_width: int,  # A drafter's rows of logits may be wider than the vocabulary.
+        num_pages: int,
     ) -> None:
-        self._gpu, self._module, self._inbox, self._rows = gpu, module, inbox, limits.max_rows
-        self.logits, scores = (gpu.zeros(self._rows * vocabulary * 4) for _ in range(2))
-        self._adjustments = gpu.zeros(limits.max_batch * vocabulary * 8)
-        ring, self._ring = gpu.pinned(places * self._rows * SAMPLE.size)
-        self._mask_words = words = mask_words(vocabulary)
-        on_host, self._masks = gpu.pinned(self._rows * words * WORD)
+        self._gpu = gpu
+        self._module = module
+        self._staging = staging
+        self._max_rows = max_rows = limits.max_rows
+        self.rows = staging.addresses["sample_rows"]
+        self.logits = gpu.zeros(max_rows * logits_width * 4)
+        self.scores = gpu.zeros(max_rows * vocabulary * 4)
+        self.exchanges = gpu.zeros(max_rows * EXCHANGE_BYTES)
+        self.penalties = gpu.zeros(limits.max_batch * vocabulary * 8)
+        self.sampled = gpu.zeros(max_rows * WORD)
+        self.ring, self._ring_bytes = gpu.pinned(num_pages * max_rows * SAMPLE.size)
+
+        self._mask_size = mask_words(vocabulary) * WORD
+        self._host_masks, self._host_mask_bytes = gpu.pinned(max_rows * self._mask_size)
+        self._masks = gpu.zeros(max_rows * self._mask_size)
         self._last_masks: Masks = {}
-        masks = gpu.zeros(self._rows * words * WORD)
-        self._mask_arguments = inbox.at["samples"], on_host, masks
-        self._arguments = (
-            *(inbox.at["samples"], inbox.at["tokens"], self.logits, scores),
-            *(gpu.zeros(self._rows * EXCHANGE_BYTES), self._adjustments, inbox.last_sampled, ring),
-            masks,
+
+    def launch_teams(self, module: Module, name: str, num_rows: int, *arguments: int) -> None:
+        """Queue a kernel that has a team of thread blocks for each row of logits."""
+        team = max(1, min(MAX_TEAM_BLOCKS, self._gpu.target.multiprocessors // num_rows))
+        module.launch(name, (team, num_rows), THREADS, *arguments, cooperative=team > 1)
+
+    def sample(self, num_rows: int) -> None:
+        self.launch_teams(
+            self._module,
+            "sample",
+            num_rows,
+            self.rows,
+            self.logits,
+            self.scores,
+            self.exchanges,
+            self.penalties,
+            self._staging.slots,
+            self.ring,
+            self.sampled,
+            self._masks,
         )
 
-    def sample(self, rows: int) -> None:
-        """Queue the kernel for a bucket of rows."""
-        parts = max(1, min(PARTS, self._gpu.target.multiprocessors // rows))
-        self._module.launch("sample", (parts, rows), THREADS, *self._arguments, together=parts > 1)
-
-    def sample_masked(self, rows: int) -> None:
-        """Queue the kernels that take the message of `postponed`, and the masks."""
-        self._inbox.fetch()
-        grid = -(-self._mask_words // THREADS), rows
-        self._module.launch("fetch_masks", grid, THREADS, *self._mask_arguments)
-        self.sample(rows)
-
-    def postponed(self, spans: Sequence[Span], sampling: Message) -> Message:
-        """`sampling` as a message of its own. Penalties read the drafts among a step's tokens."""
-        if any(span.num_samples > 1 and span.sampler.has_penalties for span in spans):
-            return {"tokens": flatten(spans).tokens, **sampling}
-        return sampling
+    def sample_masked(self, num_rows: int) -> None:
+        """Queue the kernels that read a packet of rows, copy the masks, and sample."""
+        self._staging.prepare()
+        grid = -(-self._mask_size // (WORD * THREADS)), num_rows
+        self._module.launch("copy_masks", grid, THREADS, self.rows, self._host_masks, self._masks)
+        self.sample(num_rows)
 
     def set_masks(self, masks: Masks) -> None:
-        """No step that is queued may still need the last ones."""
-        size = self._mask_words * WORD
-        last, self._last_masks = self._last_masks, {}  # after Ctrl-C, all are written again
+        """Write the masks for the next `sample_masked`. No queued step may need the last ones."""
+        last_masks = self._last_masks
+        self._last_masks = {}  # If Ctrl-C interrupts this, all masks are written again next time.
+        size = self._mask_size
         for row, mask in masks.items():
-            if mask is not last.get(row):
-                self._masks[row * size : (row + 1) * size] = mask
+            if mask is not last_masks.get(row):
+                self._host_mask_bytes[row * size : (row + 1) * size] = mask
         self._last_masks = dict(masks)
 
-    def adjust(self) -> None:
-        """Queue the kernels that take the message of `adjusting`."""
-        self._inbox.fetch()
-        self._module.launch(
-            "adjust", (1,), THREADS, self._inbox.at["adjustments"], self._adjustments
-        )
+    def store_penalties(self) -> None:
+        """Queue the kernels that read a packet from `penalty_inputs`, and store it in its slot."""
+        self._staging.prepare()
+        given = self._staging.addresses["penalties"]
+        self._module.launch("store_penalties", (1,), THREADS, given, self.penalties)
 
-    def adjusting(self, slot: int, penalties: Penalties) -> Message:
-        start = b"".join(n.to_bytes(WORD, "little") for n in (slot, len(penalties)))
-        return {"adjustments": start + penalties.tobytes()}
+    def penalty_inputs(self, slot: int, penalties: Penalties) -> StepInputs:
+        header = np.array([slot, len(penalties)], np.int32)
+        return {"penalties": header.tobytes() + penalties.tobytes()}
 
-    def sampling(self, spans: Sequence[Span], place: int) -> tuple[Message, Expected]:
+    def pack_rows(self, spans: Sequence[Span], page: int) -> tuple[bytes, WantedLogprobs]:
+        """Describe each row of logits to the kernel. This loop runs once for every token."""
         rows: list[bytes] = []
-        expected: Expected = []
-        end, first = 0, place * self._rows
+        wanted: WantedLogprobs = []
+        first_result = page * self._max_rows
         for span in spans:
-            count, sampler, behind = len(span.tokens), span.sampler, span.num_samples
-            end += count
-            while (behind := behind - 1) >= 0:
+            in_slot = span.tokens[0] < 0
+            last = len(span.tokens) if in_slot else span.start + len(span.tokens)
+            position = last - span.num_samples + 1
+            while position <= last:
                 row = ROW.pack(
-                    span.start + count - behind,
-                    first + len(expected),
+                    position,
+                    first_result + len(wanted),
                     span.slot,
-                    span.num_samples - 1 - behind if span.num_samples > 1 else -1,
-                    end - behind,
+                    in_slot,
+                    span.num_samples == 1,
                     span.masked,
                     -1,
-                    sampler.packed,
+                    span.sampler.packed,
                 )
                 if span.targets:
-                    rows.append(_scored_rows(row, span.targets))
-                    expected += [sampler.params.logprobs] * span.num_samples
+                    rows.append(_scoring_rows(row, span.targets))
+                    wanted += [span.sampler.params.logprobs] * span.num_samples
                     break
                 rows.append(row)
-                expected.append(sampler.params.logprobs)
-        return {"samples": b"".join(rows)}, expected
+                wanted.append(span.sampler.params.logprobs)
+                position += 1
+        return b"".join(rows), wanted
 
-    def part(self, sampling: Message, first: int) -> Message:
-        """As many of its rows as the kernel takes at once."""
-        return {"samples": sampling["samples"][first * ROW.size : (first + self._rows) * ROW.size]}
-
-    def read(self, place: int, expected: Expected) -> list[Sample]:
-        first, size = place * self._rows, SAMPLE.size
-        results = self._ring[first * size : (first + len(expected)) * size]
+    def read(self, page: int, wanted: WantedLogprobs) -> list[Sample]:
+        start = page * self._max_rows * SAMPLE.size
+        results = self._ring_bytes[start : start + len(wanted) * SAMPLE.size]
         samples = [
-            Sample(token, (nanoseconds & CLOCK_BITS) * 1e-9)
-            for nanoseconds, token in SAMPLE_START.iter_unpack(results)
+            Sample(token, (nanoseconds & CLOCK_MASK) * 1e-9)
+            for nanoseconds, token in SAMPLE_TIME_AND_TOKEN.iter_unpack(results)
         ]
-        for row, count in enumerate(expected):
+        for row, count in enumerate(wanted):
             if count is not None:
-                sample, best = samples[row], SAMPLE_WITH[count].unpack_from(results, row * size)
-                sample.logprob = best[2]
-                sample.top_logprobs = dict(zip(best[3 : 3 + count], best[3 + count :]))  # noqa: B905
+                _, _, logprob, *top = SAMPLE_WITH_TOP[count].unpack_from(results, row * SAMPLE.size)
+                samples[row].logprob = logprob
+                samples[row].top_logprobs = dict(zip(top[:count], top[count:]))  # noqa: B905
         return samples
 
 
-def _scored_rows(first: bytes, targets: Sequence[int]) -> bytes:
-    """All rows of a span, from its first."""
-    words = np.tile(np.frombuffer(first, np.int32), (len(targets), 1))
-    words[:, ROW_COUNTERS] += np.arange(len(targets), dtype=np.int32)[:, None]
+def _scoring_rows(first_row: bytes, targets: Sequence[int]) -> bytes:
+    """Derive all rows of a span that scores a prompt from its first row."""
+    words = np.tile(np.frombuffer(first_row, np.int32), (len(targets), 1))
+    words[:, [ROW_POSITION, ROW_RESULT]] += np.arange(len(targets), dtype=np.int32)[:, None]
     words[:, ROW_TARGET] = targets
     return words.tobytes()

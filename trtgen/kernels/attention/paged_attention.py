@@ -9,7 +9,7 @@ keys. The rows of its matmuls are those tokens times the query heads that share 
     cos_sin                  [positions, ROTARY_DIM]: RoPE's cosines, and then its sines
 
 BLOCK_M is the number of rows, BLOCK_N the number of keys in a loop iteration, and BLOCK_D the
-padded HEAD_DIM. With SHARES_KV, an earlier layer has stored the keys and values, and `qkv` has none.
+padded HEAD_DIM. With SHARES_KV, an earlier layer has stored the keys and values. `qkv` has none.
 
 Only the process that compiles the kernels imports this module.
 """

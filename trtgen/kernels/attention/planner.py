@@ -220,8 +220,8 @@ class PagedAttention:
     ) -> list[Launch]:
         """Return the launch that applies RoPE to a step's keys and stores them with their values.
 
-        A token's row of "qkv" has `row_stride` items. Its keys start at `key_offset`, and its values
-        follow them. Both default to the layer's own layout.
+        A token's row of "qkv" has `row_stride` items. Its keys start at `key_offset`, and its
+        values follow them. Both default to the layer's own layout.
         """
         config = layer.config
         num_spans = min(num_tokens, max_spans)
@@ -258,7 +258,8 @@ class PagedAttention:
             "partials": num_partials * tiling.merge_rows * (self._block_d + 4) * 4,
             "arrivals": num_partials * 4,
         }
-        arguments = _cache_arguments(layer) | {
+        arguments: Arguments = {
+            **_cache_arguments(layer),
             "tiles": work_list,
             "out": "attended",
             "partials": "partials",

@@ -1,4 +1,4 @@
-"""Paged attention in NumPy. The CPU executor runs this, and the Triton kernels must agree with it."""
+"""Paged attention in NumPy. The CPU executor runs this, and the kernels must agree with it."""
 
 from collections.abc import Sequence
 

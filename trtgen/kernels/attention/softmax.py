@@ -56,7 +56,7 @@ def add_key(softmax, query, key, value, visible, scale, SOFTCAP: tl.constexpr):
 
 @triton.jit
 def _scores(products, scale, SOFTCAP: tl.constexpr):
-    """Return scores, and a positive factor that they still lack. It can join a later subtraction."""
+    """Return scores, and a positive factor that they still lack. The caller applies it."""
     if SOFTCAP > 0:
         scores = 1 - 2 / (tl.exp(products * (scale * 2 / SOFTCAP)) + 1)  # This is tanh.
         factor = SOFTCAP * LOG2_E

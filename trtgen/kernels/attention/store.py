@@ -1,4 +1,4 @@
-"""The Triton kernels that fill the KV cache without attending. paged_attention.py has the shapes."""
+"""Triton kernels that fill the KV cache without attending. paged_attention.py has the shapes."""
 
 import triton
 import triton.language as tl

@@ -7,6 +7,18 @@ struct Sampler {
   int top_k, logprobs, has_penalties;
 };
 
+// What to do with one row of logits.
+struct Row {
+  int position;  // The position of the token to sample, or 0 for a row that only pads the step.
+  int result;    // The place of its sample in the ring.
+  int slot;
+  int in_slot;  // The position counts from the slot's length, and the slot's drafts come before it.
+  int commits;  // The sampled token becomes the last one of the sequence.
+  int masked;
+  int target;  // The token to score in place of the chosen one, or -1.
+  Sampler sampler;
+};
+
 // One token's logit bias, and its history. sampler.py describes `seen`.
 struct __align__(8) TokenPenalty {
   float bias;

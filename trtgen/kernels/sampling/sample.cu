@@ -1,17 +1,5 @@
 // The kernels that sample a step's tokens, and that store a sequence's penalties and masks.
 
-// What to do with one row of logits.
-struct Row {
-  int position;  // The position of the token to sample, or 0 for a row that only pads the step.
-  int result;    // The place of its sample in the ring.
-  int slot;
-  int in_slot;  // The position counts from the slot's length, and the slot's drafts come before it.
-  int commits;  // The sampled token becomes the last one of the sequence.
-  int masked;
-  int target;  // The token to score in place of the chosen one, or -1.
-  Sampler sampler;
-};
-
 static_assert(sizeof(Row) == ROW_BYTES && sizeof(Sample) == SAMPLE_BYTES &&
               sizeof(Exchange) == EXCHANGE_BYTES, "These layouts must match Python's.");
 

@@ -12,9 +12,9 @@ THREADS = 1024
 MAX_TEAM_BLOCKS = 16  # The most thread blocks that share a row of logits.
 BINS = 256
 EXCHANGE_BYTES = 8 * (2 * MAX_TEAM_BLOCKS * BINS + 1)
-SLOT_BYTES = 4 * (2 + MAX_DRAFTS)
+SLOT_BYTES = 4 * (3 + MAX_DRAFTS)
 
-# This is `struct Row` in sample.cu. The indices below count its 32-bit words.
+# This is `struct Row` in choose.cuh. The indices below count its 32-bit words.
 ROW = struct.Struct(f"<7i{len(GREEDY.packed)}s")
 ROW_POSITION = 0
 ROW_RESULT = 1

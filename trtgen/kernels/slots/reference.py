@@ -22,7 +22,7 @@ class Slot:
     length: int = 0  # The number of positions in the KV cache.
     # The token at position `length`, and then the draft tokens.
     tokens: list[int] = field(default_factory=lambda: [0] * (1 + MAX_DRAFTS))
-    num_drafts: int = 0  # The number of drafts that the host is shown.
+    num_drafts: int = 0  # Any tokens behind this many drafts are never accepted.
     penalties: PenaltyState | None = None
 
     def resolve(self, span: Span) -> Span:

@@ -13,8 +13,8 @@ PREPARE_THREADS = 512
 MAX_INPUTS = 32  # The most named inputs that a step can have.
 
 # These match the structs in speculation.cu.
-SPAN_RECORD = struct.Struct("<8i")
-PROPOSAL = struct.Struct(f"<3i{len(GREEDY.packed)}s")
+SPAN_RECORD = struct.Struct("<7i")
+PROPOSAL_RECORD = struct.Struct(f"<3i{len(GREEDY.packed)}s")
 PUBLISHED_DRAFTS = struct.Struct(f"<{1 + MAX_DRAFTS}i")
 
 PREPARE_SOURCE = CudaSource(
@@ -29,7 +29,7 @@ def speculation_source(target_vocabulary: int, drafter_vocabulary: int) -> CudaS
         "TARGET_VOCABULARY": target_vocabulary,
         "LOGITS_WIDTH": drafter_vocabulary,
         "SPAN_BYTES": SPAN_RECORD.size,
-        "PROPOSAL_BYTES": PROPOSAL.size,
+        "PROPOSAL_BYTES": PROPOSAL_RECORD.size,
         "BLOCK_SIZE": BLOCK_SIZE,
         "REJECTED": REJECTED,
         "SHORTEST_MATCH": SHORTEST_MATCH,

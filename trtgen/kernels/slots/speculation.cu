@@ -8,8 +8,7 @@ struct SpanRecord {
   int slot;
   int block_table;   // The offset of its table among the step's block tables.
   int next_token;    // The token that follows a prompt chunk, or -1 if that token is sampled.
-  int first_result;  // If it verifies drafts: the place of its first sample in the ring. Else -1.
-  int has_penalties;
+  int verifies;      // Its tokens after the first are drafts.
   int proposal;  // Its index among the step's proposals, or -1.
 };
 
@@ -32,39 +31,38 @@ static_assert(sizeof(SpanRecord) == SPAN_BYTES && sizeof(Proposal) == PROPOSAL_B
 
 // A draft is accepted if it equals the token that was sampled for its position. So the text is that
 // of plain decoding. Return the number of accepted drafts, and leave the sequence's new end in its slot.
-__device__ int accept_drafts(const SpanRecord& span, const int* tokens, const int* sampled, int position,
-                             Slot& slot, TokenPenalty* penalties, Sample* ring) {
+__device__ int accept_drafts(const SpanRecord& span, const Row& first_row, const int* tokens, const int* sampled,
+                             int position, Slot& slot, TokenPenalty* penalties, Sample* ring) {
   const int lane = threadIdx.x;
   const bool in_span = lane < span.num_tokens;
   const int token = in_span ? sampled[lane] : -1;
-  const bool confirms_draft = lane + 1 < span.num_tokens && token == tokens[lane + 1];
+  const bool confirms_draft = lane + 1 < span.num_tokens && lane < slot.num_drafts && token == tokens[lane + 1];
   const int num_accepted = __ffs(~__ballot_sync(~0u, confirms_draft)) - 1;
 
-  if (in_span && lane > num_accepted) ring[span.first_result + lane].token = REJECTED;
+  if (in_span && lane > num_accepted) ring[first_row.result + lane].token = REJECTED;
   if (lane == num_accepted) {
     slot.length = position + num_accepted + 1;
     slot.tokens[0] = max(token, 0);  // Steps that are already queued must get a real token.
   }
-  if (lane == 0 && span.has_penalties) {
+  if (lane == 0 && first_row.sampler.has_penalties) {
     for (int index = 0; index <= num_accepted; index++) count_token(penalties, max(sampled[index], 0));
   }
   return num_accepted;
 }
 
 // A block takes a span. It also writes the drafter's input: each token, or with `shift` the one after it.
-extern "C" __global__ void accept(const SpanRecord* spans, const int* tokens, const int* positions, const int* sampled,
-                                  Slot* slots, TokenPenalty* penalties, Sample* ring, int* drafter_tokens,
-                                  u64 shift, int* last_rows) {
+extern "C" __global__ void accept(const SpanRecord* spans, const int* tokens, const int* positions, const Row* rows,
+                                  const int* sampled, Slot* slots, TokenPenalty* penalties, Sample* ring,
+                                  int* drafter_tokens, int* last_rows, u64 shift) {
   const SpanRecord span = spans[blockIdx.x];
   if (!span.num_tokens) return;
   tokens += span.first_token;
   sampled += span.first_token;  // In a step that verifies, each token has a row of logits.
   Slot& slot = slots[span.slot];
-  const bool verifies = span.first_result >= 0;
 
   for (int index = threadIdx.x; index < span.num_tokens; index += blockDim.x) {
     int token;
-    if (shift && verifies) token = sampled[index];
+    if (shift && span.verifies) token = sampled[index];
     else if (index + shift < span.num_tokens) token = tokens[index + shift];
     else token = span.next_token >= 0 ? span.next_token : slot.tokens[0];
     drafter_tokens[span.first_token + index] = min(max(token, 0), VOCABULARY - 1);
@@ -72,15 +70,16 @@ extern "C" __global__ void accept(const SpanRecord* spans, const int* tokens, co
 
   if (threadIdx.x >= 32) return;
   int last = span.num_tokens - 1;
-  if (verifies) {
+  if (span.verifies) {
     TokenPenalty* own_penalties = penalties + u64(span.slot) * TARGET_VOCABULARY;
-    last = accept_drafts(span, tokens, sampled, positions[span.first_token], slot, own_penalties, ring);
+    last = accept_drafts(span, rows[span.first_token], tokens, sampled, positions[span.first_token], slot,
+                         own_penalties, ring);
   }
   if (threadIdx.x == 0 && span.proposal >= 0) last_rows[span.proposal] = span.first_token + last;
 }
 
 // The inputs of one pass of the drafter. A block takes a sequence, and a thread one of its tokens.
-extern "C" __global__ void prepare_proposal(const Proposal* proposals, const Slot* slots, int* tokens, int* positions,
+extern "C" __global__ void prepare_proposal(const Proposal* proposals, int* tokens, int* positions, const Slot* slots,
                                             u64 slot_index, u64 shift, u64 mask_token) {
   const Proposal proposal = proposals[blockIdx.x];
   const Slot& slot = slots[proposal.slot];
@@ -114,7 +113,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (!team.leader()) return;
   slot.tokens[slot_index] = token;
   published[proposal.slot].tokens[slot_index - 1] = token;
-  if (blockIdx.y % rows_per_sequence == rows_per_sequence - 1) published[proposal.slot].count = slot_index;
+  const bool is_last_row = blockIdx.y % rows_per_sequence == rows_per_sequence - 1;
+  if (is_last_row) published[proposal.slot].count = slot.num_drafts = slot_index;
 }
 
 // The n-gram drafter's cache holds the token at each position, in the blocks of the KV cache.
@@ -167,5 +167,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     slot.tokens[1 + threadIdx.x] = token;
     published[proposal.slot].tokens[threadIdx.x] = token;
   }
-  if (threadIdx.x == 0) published[proposal.slot].count = best >> 32 >= SHORTEST_MATCH ? num_drafts : 0;
+  if (threadIdx.x == 0) published[proposal.slot].count = slot.num_drafts = best >> 32 >= SHORTEST_MATCH ? num_drafts : 0;
 }

@@ -16,7 +16,7 @@ from trtgen.child import Parent
 from trtgen.core.loop import Loop
 from trtgen.errors import TrtgenError
 from trtgen.executor.devices import choose_gpu
-from trtgen.executor.limits import LARGEST_SHARE
+from trtgen.executor.kv_cache_size import LARGEST_SHARE
 from trtgen.generator import Generator, core_of
 from trtgen.reporting import log
 from trtgen.request import LoopStats, Request, RequestOutput, RequestStats

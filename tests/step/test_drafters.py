@@ -1,4 +1,4 @@
-"""With either proposer, a real engine must give the tokens of plain decoding."""
+"""With n-grams or a draft model, a real engine must give the tokens of plain decoding."""
 
 import copy
 import random
@@ -17,13 +17,14 @@ from tests.checkpoints import (
     tiny_model,
     with_tokenizer,
 )
+from tests.loaders import running_ahead
 from trtgen import Generator, build
-from trtgen.core.speculation import Speculation
 from trtgen.kernels.sampling.reference import PenaltyState, sample
 from trtgen.kernels.sampling.sampler import Sampler
+from trtgen.kernels.slots.reference import match_ngrams
+from trtgen.kernels.span import Span, own_blocks
 from trtgen.sampling_params import SamplingParams
-from trtgen.speculative.draft import DraftProposer
-from trtgen.speculative.ngram import NgramProposer, look_up
+from trtgen.step.batch import Batch
 
 SAMPLED = {"temperature": 0.7, "top_p": 0.9, "seed": 1}
 PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "presence_penalty": -0.5}
@@ -33,18 +34,9 @@ ROPE = {"rope_type": "longrope", "rope_theta": 500.0, **FACTORS, **TRAINED}
 LONGROPE = {"partial_rotary_factor": 1.0, "rope_parameters": ROPE, **TRAINED}
 
 
-@pytest.fixture
-def always(monkeypatch):
-    monkeypatch.setattr(Speculation, "_price", lambda *_: 0)
-    monkeypatch.setattr("trtgen.core.speculation.OVERDRAFT", np.inf)
-    monkeypatch.setattr(NgramProposer, "is_promising", lambda *_: True)
-
-
-def running_ahead(engine, device, speculate):
-    generator = Generator(engine, device, speculate=speculate)
-    if device == "cpu":
-        generator._loop.executor.depth = 4
-    return generator
+def always_speculating(engine, device, speculate):
+    """A fixed number of drafts keeps the tests from depending on the device's timing."""
+    return running_ahead(engine, device, speculate=speculate, num_draft_tokens=3)
 
 
 @pytest.fixture(scope="module")
@@ -60,13 +52,13 @@ def close_draft(model, tmp_path_factory):
 @pytest.fixture(scope="module", params=["ngram", "draft"])
 def speculating(request, tiny_engine, close_draft, device):
     speculate = "ngram" if request.param == "ngram" else close_draft
-    with running_ahead(tiny_engine, device, speculate) as generator:
+    with always_speculating(tiny_engine, device, speculate) as generator:
         yield generator
 
 
 @pytest.fixture(scope="module")
 def twins(tiny_engine, device):
-    with running_ahead(tiny_engine, device, tiny_engine) as generator:
+    with always_speculating(tiny_engine, device, tiny_engine) as generator:
         yield generator
 
 
@@ -80,7 +72,7 @@ def assert_same(results, expected):
 
 
 @pytest.mark.parametrize("threads", [1, 4])
-def test_mixed_requests_get_the_plain_tokens(speculating, tiny, always, threads):
+def test_mixed_requests_get_the_plain_tokens(speculating, tiny, threads):
     chance, few = random.Random(threads), dict.fromkeys(range(20, 24), 12)
     requests = [
         {
@@ -100,7 +92,7 @@ def test_mixed_requests_get_the_plain_tokens(speculating, tiny, always, threads)
     assert sum(0 < (r.timings.acceptance_rate or 0) < 1 for r in results) > 10
 
 
-def test_rejected_drafts_do_not_reach_the_prefix_cache(speculating, tiny, always):
+def test_rejected_drafts_do_not_reach_the_prefix_cache(speculating, tiny):
     options = {"max_new_tokens": 80, "logit_bias": dict.fromkeys(range(20, 23), 12), **SAMPLED}
     for length in (49, 113):  # the answer's last computed token ends a block
         prompt = random_tokens(length, length)
@@ -113,7 +105,7 @@ def test_rejected_drafts_do_not_reach_the_prefix_cache(speculating, tiny, always
 
 
 def after(tokens, count):
-    return look_up("".join(map(chr, tokens)), count)
+    return match_ngrams(np.array(tokens), count)[0]
 
 
 def test_ngrams_propose_what_followed_the_longest_match():
@@ -123,38 +115,51 @@ def test_ngrams_propose_what_followed_the_longest_match():
     assert after([0xD800, 0xDC00, 262_143, 0xD800], 2) == [0xDC00, 262_143]
 
 
-def test_all_that_can_be_accepted_is(tiny_engine, device, always):
-    prompt, bias = [token % 3 for token in random_tokens(60)], dict.fromkeys(range(3), 50)
-    with Generator(tiny_engine, device, speculate="ngram") as generator:
-        result = generator.generate(prompt, max_new_tokens=200, logit_bias=bias, **SAMPLED)
-    text, known, proposed, accepted = prompt + result.token_ids, 61, 0, 0
-    while (count := min(15, 259 - known)) > 0:
-        agree = np.equal(after(text[:known], count), text[known : known + count]).cumprod().sum()
-        known, proposed, accepted = known + 1 + agree, proposed + count, accepted + agree
-    assert 0 < result.timings.acceptance_rate == accepted / proposed
+def test_the_device_matches_ngrams_as_numpy_does(tiny_engine, device):
+    with always_speculating(tiny_engine, device, "ngram") as generator:
+        executor, matches = generator._loop.executor, []
+        sampler = Sampler.of(SamplingParams(logit_bias={1: 50}))
+        for length, kinds in [(1, 2), (2, 2), (9, 200), (70, 2), (70, 4), (300, 3), (590, 40)]:
+            prompt = [token % kinds for token in random_tokens(length, length)]
+            table = own_blocks(600)[::-1]
+            span = Span(prompt, 0, table, 1, slot=2, sampler=sampler, proposes=True)
+            penalties = {2: sampler.penalties(prompt, [])}
+            executor.submit(Batch([span], penalties, updates_drafter=True, num_drafts=3))
+            assert [sample.token for sample in executor.collect().samples] == [1]
+            drafts, found = match_ngrams(np.array([*prompt, 1]), 3)
+            assert executor.drafts(2) == (drafts if found else [])
+            matches.append(found)
+    assert any(matches) and not all(matches)
 
 
-def test_a_model_that_drafts_for_itself_is_always_right(twins, always):
+def test_a_model_that_drafts_for_itself_is_always_right(twins):
     prompts = [random_tokens(length) for length in (5, 240, 100)]
     results = twins.generate(prompts, max_new_tokens=40, **SAMPLED | PENALTIES)
     assert [result.timings.acceptance_rate for result in results] == [1, 1, 1]
 
 
-def test_a_draft_catches_up_on_what_it_missed(twins, always, monkeypatch):
-    def late(_, sequence, thrifty):
-        return len(sequence.samples) > sequence.limit - 30
-
-    monkeypatch.setattr(DraftProposer, "is_promising", late)
-    results = twins.generate([random_tokens(3), random_tokens(100)], max_new_tokens=200, **SAMPLED)
-    monkeypatch.setattr(DraftProposer, "is_promising", lambda *_: False)
+def test_a_prefix_hit_covers_the_cache_of_the_draft_model(twins):
     chat = [9, *twins.generate([9], max_new_tokens=100, **SAMPLED).token_ids]
-    monkeypatch.setattr(DraftProposer, "is_promising", late)
-    results.append(twins.generate(chat + random_tokens(90), max_new_tokens=20, **SAMPLED))
-    assert results[-1].cached_tokens == 64
-    assert [result.timings.acceptance_rate for result in results] == [1, 1, 1]
+    result = twins.generate(chat + random_tokens(90), max_new_tokens=20, **SAMPLED)
+    assert (result.cached_tokens, result.timings.acceptance_rate) == (64, 1)
 
 
-def test_a_proposal_that_overflows_harms_nothing(device, tmp_path, always):
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text"])
+def test_windows_and_recurrent_states_undo_rejected_drafts(family, device, tmp_path):
+    engine = build(
+        save(tiny_model(family), tmp_path), dtype="float32", max_context=256, max_batch=3
+    )
+    prompts = [random_tokens(length, length) for length in (1, 62, 130)]
+    options = {"max_new_tokens": 90, "logprobs": 0, "logit_bias": {20: 9, 21: 9}, **SAMPLED}
+    with always_speculating(engine, device, "ngram") as fast, Generator(engine, device) as plain:
+        for _ in range(2):  # The second turn resumes from the prefix cache.
+            results = fast.generate(prompts, **options)
+            assert_same(results, plain.generate(prompts, **options))
+            assert all(0 < result.timings.acceptance_rate < 1 for result in results)
+    assert results[-1].cached_tokens
+
+
+def test_a_proposal_that_overflows_harms_nothing(device, tmp_path):
     model = tiny_model("gpt2", tie_word_embeddings=False, n_positions=64)
     draft = save(model, tmp_path / "draft")
     bad = min({*range(2, VOCABULARY)} - {*random_tokens(64)})  # the build does not try it
@@ -162,41 +167,41 @@ def test_a_proposal_that_overflows_harms_nothing(device, tmp_path, always):
     model.transformer.ln_f.bias.data[:] = 1
     model.lm_head.weight.data[bad] = -2  # so that only the draft samples it
     engine = build(save(model, tmp_path / "model"), dtype="float32", max_batch=1)
-    with running_ahead(engine, device, draft) as fast, Generator(engine, device) as plain:
+    with always_speculating(engine, device, draft) as fast, Generator(engine, device) as plain:
         options = {"max_new_tokens": 20, "logit_bias": {bad: 20}}
         result = fast.generate([1], **options)
         assert result == plain.generate([1], **options) and result.timings.acceptance_rate == 0
 
 
-def test_drafts_are_right_on_both_sides_of_the_threshold_of_longrope(device, tmp_path, always):
+def test_drafts_are_right_on_both_sides_of_the_threshold_of_longrope(device, tmp_path):
     model = tiny_model("phi3", **LONGROPE)
     engine = build(save(model, tmp_path / "model"), dtype="float32", max_context=64, max_batch=2)
     prompts, options = (
         [random_tokens(n) for n in (3, 20, 42)],
         {"max_new_tokens": 50, "logprobs": 0},
     )
-    with running_ahead(engine, device, engine) as fast, Generator(engine, device) as plain:
+    with always_speculating(engine, device, engine) as fast, Generator(engine, device) as plain:
         assert_same(
             results := fast.generate(prompts, **options), plain.generate(prompts, **options)
         )
     assert [result.timings.acceptance_rate for result in results] == [1, 1, 1]
 
 
-def test_a_draft_without_longrope_keeps_its_angles(tiny_engine, tmp_path, always):
+def test_a_draft_without_longrope_keeps_its_rope_table(tiny_engine, tmp_path):
     model = tiny_model("phi3", **LONGROPE)
     engine = build(save(model, tmp_path / "model"), dtype="float32", max_context=64)
-    with Generator(engine, "cpu", speculate=tiny_engine) as fast, Generator(engine, "cpu") as plain:
+    with always_speculating(engine, "cpu", tiny_engine) as fast, Generator(engine, "cpu") as plain:
         assert fast.generate(random_tokens(30)) == plain.generate(random_tokens(30))
 
 
 @pytest.mark.parametrize("size", [VOCABULARY - 50, VOCABULARY + 50])
-def test_a_draft_may_pad_its_vocabulary_differently(size, device, tmp_path, always):
+def test_a_draft_may_pad_its_vocabulary_differently(size, device, tmp_path):
     model = tiny_model("gpt2", n_positions=50)
     source = with_tokenizer(save(model, tmp_path / "model"))
     model.resize_token_embeddings(size)
     draft = with_tokenizer(save(model, tmp_path / "draft"))
     engine = build(source, dtype="float32", max_batch=3)
-    with running_ahead(engine, device, draft) as fast, Generator(engine, device) as plain:
+    with always_speculating(engine, device, draft) as fast, Generator(engine, device) as plain:
         for prompts in ([[1], [2], [3] * 45], [[200], [4]]):
             options = {"max_new_tokens": 30, **SAMPLED}
             results = fast.generate(prompts, **options)
@@ -232,10 +237,10 @@ REAL_CASES = [
 ]
 
 
-def test_distilgpt2_drafts_the_tokens_of_gpt2(real_engine, always, tmp_path):
+def test_distilgpt2_drafts_the_tokens_of_gpt2(real_engine, tmp_path):
     engine = build(real("openai-community/gpt2"), tmp_path, dtype="float32", max_context=64)
     with (
-        Generator(engine, "cpu", speculate=real_engine(DISTILGPT2)) as fast,
+        always_speculating(engine, "cpu", real_engine(DISTILGPT2)) as fast,
         Generator(engine, "cpu") as plain,
     ):
         for prompt, options in REAL_CASES:
@@ -246,9 +251,9 @@ def test_distilgpt2_drafts_the_tokens_of_gpt2(real_engine, always, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("draft", [None, DISTILGPT2])
-def test_in_float16_only_near_ties_fall_differently(real_engine, always, draft):
+def test_in_float16_only_near_ties_fall_differently(real_engine, draft):
     engine, rates = real_engine("openai-community/gpt2"), []
-    with Generator(engine, "cuda", speculate=real_engine(draft) if draft else "ngram") as generator:
+    with always_speculating(engine, "cuda", real_engine(draft) if draft else "ngram") as generator:
         prompts = [generator.encode(prompt) for prompt, _ in REAL_CASES]
         for options in ({}, SAMPLED, SAMPLED | PENALTIES):
             results = generator.generate(prompts, max_new_tokens=300, ignore_eos=True, **options)

@@ -1,0 +1,237 @@
+"""An engine folder on a GPU. It captures the stages of every step as CUDA graphs.
+
+A step that only decodes or verifies is one graph. A step with prompt chunks is several, so that
+each number of tokens need not be captured with each number of rows.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtgen.engine.folder import Engine
+from trtgen.errors import TrtgenError
+from trtgen.executor.checks import check_engine
+from trtgen.executor.cuda.capture import CudaGraph, capture, join
+from trtgen.executor.cuda.driver import Gpu
+from trtgen.executor.cuda.lowering import Lowering
+from trtgen.executor.cuda.memory import GpuMemory, stored_weights
+from trtgen.executor.cuda.programs import Programs
+from trtgen.executor.cuda.runner import step_recipes
+from trtgen.executor.cuda.sampler import CudaSampler
+from trtgen.executor.cuda.shapes import PaddedShapes
+from trtgen.executor.cuda.speculation import SpeculationKernels
+from trtgen.executor.cuda.staging import StagingBuffer
+from trtgen.executor.cuda.step_inputs import InputPacker
+from trtgen.executor.kv_cache_size import gib, with_kv_cache
+from trtgen.executor.limits import Limits
+from trtgen.executor.protocol import Executor, drafter_info
+from trtgen.kernels.slots.source import speculation_source
+from trtgen.kernels.span import Span
+from trtgen.step.batch import Batch
+from trtgen.step.ops import ModelOp, Op, Prepare, SampleTokens
+from trtgen.step.shape import PassShape, ProposalShape, StepShape
+from trtgen.step.stages import Stage, StageName, StepStages
+
+
+class CudaEngineRunner:
+    def __init__(
+        self,
+        gpu: Gpu,
+        engine: Engine,
+        stages: StepStages,
+        limits: Limits,
+        kv_cache_memory: float | None,
+    ) -> None:
+        self._gpu = gpu
+        self._engine = engine
+        self._stages = stages
+        self.limits = limits
+        self.drafter = stages.drafter
+        self.vocabulary = engine.config.vocabulary
+        self.block_bytes = stages.block_bytes()
+        self.attention_share = _attention_share(stages)
+        weight_bytes = sum(stored_weights(model).size for model in stages.models)
+        self._refuse_if_too_large(weight_bytes, kv_cache_memory)
+
+        self._packer = InputPacker(stages, gpu.target)
+        self.input_sizes = self._packer.sizes(limits)
+        self._lowering = self._lower_all_steps()
+        recipes = step_recipes(self.vocabulary) | self._lowering.recipes
+        if self.drafter:
+            recipes["speculation"] = speculation_source(self.vocabulary, self.drafter.vocabulary)
+        self.programs = Programs(gpu, engine.plans, weight_bytes)
+        self.programs.load(recipes)
+        self.memory = GpuMemory(gpu, stages, limits, self._lowering.scratch_bytes)
+        # No two plans ever run at once, so they share their working memory.
+        self._workspace = gpu.zeros(max(p.scratch_bytes for p in self.programs.plans.values()))
+
+    def capture(self, limits: Limits, staging: StagingBuffer, sampler: CudaSampler) -> None:
+        self.limits = limits
+        self._staging = staging
+        self._sampler = sampler
+        self._shapes = PaddedShapes(limits)
+        self.memory.allocate_caches(limits)
+        self.memory.addresses |= staging.addresses | {"logits": sampler.logits}
+        if self.drafter:
+            self._speculation = SpeculationKernels(
+                self._gpu,
+                self.programs.modules["speculation"],
+                staging,
+                sampler,
+                self.memory.addresses,
+                num_slots=limits.max_batch,
+            )
+
+        self._forward: dict[PassShape, CudaGraph] = {}  # Unless it is mixed, this also samples.
+        self._lm_head: dict[int, CudaGraph] = {}  # These sample for mixed steps, by rows.
+        self._accept: dict[PassShape, CudaGraph] = {}
+        self._draft: dict[ProposalShape, CudaGraph] = {}
+        self._whole_step: dict[StepShape, CudaGraph] = {}
+        self._graph = cache(self._capture_stages)
+        for shape in self._shapes.to_capture(drafter_info(self.drafter, limits)):
+            self._capture_step(shape)
+        self._prepare = capture(self._gpu, staging.prepare)
+
+    def launch(self, batch: Batch, sample_rows: bytes) -> None:
+        shape = self._send(batch, sample_rows)
+        if shape.updates_drafter and (graph := self._whole_step.get(shape)):
+            graph.launch()
+        else:
+            self._launch_until_sampled(shape)
+            self.launch_rest()
+
+    def launch_until_sampled(self, batch: Batch, sample_rows: bytes) -> None:
+        self._launch_until_sampled(self._send(batch, sample_rows))
+
+    def sample_again(self, rows: list[int], sample_rows: bytes) -> None:
+        """The last layer's output is still there, because `select` writes another buffer."""
+        self._staging.send({"rows": rows, "sample_rows": sample_rows}, keep_others=True)
+        self._prepare.launch()
+        self._lm_head[self._shapes.pad_rows(len(rows))].launch()
+
+    def launch_rest(self) -> None:
+        if self._paused.updates_drafter:
+            self._accept[self._paused.forward].launch()
+        if self._paused.proposal:
+            self._draft[self._paused.proposal].launch()
+
+    def drafts(self, slot: int) -> list[int]:
+        return self._speculation.drafts(slot)
+
+    def hidden_states(self, span: Span) -> Iterator[NDArray[np.float32]]:
+        """Yield the embedding of a prompt and then each layer's output, outside the graphs."""
+        target = self._stages.target
+        with self._gpu:
+            shape = self._send(Batch([span]), sample_rows=b"")
+            self._staging.prepare()
+            layers = _only(self._stages.of(shape), "embed", "layer")
+            for layer, stage in enumerate(layers, start=-1):
+                self._enqueue([stage])
+                output = self.memory.addresses[target.resolve("output", layer)]
+                yield self._gpu.download(output, len(span.tokens), target.config.hidden)
+
+    def check(self, executor: Executor) -> None:
+        check_engine(executor, self._engine, self.programs.cache.is_new)
+        self.programs.save()
+
+    def _refuse_if_too_large(self, weight_bytes: int, kv_cache_memory: float | None) -> None:
+        """Refuse now, and not after a minute of building plans."""
+        free = self._gpu.free_bytes()
+        if weight_bytes > free:
+            raise TrtgenError(
+                f"The weights take {gib(weight_bytes)}, and the {self._gpu.target.name} has "
+                f'{gib(free)} free. Try quantize="int8" or "int4", or a smaller model.'
+            )
+        with_kv_cache(self.limits, kv_cache_memory, self.block_bytes, free - weight_bytes)
+
+    def _lower_all_steps(self) -> Lowering:
+        lowering = Lowering(self._gpu.target)
+        shapes = PaddedShapes(self.limits).to_capture(drafter_info(self.drafter, self.limits))
+        for stage in dict.fromkeys(each for shape in shapes for each in self._stages.of(shape)):
+            for op in stage.ops:
+                if isinstance(op, ModelOp):
+                    lowering.tasks(op)
+        return lowering
+
+    def _capture_step(self, shape: StepShape) -> None:
+        stages = self._stages.of(shape)
+        layers = _only(stages, "prepare", "embed", "layer")
+        lm_head = _only(stages, "lm_head", "sample")
+        mixed = shape.forward.mode == "mixed"
+        if mixed:
+            self._forward[shape.forward] = self._graph(layers, hinted=False)
+            self._lm_head[shape.num_rows] = self._graph(lm_head, hinted=False)
+        else:
+            self._forward[shape.forward] = self._graph(layers + lm_head, hinted=True)
+        graphs = [self._forward[shape.forward]]
+        if shape.updates_drafter:
+            self._accept[shape.forward] = self._graph(_only(stages, "accept"), hinted=not mixed)
+            graphs.append(self._accept[shape.forward])
+        if shape.proposal:
+            self._draft[shape.proposal] = self._graph(_only(stages, "draft"), hinted=True)
+            graphs.append(self._draft[shape.proposal])
+        if len(graphs) > 1 and not mixed:
+            self._whole_step[shape] = join(self._gpu, graphs)
+
+    def _capture_stages(self, stages: tuple[Stage, ...], hinted: bool) -> CudaGraph:
+        read_once = self.memory.matrices if hinted else []
+        return capture(self._gpu, partial(self._enqueue, stages), read_once)
+
+    def _enqueue(self, stages: Iterable[Stage]) -> None:
+        for stage in stages:
+            for op in stage.ops:
+                self._enqueue_op(op)
+
+    def _enqueue_op(self, op: Op) -> None:
+        match op:
+            case Prepare():
+                self._staging.prepare()
+            case SampleTokens():
+                self._sampler.sample(op.num_rows)
+            case ModelOp():
+                self._enqueue_model_op(op)
+            case _:
+                self._speculation.enqueue(op)
+
+    def _enqueue_model_op(self, op: ModelOp) -> None:
+        def address(name: str) -> int:
+            return self.memory.addresses[op.resolve(name)]
+
+        for task in self._lowering.tasks(op):
+            if isinstance(task, str):
+                context = self.programs.contexts[task]
+                context.bind(address, self._workspace)
+                context.enqueue(self._gpu.stream)
+            else:
+                values = {
+                    parameter: address(value) if isinstance(value, str) else value
+                    for parameter, value in task.arguments.items()
+                }
+                module = self.programs.modules[task.kernel.name]
+                module.launch_triton(task.kernel.function, task.grid, values)
+
+    def _send(self, batch: Batch, sample_rows: bytes) -> StepShape:
+        shape = self._shapes.of(batch)
+        inputs = self._packer.pack(batch, shape, self.limits.max_context)
+        inputs["sample_rows"] = sample_rows
+        self._staging.send(inputs)
+        return shape
+
+    def _launch_until_sampled(self, shape: StepShape) -> None:
+        self._forward[shape.forward].launch()
+        if shape.forward.mode == "mixed":
+            self._lm_head[shape.num_rows].launch()
+        self._paused = shape
+
+
+def _only(stages: list[Stage], *names: StageName) -> tuple[Stage, ...]:
+    return tuple(stage for stage in stages if stage.name in names)
+
+
+def _attention_share(stages: StepStages) -> float:
+    """Attention has two matmuls for each pair, which run a bit slower than the dense ones."""
+    caches = stages.target.caches
+    width = sum(cache.config.attention_width for cache in caches if not cache.hybrid)
+    return 3 * width / stages.target.config.active_weights

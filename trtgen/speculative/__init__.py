@@ -1,1 +1,0 @@
-"""Proposing draft tokens for speculative decoding. `core/speculation.py` decides when."""

@@ -96,7 +96,7 @@ def test_the_sizes_of_both_pools(model, settings, blocks):
 @pytest.mark.parametrize("memory", [GIB, 3 * GIB, 20 * GIB])
 def test_the_memory_covers_both_pools_and_a_context_fits(model, memory):
     limits, (sizes, _) = both_pools(model, memory, chosen=False), MODELS[model]
-    used = limits.blocks * sizes.full + limits.num_hybrid_blocks * sizes.recent
+    used = limits.blocks * sizes.full + limits.num_hybrid_blocks * sizes.hybrid
     assert memory - sum(sizes) <= used <= memory
     assert (
         limits.blocks * 64 >= limits.max_context and limits.num_hybrid_blocks > limits.window_blocks

@@ -1,25 +1,25 @@
 """The options of structured output as Lark text, in llguidance's dialect.
 
-`SamplingParams.grammar` is what finally constrains a sequence. These parts let a larger grammar,
-such as one of reasoning and tool calls, contain a schema.
+`SamplingParams.grammar` is what finally constrains a sequence. The parts here let a larger grammar,
+such as one for reasoning and tool calls, contain a schema.
 """
 
 import json
-from collections.abc import Mapping
-from typing import Any
 
 from llguidance import regex_to_lark
 
 from trtgen.sampling_params import SamplingParams
+from trtgen.structured.rules import literal
+from trtgen.structured.schema.enforceable import enforceable_schema
+from trtgen.structured.schema.lark import json_expression
 
-# Between the parts of JSON. With no bound on it, a model may write blanks until it is cut off.
-WHITESPACE = r"\x20|\x0A[\x20\x09]{0,40}"
+__all__ = ["answer_rule", "json_expression", "literal"]
 
 
 def answer_rule(name: str, params: SamplingParams) -> str | None:
-    """The rule `name`, which matches the answers that the options allow. None if they allow all."""
+    """Return a rule for the answers that the options allow, or None if they allow any answer."""
     if params.json_schema is not None:
-        body = json_expression(json.loads(params.json_schema))
+        body = json_expression(enforceable_schema(json.loads(params.json_schema)))
     elif params.regex is not None:
         body = f"/{regex_to_lark(params.regex, '')}/" if params.regex else literal("")
     elif params.choices:
@@ -31,12 +31,3 @@ def answer_rule(name: str, params: SamplingParams) -> str | None:
     else:
         return None
     return f"{name}: {body}\n"
-
-
-def json_expression(schema: Mapping[str, Any]) -> str:
-    """It matches the JSON that a schema allows. The schema cannot ask for a looser reading."""
-    return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_pattern": WHITESPACE}})
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

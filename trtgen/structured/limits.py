@@ -1,0 +1,5 @@
+"""The limits on a request's grammar, which docs/structured.md states."""
+
+MAX_GRAMMAR_LENGTH = 2**18  # In characters.
+MAX_COMPILE_SECONDS = 8
+MAX_VALIDATION_SECONDS = 5

@@ -3,12 +3,15 @@ import json
 import sys
 
 import pytest
+import tokenizers
+from tokenizers import pre_tokenizers
 
 from tests.checkpoints import edit_json
 from tests.inputs.kinds import CHATML, make
 from trtgen import TrtgenError
 from trtgen.inputs.tokenizer import Tokenizer
 from trtgen.models.conventions import read_conventions
+from trtgen.models.tokenizer import TEKKEN_TOKENS
 
 PIECES = [base64.b64encode(p).decode() for p in [*(bytes([n]) for n in range(256)), b"ab"]]
 
@@ -95,3 +98,39 @@ def test_a_processors_template_serves_a_tokenizer_that_has_none(tmp_path):
         read_conventions("It", tmp_path)
     (tmp_path / "chat_template.jinja").write_text("{{ own }}")
     assert read_conventions("It", tmp_path).chat_template == "{{ own }}"
+
+
+def byte_level_folder(folder, family, specials, regex):
+    """Save a tokenizer that can join 'T and Th, and whose config names Llama's class."""
+    pieces = [*specials, *sorted(pre_tokenizers.ByteLevel.alphabet()), "'T", "Th", "Ġa"]
+    merges = [("Ġ", "a"), ("T", "h"), ("'", "T")]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    split = pre_tokenizers.Split(tokenizers.Regex(regex), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(list(specials))
+    config = {"tokenizer_class": "LlamaTokenizerFast"}
+    files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": config}
+    return folder_with(folder, family, files), backend
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3"])
+def test_a_byte_level_file_wins_over_the_class_in_its_config(family, tmp_path):
+    folder, backend = byte_level_folder(tmp_path, family, ["<s>"], r" ?\S+")
+    tokenizer = Tokenizer(read_conventions("", folder), 999, 99)
+    ids = tokenizer.split("a a a", add_special_tokens=False)
+    assert ids == backend.encode("a a a").ids
+    assert tokenizer.decode(ids) == "a a a"
+
+
+@pytest.mark.parametrize(
+    ("specials", "expected"),
+    [(TEKKEN_TOKENS, ["'", "Th", "e", "'"]), (["<s>"], ["'T", "h", "e", "'"])],
+    ids=["Tekken", "another vocabulary"],
+)
+def test_only_mistrals_vocabulary_gets_mistrals_regex(specials, expected, tmp_path):
+    regex = r"(?i:'s|'t|'re)|\p{L}+|\S"
+    folder, backend = byte_level_folder(tmp_path, "mistral", specials, regex)
+    assert list(map(backend.id_to_token, encode(folder, "'The'"))) == expected

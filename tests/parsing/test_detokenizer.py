@@ -8,7 +8,8 @@ from tests.checkpoints import real
 from tests.inputs import kinds
 from trtgen.inputs import tokenizer as ours
 from trtgen.models.conventions import Conventions
-from trtgen.parsing.detokenizer import Detokenizer, StopStrings
+from trtgen.parsing.detokenizer import Detokenizer
+from trtgen.parsing.stop_strings import StopStrings
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +77,7 @@ def test_broken_bytes_lose_no_words(sentencepiece):
 
 
 @pytest.mark.parametrize("kind", [*kinds.KINDS, "bytes", "suffix"])
-def test_known_texts_change_no_chunk(kind, sentencepiece):
+def test_cached_texts_change_no_chunk(kind, sentencepiece):
     backend = sentencepiece if kind == "bytes" else kinds.make(kind).backend_tokenizer
     if kind == "suffix":  # a token's text begins with the space that the one before it ends in
         backend.decoder = decoders.BPEDecoder("a")
@@ -87,7 +88,7 @@ def test_known_texts_change_no_chunk(kind, sentencepiece):
         prompt, new = (chance.choices(pool + 9 * pool[-7:], k=count) for count in (2, 30))
         detokenizer = tokenizer.detokenizer(prompt)
         assert [*map(detokenizer.push, new), detokenizer.flush()] == streamed(backend, prompt, new)
-    assert bool(tokenizer._known) == (kind not in ("prepend", "wordpiece", "suffix"))
+    assert bool(tokenizer._text_cache) == (kind not in ("prepend", "wordpiece", "suffix"))
 
 
 def test_a_prompt_that_ends_inside_a_character(byte_level):
@@ -108,7 +109,7 @@ def test_stop_strings_however_the_text_is_cut():
         for index, piece in enumerate(pieces):
             text += "" if stops.found else stops.push(piece, last=index == 4)
         before, found, _ = "".join(pieces).partition(stop)
-        assert (text, stops.found) == (before, bool(found))
+        assert (text, stops.found) == (before, found or None)
 
 
 def test_many_stop_strings_hold_back_no_more_than_they_must():
@@ -121,7 +122,8 @@ def test_many_stop_strings_hold_back_no_more_than_they_must():
             given += stops.push(piece, last=False)
             found = [seen.find(word) for word in words if word in seen]
             begun = (n for n in range(len(seen) + 1) if any(w.startswith(seen[n:]) for w in words))
-            assert (given, stops.found) == (seen[: min(found or begun)], bool(found))
+            assert (given, bool(stops.found)) == (seen[: min(found or begun)], bool(found))
+        assert seen.startswith(given + stops.found)
 
 
 def test_the_bytes_of_tokens_join_to_the_text(byte_level, sentencepiece):

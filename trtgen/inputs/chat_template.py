@@ -1,160 +1,230 @@
 """Turning chat messages into token ids. Only the template can write a control token."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from inspect import signature
-from itertools import count
 from typing import Any
 
 import tokenizers
 
-from trtgen.errors import ArgumentError
-from trtgen.inputs.control_tokens import Markers
-from trtgen.inputs.messages import Chat, for_template
+from trtgen.errors import ArgumentError, PromptTooLong
+from trtgen.inputs.control_tokens import ControlTokens, Disguise
+from trtgen.inputs.messages import Chat, normalize_message
+from trtgen.inputs.template_quirks import TemplateQuirks, simplified_tool
 from trtgen.models.conventions import Conventions
-from trtgen.parsing.formats import AnswerFormat, Formats
-
-STAND_INS = 0x20000  # rare ideographs start here: they have no case, and JSON and repr keep them
+from trtgen.parsing.answer_format import AnswerFormat, ModelFormats
+from trtgen.parsing.tool_formats.base import Message
 
 
 class ChatIds(list[int]):
-    """The ids of a conversation. What follows them is a text of its own, not a continuation."""
+    """The token ids of a conversation. The answer is a text of its own, not a continuation."""
 
     def __init__(self, ids: Iterable[int] = (), answer: AnswerFormat | None = None) -> None:
         super().__init__(ids)
-        self.answer = answer  # how to parse that text, unless it is plain
+        self.answer = answer  # This says how to parse the answer, unless it is plain text.
+
+
+@dataclass(frozen=True)
+class _Rendering:
+    """The inputs of one run of a template."""
+
+    template: str
+    messages: list[Message]
+    variables: dict[str, Any]
+    chat: Chat
+
+    def disguised(self, disguise: Disguise) -> "_Rendering":
+        messages, variables = disguise.apply([self.messages, self.variables])
+        return replace(self, messages=messages, variables=variables)
 
 
 class ChatTemplate:
-    """`check` refuses a text that cannot be tokenized."""
+    """A checkpoint's chat template. `check_text` refuses a prompt that cannot be tokenized."""
 
     def __init__(
         self,
         conventions: Conventions,
         backend: tokenizers.Tokenizer | None,
-        formats: Formats,
-        check: Callable[[str], None],
+        formats: ModelFormats,
+        check_text: Callable[[str], None],
     ) -> None:
         if backend is None or conventions.chat_template is None:
             raise ArgumentError(
                 f"{conventions.source} has no chat template. "
                 "Give it plain text, or use a model that is tuned for chat."
             )
-        from transformers import PreTrainedTokenizerFast  # slow to import, and only chat needs it
+        from transformers import PreTrainedTokenizerFast  # It is slow to import.
 
-        self._templater = PreTrainedTokenizerFast(
+        self._backend = backend
+        self._formats = formats
+        self._check_text = check_text
+        self._source = conventions.source
+        self._template = conventions.chat_template
+        self._tool_template = conventions.generation.get("tool_use_template", self._template)
+        self._quirks = cache(lambda text: TemplateQuirks(text, partial(self._probe, text)))
+        self._control_tokens = ControlTokens(
+            backend,
+            template=self._template + self._tool_template,
+            declared=conventions.generation.get("chat_control_tokens", ()),
+        )
+        # transformers only renders the text, so its tokenizer needs no vocabulary.
+        self._renderer = PreTrainedTokenizerFast(
             tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()),
             **conventions.special_tokens,
         )
-        self._template = conventions.chat_template
-        self._tool_template = conventions.generation.get("tool_use_template", self._template)
-        declared = conventions.generation.get("chat_control_tokens", ())
-        self._markers = Markers(backend, self._template + self._tool_template, declared)
-        self._backend, self._formats, self._check = backend, formats, check
-        self._source = conventions.source
-        arguments = signature(self._templater.apply_chat_template).parameters
-        self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
+        arguments = signature(self._renderer.apply_chat_template).parameters
+        self._reserved_names = {*arguments, "self", "messages", "conversations"} - {"documents"}
 
     def encode(self, given: list[Any], chat: Chat) -> ChatIds:
-        messages = [for_template(message, self._formats.call_id) for message in given]
-        if reserved := self._reserved & chat.variables.keys():
+        if reserved := self._reserved_names & chat.variables.keys():
             raise ArgumentError(f"chat_template_kwargs cannot set {min(reserved)}.")
+        messages = [normalize_message(message) for message in given]
         has_calls = any("tool_calls" in message for message in messages)
-        chosen = self._tool_template if chat.tools or has_calls else self._template
-        if (template := self._formats.with_calls(chosen) if has_calls else chosen) is None:
-            raise self._drops("the tool_calls of a message")
-        variables = dict(chat.variables)
+        template = self._tool_template if chat.tools or has_calls else self._template
+        quirks = self._quirks(template)
+        rendering = _Rendering(
+            template=self._template_that_writes_calls(template) if has_calls else template,
+            messages=quirks.fit_messages(messages),
+            variables=self._variables(template, chat),
+            chat=chat,
+        )
+
+        rendering, text, disguise = self._render_somehow(rendering)
+        self._check_nothing_is_dropped(rendering, text, messages)
+        ids = (
+            self._control_tokens.encode(text, disguise) if disguise else self._ids(rendering, text)
+        )
+        continued = messages[-1]["content"] if chat.continue_final_message else None
+        thinking_is_off = quirks.thinking_is_off(chat.variables)
+        return ChatIds(ids, self._formats.after_prompt(text, continued, thinking_is_off))
+
+    def _template_that_writes_calls(self, template: str) -> str:
+        if "tool_calls" in template:
+            return template
+        tool_format = self._formats.tool_format
+        prelude = tool_format and tool_format.template_prelude()
+        if not prelude:
+            raise self._dropped("the tool_calls of a message")
+        return prelude + template
+
+    def _variables(self, template: str, chat: Chat) -> dict[str, Any]:
+        variables = self._quirks(template).fit_variables(chat.variables)
         if chat.tools:
             variables["tools"] = [tool.definition for tool in chat.tools.offered]
-        elif chosen != self._template:
-            variables["tools"] = []  # a template for tools counts on them
+        elif template != self._template:
+            variables["tools"] = []  # A template for tools counts on this variable.
+        return variables
 
-        def render(messages: list[Any], variables: Mapping[str, Any]) -> str:
-            messages, variables = self._formats.fitted(messages, variables)
-            try:
-                text: str = self._templater.apply_chat_template(
-                    messages,
-                    chat_template=template,
-                    tokenize=False,
-                    add_generation_prompt=chat.add_generation_prompt,
-                    continue_final_message=chat.continue_final_message,
-                    **variables,
-                )
-            except Exception as error:  # a template can raise anything
-                raise ArgumentError(f"The chat template refused the messages: {error}") from error
-            self._check(text)
-            return text
+    def _render_somehow(self, rendering: _Rendering) -> tuple[_Rendering, str, Disguise | None]:
+        """Return the inputs that the template took, its text, and the disguise that they needed."""
+        try:
+            return rendering, self._render(rendering), None
+        except PromptTooLong:
+            raise
+        except ArgumentError:
+            for attempt, disguise in self._fallbacks(rendering):
+                text = self._try_render(attempt)
+                if text is not None:
+                    return attempt, text, disguise
+            raise
 
-        def is_same(messages: list[Any], variables: Mapping[str, Any]) -> bool:
-            with suppress(ArgumentError):
-                return render(messages, variables) == text
-            return False
+    def _fallbacks(self, rendering: _Rendering) -> Iterator[tuple[_Rendering, Disguise | None]]:
+        # A template may refuse a message that spells one of its markers, as an earlier answer can.
+        disguise = self._control_tokens.disguise(set(repr(rendering)))
+        yield rendering.disguised(disguise), disguise
+        # A template may fail on a schema that it does not expect.
+        if tools := rendering.variables.get("tools"):
+            simple = [tool | {"function": simplified_tool(tool["function"])} for tool in tools]
+            yield replace(rendering, variables=rendering.variables | {"tools": simple}), None
 
-        text = render(messages, variables)
-        if chat.tools and is_same(messages, chat.variables):
-            raise self._drops("the tools")
-        for n in _doubtful(messages, text):
-            if is_same(messages[:n] + messages[n + 1 :], variables):
-                what = f"message {n + 1}, which has the role {messages[n]['role']!r:.80}"
-                raise self._drops(what, "Move its text into another message")
-        begun = messages[-1]["content"] if chat.continue_final_message else None
-        ids = self._ids(text, messages, variables, render)
-        return ChatIds(ids, self._formats.after(text, begun))
+    def _render(self, rendering: _Rendering) -> str:
+        messages = rendering.messages
+        variables = rendering.variables
+        if tool_format := self._formats.tool_format:
+            messages = tool_format.adapt_messages(messages)
+            variables = tool_format.adapt_variables(variables)
+        try:
+            text: str = self._renderer.apply_chat_template(
+                messages,
+                chat_template=rendering.template,
+                tokenize=False,
+                add_generation_prompt=rendering.chat.add_generation_prompt,
+                continue_final_message=rendering.chat.continue_final_message,
+                **variables,
+            )
+        except Exception as error:  # A template can raise anything.
+            raise ArgumentError(f"The chat template refused the messages: {error}") from error
+        self._check_text(text)
+        return text
 
-    def _ids(
-        self, text: str, messages: list[Any], variables: Any, render: Callable[[Any, Any], str]
-    ) -> list[int]:
-        """All is also rendered in disguise, with a stand-in for each character that can start a
-        marker. However the template trims or joins the texts, the markers left are its own.
+    def _try_render(self, rendering: _Rendering) -> str | None:
+        try:
+            return self._render(rendering)
+        except ArgumentError:
+            return None
+
+    def _probe(
+        self, template: str, messages: list[Message], variables: Mapping[str, Any]
+    ) -> str | None:
+        tools: dict[str, Any] = {} if template == self._template else {"tools": []}
+        return self._try_render(_Rendering(template, messages, {**tools, **variables}, Chat()))
+
+    def _check_nothing_is_dropped(
+        self, rendering: _Rendering, text: str, given: list[Message]
+    ) -> None:
+        """Refuse a conversation whose text stays the same without its tools or a message."""
+        if rendering.chat.tools:
+            others = {name: value for name, value in rendering.variables.items() if name != "tools"}
+            if self._try_render(replace(rendering, variables=others)) == text:
+                raise self._dropped("the tools")
+        for index in _possibly_skipped(rendering.messages, text):
+            rest = rendering.messages[:index] + rendering.messages[index + 1 :]
+            if self._try_render(replace(rendering, messages=rest)) == text:
+                message = rendering.messages[index]
+                number = given.index(message) + 1 if message in given else index + 1
+                what = f"message {number}, which has the role {message['role']!r:.80}"
+                raise self._dropped(what, "Move its text into another message")
+
+    def _ids(self, rendering: _Rendering, text: str) -> list[int]:
+        """Tokenize a rendered prompt, with only the template's own markers as control tokens.
+
+        The prompt is rendered again with its inputs in disguise. However the template trims or
+        joins those texts, the markers that remain are its own.
         """
-        characters = {*text}
-        unused = (c for c in map(chr, count(STAND_INS)) if c not in characters)
-        stand_ins = {ord(c): next(unused) for c in self._markers.initials(characters)}
-        disguised, others = _disguised([messages, variables], stand_ins)
-
-        if (disguised, others) != (messages, variables):
-            own = self._markers.names_in(safe := render(disguised, others))
-            if self._markers.names_in(text) != own:
+        control_tokens = self._control_tokens
+        disguise = control_tokens.disguise(set(text))
+        disguised = rendering.disguised(disguise)
+        if disguised != rendering:
+            safe_text = self._render(disguised)
+            own_markers = control_tokens.names_in(safe_text)
+            if control_tokens.names_in(text) != own_markers:
                 # A template may look for a marker in earlier answers, to cut their reasoning off.
-                mixed = [
-                    d | {"content": m["content"]} if m["role"] == "assistant" else d
-                    for m, d in zip(messages, disguised, strict=True)
+                messages = [
+                    hidden | {"content": plain["content"]}
+                    if plain["role"] == "assistant"
+                    else hidden
+                    for plain, hidden in zip(rendering.messages, disguised.messages, strict=True)
                 ]
-                partly = render(mixed, others)
-                safe = partly if self._markers.names_in(partly) == own else safe
-                originals = {ord(stand_in): chr(code) for code, stand_in in stand_ins.items()}
-                return self._markers.encode(safe, originals)
+                with_plain_answers = self._render(replace(disguised, messages=messages))
+                if control_tokens.names_in(with_plain_answers) == own_markers:
+                    safe_text = with_plain_answers
+                return control_tokens.encode(safe_text, disguise)
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return list(encoding.ids)
 
-    def _drops(self, what: str, cure: str = "Use a model that is tuned for tools") -> ArgumentError:
+    def _dropped(self, what: str, cure: str = "Use a model that is tuned for tools") -> Exception:
         return ArgumentError(
             f"The chat template of {self._source} would leave out {what}. "
             f"{cure}, or pass another chat template."
         )
 
 
-def _doubtful(messages: list[Any], text: str) -> Iterable[int]:
-    """Where to test whether a template skips later system messages, results or unknown roles."""
-    places = {
-        role if role in ("system", "tool") else "unknown": n
-        for n, role in enumerate(message["role"] for message in messages)
-        if role not in ("user", "assistant") and (n, role) != (0, "system")
-    }
-    return [n for n in places.values() if messages[n]["content"].strip() not in text]
-
-
-def _disguised(value: Any, stand_ins: dict[int, str]) -> Any:
-    """A copy with stand-ins in every text, but for the roles and keys that templates look for."""
-
-    def name(text: Any) -> Any:
-        return text if str(text).isidentifier() else _disguised(text, stand_ins)
-
-    if isinstance(value, Mapping):
-        return {
-            name(key): name(item) if key in ("role", "type") else _disguised(item, stand_ins)
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [_disguised(item, stand_ins) for item in value]
-    return value.translate(stand_ins) if isinstance(value, str) else value
+def _possibly_skipped(messages: list[Message], text: str) -> list[int]:
+    """Return the places of the last instruction, result and unknown role that `text` lacks."""
+    last_of_kind = {}
+    for index, message in enumerate(messages):
+        role = message["role"]
+        if role not in ("user", "assistant") and (index, role) != (0, "system"):
+            last_of_kind[role if role in ("system", "tool") else "unknown"] = index
+    return [i for i in last_of_kind.values() if messages[i]["content"].strip() not in text]

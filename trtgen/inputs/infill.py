@@ -1,20 +1,21 @@
-"""Fill in the middle: a prompt that asks a code model for the text between two others."""
+"""Fill-in-the-middle (FIM): a prompt that asks a code model for the text between two others."""
 
 from collections.abc import Collection
 
 from trtgen.errors import ArgumentError
 
-# Each format's markers, and their order around the prefix {p} and the suffix {s}.
-IN_ORDER = "{0}{p}{1}{s}{2}"
+PREFIX_FIRST = "{0}{prefix}{1}{suffix}{2}"
+DEEPSEEK_MARKERS = tuple(f"<\uff5cfim▁{word}\uff5c>" for word in ("begin", "hole", "end"))
+# Each format has its markers, and their places around the prefix and the suffix.
 FORMATS = {
-    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"): IN_ORDER,  # Qwen, CodeGemma
-    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"): IN_ORDER,  # StarCoder, Granite
-    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"): IN_ORDER,  # SantaCoder
-    tuple(f"<\uff5cfim▁{word}\uff5c>" for word in ("begin", "hole", "end")): IN_ORDER,  # DeepSeek
-    ("▁<PRE>", "▁<SUF>", "▁<MID>"): "{0} {p}{1}{s}{2}",  # Code Llama
-    ("[SUFFIX]", "[PREFIX]"): "{0}{s}{1}{p}",  # Codestral
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"): PREFIX_FIRST,  # Qwen, CodeGemma
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"): PREFIX_FIRST,  # StarCoder, Granite
+    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"): PREFIX_FIRST,  # SantaCoder
+    DEEPSEEK_MARKERS: PREFIX_FIRST,
+    ("▁<PRE>", "▁<SUF>", "▁<MID>"): "{0} {prefix}{1}{suffix}{2}",  # Code Llama
+    ("[SUFFIX]", "[PREFIX]"): "{0}{suffix}{1}{prefix}",  # Codestral
 }
-# With one of these, a model leaves the middle for the next file.
+# A model that writes one of these tokens has finished the middle, and would start another file.
 ENDS = [
     *(marker for markers in FORMATS for marker in markers),
     *("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|file_separator|>"),
@@ -22,13 +23,13 @@ ENDS = [
 ]
 
 
-def infill_prompt(prefix: object, suffix: object, added: Collection[str]) -> str:
-    """`added` are the tokenizer's added tokens."""
+def infill_prompt(prefix: object, suffix: object, added_tokens: Collection[str]) -> str:
+    """Return the prompt in the first format whose markers are all among `added_tokens`."""
     if not (isinstance(prefix, str) and isinstance(suffix, str)):
         raise ArgumentError("suffix must be text, and goes only with a prompt that is text.")
-    for markers, order in FORMATS.items():
-        if all(marker in added for marker in markers):
-            return order.format(*markers, p=prefix, s=suffix)
+    for markers, layout in FORMATS.items():
+        if all(marker in added_tokens for marker in markers):
+            return layout.format(*markers, prefix=prefix, suffix=suffix)
     raise ArgumentError(
         "suffix needs a model that can fill in the middle, and this tokenizer has no tokens for "
         "that, such as <|fim_prefix|>."

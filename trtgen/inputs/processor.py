@@ -13,9 +13,9 @@ from trtgen.inputs.chat_template import ChatIds
 from trtgen.inputs.messages import Chat, ChatOptions, check_conversation
 from trtgen.inputs.tokenizer import Prompt, Tokenizer, has_options
 from trtgen.models.conventions import Conventions
+from trtgen.parsing.answer_format import AnswerFormat
 from trtgen.parsing.answer_grammar import STRUCTURE, answer_grammar
 from trtgen.parsing.detokenizer import Detokenizer
-from trtgen.parsing.formats import AnswerFormat
 from trtgen.parsing.output_processor import OutputProcessor
 from trtgen.parsing.parser import AnswerParser
 from trtgen.parsing.tools import Tools
@@ -160,11 +160,10 @@ class InputProcessor:
     ) -> tuple[SamplingParams, AnswerFormat]:
         """Choose how a chat's answer is parsed, and fit the stop tokens and the grammar to that."""
         structure = None if tools and tools.required else answer_rule(STRUCTURE, params)
-        enforced = bool(structure or (tools and tools.enforced))
-        answer = self.tokenizer.formats.answer(answer, tools, enforced)
-        markers = {token for token, name in answer.tokens.items() if name in params.stop}
+        answer = self.tokenizer.formats.complete(answer, tools, has_structure=bool(structure))
+        markers = {token for token, name in answer.marker_tokens.items() if name in params.stop}
         params = replace(params, stop_token_ids=params.stop_token_ids | markers)
-        lark = answer_grammar(answer, tools, structure) if enforced else None
+        lark = answer_grammar(answer, tools, structure) if answer.has_grammar else None
         if structure or markers or not lark:
             return self.grammars.constrain(params, self.tokenizer, lark), answer
         # Stop strings are sought only in the text, so they cannot cut a call short.

@@ -1,116 +1,87 @@
-"""Reading a whole tool call. Each function raises ValueError for a text that is not one."""
+"""Tool calls as they are parsed. A text that is no valid call raises ValueError."""
 
 import json
-import re
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+import random
+import string
+from collections.abc import Collection
+from typing import Any, NamedTuple, NoReturn
 
-from trtgen.parsing.tools import Tool, function_of
+import msgspec
 
-Types = Mapping[str, list[str]]  # for each parameter, the JSON types that its schema names
+from trtgen.outputs import ToolCallDelta
+from trtgen.parsing.tools import function_of
 
-ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
-DEFINITIONS = "$defs", "definitions"
-JSON_TYPES = {
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    list: {"array"},
-    dict: {"object"},
-    type(None): {"null"},
-}
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print them
-GEMMA_CALL = re.compile(r"\s*call:([^\s{]+)\s*(\{.*)", re.S)
-XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.S)
-XML_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<param|\Z)", re.S)
+CALL_ID_LENGTH = 9  # Mistral's templates take ids of no other length.
+CALL_ID_CHARACTERS = string.ascii_letters + string.digits
+# Templates print these values as Python does, so models write them that way too.
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+
+_id_source = random.Random()  # Asking the system for random bytes would release the GIL.
 
 
 class Call(NamedTuple):
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # This is the text of a JSON object.
 
 
-def checked_call(value: Any, names: Collection[str]) -> Call:
-    function = function_of(value)
-    name, arguments = function.get("name"), function.get("arguments", function.get("parameters"))
-    if isinstance(arguments, str):
-        arguments = json.loads(arguments)
-    if arguments is None and function.keys() <= {"type", "name", "arguments", "id"}:
-        arguments = {}
-    if not (isinstance(name, str) and name in names and isinstance(arguments, dict)):
-        raise ValueError("It is no call of an offered tool.")
-    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    text.encode()  # an escape may have been half of a character
-    return Call(name, text)
+class CallStream:
+    """Numbers the calls of one answer, gives them ids, and collects their deltas."""
+
+    def __init__(self, parallel: bool) -> None:
+        self.num_calls = 0
+        self.deltas: list[ToolCallDelta] = []
+        self._parallel = parallel
+
+    @property
+    def is_full(self) -> bool:
+        return self.num_calls > 0 and not self._parallel
+
+    def add(self, *calls: Call) -> None:
+        for call in calls:
+            if self.is_full:
+                break
+            call_id = "".join(_id_source.choices(CALL_ID_CHARACTERS, k=CALL_ID_LENGTH))
+            self.deltas.append(ToolCallDelta(self.num_calls, call_id, call.name, call.arguments))
+            self.num_calls += 1
+
+    def extend_arguments(self, piece: str) -> None:
+        """Add a piece to the arguments of the latest call."""
+        self.deltas.append(ToolCallDelta(self.num_calls - 1, None, None, piece))
 
 
-def json_calls(text: str, names: Collection[str]) -> list[Call]:
-    value = json.loads(text, strict=False)
-    return [
-        checked_call(v, names) for v in (value if value and isinstance(value, list) else [value])
-    ]
+def load_json(text: str) -> Any:
+    """Parse JSON, but keep each number as its text in a `msgspec.Raw`.
 
-
-def xml_call(text: str, tools: Mapping[str, Types]) -> Call:
-    if not (function := XML_FUNCTION.fullmatch(text)):
-        raise ValueError("It has no function.")
-    name, body, arguments, done = function[1], function[2].strip(), {}, 0
-    while done < len(body):
-        if not (parameter := XML_PARAMETER.match(body, done)):
-            raise ValueError("It has more than parameters.")
-        key, done = parameter[1], parameter.end()
-        arguments[key] = _xml_value(parameter[2], tools.get(name, {}).get(key, []))
-    return checked_call({"name": name, "arguments": arguments}, tools)
-
-
-def gemma_call(text: str, names: Collection[str]) -> Call:
-    """Its arguments must have been respelled as JSON."""
-    if not (call := GEMMA_CALL.fullmatch(text)):
-        raise ValueError("It has no name.")
-    return checked_call({"name": call[1], "arguments": call[2]}, names)
-
-
-def _xml_value(text: str, types: list[str]) -> Any:
-    """A string stands bare, so only the schema tells the string 12 from the number."""
-    try:
-        value = json.loads(PYTHON_WORDS.get(text.strip(), text))
-    except ValueError:
-        return text
-    is_other = not JSON_TYPES.get(type(value), set()).isdisjoint(types)
-    return text if "string" in types and not is_other else value
-
-
-def is_bare(schema: Any) -> bool:
-    """Whether this allows any string or some listed ones, which a call can write without JSON."""
-    return (
-        isinstance(schema, dict)
-        and schema.get("type") == "string"
-        and schema.keys() - ANNOTATIONS <= {"type", "enum"}
-        and isinstance(choices := schema.get("enum", [""]), list)
-        and bool(choices)
-        and all(isinstance(choice, str) for choice in choices)
+    A Python float would change the model's digits, and cannot hold 1e999 at all.
+    """
+    return json.loads(
+        text,
+        strict=False,
+        parse_float=msgspec.Raw,
+        parse_int=msgspec.Raw,
+        parse_constant=_refuse_constant,
     )
 
 
-def parameter_types(tool: Tool, exact: bool) -> Types:
-    schemas = tool.parameters.get("properties", {})
-    if exact:
-        return {key: ["string"] for key, schema in schemas.items() if is_bare(schema)}
-    return {key: _types(schema, tool.parameters, set()) for key, schema in schemas.items()}
+def make_call(name: Any, arguments: Any, tool_names: Collection[str]) -> Call:
+    """Check a call. Its arguments are a dict, or the JSON text of one."""
+    if isinstance(arguments, str):
+        arguments = load_json(arguments)
+    if not (isinstance(name, str) and name in tool_names):
+        raise ValueError("The call names no offered tool.")
+    if not isinstance(arguments, dict):
+        raise ValueError("The arguments are not an object.")
+    return Call(name, msgspec.json.format(msgspec.json.encode(arguments), indent=0).decode())
 
 
-def _types(schema: Any, root: Any, seen: set[str]) -> list[str]:
-    if isinstance(schema, list):
-        return [name for item in schema for name in _types(item, root, seen)]
-    if not isinstance(schema, dict):
-        return [schema] if isinstance(schema, str) else []
-    inner = [schema.get(key) for key in ("type", "anyOf", "oneOf", "allOf")]
-    if isinstance(path := schema.get("$ref"), str) and path not in seen:
-        seen.add(path)
-        target = root
-        for key in path.split("/")[1:]:
-            target = target.get(key) if isinstance(target, dict) else None
-        inner.append(target)
-    values = schema["enum"] if isinstance(schema.get("enum"), list) else [schema.get("const")]
-    strings = ["string"] * any(isinstance(value, str) for value in values)
-    return _types(inner, root, seen) + strings + ["null"] * bool(schema.get("nullable"))
+def call_from_object(value: Any, tool_names: Collection[str]) -> Call:
+    """Read {"name": ..., "arguments": ...}, or one of the variants of it that models write."""
+    function = function_of(value)
+    arguments = function.get("arguments", function.get("parameters"))
+    if arguments is None and function.keys() <= {"type", "name", "arguments", "id"}:
+        arguments = {}
+    return make_call(function.get("name"), arguments, tool_names)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON.")

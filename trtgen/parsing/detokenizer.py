@@ -1,146 +1,115 @@
-"""Turning tokens into text as they arrive."""
+"""Incremental detokenization: turning tokens into text as they arrive."""
 
 import re
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from itertools import groupby
-from operator import itemgetter
+from collections.abc import Callable, Container, Sequence
 
-INCOMPLETE = "\ufffd"  # what a character decodes to while some of its bytes are still to come
-CONTEXT = 4  # tokens that are enough to complete a character
-MOST_TOKENS = 4 * CONTEXT  # in one decoding, or a run of broken bytes would slow down every step
+INCOMPLETE = "\ufffd"  # A character decodes to this while some of its bytes are still to come.
+MAX_CHARACTER_TOKENS = 4  # A character has at most four bytes.
+# The most tokens to decode at once. Without a limit, a run of broken bytes would slow every step.
+MAX_WINDOW = 4 * MAX_CHARACTER_TOKENS
 
-# What transformers' clean_up_tokenization_spaces takes the spaces from, in its order.
-SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
-UNSETTLED = re.compile(r" [ 'nrv]*\Z")  # an end of a text that may grow into those
+# transformers' clean_up_tokenization_spaces takes the spaces out of these, in this order.
+SPACED_PUNCTUATION = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
+MAY_BECOME_PUNCTUATION = re.compile(r" [ 'nrv]*\Z")
 
-# For tokens of whole characters: the text that each adds behind another such, and its text alone.
-KnownTexts = dict[int, tuple[str, str]]
+Decode = Callable[[Sequence[int]], str]
+# For each token of whole characters: the text that it adds after another such token, and its text
+# when it is decoded alone.
+TextCache = dict[int, tuple[str, str]]
 
 
 class Detokenizer:
-    """A token's text depends on the tokens before it, so each is decoded behind a few of those.
+    """Decodes each token behind a window of earlier ones, since its text depends on those.
 
-    `tokenizers.DecodeStream` works alike, but it cannot give up what it holds back at the end, and
-    it raises on some byte sequences that a model can sample.
+    `tokenizers.DecodeStream` works alike, but it cannot give up the text that it holds back at the
+    end, and it raises on some byte sequences that a model can sample.
 
-    Those of one tokenizer share `known`, if it does not matter which whole token comes before.
+    The detokenizers of one tokenizer share a `cache`, if a token adds the same text after any token
+    of whole characters. No text is held back past one of the `markers`, as a parser acts on those.
     """
 
     def __init__(
         self,
-        decode: Callable[[Sequence[int]], str],
+        decode: Decode,
         prompt: Sequence[int],
-        known: KnownTexts | None = None,
+        cache: TextCache | None = None,
+        markers: Container[int] = (),
     ) -> None:
-        self._decode, self._known = decode, known
-        self._tokens = list(prompt[-MOST_TOKENS:])
-        self._whole = False  # there is one token, of whole characters, and all of them are given
-        self._given = self._trim()
+        self._decode = decode
+        self._cache = cache
+        self._markers = markers
+        self._window = list(prompt[-MAX_WINDOW:])
+        self._is_settled = False  # The window is one token of whole characters, all given out.
+        self._given = self._shrink_window()  # This part of the window's text has been given out.
 
     def push(self, token: int) -> str:
-        known = self._known if self._whole else None
-        if known and token in known:
-            self._tokens[0] = token
-            new, self._given = known[token]
+        """Return the text that a token completes."""
+        cache = self._cache if self._is_settled else None
+        if cache and token in cache:
+            self._window[0] = token
+            new, self._given = cache[token]
             return new
-        self._tokens.append(token)
-        new, self._whole = self._pending(), False
+
+        self._window.append(token)
+        self._is_settled = False
+        new = self._pending()
         if not new or new.endswith(INCOMPLETE):
-            if not self._decode([token, token]):  # it is special: a lone space can give "" too
-                self._tokens.pop()
-            if len(self._tokens) < MOST_TOKENS:
+            # A special token has no text even when doubled. A lone space may have none just once.
+            if not self._decode([token, token]):
+                self._window.pop()
+            if token in self._markers:
+                self._given = self._shrink_window()
+                return new
+            if len(self._window) < MAX_WINDOW:
                 return ""
-        self._given = self._trim().removesuffix(INCOMPLETE)
-        if known is not None and self._whole:
-            known[token] = new, self._given
+        self._given = self._shrink_window().removesuffix(INCOMPLETE)
+        if cache is not None and self._is_settled:
+            cache[token] = new, self._given
         return new.removesuffix(INCOMPLETE)
 
     def flush(self) -> str:
-        """All the text that has not been given yet, whole or not."""
+        """Return all the text that is held back, even if its last character is incomplete."""
         return self._pending()
 
     def _pending(self) -> str:
-        text, given = self._decode(self._tokens), self._given
-        if not text.startswith(given):  # a prompt of token ids ended inside a character
+        text = self._decode(self._window)
+        given = self._given
+        if not text.startswith(given):  # A prompt of token ids has ended inside a character.
             given = given.rstrip(INCOMPLETE)
         return text[len(given) :]
 
-    def _trim(self) -> str:
+    def _shrink_window(self) -> str:
         """Keep the fewest tokens that start with a whole character, or else the last few.
 
-        Returns their text.
+        Return the text of the tokens that are kept.
         """
         text = ""
-        del self._tokens[: -2 * CONTEXT]
-        for count in range(1, len(self._tokens) + 1):
-            text = self._decode(self._tokens[-count:])
+        del self._window[: -2 * MAX_CHARACTER_TOKENS]
+        for num_tokens in range(1, len(self._window) + 1):
+            text = self._decode(self._window[-num_tokens:])
             if text and not text.startswith(INCOMPLETE):
-                del self._tokens[:-count]
-                self._whole = count == 1 and INCOMPLETE not in text
+                del self._window[:-num_tokens]
+                self._is_settled = num_tokens == 1 and INCOMPLETE not in text
                 break
         return text
 
 
-class TidyDetokenizer(Detokenizer):
-    """For tokenizers that drop the spaces before punctuation when they decode."""
+class CleanUpDetokenizer(Detokenizer):
+    """For tokenizers whose `clean_up_tokenization_spaces` drops the spaces before punctuation."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], known: KnownTexts | None) -> None:
-        super().__init__(decode, [], known)
-        self._held = ""
+    _held = ""
 
     def push(self, token: int) -> str:
         text = self._held + super().push(token)
-        settled = UNSETTLED.sub("", text)
+        settled = text if token in self._markers else MAY_BECOME_PUNCTUATION.sub("", text)
         self._held = text[len(settled) :]
-        return _tidied(settled)
+        return _clean_up(settled)
 
     def flush(self) -> str:
-        return _tidied(self._held + super().flush())
+        return _clean_up(self._held + super().flush())
 
 
-def _tidied(text: str) -> str:
-    for spaced in SPACED:
+def _clean_up(text: str) -> str:
+    for spaced in SPACED_PUNCTUATION:
         text = text.replace(spaced, spaced.strip())
     return text
-
-
-class StopStrings:
-    """Passes text through up to the first stop string, and holds back what may start one.
-
-    The work for a character hardly grows with the number of the strings or with their length.
-    """
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._initials, self._by_final = _indexed(tuple(stops))
-        self._held = ""
-        self.found = False
-
-    def push(self, new: str, last: bool) -> str:
-        if not self._held and self._initials.isdisjoint(new):
-            return new
-        text = self._held + new
-        for end, final in enumerate(new, len(self._held) + 1):
-            if final in self._by_final and text.endswith(self._by_final[final], 0, end):
-                self.found = True
-                return text[: min(at for stop in self._stops if (at := text.find(stop)) >= 0)]
-        cut = len(text) if last else self._first_start(text)
-        self._held = text[cut:]
-        return text[:cut]
-
-    def _first_start(self, text: str) -> int:
-        for at, initial in enumerate(text):
-            if initial in self._initials:
-                index = bisect_left(self._stops, rest := text[at:])
-                if index < len(self._stops) and self._stops[index].startswith(rest):
-                    return at
-        return len(text)
-
-
-@lru_cache(16)
-def _indexed(stops: tuple[str, ...]) -> tuple[list[str], set[str], dict[str, tuple[str, ...]]]:
-    """The strings in order, their first characters, and the strings by their last."""
-    final = itemgetter(-1)
-    by_final = {key: tuple(group) for key, group in groupby(sorted(stops, key=final), final)}
-    return sorted(stops), {stop[0] for stop in stops}, by_final

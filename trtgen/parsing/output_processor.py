@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.kernels.sampling.sampler import Sample
 from trtgen.outputs import Chunk, FinishReason, Result, Timings, ToolCall, ToolCallDelta
-from trtgen.parsing.detokenizer import Detokenizer, StopStrings
+from trtgen.parsing.detokenizer import Detokenizer
 from trtgen.parsing.parser import AnswerParser, Parts
+from trtgen.parsing.stop_strings import StopStrings
 from trtgen.reporting import traced
 from trtgen.request import Ending, Request, RequestOutput, RequestStats
 

@@ -1,287 +1,265 @@
 """Splitting an answer into reasoning, text and tool calls as it arrives."""
 
-import random
-import re
-import string
-from collections.abc import Generator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from trtgen.outputs import ToolCallDelta
-from trtgen.parsing import declared, harmony
-from trtgen.parsing.calls import Call, checked_call, gemma_call, json_calls, xml_call
-from trtgen.parsing.formats import ID_LENGTH, AnswerFormat, CallFormat
-from trtgen.parsing.gemma_arguments import QUOTE, as_json
-from trtgen.parsing.tools import NAME
+from trtgen.parsing import response_template
+from trtgen.parsing.answer_format import AnswerFormat
+from trtgen.parsing.calls import Call, CallStream
+from trtgen.parsing.response_template import ResponseTemplate
+from trtgen.parsing.text_reader import Reading, TextReader
+from trtgen.parsing.tool_formats import harmony
+from trtgen.parsing.tool_formats.base import ToolFormat
+from trtgen.parsing.tool_formats.json_calls import stream_arguments
 
-STAND_INS = 0xD800  # a marker that is a token becomes a surrogate, which no decoded text holds
-STRUCTURE = re.compile(r'\\.?|["{}\[\]<\ud800-\udfff]', re.S)
-CHANCE = random.Random()  # for ids: asking the system would release the GIL
-
-T = TypeVar("T")
-Reading = Generator[None, None, T]  # it yields to wait for more of the answer
+MALFORMED = ValueError, RecursionError  # Reading a text that is no valid call raises these.
 
 
 class Parts(NamedTuple):
+    """What one token has added to each part of the answer."""
+
     text: str
     reasoning: str
     calls: tuple[ToolCallDelta, ...]
 
 
 class AnswerParser:
-    """What it gives out is final, so the parts are the same however the answer is split.
+    """Never takes anything back, so the parts are the same however the answer is split up.
 
-    A call is therefore held until it has parsed, unless a grammar makes sure that it will.
+    A call is therefore held until it has parsed, unless a grammar ensures that it will.
     """
 
-    def __init__(self, form: AnswerFormat) -> None:
-        self.calls = 0
-        self.idle = False  # all that follows is text
-        self.ended = False  # it has had the one call that is allowed
-        self._form = form
-        self._stand_ins = {token: chr(STAND_INS + n) for n, token in enumerate(form.tokens)}
-        self._names = {ord(self._stand_ins[token]): name for token, name in form.tokens.items()}
-        self._rest, self._last = self._marked(form.prefix) if form.channels else "", False
+    def __init__(self, answer: AnswerFormat) -> None:
+        self.idle = False  # All that follows is text.
+        self.ended = False  # The answer has had the only call that it may have.
+        self._answer = answer
+        self._reader = TextReader(answer.marker_tokens)
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        self._deltas: list[ToolCallDelta] = []
-        self._held: list[str] = []  # of the call that is being read
-        self._reading = self._answer()
+        self._calls = CallStream(answer.parallel_calls)
+        self._reading = self._read_answer()
 
     def push(self, token: int | None, text: str, last: bool) -> Parts:
-        """`text` is what the token decodes to, which is nothing for a special one."""
-        if token in self._stand_ins:
-            text = text.removesuffix(self._form.tokens[token]) + self._stand_ins[token]
-        self._rest, self._last = self._rest + text, last
+        """Read a token and its text, which is empty for a special token. An end token is None."""
+        self._reader.feed(token, text, last)
         next(self._reading, None)
-        parts = Parts(self._spent(self._text), self._spent(self._reasoning), tuple(self._deltas))
-        self._deltas.clear()
+        parts = Parts(self._drain(self._text), self._drain(self._reasoning), (*self._calls.deltas,))
+        self._calls.deltas.clear()
         return parts
 
-    def _answer(self) -> Reading[None]:
-        if self._form.channels:
-            yield from self._messages()
+    def _drain(self, pieces: list[str]) -> str:
+        if not pieces:
+            return ""
+        text = "".join(pieces)
+        pieces.clear()
+        return self._reader.spelled(text)
+
+    def _read_answer(self) -> Reading[None]:
+        answer = self._answer
+        if answer.is_harmony:
+            yield from self._read_harmony()
         else:
-            yield from self._parts()
+            if answer.reasoning_markers:
+                yield from self._read_reasoning(*map(self._reader.marked, answer.reasoning_markers))
+            if answer.declared:
+                yield from self._read_declared(answer.declared)
+            elif answer.tool_format:
+                yield from self._read_text_and_calls(answer.tool_format)
         self.idle = True
+        self.ended = self._calls.is_full
         if not self.ended:
-            yield from self._all(self._text)
+            yield from self._reader.read_rest(self._text)
 
-    def _parts(self) -> Reading[None]:
-        if self._form.reasoning:
-            opening, closing = map(self._marked, self._form.reasoning)
-            if (yield from self._skip(opening)) or self._form.thinking:
-                yield from self._strip()
-                yield from self._until(closing, self._reasoning)
-                yield from self._skip(closing)
-                yield from self._strip("\n" if self._form.structured else None)
-        if self._form.calls:
-            yield from self._text_and_calls(self._form.calls)
-
-    def _messages(self) -> Reading[None]:
-        """Each header says which part its message belongs to. Without a first one, all is text."""
-        start, channel, _, message, end = map(self._marked, harmony.MARKERS)
-        yield from self._skip(start)
-        if not ((yield from self._sees(channel)) or (yield from self._sees(harmony.RECIPIENT))):
+    def _read_reasoning(self, opening: str, closing: str) -> Reading[None]:
+        reader = self._reader
+        answer = self._answer
+        if not ((yield from reader.skip(opening)) or answer.starts_in_reasoning):
             return
-        begun: set[bool] = set()  # for each part that has had a message, whether it is reasoning
-        while True:
-            self._held.clear()
-            yield from self._until(message, self._held)
-            whole = yield from self._skip(message)
-            header = harmony.Header.of(spelled := self._spent(self._held[:]))
-            if not whole and harmony.is_markup(spelled):
+        yield from reader.skip_whitespace()
+        tool_format = answer.tool_format if answer.allows_calls_in_reasoning else None
+        markers = (closing, reader.marked(tool_format.opening)) if tool_format else (closing,)
+        while (marker := (yield from reader.read_until(markers, self._reasoning))) and tool_format:
+            if marker == closing or (yield from self._read_final_calls(tool_format, closing)):
                 break
-            if whole and (yield from self._addressed_call(header.recipient)):
-                return
-            plain = whole and header.recipient is None
-            part = self._reasoning if (thinks := plain and header.reasoning) else self._text
-            part += ["\n\n"] * (thinks in begun) + self._held * (not plain)
-            begun.add(thinks)
-            if thinks:
-                yield from self._strip()
-            if not (yield from self._until(end, part)):
-                break
-            yield from self._skip(end)
-            yield from self._skip(start)
-        if not whole or thinks:
-            self._rest = ""  # the spaces that end the text are kept
+            yield from reader.skip_into(marker, self._reasoning)
+        yield from reader.skip(closing)
+        # A structured text may start with spaces that belong to it.
+        yield from reader.skip_whitespace("\n" if answer.has_structure else None)
 
-    def _addressed_call(self, recipient: str | None) -> Reading[bool]:
-        """Read the message to a tool, which ends the answer, and say whether it parsed."""
-        if not self._form.calls or recipient is None or recipient not in self._form.tools:
-            return False
+    def _read_final_calls(self, tool_format: ToolFormat, reasoning_end: str) -> Reading[bool]:
+        """Read calls inside the reasoning if the answer ends with them. Otherwise read nothing."""
+        reader = self._reader
+        reader.start_recording()
+        calls: list[Call] = []
         try:
-            yield from self._arguments(recipient)
-        except (ValueError, RecursionError):
-            return False
-        yield from self._skip(self._marked(self._form.calls.closing))
-        self.ended = True
-        return True
+            while (yield from reader.skip(reader.marked(tool_format.opening))):
+                calls += yield from tool_format.read_calls(reader, self._answer.tools)
+                yield from self._skip_closing(tool_format)
+            if reasoning_end not in reader.recorded():
+                yield from reader.skip(reasoning_end)
+                if (yield from reader.sees_end()):
+                    reader.stop_recording()
+                    self._calls.add(*calls)
+                    return True
+        except MALFORMED:
+            pass
+        reader.rewind()
+        return False
 
-    def _text_and_calls(self, form: CallFormat) -> Reading[None]:
-        opening, wrote = self._marked(form.opening), False
-        while not self.ended:
-            if opening:
-                wrote |= not (yield from self._sees(opening))
-                if not (yield from self._until(opening, self._text)):
+    def _read_text_and_calls(self, tool_format: ToolFormat) -> Reading[None]:
+        reader = self._reader
+        opening = reader.marked(tool_format.opening)
+        if not opening:
+            if not (yield from self._read_marked_calls(tool_format, opening)):
+                reader.rewind()
+            return
+
+        # A structured text is never a call, whatever it looks like.
+        unmarked_start = "" if self._answer.has_structure else tool_format.unmarked_start
+        in_text = unmarked_start and tool_format.finds_unmarked_calls_in_text
+        starts = (opening, unmarked_start) if in_text else (opening,)
+        has_text = False
+        while not self._calls.is_full:
+            if (yield from reader.sees(opening)):
+                if not (yield from self._read_marked_calls(tool_format, opening)):
+                    self._text.append(reader.stop_recording())
+                    has_text = True
+            elif unmarked_start and (yield from reader.sees(unmarked_start)):
+                if not (yield from self._read_unmarked_calls(tool_format, has_text)):
+                    yield from reader.skip_into(unmarked_start, self._text)
+                    has_text = True
+            else:
+                has_text = True
+                if not (yield from reader.read_until(starts, self._text)):
                     break
-            self._held.clear()
-            if form.body == "declared":
-                return (yield from self._declared_calls())
-            yield from self._skip(opening)
-            if (yield from self._calls(form)):
-                if form.closing:
-                    yield from self._skip(self._marked(form.closing))
-                self.ended = not self._form.parallel
-                if not (wrote or self.ended):
-                    yield from self._strip()
-            else:
-                self._text += self._held
-                wrote = True
-            if not opening:
-                return
-        if self.calls:
-            self._rest = ""  # the spaces after the last call
+            if not (has_text or self._calls.is_full):
+                yield from reader.skip_whitespace()
+        if self._calls.num_calls:
+            reader.unread = ""  # Only whitespace after the last call is left.
 
-    def _calls(self, form: CallFormat) -> Reading[bool]:
-        """Read what follows an opening, and say whether it parsed."""
-        body: list[str] = []
-        tools = self._form.tools
+    def _read_marked_calls(self, tool_format: ToolFormat, opening: str) -> Reading[bool]:
+        """Read an opening and its calls. If they do not parse, leave the recording running."""
+        reader = self._reader
+        reader.start_recording()
         try:
-            if form.body in ("xml", "gemma"):
-                yield from self._until(self._marked(form.closing), body)
-                self._held += body
-                if form.body == "gemma":
-                    body = [as_json("".join(body), self._marked(QUOTE))]
-                read = gemma_call if form.body == "gemma" else xml_call
-                self._give([read(self._spent(body), tools)])
-            elif form.body == "named" or self._form.enforced:
-                listed = form.listed and (yield from self._skip("["))
-                yield from self._spelled_call(form)
-                while listed and not (yield from self._skip("]")) and self._rest:
-                    yield from self._skip(",")
-                    yield from self._spelled_call(form)
+            if opening:
+                yield from reader.expect(opening)
+            elif not (yield from reader.sees(tool_format.unmarked_start)):
+                return False
+            if self._answer.streams_calls:
+                yield from tool_format.stream_calls(reader, self._answer.tools, self._calls)
             else:
-                self._give(json_calls((yield from self._json(bool(form.opening))), tools))
-        except (ValueError, RecursionError):
+                self._calls.add(*(yield from tool_format.read_calls(reader, self._answer.tools)))
+        except MALFORMED:
             return False
+        reader.stop_recording()
+        yield from self._skip_closing(tool_format)
         return True
 
-    def _spelled_call(self, form: CallFormat) -> Reading[None]:
-        """One whose name and arguments stand exactly where the template puts them."""
-        before, _, after = re.split("NAME|ARGUMENTS", form.call)
-        head: list[str] = []
-        yield from self._skip(before.strip())
-        found = yield from self._until("{", head)
-        self._held += head
-        name = NAME.match(self._spent(head))
-        if not (found and name and name[0] in self._form.tools):
-            raise ValueError("It names no tool.")
-        yield from self._arguments(name[0])
-        if after:
-            yield from self._skip(after.strip())
+    def _read_unmarked_calls(self, tool_format: ToolFormat, after_text: bool) -> Reading[bool]:
+        """Read calls that lack their opening, or read nothing.
 
-    def _arguments(self, name: str) -> Reading[None]:
-        if self._form.enforced:
-            self._give([Call(name, "")])
-            yield from self._json(streamed=True)
-            self._held.clear()
-        else:
-            call = {"name": name, "arguments": (yield from self._json())}
-            self._give([checked_call(call, self._form.tools)])
-
-    def _declared_calls(self) -> Reading[None]:
-        form = self._form
-        assert form.declared
-        yield from self._all(self._held)
-        whole = self._spent(self._held)
+        The model may only be quoting a call. So it counts only if it has its closing, or is all
+        that the answer holds.
+        """
+        reader = self._reader
+        reader.start_recording()
         try:
-            text, reasoning, calls = declared.parse(form.declared, whole, form.prefix, form.tools)
-        except (ValueError, RecursionError):
-            text, reasoning, calls = whole, "", []
-        self._text.append(text if text or reasoning or calls else whole)
+            calls = yield from tool_format.read_calls(reader, self._answer.tools)
+            is_closed = yield from self._skip_closing(tool_format)
+            if is_closed or (not after_text and (yield from reader.sees_end())):
+                reader.stop_recording()
+                self._calls.add(*calls)
+                return True
+        except MALFORMED:
+            pass
+        reader.rewind()
+        return False
+
+    def _skip_closing(self, tool_format: ToolFormat) -> Reading[bool]:
+        if not tool_format.closing:
+            return False
+        return (yield from self._reader.skip(self._reader.marked(tool_format.closing)))
+
+    def _read_declared(self, template: ResponseTemplate) -> Reading[None]:
+        """Stream the text up to the first call, and let transformers parse the rest at the end."""
+        reader = self._reader
+        answer = self._answer
+        can_stream = response_template.can_stream(template)
+        opening = response_template.call_opening(template) if can_stream else ""
+        if opening and not (yield from reader.read_until((reader.marked(opening),), self._text)):
+            return
+        pieces: list[str] = []
+        yield from reader.read_rest(pieces)
+        rest = self._drain(pieces)
+        try:
+            text, reasoning, calls = response_template.parse(
+                template, rest, answer.prefix, answer.tools
+            )
+        except MALFORMED:
+            self._text.append(rest)
+            return
+        self._text.append(text if text or reasoning or calls else rest)
         self._reasoning.append(reasoning)
-        self._give(calls)
+        self._calls.add(*calls)
 
-    def _give(self, calls: list[Call]) -> None:
-        for name, arguments in calls if self._form.parallel else calls[:1]:
-            id = "".join(CHANCE.choices(string.ascii_letters + string.digits, k=ID_LENGTH))
-            self._deltas.append(ToolCallDelta(self.calls, id, name, arguments))
-            self.calls += 1
+    def _read_harmony(self) -> Reading[None]:
+        """Put each message in the part that its header names. With no first header, all is text."""
+        reader = self._reader
+        start, channel, message, end = map(
+            reader.marked, (harmony.START, harmony.CHANNEL, harmony.MESSAGE, harmony.END)
+        )
+        reader.unread = reader.marked(self._answer.prefix) + reader.unread
+        yield from reader.skip(start)
+        if not ((yield from reader.sees(channel)) or (yield from reader.sees(harmony.RECIPIENT))):
+            return
 
-    def _json(self, arrays: bool = False, streamed: bool = False) -> Reading[str]:
-        """Read to the end of an object, or to a marker outside its strings."""
-        if not ((yield from self._sees("{")) or (arrays and (yield from self._sees("[")))):
-            raise ValueError("It is no JSON object.")
-        yield from self._skip("")
-        start, depth, quoted, done = len(self._held), 0, False, False
+        begun = {"reasoning": False, "text": False}
         while True:
-            end = len(self._rest)
-            for found in STRUCTURE.finditer(self._rest):
-                if (sign := found[0]) == "\\" and not self._last:
-                    end = found.start()
-                elif sign == '"':
-                    quoted = not quoted
-                elif not quoted:
-                    depth += (sign in "{[") - (sign in "}]")
-                    if done := not depth or sign not in "{[]}":
-                        end = found.start() if depth else found.end()
-                        break
-            self._move(end, self._held)
-            if streamed and end:
-                text = self._held[-1].translate(self._names)
-                self._deltas.append(ToolCallDelta(self.calls - 1, None, None, text))
-            if done or self._last:
-                return self._spent(self._held[start:])
-            yield
-
-    def _sees(self, marker: str) -> Reading[bool]:
-        """Whether the marker comes next, after any spaces."""
-        while marker.startswith(ahead := self._rest.lstrip()) and not self._last:
-            if ahead and ahead == marker:
-                break
-            yield
-        return ahead.startswith(marker)
-
-    def _skip(self, marker: str) -> Reading[bool]:
-        if found := (yield from self._sees(marker)):
-            self._move(len(self._rest) - len(self._rest.lstrip()) + len(marker), self._held)
-        return found
-
-    def _strip(self, spaces: str | None = None) -> Reading[None]:
-        while not (rest := self._rest.lstrip(spaces)) and not self._last:
-            self._rest = ""
-            yield
-        self._rest = rest
-
-    def _until(self, marker: str, part: list[str]) -> Reading[bool]:
-        """Move all that comes before the marker or the end, but for the spaces just before it."""
-        while (at := self._rest.find(marker)) < 0 and not self._last:
-            sizes = range(len(marker) - 1, 0, -1)
-            begun = next((n for n in sizes if self._rest.endswith(marker[:n])), 0) if sizes else 0
-            self._move(len(self._rest[: len(self._rest) - begun].rstrip()), part)
-            yield
-        self._move(len((self._rest if at < 0 else self._rest[:at]).rstrip()), part)
-        return at >= 0
-
-    def _all(self, part: list[str]) -> Reading[None]:
-        while True:
-            self._move(len(self._rest), part)
-            if self._last:
+            reader.start_recording()
+            yield from reader.read_until((message,), [])
+            is_whole = yield from reader.skip(message)
+            header_text = reader.spelled(reader.recorded())
+            if not is_whole and harmony.is_only_markup(header_text):
+                reader.unread = ""
                 return
-            yield
+            header = harmony.Header.parse(header_text)
+            if is_whole and (yield from self._read_harmony_call(header.recipient)):
+                return
 
-    def _move(self, count: int, part: list[str]) -> None:
-        part.append(self._rest[:count])
-        self._rest = self._rest[count:]
+            # A broken header or call comes back as text, just as the model wrote it.
+            recorded = reader.stop_recording()
+            is_plain = is_whole and header.recipient is None
+            name = "reasoning" if is_plain and header.is_analysis else "text"
+            part = self._reasoning if name == "reasoning" else self._text
+            if begun[name]:
+                part.append("\n\n")
+            begun[name] = True
+            if not is_plain:
+                part.append(recorded)
+            if name == "reasoning":
+                yield from reader.skip_whitespace()
+            if not (yield from reader.read_until((end,), part)):
+                if name == "reasoning" or not is_whole:
+                    reader.unread = ""  # Only the text keeps the whitespace at its end.
+                return
+            yield from reader.skip(end)
+            yield from reader.skip(start)
 
-    def _marked(self, marker: str) -> str:
-        for code, name in self._names.items():
-            marker = marker.replace(name, chr(code))
-        return marker
-
-    def _spent(self, part: list[str]) -> str:
-        """Empty a part, and return its text with the markers' names in it."""
-        text = "".join(part)
-        part.clear()
-        return text if text.isascii() else text.translate(self._names)
+    def _read_harmony_call(self, recipient: str | None) -> Reading[bool]:
+        """Read the body of a message to a tool, and return whether that was a valid call."""
+        reader = self._reader
+        answer = self._answer
+        if not answer.tool_format or recipient is None or recipient not in answer.tools:
+            return False
+        try:
+            if answer.streams_calls:
+                yield from stream_arguments(reader, recipient, answer.tools, self._calls)
+            else:
+                reader.rewind()
+                reader.start_recording()
+                self._calls.add(*(yield from answer.tool_format.read_calls(reader, answer.tools)))
+        except MALFORMED:
+            return False
+        yield from self._skip_closing(answer.tool_format)
+        return True

@@ -1,0 +1,65 @@
+"""A builder of Lark grammars, in llguidance's dialect, in which some markers are single tokens."""
+
+import re
+from collections.abc import Mapping
+
+from trtgen.structured.grammar import literal
+
+ANY_TEXT = "TEXT?"
+
+
+class LarkBuilder:
+    """Collects definitions. Each method returns an expression for use in another rule."""
+
+    def __init__(self, marker_tokens: Mapping[int, str]) -> None:
+        self._definitions = {"TEXT": "/(?s:.+)/"}
+        self._names: dict[tuple[str, str], str] = {}
+        self._tokens = {name: f"<[{token}]>" for token, name in marker_tokens.items()}
+        # An opening brace is a lexeme of its own. As a part of a longer literal, it would hide
+        # the first brace of a structured answer from the greedy lexer.
+        separators = [*map(re.escape, self._tokens), "[{]"]
+        self._separators = re.compile(f"({'|'.join(separators)})")
+
+    def __str__(self) -> str:
+        return "".join(f"{head}: {body}\n" for head, body in self._definitions.items())
+
+    def is_token(self, marker: str) -> bool:
+        """Return whether a marker starts with a token of its own, which no regex can match."""
+        return marker.startswith(tuple(self._tokens))
+
+    def text(self, text: str) -> str:
+        """Match exactly this text, with its markers as tokens."""
+        pieces = filter(None, self._separators.split(text))
+        return " ".join(self._tokens.get(piece) or literal(piece) for piece in pieces)
+
+    def text_through(self, marker: str, terminal: str | None = None) -> str:
+        """Match text up to and including the first `marker`. A `terminal` restricts that text."""
+        if self.is_token(marker):
+            return f"{terminal or ANY_TEXT} {self.text(marker)}"
+        return self.lazy_rule(f"{terminal or '/(?s:.*)/'} {literal(marker)}")
+
+    def rule(self, body: str) -> str:
+        return self._add("rule", body)
+
+    def lazy_rule(self, body: str) -> str:
+        """Add a rule that is one lexeme, and ends at its first match."""
+        return self._add("lazy", body, attributes="[lazy]")
+
+    def terminal(self, body: str) -> str:
+        return self._add("TERMINAL", body)
+
+    def declare(self, parametric: bool = False) -> str:
+        """Reserve the name of a rule that `define` completes later, as recursive rules need."""
+        name = f"rule_{len(self._definitions)}"
+        self._definitions[f"{name}::_" if parametric else name] = ""
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        self._definitions[name if name in self._definitions else f"{name}::_"] = body
+
+    def _add(self, kind: str, body: str, attributes: str = "") -> str:
+        if (kind, body) not in self._names:
+            name = f"{kind}_{len(self._definitions)}"
+            self._names[kind, body] = name
+            self._definitions[name + attributes] = body
+        return self._names[kind, body]

@@ -61,8 +61,10 @@ def test_a_log_that_nobody_reads_holds_nothing_up(monkeypatch):
     monkeypatch.setattr(os, "write", lambda fd, data: write(writing if fd == 2 else fd, data))
     handler = request_log.BackgroundHandler()
     for _ in range(100):
-        handler.emit(logging.makeLogRecord({"msg": "a" * 2**16}))
+        handler.emit(logging.makeLogRecord({"msg": "a" * 2**17}))
+    handler.close()
+    assert len(handler._lines) <= 10
     with os.fdopen(reading, "rb") as stream:
         assert stream.readline().endswith(b"a\n")
-    handler.close()
+    handler.close()  # The closed pipe has ended the write that was blocked.
     os.close(writing)

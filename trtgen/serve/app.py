@@ -1,13 +1,18 @@
 """The routes."""
 
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import JSONResponse
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 
 from trtgen.serve.anthropic_api.errors import anthropic_error_body
 from trtgen.serve.anthropic_api.request import CountTokensBody, MessagesBody
@@ -47,78 +52,89 @@ MISSING_FEATURES = {
 }
 
 
-def create_app(state: ServerState) -> FastAPI:
-    async def authorize(http: Request) -> None:
-        check_api_key(http, state.config.api_key)
-
-    guarded = APIRouter(dependencies=[Depends(authorize)])
-    for path, endpoint in POST_ENDPOINTS.items():
-        _add_post_route(guarded, path, endpoint, state)
-    _add_stored_response_routes(guarded, state)
-    _add_information_routes(guarded, state)
-
-    app = FastAPI(openapi_url=None)
-    app.include_router(guarded)
-
-    @app.get("/health")
-    async def health() -> Json:
+def create_app(state: ServerState) -> Starlette:
+    async def health(http: Request) -> Response:
         state.check_health()
-        return {"status": "ok"}
+        return JSONResponse({"status": "ok"})
 
-    app.add_exception_handler(ApiError, _error_response)
-    app.add_exception_handler(HTTPException, _error_response)
+    routes = [
+        *(_post_route(state, path, endpoint) for path, endpoint in POST_ENDPOINTS.items()),
+        *_stored_response_routes(state),
+        *_information_routes(state),
+        Route("/health", health),
+    ]
+    middleware = [Middleware(RequestLogMiddleware)]
     if state.config.origins:
-        app.add_middleware(
+        cors = Middleware(
             CORSMiddleware,
             allow_origins=state.config.origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["X-Request-Id", "Retry-After"],
         )
-    app.add_middleware(RequestLogMiddleware)
-    return app
+        middleware.append(cors)
+    handlers = {ApiError: _error_response, HTTPException: _error_response}
+    return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
 
-def _add_post_route(router: APIRouter, path: str, endpoint: Endpoint, state: ServerState) -> None:
-    @router.post(path)
-    async def handle(http: Request) -> Response:
-        return RequestHandler(state, endpoint, http)
+def _guarded_route(
+    state: ServerState, method: str, path: str, respond: Callable[[Request], Response]
+) -> Route:
+    """Return a route that needs the API key."""
+
+    async def authorize_and_respond(http: Request) -> Response:
+        check_api_key(http, state.config.api_key)
+        return respond(http)
+
+    return Route(path, authorize_and_respond, methods=[method])
 
 
-def _add_stored_response_routes(router: APIRouter, state: ServerState) -> None:
-    @router.get("/v1/responses/{response_id}")
-    async def get_response(http: Request, response_id: str) -> Response:
+def _post_route(state: ServerState, path: str, endpoint: Endpoint) -> Route:
+    return _guarded_route(state, "POST", path, partial(RequestHandler, state, endpoint))
+
+
+def _stored_response_routes(state: ServerState) -> list[Route]:
+    def get_response(http: Request) -> Response:
         if http.query_params.get("stream") == "true":
             raise ApiError(400, "A stored response cannot be streamed.", "stream")
-        stored = state.store.get(state.client_of(http).owner, response_id)
+        stored = state.store.get(state.client_of(http).owner, http.path_params["id"])
         return Response(stored.body, media_type="application/json")
 
-    @router.delete("/v1/responses/{response_id}")
-    async def delete_response(http: Request, response_id: str) -> Json:
+    def delete_response(http: Request) -> Response:
+        response_id = http.path_params["id"]
         state.store.delete(state.client_of(http).owner, response_id)
-        return {"id": response_id, "object": "response", "deleted": True}
+        return JSONResponse({"id": response_id, "object": "response", "deleted": True})
+
+    return [
+        _guarded_route(state, "GET", "/v1/responses/{id}", get_response),
+        _guarded_route(state, "DELETE", "/v1/responses/{id}", delete_response),
+    ]
 
 
-def _add_information_routes(router: APIRouter, state: ServerState) -> None:
+def _information_routes(state: ServerState) -> list[Route]:
     model = _describe_model(state.config.name, state.model_info.max_context)
 
-    @router.get("/v1/models")
-    async def list_models() -> Json:
-        return {"object": "list", "data": [model], "has_more": False}
+    def list_models(http: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [model], "has_more": False})
 
-    @router.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> Json:
-        check_model(name, state.config.name)
-        return model
+    def get_model(http: Request) -> Response:
+        check_model(http.path_params["name"], state.config.name)
+        return JSONResponse(model)
 
-    @router.get("/tokenizer_info")
-    async def describe_tokenizer() -> Json:
+    def describe_tokenizer(http: Request) -> Response:
         conventions = state.model_info.conventions
-        return {**conventions.special_tokens, "chat_template": conventions.chat_template}
+        template = {"chat_template": conventions.chat_template}
+        return JSONResponse({**conventions.special_tokens, **template})
 
-    @router.get("/metrics")
-    async def metrics() -> Response:
+    def metrics(http: Request) -> Response:
         return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return [
+        _guarded_route(state, "GET", "/v1/models", list_models),
+        _guarded_route(state, "GET", "/v1/models/{name:path}", get_model),
+        _guarded_route(state, "GET", "/tokenizer_info", describe_tokenizer),
+        _guarded_route(state, "GET", "/metrics", metrics),
+    ]
 
 
 def _describe_model(name: str, max_context: int) -> Json:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import aclosing
 from typing import Literal, NamedTuple
 
-from fastapi import Request, Response
 from msgspec.json import encode
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from trtgen.serve import limits

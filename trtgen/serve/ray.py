@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fastapi import FastAPI
 from ray import serve
+from starlette.applications import Starlette
 
 from trtgen.reporting import log
 from trtgen.serve import limits
@@ -27,7 +27,7 @@ class Replica:
         self._state = ServerState(config)
         await self._state.start({"device": "cuda"} | arguments)
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
+    def __serve_build_asgi_app__(self) -> Starlette:
         return create_app(self._state)
 
     async def check_health(self) -> None:

@@ -6,10 +6,10 @@ import re
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import Full, Queue
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
@@ -20,6 +20,7 @@ from trtgen.serve.config import LogLevel
 
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 MAX_WAITING_LINES = 10_000
+WRITE_SECONDS = 0.1  # The waiting lines are written this often.
 POLLED_PATHS = "/health", "/metrics"  # Their lines are for debugging only, unless they fail.
 # An id of any other form is replaced, so that a client cannot write into the log or a header.
 REQUEST_ID = re.compile(r"[\w.:@/=+-]{1,128}", re.ASCII)
@@ -84,31 +85,38 @@ def milliseconds(seconds: float) -> float:
 class BackgroundHandler(logging.Handler):
     """Writes to standard error in a thread, so that a slow reader of the log stalls no stream.
 
-    Lines are dropped while too many are waiting. The standard QueueListener would also keep the
-    process from exiting while nobody reads.
+    The oldest lines are dropped while too many are waiting. The standard QueueListener would wake
+    its thread for each line, and would keep the process from exiting while nobody reads.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter(LOG_FORMAT))
-        self._lines = Queue[str | None](MAX_WAITING_LINES)
-        self._writer = threading.Thread(target=self._write_lines, daemon=True)
+        self._lines = deque[str](maxlen=MAX_WAITING_LINES)
+        self._is_closing = threading.Event()
+        self._writer = threading.Thread(target=self._write_until_closed, daemon=True)
         self._writer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(Full):
-            self._lines.put_nowait(self.format(record))
+        self._lines.append(self.format(record))
 
     def close(self) -> None:
-        with suppress(Full):
-            self._lines.put_nowait(None)
+        self._is_closing.set()
         self._writer.join(timeout=1)
         super().close()
 
+    def _write_until_closed(self) -> None:
+        while not self._is_closing.wait(WRITE_SECONDS):
+            self._write_lines()
+        self._write_lines()
+
     def _write_lines(self) -> None:
-        for line in iter(self._lines.get, None):
-            with suppress(OSError):
-                os.write(2, f"{line}\n".encode(errors="replace"))
+        """This bypasses sys.stderr, whose lock a blocked write would hold at exit."""
+        lines = [self._lines.popleft() + "\n" for _ in range(len(self._lines))]
+        unwritten = "".join(lines).encode(errors="replace")
+        with suppress(OSError):
+            while unwritten:
+                unwritten = unwritten[os.write(2, unwritten) :]
 
 
 def start_logging(level: LogLevel) -> BackgroundHandler:

@@ -111,14 +111,16 @@ class WorkerPool:
 async def _watch(worker: Child, receiving: "asyncio.Task[bytes]") -> str | None:
     """Wait for a worker's reply. If the worker passes a limit first, return that limit in words."""
     deadline = time.monotonic() + limits.JOB_SECONDS
-    memory_limit = _resident_bytes(worker) + limits.JOB_MEMORY_BYTES
+    memory_limit = None  # Reading a process's memory is slow, and most jobs end before a check.
     while True:
         done, _ = await asyncio.wait([receiving], timeout=WATCH_SECONDS)
         if done:
             return None
         if time.monotonic() > deadline:
             return f"{limits.JOB_SECONDS} seconds"
-        if _resident_bytes(worker) > memory_limit:
+        resident_bytes = _resident_bytes(worker)
+        memory_limit = memory_limit or resident_bytes + limits.JOB_MEMORY_BYTES
+        if resident_bytes > memory_limit:
             return f"{limits.JOB_MEMORY_BYTES >> 20} MiB of memory"
 
 

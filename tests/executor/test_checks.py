@@ -1,18 +1,28 @@
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from tests.checkpoints import logits_of, save, tiny_model
 from tests.loaders import LOADERS, break_bucket, opened
 from trtgen import TrtgenError, build
+from trtgen.backends import tensorrt
+from trtgen.config import LoadConfig
 from trtgen.engine.folder import Engine
+from trtgen.errors import DamagedEngine
 from trtgen.executor.checks import (
     check_engine,
     relative_error,
     replay,
+    run,
     without_outliers,
 )
 from trtgen.executor.limits import BUCKETS
 from trtgen.kernels.span import BLOCK_SIZE
+
+FORMAT_1 = Path(__file__).parents[1] / "engine" / "format1"
 
 
 def test_only_a_rare_and_finite_error_is_an_outlier():
@@ -84,3 +94,37 @@ def test_other_experts_refuse_no_plan_and_a_fault_still_does(dtype, device, tmp_
     refusal = pytest.raises(TrtgenError, match="refused: in the check decode-1,")
     with opened(LOADERS["gpu-lowering"], engine) as executor, refusal:
         check_engine(executor, engine, new_plans=True)
+
+
+def test_a_wrong_plan_is_not_blamed_on_a_sound_folder_without_checksums(monkeypatch):
+    engine = Engine(FORMAT_1 / "llama-int8")
+    monkeypatch.setattr("trtgen.executor.checks.run", wrong_run)
+    with pytest.raises(TrtgenError, match="right logits on the CPU") as raised:
+        opened(LOADERS["gpu-lowering"], engine)
+    assert not isinstance(raised.value, DamagedEngine)
+    assert tensorrt.version() in str(raised.value)
+    assert f"triton {metadata.version('triton')}" in str(raised.value)
+
+    engine.reference.logits[:] *= -1  # Now the CPU disagrees with the folder too.
+    monkeypatch.undo()
+    with pytest.raises(DamagedEngine, match=r"weights\.bin is damaged"):
+        opened(LOADERS["gpu-lowering"], engine)
+
+
+def wrong_run(executor, *steps):
+    """Run the steps as a kernel that overflows would."""
+    return ((position, logits * np.nan) for position, logits in run(executor, *steps))
+
+
+def test_steps_that_verify_drafts_are_checked(tiny_engine, device):
+    engine = Engine(tiny_engine)
+    tokens, columns, expected = engine.reference
+    loader = replace(LOADERS[device], config=LoadConfig(speculate="ngram", num_draft_tokens=4))
+    with opened(loader, engine) as executor:
+        steps = {name: list(replayed) for name, replayed in replay(executor, tokens.tolist())}
+        choices = executor.drafter.choices
+    assert max(choices) == 4
+    for num_drafts in choices:
+        replayed = steps[f"verify-{num_drafts}"]
+        assert len(replayed) == 3 * (1 + num_drafts)
+        assert max(relative_error(x[columns], expected[at]) for at, x in replayed) < 0.01

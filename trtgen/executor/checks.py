@@ -2,53 +2,95 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from importlib import metadata
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.backends import tensorrt
 from trtgen.engine.folder import WEIGHTS, Engine
 from trtgen.errors import DamagedEngine, TrtgenError
-from trtgen.executor.known_text import STEPS, known_text
+from trtgen.executor.cpu.prompt_logits import prompt_logits
+from trtgen.executor.known_text import STEPS, Steps, known_text
 from trtgen.executor.protocol import Executor
 from trtgen.kernels.span import Span
 from trtgen.step.batch import Batch
+from trtgen.step.model import ModelWeights
 
-# On `relative_error`. These are far above rounding, and far below a plan that computes wrongly.
+# The most `relative_error` that passes. It is far above rounding, and far below a wrong plan's.
 PLAN_TOLERANCE = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.3}
+MAX_VERIFYING = 3  # The most sequences in the check of a step that verifies drafts.
 
-Replayed = Iterator[tuple[int, NDArray[np.float32]]]  # positions, and the logits there
+Replayed = Iterator[tuple[int, NDArray[np.float32]]]  # Each position, with the logits there.
 
 
 def check_engine(executor: Executor, engine: Engine, new_plans: bool) -> None:
-    """New plans must give the logits that the build stored. So must a folder without checksums."""
+    """Refuse an executor that does not give the logits which the engine's build stored.
+
+    New plans are checked in every kind of step. Otherwise only a folder without checksums is
+    checked, in the first kind, as nothing else would show damage to its weights.
+    """
     if engine.checksummed and not new_plans:
         return
-    tokens, columns, expected = engine.reference
+    tokens = engine.reference.tokens.tolist()
     tolerance = PLAN_TOLERANCE[engine.manifest.dtype]
-
-    def error_of(replayed: Replayed) -> float:
-        errors = ((at, relative_error(x[columns], expected[at])) for at, x in replayed)
-        return without_outliers(errors, rerouted=may_reroute(engine))
-
     # Two of a step's few positions may be outliers by chance. A fault shows at other positions too.
-    text = tokens.tolist()
-    first_tries, second_tries = replay(executor, text), replay(executor, text, spared=2 * STEPS)
-    for (name, replayed), (_, elsewhere) in zip(first_tries, second_tries, strict=True):
-        if (error := error_of(replayed)) > tolerance and name != "text":
-            error = error_of(elsewhere)
-        if not error <= tolerance and name == "text" and not engine.checksummed:
-            cause = (
-                "it does not give the logits in reference.safetensors, or trtgen.json was edited"
-            )
-            raise DamagedEngine(engine.data / WEIGHTS, cause)
-        if not error <= tolerance:
-            raise TrtgenError(
-                f"The plans are refused: in the check {name}, their logits are off by {error:.3g}, "
-                f"and {tolerance} is allowed. `trtgen verify {engine.folder}` may show where. Try "
-                "another TensorRT version or dtype."
-            )
+    first_tries = replay(executor, tokens)
+    second_tries = replay(executor, tokens, spared=2 * STEPS)
+    for (step, first_try), (_, second_try) in zip(first_tries, second_tries, strict=True):
+        error = _error_against_reference(first_try, engine)
+        if error > tolerance and step != "text":
+            error = _error_against_reference(second_try, engine)
+        if not error <= tolerance:  # This also holds for NaN.
+            raise _explain_failure(engine, step, error)
         if not new_plans:
             return
+
+
+def _error_against_reference(replayed: Replayed, engine: Engine) -> float:
+    _, columns, expected = engine.reference
+    errors = (
+        (position, relative_error(logits[columns], expected[position]))
+        for position, logits in replayed
+    )
+    return without_outliers(errors, rerouted=may_reroute(engine))
+
+
+def _explain_failure(engine: Engine, step: str, error: float) -> TrtgenError:
+    """Find out whether the engine's files or the plans and kernels are at fault."""
+    tolerance = PLAN_TOLERANCE[engine.manifest.dtype]
+    if engine.checksummed:
+        evidence = "they match their checksums"
+    elif _error_against_reference(_recompute_on_cpu(engine), engine) <= tolerance:
+        evidence = "they give the right logits on the CPU"
+    else:
+        cause = "it does not give the logits in reference.safetensors, or trtgen.json was edited"
+        return DamagedEngine(engine.data / WEIGHTS, cause)
+    return TrtgenError(
+        f"The plans are refused: in the check {step}, their logits are off by {error:.3g}, and "
+        f"{tolerance} is allowed. The engine's files are sound, as {evidence}. So a plan or a "
+        f"kernel computes wrongly with {_compiler_versions()}. Try other versions or another "
+        f"dtype. `trtgen verify {engine.folder}` may show where the fault is."
+    )
+
+
+def _recompute_on_cpu(engine: Engine) -> Replayed:
+    """Run the reference text as the build did, without any of the GPU's plans and kernels."""
+    weights = ModelWeights(
+        engine.config, engine.precision, engine.weights.load(), static_shapes=False
+    )
+    return enumerate(prompt_logits(weights, engine.reference.tokens.tolist()))
+
+
+def _compiler_versions() -> str:
+    """Name the libraries that compile the GPU's code. Triton itself runs only in children."""
+    try:
+        versions = [tensorrt.version()]
+    except TrtgenError:  # The CPU executor needs no TensorRT.
+        versions = ["no TensorRT"]
+    for package in "triton", "triton-windows", "nvidia-cuda-nvrtc":
+        versions += [f"{package} {found.version}" for found in metadata.distributions(name=package)]
+    return ", ".join(dict.fromkeys(versions))
 
 
 def may_reroute(engine: Engine) -> bool:
@@ -60,7 +102,11 @@ def may_reroute(engine: Engine) -> bool:
 def replay(
     executor: Executor, tokens: Sequence[int], spared: int = 0
 ) -> Iterator[tuple[str, Replayed]]:
-    """Each kind of step by its name. The first fills the KV cache, which the others then share."""
+    """Yield each kind of step by its name. The step runs when its logits are iterated over.
+
+    The first fills the KV cache, which the others then share. Those keep off the last `spared`
+    tokens of the text.
+    """
     limits = executor.limits
     text = known_text(tokens[: limits.max_context], limits, spared)
     yield "text", run(executor, *text.reading())
@@ -69,34 +115,57 @@ def replay(
         yield f"decode-{rows}", run(executor, *text.decoding(rows))
     for size in limits.buckets[1:]:
         yield f"mixed-{size}", run(executor, *text.mixed(size))
+    if executor.drafter:
+        for num_drafts in executor.drafter.choices:
+            num_spans = min(MAX_VERIFYING, limits.max_batch, limits.max_rows // (1 + num_drafts))
+            steps = text.verifying(num_spans, num_drafts)
+            yield f"verify-{num_drafts}", _run_verifying(executor, steps, num_drafts)
 
 
 def run(executor: Executor, *steps: list[Span]) -> Replayed:
+    """Run each step, and yield the logits of every position that it samples."""
     for spans in steps:
-        ends = ((span.start + len(span.tokens), span.num_samples) for span in spans)
-        positions = [at for end, count in ends for at in range(end - count, end)]
-        executor.submit(Batch(spans, returns_logits=True))
-        logits = executor.collect().logits
-        assert logits is not None
-        yield from zip(positions, logits, strict=True)
+        yield from _run_batch(executor, Batch(spans, returns_logits=True))
+
+
+def _run_verifying(executor: Executor, steps: Steps, num_drafts: int) -> Replayed:
+    """Like `run`, but the last step verifies drafts, for which attention has its own kernel."""
+    *preparations, spans = steps
+    yield from run(executor, *preparations)
+    batch = Batch(spans, returns_logits=True, verifies=True, num_drafts=num_drafts)
+    yield from _run_batch(executor, batch)
+
+
+def _run_batch(executor: Executor, batch: Batch) -> Replayed:
+    positions: list[int] = []
+    for span in batch.spans:
+        end = span.start + len(span.tokens)
+        positions += range(end - span.num_samples, end)
+    executor.submit(batch)
+    logits = executor.collect().logits
+    assert logits is not None
+    return zip(positions, logits, strict=True)
 
 
 def relative_error(logits: NDArray[np.floating], expected: NDArray[np.floating]) -> float:
-    """The size of the error over the spread of the logits. An offset changes no probability."""
+    """Return the standard deviation of the error over that of the logits.
+
+    This ignores an offset to all logits, which changes no probability.
+    """
     return float(np.std(logits - expected) / max(float(np.std(expected)), 1e-6))
 
 
 def without_outliers(errors: Iterable[tuple[int, float]], rerouted: bool = False) -> float:
-    """The largest error after the worst hundredth of the positions, or the worst one.
+    """Return the largest error outside the worst hundredth of the positions, which is rounded up.
 
     At a few positions in a thousand, a real model magnifies any rounding thirty times or more.
-    Where tokens may be `rerouted`, many are far off, so just over half of the positions go.
-    It is NaN if any error is not finite.
+    Where tokens may be `rerouted`, many are far off, so just over half of the positions are left
+    out. The result is NaN if any error is not finite.
     """
     worst: dict[int, float] = {}
     for position, error in errors:
         if not math.isfinite(error):
             return math.nan
         worst[position] = max(error, worst.get(position, 0))
-    outliers = len(worst) // 2 + 1 if rerouted else math.ceil(len(worst) / 100)
-    return sorted(worst.values(), reverse=True)[min(outliers, len(worst) - 1)]
+    num_outliers = len(worst) // 2 + 1 if rerouted else math.ceil(len(worst) / 100)
+    return sorted(worst.values(), reverse=True)[min(num_outliers, len(worst) - 1)]

@@ -28,6 +28,19 @@ def test_mixed_steps_reach_every_bucket_within_the_limits(context, batch):
         assert all(span.start + len(span.tokens) <= len(tokens) for span in spans)
 
 
+class ReplayingExecutor(StrictExecutor):
+    """The steps of a known text come from no scheduler, and make no use of slots."""
+
+    def submit(self, batch):
+        spans = batch.spans
+        assert sum(len(span.tokens) for span in spans) <= self.limits.max_tokens
+        assert max(sum(span.num_samples for span in spans), len(spans)) <= self.limits.max_rows
+        assert sum(len(span.tokens) > 1 for span in spans) <= MAX_CHUNKS
+        self.batches.append(batch)
+        self._unsampled = batch, spans, self._forward(batch, spans)
+        self.sample({})
+
+
 @pytest.mark.parametrize("kind", [{"window": 70}, RECURRENT], ids=["sliding", "recurrent"])
 @pytest.mark.parametrize("more", [0, 70])
 @pytest.mark.parametrize(
@@ -39,7 +52,7 @@ def test_every_bucket_is_checked_with_few_hybrid_blocks(kind, more, context, bat
         limits := Limits(context, batch, **kind), context
     )
     limits = replace(limits, blocks=blocks, num_hybrid_blocks=num_hybrid_blocks + more)
-    executor, tokens = StrictExecutor(limits, depth=1), text(length)
+    executor, tokens = ReplayingExecutor(limits, depth=1), text(length)
     history = cache_entries(tokens, None, False)
     steps = list(replay(executor, tokens))
     for name, replayed in steps + list(replay(executor, tokens, spared=8))[1:]:

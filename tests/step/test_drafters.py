@@ -73,13 +73,13 @@ def assert_same(results, expected):
 
 @pytest.mark.parametrize("threads", [1, 4])
 def test_mixed_requests_get_the_plain_tokens(speculating, tiny, threads):
-    chance, few = random.Random(threads), dict.fromkeys(range(20, 24), 12)
+    chance, few = random.Random(threads), dict.fromkeys(range(20, 22), 12)
     requests = [
         {
             "prompt": random_tokens(chance.choice([1, 20, 240, 500, 560]), seed % 5),
             "max_new_tokens": chance.randint(1, 60),
             "logit_bias": chance.choice([{}, few, few]),  # so that the text repeats
-            "stop_token_ids": chance.choice([[], [], [23]]),
+            "stop_token_ids": chance.choice([[], [], [], [21]]),
             "logprobs": chance.choice([None, 2]),
             **chance.choice([{}, SAMPLED | {"seed": seed}]),
             **chance.choice([{}, PENALTIES]),
@@ -150,7 +150,8 @@ def test_windows_and_recurrent_states_undo_rejected_drafts(family, device, tmp_p
         save(tiny_model(family), tmp_path), dtype="float32", max_context=256, max_batch=3
     )
     prompts = [random_tokens(length, length) for length in (1, 62, 130)]
-    options = {"max_new_tokens": 90, "logprobs": 0, "logit_bias": {20: 9, 21: 9}, **SAMPLED}
+    options = {"max_new_tokens": 90, "logprobs": 0, "logit_bias": {20: 30, 21: 30}}
+    options |= {"temperature": 3, "seed": 1}
     with always_speculating(engine, device, "ngram") as fast, Generator(engine, device) as plain:
         for _ in range(2):  # The second turn resumes from the prefix cache.
             results = fast.generate(prompts, **options)

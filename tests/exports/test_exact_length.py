@@ -8,15 +8,15 @@ import pytest
 from onnx import TensorProto, helper
 
 from tests.checkpoints import H100, assert_greedy, logits_of, random_tokens, save, tiny_model
-from tests.exports.test_exports import constant, edited, replace_input, value
+from tests.exports.editing import constant, edited, replace_input, value
 from trtgen import Generator, TrtgenError
 from trtgen.backends import tensorrt
 from trtgen.backends.ort import open_file
 from trtgen.backends.tensors import Tensor
 from trtgen.engine import compiler
 from trtgen.executor.checks import relative_error
+from trtgen.exports.exact_length_check import require_chunks, wrong_shapes
 from trtgen.exports.export import Export
-from trtgen.exports.lengths import require_chunks, wrong_shapes
 from trtgen.exports.merged import take_the_past_branch
 from trtgen.exports.modes import first_mode
 from trtgen.exports.shapes import PADDED, Mode
@@ -150,7 +150,7 @@ FORMS = {
     (no_positions, traced_with_one_token, merged): Mode(True, "never"),
     (reported, no_mask): EXACT,
     (reported, chunks_count_from_zero): Mode(True, "first", masks_past=False),
-    (reported, needs_a_past): NEW_TOKENS._replace(least_past=1),
+    (reported, needs_a_past): NEW_TOKENS._replace(min_past=1),
     (ignores_its_mask,): EXACT,
 }
 
@@ -267,12 +267,12 @@ def test_a_merged_onnx_file_without_positions_on_the_gpu(export_with, original):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("least_past", [0, 1])
-def test_the_reported_engine(least_past, export_with, original):
+@pytest.mark.parametrize("min_past", [0, 1])
+def test_the_reported_engine(min_past, export_with, original):
     path = export_with(reported)
-    path.with_suffix(".engine").write_bytes(users_plan(path, NEW_TOKENS, least_past))
+    path.with_suffix(".engine").write_bytes(users_plan(path, NEW_TOKENS, min_past))
     with Generator(path.with_suffix(".engine"), "cuda") as generator:
-        assert len(generator._loop.executor.model._passes) == CONTEXT + 3 - least_past
+        assert len(generator._loop.executor.model._passes) == CONTEXT + 3 - min_past
         assert_right(generator, original, tolerance=1e-2)  # such an engine uses TF32
 
 
@@ -301,9 +301,9 @@ def test_a_fault_at_one_length_is_found(edits, export_with):
             require_chunks(replace(shapes, last_start=1))
 
 
-def users_plan(path, mode, least_past):
+def users_plan(path, mode, min_past):
     """With one wide profile."""
     sizes = Export(path, None, CONTEXT, 1).onnx.input_shapes
-    ends = (1, least_past), (1, 9), (8, CONTEXT - 1)
+    ends = (1, min_past), (1, 9), (8, CONTEXT - 1)
     least, usual, most = (sizes(Shape(1, n, n + past, mode.masks_past)) for n, past in ends)
     return tensorrt.build_plan(path, [usual], [{name: (least[name], most[name]) for name in usual}])

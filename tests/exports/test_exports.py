@@ -8,9 +8,10 @@ from copy import deepcopy
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from tests.checkpoints import H100, assert_greedy, logits_of, random_tokens, real, save, tiny_model
+from tests.exports.editing import constant, edited, replace_input, value
 from tests.inputs.kinds import make
 from trtgen import Generator, TrtgenError, build
 from trtgen.backends import tensorrt
@@ -46,28 +47,6 @@ def path(source):
 def generator(path, device):
     with Generator(path, device, max_context=300, max_batch=3) as generator:
         yield generator
-
-
-def edited(path, folder, edit):
-    edit((proto := onnx.load(path)).graph)
-    onnx.save(proto, folder / "edited.onnx")
-    return folder / "edited.onnx"
-
-
-def replace_input(graph, name, *nodes):
-    """What read the input `name` reads the last of `nodes`."""
-    for node in graph.node:
-        node.input[:] = [nodes[-1].output[0] if x == name else x for x in node.input]
-    for node in reversed(nodes):
-        graph.node.insert(0, node)
-
-
-def constant(name, value):
-    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.array(value)))
-
-
-def value(graph, name):
-    return next(x for x in (*graph.input, *graph.output) if x.name == name)
 
 
 @pytest.mark.parametrize("length", [1, 127, 128, 129, 250, 257, 299])

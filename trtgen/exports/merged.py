@@ -9,7 +9,7 @@ from trtgen.exports.signature import BRANCH
 
 
 def take_the_past_branch(graph: onnx.GraphProto) -> dict[str, NDArray[np.bool_]]:
-    """Fold the `If` away, as TensorRT's cannot be captured. It returns the inputs that it fixed."""
+    """Remove the `If`, which a CUDA graph cannot capture. Return the inputs that are now fixed."""
     flag = next((x for x in graph.input if x.name == BRANCH), None)
     if flag is None:
         return {}

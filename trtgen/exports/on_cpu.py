@@ -1,9 +1,9 @@
-"""A user's ONNX export as the CPU executor's model."""
+"""A user's ONNX export on the CPU, in ONNX Runtime."""
 
 from trtgen.backends.ort import open_file
 from trtgen.errors import TrtgenError
 from trtgen.exports.export import Export
-from trtgen.exports.modes import first_mode, try_out
+from trtgen.exports.modes import first_mode, probe_from_host
 from trtgen.exports.on_host import Arrays, OnHost
 from trtgen.exports.shapes import Mode, Shapes
 from trtgen.exports.signature import Shape
@@ -15,14 +15,15 @@ class ExportOnCpu(OnHost):
             raise TrtgenError(
                 "A TensorRT engine runs only on a GPU. On the CPU, use its ONNX file."
             )
-        signature, session = export.onnx, open_file(export.path)
+        signature = export.onnx
+        session = open_file(export.path)
 
         def run(shape: Shape, inputs: Arrays) -> Arrays:
-            return session(inputs | export.flags)
+            return session(inputs | export.fixed_inputs)
 
         def attempt(mode: Mode) -> Shapes:
-            shapes = export.shapes(signature, [signature.anything], mode)
-            try_out(signature, shapes, run)
+            shapes = export.shapes(signature, [signature.widest_profile], mode)
+            probe_from_host(signature, shapes, run)
             return shapes
 
         super().__init__(signature, first_mode(attempt), run)

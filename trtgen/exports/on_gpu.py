@@ -1,13 +1,14 @@
-"""A user's export as the CUDA executor's model. Two kernels around it move its cache."""
+"""A user's export on a GPU. Two kernels around its plan move its KV cache."""
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trtgen import host
 from trtgen.backends import tensorrt
@@ -17,16 +18,16 @@ from trtgen.executor.cuda.capture import CudaGraph, capture
 from trtgen.executor.cuda.driver import Gpu
 from trtgen.executor.cuda.runner import step_recipes
 from trtgen.executor.cuda.sampler import CudaSampler
-from trtgen.executor.cuda.staging import StagingBuffer
+from trtgen.executor.cuda.staging import StagingBuffer, StepInputs
 from trtgen.executor.limits import Limits, bucket_for
 from trtgen.executor.protocol import Executor
-from trtgen.exports.bound import Bound
+from trtgen.exports.bound_plan import BoundPlan
+from trtgen.exports.exact_length_check import require_chunks, wrong_shapes
 from trtgen.exports.export import Export
-from trtgen.exports.lengths import require_chunks, wrong_shapes
-from trtgen.exports.modes import first_mode, try_out
+from trtgen.exports.modes import first_mode, probe_from_host
 from trtgen.exports.plan import Plans
 from trtgen.exports.probe import Logits, check_export
-from trtgen.exports.shapes import ExactShapes, Mode, Shapes
+from trtgen.exports.shapes import ExactShapes, Mode, Row, Shapes
 from trtgen.exports.signature import (
     IDS,
     LOGITS,
@@ -44,23 +45,27 @@ from trtgen.reporting import log
 from trtgen.step.batch import Batch
 from trtgen.step.drafters.drafter import Drafter
 
-BLOCKS, THREADS, ROW_WORDS = 64, 256, 7
-ATTEMPTS = 8
-LEAST_TOLERANCE = 0.03  # as an engine in FP32 may round to TF32
-BITS = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
+GRID_BLOCKS = 64
+THREADS = 256
+ROW_WORDS = 7
+MAX_REPAIRS = 8
+MIN_TOLERANCE = 0.03  # A user's engine in FP32 may round to TF32.
+TYPE_OF_SIZE = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
 
 
 def word_bytes(signature: Signature) -> int:
+    """Return the widest load that divides a column of every past."""
     return math.gcd(16, *(past.width * past.dtype.itemsize for past in signature.pasts))
 
 
 def kernel_source(signature: Signature, masks_past: bool = True) -> CudaSource:
-    tensors, ids = {"ID": IDS, "POSITION": POSITIONS, "MASK": MASK}, signature.inputs[IDS]
+    tensors = {"ID": IDS, "POSITION": POSITIONS, "MASK": MASK}
+    ids = signature.inputs[IDS]
     dtypes = {macro: signature.inputs.get(name, ids).dtype for macro, name in tensors.items()}
     dtypes["LOGIT"] = signature.outputs[LOGITS].dtype
     constants = {
-        **{macro: BITS[dtype.itemsize] for macro, dtype in dtypes.items()},
-        "WORD": BITS[word_bytes(signature)],
+        **{macro: TYPE_OF_SIZE[dtype.itemsize] for macro, dtype in dtypes.items()},
+        "WORD": TYPE_OF_SIZE[word_bytes(signature)],
         "MASK_ONE": int.from_bytes(np.ones(1, dtypes["MASK"]).tobytes(), "little"),
         "MASKS_PAST": int(masks_past),
         "BFLOAT": int(dtypes["LOGIT"].name == "bfloat16"),
@@ -75,28 +80,31 @@ class ExportOnGpu:
     """Each pass of a step is a graph if its shape has one, and one more graph samples."""
 
     drafter: Drafter | None = None
-    attention_share = 0.0  # a pass takes about as long at any length
+    attention_share = 0.0  # A pass takes about as long at any length.
 
     def __init__(self, gpu: Gpu, export: Export) -> None:
-        self._gpu, self._plans = gpu, (plans := Plans(gpu, export))
+        self._gpu = gpu
+        self._plans = plans = Plans(gpu, export)
         self.programs = plans.programs
         self._signature = signature = export.onnx or Signature(*plans.loaded().tensors())
-        profiles = [signature.anything] if export.onnx else plans.loaded().profiles()
+        profiles = [signature.widest_profile] if export.onnx else plans.loaded().profiles()
 
-        def attempt(mode: Mode) -> tuple[Mode, Shapes, Bound, Logits]:
+        def attempt(mode: Mode) -> tuple[Mode, Shapes, BoundPlan, Logits]:
             shapes = export.shapes(signature, profiles, mode)
             if isinstance(shapes, ExactShapes) and tensorrt.is_rtx():
                 require_chunks(shapes)
             with ExitStack() as cleanup:
-                bound = Bound(gpu, plans.loaded(mode), signature, shapes, cleanup)
-                logits = try_out(signature, shapes, bound.run)
+                bound = BoundPlan(gpu, plans.loaded(mode), signature, shapes, cleanup)
+                logits = probe_from_host(signature, shapes, bound.run)
                 gpu.on_close(cleanup.pop_all().close)
             return mode, shapes, bound, logits
 
         self._mode, shapes, self._bound, self._logits = first_mode(attempt, plans.modes())
-        self._shapes, past = shapes, kernel_source(signature, self._mode.masks_past)
-        self.vocabulary, self.limits = signature.vocabulary, shapes.limits
+        self._shapes = shapes
+        self.vocabulary = signature.vocabulary
+        self.limits = shapes.limits
         self.block_bytes = BlockBytes(BLOCK_SIZE * signature.position_bytes)
+        past = kernel_source(signature, self._mode.masks_past)
         self.programs.load({"past": past, **step_recipes(self.vocabulary)})
         self.input_sizes = {
             "tokens": max(shapes.chunk, shapes.max_batch),
@@ -105,79 +113,69 @@ class ExportOnGpu:
         }
 
     def capture(self, limits: Limits, staging: StagingBuffer, sampler: CudaSampler) -> None:
-        gpu, at, signature, self._staging = self._gpu, self._bound.at, self._signature, staging
-        table = []  # of past.cu's struct Past
-        for past in signature.pasts:
-            column = past.width * past.dtype.itemsize
-            cache = gpu.zeros(limits.blocks * past.outer * past.inner * BLOCK_SIZE * column)
-            words = column // word_bytes(signature)
-            table.append((cache, at[past.name], at[past.present], past.outer, past.inner, words))
-        shared = (
-            gpu.uploaded(np.array(table, np.uint64)),
-            staging.addresses["rows"],
-            staging.addresses["tables"],
-        )
-
-        def run(shape: Shape, context: Context) -> None:
-            def launch(name: str, *arguments: int) -> None:
-                grid, sizes = (BLOCKS, shape.rows, len(table) + 1), (shape.tokens, shape.past)
-                self.programs.modules["past"].launch(
-                    name, grid, THREADS, *shared, *sizes, *arguments
-                )
-
-            staging.prepare()
-            launch(
-                "before",
-                staging.addresses["tokens"],
-                at[IDS],
-                at.get(POSITIONS, 0),
-                at.get(MASK, 0),
-            )
-            context.enqueue(gpu.stream)
-            launch("after", at[LOGITS], sampler.logits)
-
-        def sample(rows: int) -> None:
-            staging.prepare()
-            sampler.sample(rows)
-
-        self._run = run
+        self._staging = staging
+        self._sampler = sampler
+        self._pasts = self._gpu.uploaded(self._allocate_kv_cache(limits))
         self._passes = {shape: self._graph(shape) for shape in self._to_capture()}
-        self._samplers = {rows: capture(gpu, partial(sample, rows)) for rows in limits.row_buckets}
+        self._samplers = {
+            num_rows: capture(self._gpu, partial(self._enqueue_sampler, num_rows))
+            for num_rows in limits.row_buckets
+        }
 
     def launch(self, batch: Batch, sample_rows: bytes) -> None:
-        spans = batch.spans
-        for shape, rows in self._shapes.passes(spans):
-            message: Mapping[str, list[int]] = {"tokens": [], "rows": [], "tables": []}
-            tokens, words, tables = message.values()
-            for row in rows:
-                words += row.start, row.length, row.logits, row.samples, row.filled
-                words += len(tokens), len(tables)
-                tokens += row.tokens
-                tables += row.span.block_table
-            self._staging.send({**message})
+        for shape, rows in self._shapes.passes(batch.spans):
+            self._staging.send(_pass_inputs(rows))
             if graph := self._passes.get(shape):
                 graph.launch()
             else:
-                self._run(shape, self._bound.context(shape))
+                self._enqueue_pass(shape, self._bound.context(shape))
         self._staging.send({"sample_rows": sample_rows})
-        self._samplers[
-            bucket_for(sum(span.num_samples for span in spans), self.limits.row_buckets)
-        ].launch()
+        num_rows = sum(span.num_samples for span in batch.spans)
+        self._samplers[bucket_for(num_rows, self.limits.row_buckets)].launch()
 
     def check(self, executor: Executor) -> None:
         if isinstance(self._shapes, ExactShapes):
-            self._mend(executor, self._shapes)
+            self._repair(executor, self._shapes)
         check_export(executor, self._shapes, self._shapes.all, self._signature, self._logits)
         self._plans.save(self._mode)
 
-    def _mend(self, executor: Executor, shapes: ExactShapes) -> None:
-        """Shapes that come out wrong get kernels of their own, until all are right."""
+    def _allocate_kv_cache(self, limits: Limits) -> NDArray[np.uint64]:
+        """Return a `struct Past` of past.cu for each of the export's pasts."""
+        tensors = self._bound.addresses
+        structs = []
+        for past in self._signature.pasts:
+            column_bytes = past.width * past.dtype.itemsize
+            num_columns = limits.blocks * past.outer * past.inner * BLOCK_SIZE
+            cache = self._gpu.zeros(num_columns * column_bytes)
+            sizes = past.outer, past.inner, column_bytes // word_bytes(self._signature)
+            structs.append((cache, tensors[past.name], tensors[past.present], *sizes))
+        return np.array(structs, np.uint64)
+
+    def _enqueue_pass(self, shape: Shape, context: Context) -> None:
+        inputs = self._staging.addresses
+        tensors = self._bound.addresses
+        kernels = self.programs.modules["past"]
+        grid = GRID_BLOCKS, shape.rows, len(self._signature.pasts) + 1
+        common = self._pasts, inputs["rows"], inputs["tables"], shape.tokens, shape.past
+        export_inputs = tensors[IDS], tensors.get(POSITIONS, 0), tensors.get(MASK, 0)
+        self._staging.prepare()
+        kernels.launch("before", grid, THREADS, *common, inputs["tokens"], *export_inputs)
+        context.enqueue(self._gpu.stream)
+        kernels.launch("after", grid, THREADS, *common, tensors[LOGITS], self._sampler.logits)
+
+    def _enqueue_sampler(self, num_rows: int) -> None:
+        self._staging.prepare()
+        self._sampler.sample(num_rows)
+
+    def _repair(self, executor: Executor, shapes: ExactShapes) -> None:
+        """Give the shapes that come out wrong kernels of their own, until all are right."""
         tolerance = PLAN_TOLERANCE.get(self._signature.pasts[0].dtype.name, 0)
         for attempt in itertools.count():
-            if not (wrong := wrong_shapes(executor, shapes, max(tolerance, LEAST_TOLERANCE))):
+            wrong = wrong_shapes(executor, shapes, max(tolerance, MIN_TOLERANCE))
+            if not wrong:
                 return
             log.debug("These shapes are wrong: %s.", wrong)
-            if attempt == ATTEMPTS:
+            if attempt == MAX_REPAIRS:
                 past = min(shape.past for shape in wrong if shape.tokens == 1)
                 raise CannotDrive(
                     f"on a past of {past}, {tensorrt.version()} gives a single token other logits "
@@ -185,20 +183,21 @@ class ExportOnGpu:
                     f'Lower max_context to {past}, or use device="cpu". {WAY_OUT}',
                 )
             with self._gpu:
-                self._bound.set_apart(wrong)
-                self._staging.reset()  # so that the runs of a capture fetch empty messages
+                self._bound.isolate(wrong)
+                self._staging.reset()  # The runs of a capture must find empty packets.
                 self._passes |= {x: self._graph(x) for x in wrong if x in self._passes}
                 self._staging.reset()
 
     def _graph(self, shape: Shape) -> CudaGraph:
-        return capture(self._gpu, partial(self._run, shape, self._bound.context(shape)))
+        return capture(self._gpu, partial(self._enqueue_pass, shape, self._bound.context(shape)))
 
     def _to_capture(self) -> Iterator[Shape]:
         """Graphs may take half of the memory that is left, on the GPU and on the host."""
-        on_gpu, on_host = self._gpu.free_bytes() // 2, host.free_memory() // 2
+        gpu_reserve = self._gpu.free_bytes() // 2
+        host_reserve = host.free_memory() // 2
         for shape in self._shapes.prepared:
             if self._mode.exact and (
-                self._gpu.free_bytes() < on_gpu or host.free_memory() < on_host
+                self._gpu.free_bytes() < gpu_reserve or host.free_memory() < host_reserve
             ):
                 log.warning(
                     f"Memory is short, so the tokens from position {shape.past} on run without a "
@@ -206,3 +205,15 @@ class ExportOnGpu:
                 )
                 return
             yield shape
+
+
+def _pass_inputs(rows: list[Row]) -> StepInputs:
+    tokens: list[int] = []
+    tables: list[int] = []
+    words: list[int] = []  # These are the `struct Row`s of past.cu.
+    for row in rows:
+        words += row.start, row.length, row.first_logits_row, row.num_samples, row.num_filled
+        words += len(tokens), len(tables)
+        tokens += row.tokens
+        tables += row.span.block_table
+    return {"tokens": tokens, "rows": words, "tables": tables}

@@ -16,13 +16,16 @@ from trtgen.kernels.layers import BlockBytes
 from trtgen.kernels.span import BLOCK_SIZE, Span
 
 Arrays = dict[str, NDArray[Any]]
-Run = Callable[[Shape, Arrays], Arrays]  # from an export's inputs to its outputs
+Run = Callable[[Shape, Arrays], Arrays]  # It turns an export's inputs into its outputs.
 
 
 class OnHost(OpaqueRunner):
     def __init__(self, signature: Signature, shapes: Shapes, run: Run) -> None:
-        self._signature, self._shapes, self._run = signature, shapes, run
-        self.vocabulary, self.limits = signature.vocabulary, shapes.limits
+        self._signature = signature
+        self._shapes = shapes
+        self._run = run
+        self.vocabulary = signature.vocabulary
+        self.limits = shapes.limits
         self.block_bytes = BlockBytes(BLOCK_SIZE * signature.position_bytes)
 
     def allocate(self, limits: Limits) -> None:
@@ -37,9 +40,10 @@ class OnHost(OpaqueRunner):
             results = self._run(shape, self._inputs(shape, rows))
             self._signature.check_outputs(shape, {name: x.shape for name, x in results.items()})
             for index, row in enumerate(rows):
-                self._keep(shape, results, index, row)
+                self._store_present(shape, results, index, row)
                 own = results[LOGITS].reshape(shape.rows, shape.tokens, -1)[index, : row.length]
-                logits[row.logits : row.logits + row.samples] = own[row.length - row.samples :]
+                first = row.first_logits_row
+                logits[first : first + row.num_samples] = own[row.length - row.num_samples :]
         return logits
 
     def check(self, executor: Executor) -> None:
@@ -47,35 +51,38 @@ class OnHost(OpaqueRunner):
 
     def _inputs(self, shape: Shape, rows: list[Row]) -> Arrays:
         """A chunk's padding repeats its last token in the same position, so it cannot overflow."""
-        signature, sizes = self._signature, self._signature.input_shapes(shape)
+        signature = self._signature
+        sizes = signature.input_shapes(shape)
         inputs = {past.name: np.zeros(sizes[past.name], past.dtype) for past in signature.pasts}
         ids, positions = np.zeros((2, shape.rows, shape.tokens), int)
         mask = np.zeros((shape.rows, shape.window), int)
         mask[:, shape.past :] = 1
         for index, row in enumerate(rows):
             real = np.arange(shape.tokens).clip(max=row.length - 1)
-            ids[index], positions[index] = np.take(row.tokens, real), row.start + real
+            ids[index] = np.take(row.tokens, real)
+            positions[index] = row.start + real
             mask[index, : row.start] = 1
             for past, cache in zip(signature.pasts, self._caches, strict=True):
-                theirs = inputs[past.name].reshape(
+                folded = inputs[past.name].reshape(
                     past.outer, shape.rows, past.inner, shape.past, past.width
                 )
-                theirs[:, index, :, : row.filled] = cache[:, :, _places(row, 0, row.filled)]
+                cached = cache[:, :, _cache_indices(row, 0, row.num_filled)]
+                folded[:, index, :, : row.num_filled] = cached
         mask = mask if shape.masks_past else mask[:, shape.past :]
         others = {IDS: ids, POSITIONS: positions, MASK: mask}
         for name in others.keys() & sizes:
             inputs[name] = others[name].astype(signature.inputs[name].dtype, order="C")
         return inputs
 
-    def _keep(self, shape: Shape, results: Arrays, index: int, row: Row) -> None:
-        places = _places(row, row.start, row.start + row.length)
+    def _store_present(self, shape: Shape, results: Arrays, index: int, row: Row) -> None:
+        indices = _cache_indices(row, row.start, row.start + row.length)
         for past, cache in zip(self._signature.pasts, self._caches, strict=True):
             present = results[past.present].reshape(
                 past.outer, shape.rows, past.inner, -1, past.width
             )
-            cache[:, :, places] = present[:, index, :, shape.past : shape.past + row.length]
+            cache[:, :, indices] = present[:, index, :, shape.past : shape.past + row.length]
 
 
-def _places(row: Row, start: int, end: int) -> NDArray[Any]:
+def _cache_indices(row: Row, start: int, end: int) -> NDArray[Any]:
     blocks, offsets = np.divmod(np.arange(start, end), BLOCK_SIZE)
     return np.asarray(np.take(row.span.block_table, blocks) * BLOCK_SIZE + offsets)

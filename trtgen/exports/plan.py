@@ -24,7 +24,9 @@ from trtgen.exports.shapes import MODES, PADDED, ExactShapes, Mode
 from trtgen.kernels.compile import Target
 
 NAME = "export"
-OBJECTS = "engine objects"  # they have no file to name a folder after. No hub id has a space.
+OBJECTS = (
+    "engine objects"  # This names the folder for engines without a file. No hub id has a space.
+)
 
 
 class UsersPlan(NamedTuple):
@@ -44,7 +46,7 @@ class OnnxRecipe(NamedTuple):
     identity: bytes
     merged: bool
     profiles: list[dict[str, Size]]
-    ranges: list[Profile]  # none, if each profile is one fixed shape
+    ranges: list[Profile]  # This is empty if each profile is one fixed shape.
 
     def key(self) -> bytes:
         setting = f"{tensorrt.version()} {os.getenv(tensorrt.TF32)} {self.profiles} {self.ranges}"
@@ -53,7 +55,8 @@ class OnnxRecipe(NamedTuple):
     def build(self, target: Target) -> Plan:
         graph: bytes | Path = self.path
         if self.merged:
-            take_the_past_branch((model := onnx.load(self.path, load_external_data=False)).graph)
+            model = onnx.load(self.path, load_external_data=False)
+            take_the_past_branch(model.graph)
             graph = model.SerializeToString()
         build = partial(tensorrt.build_plan, graph, self.profiles, self.ranges, self.path)
         return build_with_kernels(build, target, self._use)
@@ -71,17 +74,23 @@ def export_recipe(export: Export, mode: Mode = PADDED) -> Recipe:
     """
     if not (export.path and export.onnx):
         return UsersPlan(export.identity)
-    shapes, sizes = (
-        export.shapes(export.onnx, [export.onnx.anything], mode),
-        export.onnx.input_shapes,
-    )
-    usual, ranges = shapes.all, []
+    shapes = export.shapes(export.onnx, [export.onnx.widest_profile], mode)
+    input_shapes = export.onnx.input_shapes
+    optimal = shapes.all
+    ranges: list[Profile] = []
     if isinstance(shapes, ExactShapes):
+        optimal = []
         ends = [shapes.decodes, shapes.prefills] if shapes.chunk > 1 else [shapes.decodes]
-        usual = [shapes.at((a.past + b.past) // 2, a.tokens) for a, b in ends]
-        ranges = [{name: (x, sizes(b)[name]) for name, x in sizes(a).items()} for a, b in ends]
+        for shortest, longest in ends:
+            optimal.append(shapes.at((shortest.past + longest.past) // 2, shortest.tokens))
+            largest = input_shapes(longest)
+            ranges.append({n: (size, largest[n]) for n, size in input_shapes(shortest).items()})
     return OnnxRecipe(
-        export.path, export.identity, bool(export.flags), [*map(sizes, usual)], ranges
+        path=export.path,
+        identity=export.identity,
+        merged=bool(export.fixed_inputs),
+        profiles=[input_shapes(shape) for shape in optimal],
+        ranges=ranges,
     )
 
 
@@ -89,10 +98,11 @@ class Plans:
     """An engine is one plan for all modes. An ONNX file is built for each mode that is tried."""
 
     def __init__(self, gpu: Gpu, export: Export) -> None:
-        self._export, folder = export, default_folder(str(export.path or OBJECTS)) / PLANS
+        self._export = export
+        folder = default_folder(str(export.path or OBJECTS)) / PLANS
         mark_used(folder.parent)
         self.programs = Programs(gpu, folder, weight_bytes=0)
-        self._note = self.programs.cache.folder / f"{NAME}.mode"
+        self._mode_file = self.programs.cache.folder / f"{NAME}.mode"
         if export.path is None:
             self.programs.add_plan(NAME, Plan(export.engine))
         elif not export.onnx:
@@ -113,17 +123,17 @@ class Plans:
         return self.programs.plans[NAME]
 
     def modes(self) -> list[Mode]:
-        """The one that worked last time comes first, so that no other is built again."""
+        """List the modes with the one that worked last time first, so no other is built again."""
         with suppress(OSError):
-            noted = self._note.read_bytes()
-            return sorted(MODES, key=lambda mode: self._fingerprint(mode) != noted)
+            last_mode = self._mode_file.read_bytes()
+            return sorted(MODES, key=lambda mode: self._fingerprint(mode) != last_mode)
         return list(MODES)
 
     def save(self, mode: Mode) -> None:
         self.programs.save()
         if self._export.onnx:
             with suppress(OSError):
-                self._note.write_bytes(self._fingerprint(mode))
+                self._mode_file.write_bytes(self._fingerprint(mode))
 
     def _fingerprint(self, mode: Mode) -> bytes:
         setting = f"{tensorrt.version()} {self._export!r} {mode}".encode()
@@ -131,7 +141,8 @@ class Plans:
 
     def _load(self, path: Path, recipe: Recipe) -> None:
         def use(name: str, built: Built) -> None:
-            self.programs.add_plan(name, Plan(built[0] or _read(path), built[1]))
+            engine, kernels = built
+            self.programs.add_plan(name, Plan(engine or _read(path), kernels))
 
         self.programs.cache.load({NAME: recipe}, use)
 

@@ -12,30 +12,34 @@ from trtgen.exports.shapes import ExactShapes, Probe, Shapes
 from trtgen.exports.signature import POSITIONS, WAY_OUT, CannotDrive, Shape, Signature
 from trtgen.kernels.span import Span, own_blocks
 
-TOKENS, STEPS = 8, 4  # few, so that each of them matters
+TOKENS = 8  # The text is short, so that each token matters to the logits.
+STEPS = 4
 NO_EFFECT = 1e-5
 
-Logits = dict[int, NDArray[np.float32]]  # by position
+Logits = dict[int, NDArray[np.float32]]  # The key is the position.
 
 
 class Inconsistent(CannotDrive):
     """The export reads a prompt in order, and its cached steps give other logits."""
 
 
-class Text:
+class ProbeText:
     """A few random tokens, with the KV cache to themselves."""
 
     def __init__(self, executor: Executor, shapes: Shapes) -> None:
-        self._executor, self._shapes = executor, shapes
-        self.count = count = min(TOKENS, shapes.max_context)
-        self.tokens = np.random.default_rng(0).integers(executor.vocabulary, size=count).tolist()
+        self._executor = executor
+        self._shapes = shapes
+        self.count = min(TOKENS, shapes.max_context)
+        random = np.random.default_rng(0)
+        self.tokens = random.integers(executor.vocabulary, size=self.count).tolist()
 
     def read(self, *cuts: int) -> Logits:
-        """A step from each cut to the next."""
+        """Run one step from each cut to the next, and return all their logits."""
         steps = ([self._span(start, end)] for start, end in pairwise(cuts))
         return dict(run(self._executor, *steps))
 
     def probe(self, probe: Probe, *starts: int) -> Logits:
+        """Run a span from each start, all in one pass of the probe's shape."""
         self._shapes.probe = probe
         try:
             spans = [self._span(start, start + probe.shape.tokens) for start in starts]
@@ -55,9 +59,9 @@ def check_export(
     signature: Signature,
     earlier: Logits | None = None,
 ) -> Logits:
-    """It returns the logits of its text. They must be those of an `earlier` check."""
+    """Refuse an export that is driven wrongly. Return logits, which must match any `earlier`."""
     tolerance = 0.3 if signature.pasts[0].dtype.name == "bfloat16" else 0.1
-    text = Text(executor, shapes)
+    text = ProbeText(executor, shapes)
     cuts = range(text.count + 1) if isinstance(shapes, ExactShapes) else (0, text.count)
     expected = text.read(*cuts)
     if not all(np.isfinite(logits).all() for logits in expected.values()):
@@ -71,9 +75,10 @@ def check_export(
     return expected
 
 
-def _check_exact(text: Text, shapes: ExactShapes, expected: Logits, tolerance: float) -> None:
+def _check_exact(text: ProbeText, shapes: ExactShapes, expected: Logits, tolerance: float) -> None:
     """Chunks must give the logits that single tokens get."""
-    count, first = text.count, shapes.mode.least_past
+    count = text.count
+    first = shapes.mode.min_past
     error = partial(_error, expected=expected)
 
     if error(text.probe(Probe(shapes.at(count - 1), 0), count - 1)) <= NO_EFFECT:
@@ -83,28 +88,32 @@ def _check_exact(text: Text, shapes: ExactShapes, expected: Logits, tolerance: f
         own_column = Probe(shapes.at(1), 1)
         if not error(text.probe(own_column, 0)) <= NO_EFFECT:
             raise CannotDrive("its first token does not settle on a past of one")
-        text.tokens[1], second = text.tokens[0], text.tokens[1]
+        second = text.tokens[1]
+        text.tokens[1] = text.tokens[0]  # Only its position now tells it from the first token.
         if relative_error(text.probe(own_column, 1)[1], expected[0]) <= NO_EFFECT:
             raise CannotDrive(f"it ignores {POSITIONS}")
         text.tokens[1] = second
     if shapes.chunk == 1:
         return
 
-    short, whole = text.read(0, first + 2), text.read(0, count)
+    short = text.read(0, first + 2)
+    whole = text.read(0, count)
     if not relative_error(short[first], whole[first]) <= tolerance / 10:
         raise CannotDrive("the tokens of a chunk see those after them")
-    if not (off := error(whole)) <= tolerance:
+    off = error(whole)
+    if not off <= tolerance:
         raise Inconsistent(f"its cached steps differ from a prompt by {off:.2g} of their spread")
-    if (half := count // 2) > shapes.last_start:
+    half = count // 2
+    if half > shapes.last_start:
         return
     if not error(text.probe(Probe(shapes.at(half, shapes.chunk)), half)) <= tolerance:
         raise CannotDrive("a chunk does not follow on from its past")
 
 
 def _check_padded(
-    text: Text, shapes: Shapes, tried: list[Shape], expected: Logits, tolerance: float
+    text: ProbeText, shapes: Shapes, tried: list[Shape], expected: Logits, tolerance: float
 ) -> None:
-    """Each of `tried` must give the logits that a prompt gets."""
+    """Each shape in `tried` must give the logits that a prompt gets."""
     count = text.count
 
     def effect_of_the_past(at: int) -> float:
@@ -118,11 +127,14 @@ def _check_padded(
         raise CannotDrive("it does not read the start of its past", "Try a lower max_context.")
 
     for shape in tried:
-        errors, starts = [], min(count, shape.past + 1)
+        errors = []
+        num_starts = min(count, shape.past + 1)
         for step in range(1, STEPS + 1):
-            given = text.probe(Probe(shape), *(-(step + row) % starts for row in range(shape.rows)))
+            starts = [-(step + row) % num_starts for row in range(shape.rows)]  # From the end.
+            given = text.probe(Probe(shape), *starts)
             errors += [(at, relative_error(logits, expected[at])) for at, logits in given.items()]
-        if not (error := without_outliers(errors)) <= tolerance:
+        error = without_outliers(errors)
+        if not error <= tolerance:
             raise CannotDrive(
                 f"its logits change by {error:.2g} of their spread with the length of the past "
                 f"(in {shape}). It ignores position_ids, loses precision, or has a sliding "

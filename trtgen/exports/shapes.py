@@ -11,29 +11,30 @@ from trtgen.kernels.span import Span
 
 FIRST_WINDOW = 256
 BATCHES = (1, 4, 8, 16, 24, 32, 48, 64, 128, 256, 512)
-STEP_TOKENS = 256  # passes run one after another, so a longer step would gain nothing
+STEP_TOKENS = 256  # Passes run one after another, so a longer step would gain nothing.
 
 
 class Mode(NamedTuple):
     """A way to drive an export."""
 
-    exact: bool = False  # the past has its exact length. Or else it is padded, and masked.
-    chunks: Literal["anywhere", "first", "never"] = "anywhere"  # "first": on the shortest past
-    masks_past: bool = True
-    least_past: int = 0
+    exact: bool = False  # The past has its exact length. Otherwise it is padded and masked.
+    # Where a prompt chunk may start. "first" means only on the shortest past.
+    chunks: Literal["anywhere", "first", "never"] = "anywhere"
+    masks_past: bool = True  # The attention mask covers the past, and not only the new tokens.
+    min_past: int = 0  # This is 1 for an export whose past cannot be empty.
 
     def exact_shape(self, past: int, tokens: int = 1) -> Shape:
         return Shape(1, tokens, past + tokens, self.masks_past)
 
 
 PADDED = Mode()
-MODES = (  # the fastest first
+MODES = (  # The fastest comes first.
     PADDED,
     *(Mode(True, "anywhere", masks_past) for masks_past in (True, False)),
     *(Mode(True, "first", masks_past) for masks_past in (True, False)),
     *(Mode(True, "never", masks_past) for masks_past in (True, False)),
-    Mode(True, "anywhere", masks_past=False, least_past=1),
-    Mode(True, "never", masks_past=False, least_past=1),
+    Mode(True, "anywhere", masks_past=False, min_past=1),
+    Mode(True, "never", masks_past=False, min_past=1),
 )
 
 
@@ -41,11 +42,11 @@ class Row(NamedTuple):
     """A span, or a part of one, in a pass."""
 
     span: Span
-    first: int  # its first token in the span
+    first: int  # The index of its first token within the span.
     length: int
-    logits: int  # the step's row of logits for its first token that is sampled after
-    samples: int
-    filled: int  # the columns of the past that come from the KV cache. The rest are zeros.
+    first_logits_row: int  # The step's row of logits for its first sample.
+    num_samples: int
+    num_filled: int  # This many positions of the past come from the KV cache. The rest are zeros.
 
     @property
     def start(self) -> int:
@@ -56,11 +57,14 @@ class Row(NamedTuple):
         return self.span.tokens[self.first : self.first + self.length]
 
 
+Passes = Iterator[tuple[Shape, list[Row]]]
+
+
 class Probe(NamedTuple):
-    """Makes all spans run as one pass of `shape`, with so many columns filled, if that is given."""
+    """It forces all spans into one pass of `shape`, and can limit how much past is filled."""
 
     shape: Shape
-    filled: int | None = None
+    num_filled: int | None = None
 
 
 @dataclass
@@ -69,7 +73,7 @@ class Shapes:
 
     max_batch: int
     max_context: int
-    chunk: int  # prompts come in chunks of this one size
+    chunk: int  # Prompts run in chunks of this one size.
     probe: Probe | None = field(default=None, kw_only=True)
 
     @property
@@ -98,43 +102,55 @@ class Shapes:
 
     @property
     def prepared(self) -> list[Shape]:
-        """Those that a GPU captures, the most needed first."""
+        """Return the shapes that a GPU captures, with the most needed first."""
         return self.all
 
-    def passes(self, spans: Sequence[Span]) -> Iterator[tuple[Shape, list[Row]]]:
-        """The chunks first, as single tokens may read their blocks."""
-        together, logits = [], 0
+    def passes(self, spans: Sequence[Span]) -> Passes:
+        """Cut a step into passes. Chunks come first, as single tokens may read their blocks."""
+        batched: list[Row] = []
+        logits_row = 0
         for span in spans:
             if len(span.tokens) == 1 or self.probe:
-                together.append(self._row(span, 0, len(span.tokens), logits))
+                batched.append(self._row(span, 0, len(span.tokens), logits_row))
             else:
-                yield from self._chunks(span, logits)
-            logits += span.num_samples
-        for first in range(0, len(together), self.max_batch):
-            rows = together[first : first + self.max_batch]
+                yield from self._chunks(span, logits_row)
+            logits_row += span.num_samples
+        for first in range(0, len(batched), self.max_batch):
+            rows = batched[first : first + self.max_batch]
             yield self.probe.shape if self.probe else self._fitting(rows), rows
 
-    def _chunks(self, span: Span, logits: int, first: int = 0) -> Iterator[tuple[Shape, list[Row]]]:
+    def _chunks(self, span: Span, logits_row: int, first: int = 0) -> Passes:
         """Where no chunk can start, tokens go singly. So a chunk ends where the next can start."""
         starts = self.chunk_starts
-        while left := len(span.tokens) - first:
-            at = span.start + first
-            if (count := min(left, self.chunk) if at in starts else 1) < left:
-                count = next((n for n in range(count, 0, -1) if at + n in starts), count)
-            rows = [self._row(span, first, count, logits)]
+        while remaining := len(span.tokens) - first:
+            position = span.start + first
+            count = min(remaining, self.chunk) if position in starts else 1
+            if count < remaining:
+                count = next((n for n in range(count, 0, -1) if position + n in starts), count)
+            rows = [self._row(span, first, count, logits_row)]
             yield self._fitting(rows), rows
             first += count
 
     def _fitting(self, rows: list[Row]) -> Shape:
+        """Return the smallest shape that holds these rows."""
         shapes = self.prefills if rows[0].length > 1 else self.decodes
         past = max(row.start for row in rows)
         return next(shape for shape in shapes if shape.rows >= len(rows) and shape.past >= past)
 
-    def _row(self, span: Span, first: int, count: int, logits: int) -> Row:
-        unsampled, filled = len(span.tokens) - span.num_samples, self.probe and self.probe.filled
-        samples = max(0, min(count, first + count - unsampled))
-        filled = span.start + first if filled is None else filled
-        return Row(span, first, count, logits + max(0, first - unsampled), samples, filled)
+    def _row(self, span: Span, first: int, count: int, logits_row: int) -> Row:
+        """`logits_row` is the step's row of logits for the span's first sample."""
+        num_unsampled = len(span.tokens) - span.num_samples
+        num_filled = span.start + first
+        if self.probe and self.probe.num_filled is not None:
+            num_filled = self.probe.num_filled
+        return Row(
+            span=span,
+            first=first,
+            length=count,
+            first_logits_row=logits_row + max(0, first - num_unsampled),
+            num_samples=max(0, min(count, first + count - num_unsampled)),
+            num_filled=num_filled,
+        )
 
     @cached_property
     def _windows(self) -> list[int]:
@@ -146,55 +162,57 @@ class Shapes:
 class ExactShapes(Shapes):
     """Each length of the past is a shape, so each sequence has a pass of its own.
 
-    Of the shapes, `decodes` and `prefills` hold only the shortest and the longest.
+    `decodes` and `prefills` hold only the shapes with the shortest and the longest past.
     """
 
     mode: Mode
-    last_start: int  # of a chunk
-    layers: int  # at least as many as the export has
+    last_start: int  # The latest position at which a chunk can start.
+    max_layers: int  # The export has at most this many layers.
 
     def at(self, past: int, tokens: int = 1) -> Shape:
         return self.mode.exact_shape(past, tokens)
 
     @cached_property
     def decodes(self) -> list[Shape]:
-        return [self.at(self.mode.least_past), self.at(self.max_context - 1)]
+        return [self.at(self.mode.min_past), self.at(self.max_context - 1)]
 
     @cached_property
     def prefills(self) -> list[Shape]:
-        return [self.at(past, self.chunk) for past in (self.mode.least_past, self.last_start)]
+        return [self.at(past, self.chunk) for past in (self.mode.min_past, self.last_start)]
 
     @cached_property
     def chunk_starts(self) -> Sequence[int]:
-        """Few, so that a load can capture and check all shapes."""
-        first, last = self.mode.least_past, self.last_start
+        """Chunks start at few positions, so that a load can capture and check all shapes."""
+        first = self.mode.min_past
+        last = self.last_start
         return sorted({first, *range(self.chunk, last, self.chunk), last})
 
     @property
     def prepared(self) -> list[Shape]:
         chunks = (self.at(past, self.chunk) for past in self.chunk_starts)
-        singles = map(self.at, range(self.mode.least_past, self.max_context))
+        singles = map(self.at, range(self.mode.min_past, self.max_context))
         return list(dict.fromkeys([*chunks, *singles]))
 
-    def passes(self, spans: Sequence[Span]) -> Iterator[tuple[Shape, list[Row]]]:
+    def passes(self, spans: Sequence[Span]) -> Passes:
         if self.probe:
             yield from super().passes(spans)
             return
-        logits = 0
+        logits_row = 0
         for span in spans:
-            if lacks_a_past := span.start < self.mode.least_past:
-                yield from self._first_token(self._row(span, 0, 1, logits))
-            yield from self._chunks(span, logits, first=int(lacks_a_past))
-            logits += span.num_samples
+            lacks_a_past = span.start < self.mode.min_past
+            if lacks_a_past:
+                yield from self._first_token(self._row(span, 0, 1, logits_row))
+            yield from self._chunks(span, logits_row, first=1 if lacks_a_past else 0)
+            logits_row += span.num_samples
 
-    def _first_token(self, row: Row) -> Iterator[tuple[Shape, list[Row]]]:
-        """For an export whose past can be neither empty nor hidden.
+    def _first_token(self, row: Row) -> Passes:
+        """Run a sequence's first token in an export whose past can be neither empty nor hidden.
 
         Attending to a token and to a copy of it is the same as attending to it alone. So the token
-        gets its own column as its past. Each pass makes that column right for one more layer.
+        gets its own keys and values as its past. Each pass makes them right for one more layer.
         """
-        for filled in (0, *[1] * self.layers):
-            yield self.at(1), [row._replace(filled=filled)]
+        for num_filled in (0, *[1] * self.max_layers):
+            yield self.at(1), [row._replace(num_filled=num_filled)]
 
     def _fitting(self, rows: list[Row]) -> Shape:
         return self.at(rows[0].start, self.chunk if rows[0].length > 1 else 1)

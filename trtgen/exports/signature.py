@@ -1,4 +1,4 @@
-"""The tensors of a user's export, whose cache grows: a past in, a longer present out."""
+"""The inputs and outputs of a user's export. Its KV cache grows from a past to a present."""
 
 import math
 from collections.abc import Mapping
@@ -8,8 +8,11 @@ from trtgen.backends.tensors import DYNAMIC, Profile, Size, Tensor
 from trtgen.errors import TrtgenError
 from trtgen.graph.builder import DTYPES, DType
 
-IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
-BRANCH = "use_cache_branch"  # of a merged decoder. Its branch with a past serves every step.
+IDS = "input_ids"
+MASK = "attention_mask"
+POSITIONS = "position_ids"
+LOGITS = "logits"
+BRANCH = "use_cache_branch"  # A merged decoder has it. The branch with a past serves every step.
 WAY_OUT = (
     "Export it with `optimum-cli export onnx --task text-generation-with-past`, "
     "or give trtgen the checkpoint instead."
@@ -22,7 +25,7 @@ class Shape(NamedTuple):
     rows: int
     tokens: int
     window: int
-    masks_past: bool = True  # or else the mask covers only the new tokens
+    masks_past: bool = True  # Otherwise the mask covers only the new tokens.
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.tokens}-window{self.window}"
@@ -44,14 +47,16 @@ class Past(NamedTuple):
     width: int
 
     def sized(self, rows: int, time: int) -> Size:
-        free = [rows, time][-self.size.count(DYNAMIC) :]
-        return tuple(free.pop(0) if n == DYNAMIC else n for n in self.size)
+        """Fill in the dynamic axes. If there is only one, it is time."""
+        dynamic = [rows, time][-self.size.count(DYNAMIC) :]
+        return tuple(dynamic.pop(0) if n == DYNAMIC else n for n in self.size)
 
 
 class CannotDrive(TrtgenError):
     def __init__(self, reason: str, way_out: str = WAY_OUT) -> None:
         super().__init__(reason, way_out)
-        self.reason, self.way_out = reason, way_out
+        self.reason = reason
+        self.way_out = way_out
 
     def __str__(self) -> str:
         return f"trtgen cannot drive this export: {self.reason}. {self.way_out}"
@@ -59,7 +64,8 @@ class CannotDrive(TrtgenError):
 
 class Signature:
     def __init__(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
-        self.inputs, self.outputs = inputs, outputs
+        self.inputs = inputs
+        self.outputs = outputs
         for name in (IDS, *(name for name in (POSITIONS, MASK) if name in inputs)):
             if name not in inputs or len(inputs[name].size) != 2:
                 raise CannotDrive(f"it needs an input {name} of [batch, tokens]")
@@ -74,7 +80,7 @@ class Signature:
         # Without every token's logits, the last real token of a padded chunk has none.
         self.takes_chunks = len(logits.size) == 3 and logits.size[1] != 1
 
-        if BRANCH in inputs:  # TensorRT-RTX 1.6 gets the shapes inside such a branch wrong
+        if BRANCH in inputs:  # TensorRT-RTX 1.6 gets the shapes inside such a branch wrong.
             raise CannotDrive(
                 f"it is an engine that still has the operator If, for {BRANCH}",
                 "Give trtgen its ONNX file, from which it builds only the branch with a past.",
@@ -87,17 +93,17 @@ class Signature:
 
     @property
     def position_bytes(self) -> int:
-        """What one token takes in the KV cache."""
+        """Return the bytes that one token takes in the KV cache."""
         return sum(p.outer * p.inner * p.width * p.dtype.itemsize for p in self.pasts)
 
     @property
-    def most_layers(self) -> int:
-        """A stacked past has its layers on one of its first two axes."""
+    def max_layers(self) -> int:
+        """Bound the number of layers. A stacked past has them on one of its first two axes."""
         return len(self.pasts) if len(self.pasts) > 1 else max(1, *self.pasts[0].size[:2])
 
     @property
-    def anything(self) -> Profile:
-        """The limits of the graph itself, before a profile narrows them."""
+    def widest_profile(self) -> Profile:
+        """Return the limits of the graph itself, before any profile narrows them."""
         return {
             name: (
                 tuple(max(n, 0) for n in size),
@@ -115,7 +121,7 @@ class Signature:
         return sizes
 
     def can_mask_the_past(self, profiles: list[Profile]) -> bool:
-        """Not if the profiles let the past grow longer than the mask."""
+        """Tell whether some profile lets the mask grow as long as the past."""
         past = self.pasts[0]
         time = max(axis for axis, n in enumerate(past.size) if n == DYNAMIC)
         return MASK not in self.inputs or any(
@@ -134,7 +140,8 @@ class Signature:
 
     def output_shapes(self, shape: Shape) -> dict[str, Size]:
         rows, tokens, window, _ = shape
-        logits = *(rows, tokens)[: len(self.outputs[LOGITS].size) - 1], self.vocabulary
+        has_token_axis = len(self.outputs[LOGITS].size) == 3
+        logits = (rows, tokens, self.vocabulary) if has_token_axis else (rows, self.vocabulary)
         return {past.present: past.sized(rows, window) for past in self.pasts} | {LOGITS: logits}
 
     def check_outputs(self, shape: Shape, sizes: Mapping[str, Size]) -> None:
@@ -149,16 +156,24 @@ class Signature:
         dtype, size = self.inputs[name]
         others = [output for output in self.outputs if output != LOGITS]
         guesses = [name.replace("past_key_values", "present"), name.replace("past", "present")]
-        guesses += others if alone and len(others) == 1 else []
+        if alone and len(others) == 1:
+            guesses += others
         present = next((guess for guess in guesses if guess in others), None)
         if present is None or self.outputs[present].dtype != dtype:
             raise CannotDrive(f"its input {name} is not a past with a matching present")
-        free = [axis for axis, n in enumerate(size) if n == DYNAMIC]
-        if len(free) not in (1, 2):
+        dynamic = [axis for axis, n in enumerate(size) if n == DYNAMIC]
+        if len(dynamic) not in (1, 2):
             raise CannotDrive(
                 f"{name} is {list(size)}, where -1 is a dynamic axis. It needs one for time, and "
                 "may have one before that for the batch"
             )
-        batch, time = free if len(free) == 2 else (-1, *free)
-        parts = size[: max(batch, 0)], size[batch + 1 : time], size[time + 1 :]
-        return Past(name, present, dtype, size, *map(math.prod, parts))
+        batch, time = dynamic if len(dynamic) == 2 else (-1, *dynamic)
+        return Past(
+            name=name,
+            present=present,
+            dtype=dtype,
+            size=size,
+            outer=math.prod(size[: max(batch, 0)]),
+            inner=math.prod(size[batch + 1 : time]),
+            width=math.prod(size[time + 1 :]),
+        )

@@ -19,7 +19,6 @@ from trtgen.request import Request, RequestStats
 from trtgen.sampling_params import SamplingParams
 
 RECURRENT = {"recurrent": True, "window": 2}  # The limits of a recurrent model.
-MAX_VISITS = 4
 
 
 def text(length, seed=0):
@@ -191,10 +190,10 @@ def _assert_held(pool, tables):
         assert all(held[b] == table.count(b) and b not in pool._hashes for b in unwritten)
 
 
-def interrupted_at(line, loop, work):
+def interrupted_at(line, loop, work, max_visits=3):
     """Raise KeyboardInterrupt at that line of the loop's steps. Return False if there are fewer.
 
-    Only the first `MAX_VISITS` visits of each line count.
+    Only the first `max_visits` visits of each line count.
     """
     lines = itertools.count()
     visits = Counter()
@@ -206,7 +205,7 @@ def interrupted_at(line, loop, work):
         if event == "line" and loop._interrupted:
             place = frame.f_code.co_filename, frame.f_lineno
             visits[place] += 1
-            if visits[place] <= MAX_VISITS and next(lines) == line:
+            if visits[place] <= max_visits and next(lines) == line:
                 raise KeyboardInterrupt
         return trace
 

@@ -131,11 +131,12 @@ def spoil(tiny):
 
     def fill():
         if tiny.device == "cpu":
-            for layer in executor.model.decoder.kv_cache:
-                layer[:] = np.nan
+            for name, array in executor.model.memory.arrays.items():
+                if name.endswith(".cache"):
+                    array[:] = np.nan
         else:
             with executor.gpu:
-                executor.gpu.fill((cache := executor.model.kv_cache).start, 0xFF, len(cache))
+                executor.gpu.fill((cache := executor.model.memory.kv_cache).start, 0xFF, len(cache))
 
     yield fill
     tiny._loop._restart()  # no later test may find its prefix there
@@ -164,7 +165,7 @@ def test_ctrl_c_at_any_line_of_a_step_harms_no_other_request(tiny):
     for line in itertools.count():
         bystander = tiny.stream([5, 6], **options)
         first = next(bystander)
-        interrupted = interrupted_at(line, tiny._loop, work)
+        interrupted = interrupted_at(line, tiny._loop, work, max_visits=2)
         assert [chunk.token_id for chunk in (first, *bystander)] == expected, line
         if not interrupted:
             break

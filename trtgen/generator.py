@@ -202,6 +202,7 @@ class Generator:
             Job(
                 reader=each.output_processor(self._tokenizer, started),
                 guide=self._inputs.grammars.guide(each.request.params),
+                sandbox=self._inputs.grammars.sandbox,
             )
             for each in inputs
         ]

@@ -11,9 +11,11 @@ from typing import Generic, NamedTuple, TypeVar
 from trtgen.core.async_loop import AsyncLoop, burst_among
 from trtgen.core.loop import Loop
 from trtgen.core.pacing import Pacer
+from trtgen.errors import TrtgenError
 from trtgen.outputs import Chunk
 from trtgen.parsing.output_processor import LogitsCollector, OutputProcessor
 from trtgen.structured.guide import Guide
+from trtgen.structured.sandbox import Sandbox
 
 EVENT_LOOP_TURN = 40e-6  # Seconds. The last part of a token's hold is too short for such a turn.
 
@@ -25,6 +27,7 @@ class Job(NamedTuple, Generic[Reader]):
 
     reader: Reader
     guide: Guide | None = None
+    sandbox: Sandbox | None = None  # It validates the answer, if the request has a schema.
 
 
 class Streams:
@@ -45,6 +48,8 @@ class Streams:
             while not reader.finished:
                 self._loop.wait_until(reader.ready)
                 chunk, release_time = self._read(reader, pacer)
+                if reader.finished and reader.needs_validation:
+                    _validate(job)
                 while perf_counter() < release_time:
                     pass
                 yield chunk
@@ -72,6 +77,8 @@ class Streams:
                     burst = 0
                     await asyncio.sleep(0)
                 chunk, release_time = self._read(reader, pacer)
+                if reader.finished and reader.needs_validation:
+                    await asyncio.to_thread(_validate, job)
                 while release_time and perf_counter() < release_time:
                     if perf_counter() < release_time - EVENT_LOOP_TURN:
                         await asyncio.sleep(0)
@@ -86,33 +93,39 @@ class Streams:
                 if callable(event):
                     self._loop.wait_until(event)
                 else:
-                    yield event
+                    _validate_or_keep_error(event)
+                    yield event.reader
 
     async def arun(self, jobs: Iterable[Job[Reader]]) -> None:
         """Run requests in asyncio, until all their readers are finished."""
+        complete = []
         with closing(self._run(jobs)) as events:
             for event in events:
                 if callable(event):
                     await self._async_loop.wait_until(event)
+                elif isinstance(event.reader, OutputProcessor) and event.reader.needs_validation:
+                    complete.append(event)
+        for job in complete:
+            await asyncio.to_thread(_validate_or_keep_error, job)
 
     def _run(
         self, jobs: Iterable[Job[Reader]]
-    ) -> Generator[Reader | Callable[[], bool], None, None]:
-        """Yield the finished readers in order, and between them the conditions to wait for.
+    ) -> Generator[Job[Reader] | Callable[[], bool], None, None]:
+        """Yield the finished jobs in order, and between them the conditions to wait for.
 
         Enough requests are submitted to keep the batch full. More would make other callers wait.
         """
         jobs = iter(jobs)
         max_active = 2 * self._loop.executor.limits.max_batch
-        unreported: deque[Reader] = deque()
+        unreported: deque[Job[Reader]] = deque()
         active: list[Reader] = []
         try:
             while True:
                 for job in islice(jobs, max_active - len(active)):
-                    unreported.append(job.reader)
+                    unreported.append(job)
                     active.append(job.reader)
                     self._submit(job)
-                while unreported and unreported[0].finished:
+                while unreported and unreported[0].reader.finished:
                     yield unreported.popleft()
                 if not active:
                     return
@@ -145,3 +158,20 @@ class Streams:
         if is_paced:
             return chunk, pacer.release_time(chunk.device_time, reader.arrival)
         return chunk, 0.0
+
+
+def _validate(job: Job[Reader]) -> None:
+    """Raise an error if the job has a complete answer that does not fit its schema."""
+    reader = job.reader
+    if isinstance(reader, OutputProcessor) and reader.needs_validation:
+        assert job.sandbox and reader.schemas
+        job.sandbox.validate(reader.schemas, reader.text, reader.tool_calls)
+
+
+def _validate_or_keep_error(job: Job[Reader]) -> None:
+    """Validate a job of a batch. An error is kept in its reader, so it stops no other job."""
+    try:
+        _validate(job)
+    except TrtgenError as error:
+        assert isinstance(job.reader, OutputProcessor)
+        job.reader.error = error

@@ -23,6 +23,7 @@ from trtgen.request import Request
 from trtgen.sampling_params import GivenParams, SamplingParams
 from trtgen.structured.compiler import GrammarCompiler
 from trtgen.structured.grammar import answer_rule
+from trtgen.structured.validation import AnswerSchemas, answer_schemas
 
 MAX_N = 2**16
 
@@ -55,6 +56,7 @@ class Input(NamedTuple):
     request: Request
     is_chat: bool = False  # The answer is a text of its own, and does not continue the prompt.
     answer: AnswerFormat | None = None  # How to parse a chat's answer, unless it is plain text.
+    schemas: AnswerSchemas | None = None  # What the finished answer is validated against.
 
     @property
     def prompt(self) -> list[int]:
@@ -71,7 +73,9 @@ class Input(NamedTuple):
 
     def output_processor(self, tokenizer: Tokenizer, started: float) -> OutputProcessor:
         parser = AnswerParser(self.answer) if self.answer else None
-        return OutputProcessor(self.request, self.detokenizer(tokenizer), parser, started)
+        return OutputProcessor(
+            self.request, self.detokenizer(tokenizer), parser, started, self.schemas
+        )
 
 
 class InputProcessor:
@@ -135,6 +139,7 @@ class InputProcessor:
         tokens, chat = self.encode(prompt, given)
         is_chat = isinstance(tokens, ChatIds)
         answer = tokens.answer if isinstance(tokens, ChatIds) else None
+        schemas = _schemas(params, chat.tools)
         if answer or chat.tools:
             params, answer = self._for_parsing(answer, chat.tools, params)
         else:
@@ -153,7 +158,7 @@ class InputProcessor:
             request = Request(
                 prompt=tokens, params=own, streamed=streamed, repeatable=is_seeded, client=client
             )
-            yield Input(request, is_chat, answer)
+            yield Input(request, is_chat, answer, schemas)
 
     def _for_parsing(
         self, answer: AnswerFormat | None, tools: Tools | None, params: SamplingParams
@@ -188,6 +193,11 @@ def _suffix(given: Mapping[str, Any]) -> Any:
     """Return the option `suffix`. An empty one counts as none."""
     suffix = given.get("suffix")
     return None if isinstance(suffix, str) and not suffix else suffix
+
+
+def _schemas(params: SamplingParams, tools: Tools | None) -> AnswerSchemas | None:
+    enforced = [tool for tool in tools.allowed if tools.enforces_schema(tool)] if tools else []
+    return answer_schemas(params.json_schema, {tool.name: tool.parameters for tool in enforced})
 
 
 def _within(params: SamplingParams, room: int) -> SamplingParams:

@@ -13,6 +13,7 @@ from trtgen.parsing.parser import AnswerParser, Parts
 from trtgen.parsing.stop_strings import StopStrings
 from trtgen.reporting import traced
 from trtgen.request import Ending, Request, RequestOutput, RequestStats
+from trtgen.structured.validation import AnswerSchemas
 
 FORGOTTEN = Sample(0, 0.0)  # Stands for a sample that `take` has dropped.
 
@@ -29,8 +30,10 @@ class OutputProcessor:
         detokenizer: Detokenizer,
         parser: AnswerParser | None,
         started: float,
+        schemas: AnswerSchemas | None = None,
     ) -> None:
         self.request = request
+        self.schemas = schemas
         self.stats = RequestStats()
         self.scores: list[Sample] = []  # For the prompt's tokens after the first.
         self.finished = request.is_empty  # All is read, up to a finish reason or an error.
@@ -66,6 +69,11 @@ class OutputProcessor:
             ToolCall(call[0].id or "", call[0].name or "", "".join(d.arguments for d in call))
             for call in self._deltas
         ]
+
+    @property
+    def needs_validation(self) -> bool:
+        """Whether the answer is complete, and must fit `schemas` before anyone is told so."""
+        return self.schemas is not None and self.finish_reason in ("stop", "tool_calls")
 
     @property
     def stop_string(self) -> str | None:

@@ -9,55 +9,62 @@ from numpy.typing import NDArray
 
 from trtgen.kernels.sampling.sampler import mask_words
 
-NO_TEXT = b"\xff"  # UTF-8 never has this byte, and it sorts last
+SEPARATOR = b"\xff"  # UTF-8 never has this byte, and it sorts last.
 
 
-class Spellings:
-    """The text of each token, to search in. `special` has the ids of those that have only names."""
+class TokenTexts:
+    """A searchable list of each token's text. `special_ids` has the tokens with only a name."""
 
-    def __init__(self, texts: Sequence[bytes], special: Mapping[str, int]) -> None:
-        self.texts, self.special = texts, special
+    def __init__(self, texts: Sequence[bytes], special_ids: Mapping[str, int]) -> None:
+        self.texts = texts
+        self.special_ids = special_ids
         order = sorted(range(len(texts)), key=texts.__getitem__)
-        self._order, self._sorted = np.array(order), [texts[token] for token in order]
-        self._joined = np.frombuffer(NO_TEXT.join(texts) + NO_TEXT, np.uint8)
+        self._sorted_ids = np.array(order)
+        self._sorted_texts = [texts[token] for token in order]
+        self._joined = np.frombuffer(SEPARATOR.join(texts) + SEPARATOR, np.uint8)
         self._ends = np.cumsum([len(text) + 1 for text in texts])
 
     def containing(self, part: bytes) -> NDArray[np.intp]:
-        """In NumPy, which lets the loop's thread run meanwhile."""
+        """Return the tokens whose text contains `part`. NumPy lets other threads run meanwhile."""
         starts = np.flatnonzero(self._joined == part[0])
         for offset, byte in enumerate(part):
             starts = starts[self._joined[starts + offset] == byte]
         return np.searchsorted(self._ends, starts, side="right")
 
     def starting_with(self, part: bytes) -> NDArray[np.intp]:
-        first, last = (bisect_left(self._sorted, text) for text in (part, part + 2 * NO_TEXT))
-        return self._order[first:last]
+        """Return the tokens whose text starts with `part`."""
+        start = bisect_left(self._sorted_texts, part)
+        end = bisect_left(self._sorted_texts, part + 2 * SEPARATOR)
+        return self._sorted_ids[start:end]
 
 
 class BadWords:
-    """It bans the token that would complete a word. Sequences share it, as it has no state."""
+    """Bans each token that would complete a word. It has no state, so sequences can share it."""
 
-    def __init__(self, words: Sequence[str], spellings: Spellings) -> None:
-        self._texts = spellings.texts
-        self._allowed = np.arange(32 * mask_words(len(self._texts))) < len(self._texts)
-        self._allowed[[spellings.special[w] for w in words if w in spellings.special]] = False
-        self._endings = defaultdict[bytes, list[NDArray[np.intp]]](list)  # by a word's beginning
+    def __init__(self, words: Sequence[str], tokens: TokenTexts) -> None:
+        self._texts = tokens.texts
+        num_tokens = len(tokens.texts)
+        self._allowed = np.arange(32 * mask_words(num_tokens)) < num_tokens
+        self._allowed[[tokens.special_ids[w] for w in words if w in tokens.special_ids]] = False
+        # For each proper prefix of a word, the tokens that would complete the word.
+        self._completions = defaultdict[bytes, list[NDArray[np.intp]]](list)
         for word in map(str.encode, words):
-            self._allowed[spellings.containing(word)] = False
+            self._allowed[tokens.containing(word)] = False
             for cut in range(1, len(word)):
-                self._endings[word[:cut]].append(spellings.starting_with(word[cut:]))
+                self._completions[word[:cut]].append(tokens.starting_with(word[cut:]))
 
-    def extended(self, tail: bytes, tokens: Sequence[int]) -> bytes:
-        """The longest end of a text, after these tokens, with which a word begins."""
+    def prefix_after(self, prefix: bytes, tokens: Sequence[int]) -> bytes:
+        """Append tokens to `prefix`, and return the longest suffix with which a word starts."""
         for token in tokens:
-            tail += self._texts[token]
-            while tail and tail not in self._endings:
-                tail = tail[1:]
-        return tail
+            prefix += self._texts[token]
+            while prefix and prefix not in self._completions:
+                prefix = prefix[1:]
+        return prefix
 
-    def mask(self, tail: bytes) -> NDArray[np.uint8]:
+    def mask(self, prefix: bytes) -> NDArray[np.uint8]:
+        """Return a bit for each token that may follow a text which ends with `prefix`."""
         allowed = self._allowed.copy()
-        for start in range(len(tail)):
-            for tokens in self._endings.get(tail[start:], ()):
+        for start in range(len(prefix)):
+            for tokens in self._completions.get(prefix[start:], ()):
                 allowed[tokens] = False
         return np.packbits(allowed, bitorder="little")

@@ -1,91 +1,91 @@
 """Checking and compiling grammars and bad words, for one tokenizer."""
 
 import re
-import threading
-from concurrent.futures import Future
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import NamedTuple
-from weakref import WeakSet
+from typing import Any, Protocol
 
-import tokenizers
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-
-from trtgen.errors import ArgumentError, TrtgenError
-from trtgen.inputs.tokenizer import Tokenizer
+from trtgen.errors import ArgumentError
 from trtgen.models.conventions import Conventions
-from trtgen.sampling_params import STRUCTURES, SamplingParams
-from trtgen.structured.bad_words import BadWords, Spellings
+from trtgen.option_values import CONSTRAINTS
+from trtgen.sampling_params import SamplingParams
+from trtgen.structured.bad_words import BadWords
 from trtgen.structured.grammar import answer_rule
-from trtgen.structured.guide import RUN, Guide, mask_threads
-from trtgen.structured.trial import STACK_BYTES, Trials
+from trtgen.structured.guide import Guide
+from trtgen.structured.limits import MAX_COMPILE_SECONDS, MAX_GRAMMAR_LENGTH
+from trtgen.structured.matchers import CompiledGrammar
+from trtgen.structured.sandbox import Sandbox
+from trtgen.structured.vocabulary import Vocabulary
 
-MAX_GRAMMAR = 2**18  # characters
-MAX_SECONDS = 8
-CACHED = 64  # grammars, and lists of bad words
-FOREVER = 2**30  # tokens
-# The copies of a matcher share a lock. So that threads can compute their masks at once, a grammar
-# of up to so many characters is compiled again for each RUN of sequences that use it at once.
-MAX_RECOMPILED = 2**14
-
-# llguidance's defaults bound the work of compiling, and that of each mask.
-LIMITS = LLParserLimits(verbose_errors=False)
-# llguidance needs one end token. Each request has its own, so it gets one that no model has.
-END = "<|end of the grammar|>"
-
-_stack_size_lock = threading.Lock()
+NUM_CACHED = 64  # Grammars, and lists of bad words.
+FOREVER = 2**30  # A number of tokens that no answer reaches.
 
 
-class Vocabulary(NamedTuple):
-    tokenizer: LLTokenizer
-    special: dict[str, int]  # the model's tokens that have no text
+class EndTokens(Protocol):
+    """What a model's tokenizer knows about the ways in which an answer ends."""
+
+    @property
+    def generation(self) -> Mapping[str, Any]: ...
+
+    def special_ids(self, texts: Sequence[str]) -> set[int]: ...
 
 
 class GrammarCompiler:
-    """Compiling lets other threads run. Reading the tokenizer, which happens once, does not.
+    """Compiles grammars in the background, so that other threads keep running.
 
-    A `disposable` process needs no trials. It must be ended once the compiler is `stuck`.
+    A new grammar is first tried in the `sandbox`, unless this process is `disposable`. A disposable
+    process must be ended once `stuck` is set, as a thread is then compiling past the time limit.
     """
 
     def __init__(self, conventions: Conventions, vocabulary: int, disposable: bool = False) -> None:
-        self._content, self._size = conventions.tokenizer, vocabulary
-        self._trials, self._disposable = Trials(), disposable
-        self._passes_trial = lru_cache(CACHED)(self._try)
-        self.stuck = False  # a thread goes on with a grammar that has passed the time limit
-        self._matcher = lru_cache(CACHED)(self._compile)
-        self._recompiled = lru_cache(CACHED)(lambda lark, number: self._compile(lark))
-        self._users = lru_cache(CACHED)(lambda _: [WeakSet[Guide]() for _ in range(mask_threads())])
-        self._bad_words = lru_cache(CACHED)(lambda words: BadWords(words, self._spellings))
+        self.sandbox = Sandbox()
+        self.stuck = False
+        self._tokenizer_json = conventions.tokenizer
+        self._vocabulary_size = vocabulary
+        self._disposable = disposable
+        self._compiles_in_time = lru_cache(NUM_CACHED)(self.sandbox.compiles_in_time)
+        self._grammar = lru_cache(NUM_CACHED)(
+            lambda lark: CompiledGrammar(self._vocabulary.tokenizer, lark)
+        )
+        self._bad_words = lru_cache(NUM_CACHED)(
+            lambda words: BadWords(words, self._vocabulary.token_texts)
+        )
 
     def prepare(self) -> None:
-        """Read the tokenizer now."""
+        """Read the tokenizer now, rather than for the first request that needs it."""
         self._bad_words(())
 
     def close(self) -> None:
-        self._trials.close()
+        self.sandbox.close()
 
     def constrain(
-        self, params: SamplingParams, tokenizer: Tokenizer, lark: str | None = None
+        self, params: SamplingParams, tokenizer: EndTokens, lark: str | None = None
     ) -> SamplingParams:
-        """`params` with a checked `grammar` for their structure, or else for `lark`, if any.
+        """Return `params` with a checked `grammar`: `lark`, or else that of their own constraint.
 
         No other option can then end an answer with "stop" where the grammar does not.
         """
         if params.bad_words:
             self._bad_words(params.bad_words)
-        if (lark := lark or answer_rule("start", params)) is None:
+        lark = lark or answer_rule("start", params)
+        if lark is None:
             return params
-        name = next((n for n in STRUCTURES if getattr(params, n) not in (None, ())), "tool schema")
-        self._check(name, lark)
+        given = [name for name in CONSTRAINTS if getattr(params, name) not in (None, ())]
+        option = given[0] if given else "tool schema"
+        self._check(option, lark)
 
-        stored = tokenizer.generation.get("stop_strings", ())
-        if any(stop not in stored and not tokenizer.special_ids([stop]) for stop in params.stop):
-            raise ArgumentError(f"stop cannot go with a {name}, as it could cut the answer short.")
-        stop_ids = params.stop_token_ids | tokenizer.special_ids(params.stop)
-        ends = tokenizer.generation["eos_token_id"] if params.ignore_eos else ()
-        ignored = {token: FOREVER for token in {*ends} - stop_ids if token < self._size}
+        stored_stops = tokenizer.generation.get("stop_strings", ())
+        if any(not (stop in stored_stops or tokenizer.special_ids([stop])) for stop in params.stop):
+            raise ArgumentError(
+                f"stop cannot go with a {option}, as it could cut the answer short."
+            )
+        stop_ids = params.stop_token_ids.union(tokenizer.special_ids(params.stop))
+        # An ignored end token is banned, so it comes only when the mask allows nothing else.
+        eos_ids = tokenizer.generation["eos_token_id"] if params.ignore_eos else ()
+        ignored = {t: FOREVER for t in set(eos_ids) - stop_ids if t < self._vocabulary_size}
         if not (stop_ids or ignored):
-            raise ArgumentError(f"A {name} needs an end token. Pass one as stop_token_ids.")
+            raise ArgumentError(f"A {option} needs an end token. Pass one as stop_token_ids.")
         return replace(
             params,
             json_schema=None,
@@ -94,111 +94,48 @@ class GrammarCompiler:
             grammar=lark,
             stop=(),
             stop_token_ids=stop_ids.union(ignored),
-            banned={**params.banned, **ignored},  # until the mask allows nothing else
+            banned={**params.banned, **ignored},
         )
 
     def guide(self, params: SamplingParams) -> Guide | None:
-        """For one sequence, whose `params` come from `constrain`."""
+        """Return the guide for one sequence, whose `params` come from `constrain`."""
         if not params.masked:
             return None
-        matcher, users = (None, WeakSet()) if params.grammar is None else self._copy(params.grammar)
-        words = self._bad_words(params.bad_words) if params.bad_words else None
-        end = self._vocabulary.tokenizer.eos_token
-        users.add(guide := Guide(matcher, end, words, params.stop_token_ids, self._size))
-        return guide
-
-    def _copy(self, lark: str) -> tuple[LLMatcher, WeakSet[Guide]]:
-        """The first that has room, as each one's masks are slow until it has met the like."""
-        users = self._users(lark)
-        number = min(range(len(users)), key=lambda n: len(users[n]) // RUN)
-        again = number and len(lark) <= MAX_RECOMPILED
-        matcher = self._recompiled(lark, number) if again else self._matcher(lark)
-        return matcher.result(), users[number]
-
-    def _check(self, name: str, lark: str) -> None:
-        if len(lark) > MAX_GRAMMAR:
-            raise ArgumentError(
-                f"The {name} has {len(lark)} characters, and at most {MAX_GRAMMAR} are allowed."
-            )
-        too_slow = f"The {name} takes over {MAX_SECONDS} s to compile."
-        if not (self._disposable or self._passes_trial(lark)):
-            raise ArgumentError(too_slow)
-        try:
-            matcher = self._matcher(lark).result(MAX_SECONDS)
-        except TimeoutError:
-            self.stuck = True
-            raise ArgumentError(too_slow) from None
-        if problems := [*filter(None, [matcher.get_error()]), *matcher.get_grammar_warnings()]:
-            raise ArgumentError(f"The {name} cannot be enforced: {_reworded(problems[0], name)}")
-
-    def _try(self, lark: str) -> bool:
-        try:
-            self._trials.check(lark, MAX_SECONDS)
-        except TimeoutError:
-            return False
-        except ChildProcessError:
-            raise TrtgenError("The process that was trying this grammar died.") from None
-        return True
-
-    def _compile(self, lark: str) -> Future[LLMatcher]:
-        """An exit waits for the thread: llguidance crashes if it returns while Python ends."""
-        tokenizer, matcher = self._vocabulary.tokenizer, Future[LLMatcher]()
-
-        def run() -> None:
-            try:
-                matcher.set_result(_new_matcher(tokenizer, lark))
-            except BaseException as error:  # a panic in Rust is no Exception
-                matcher.set_exception(error)
-
-        with _stack_size_lock:
-            usual = threading.stack_size(STACK_BYTES)
-            try:
-                threading.Thread(target=run, daemon=False).start()
-            finally:
-                threading.stack_size(usual)
-        return matcher
+        shared = None
+        if params.grammar is not None:
+            shared = self._grammar(params.grammar).matcher_with_room()
+        bad_words = self._bad_words(params.bad_words) if params.bad_words else None
+        return Guide(self._vocabulary, shared, bad_words, params.stop_token_ids)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        needs = "Structured output and bad_words need a tokenizer that can write every byte"
-        if self._content is None:
-            raise ArgumentError(f"{needs}, and the model came without one.")
-        backend = tokenizers.Tokenizer.from_buffer(self._content)
-        backend.no_truncation()
-        backend.no_padding()
-        added = backend.get_added_tokens_decoder().items()
-        special = {token.content: n for n, token in added if token.special and n < self._size}
-        backend.add_special_tokens([END])
-        (end,) = (n for n, t in backend.get_added_tokens_decoder().items() if t.content == END)
-        size = max(self._size, end + 1)
+        return Vocabulary(self._tokenizer_json, self._vocabulary_size)
+
+    def _check(self, option: str, lark: str) -> None:
+        """Compile a grammar, and refuse it in the name of the `option` that it came from."""
+        if len(lark) > MAX_GRAMMAR_LENGTH:
+            raise ArgumentError(
+                f"The {option} has {len(lark)} characters, and at most {MAX_GRAMMAR_LENGTH} are "
+                "allowed."
+            )
+        too_slow = f"The {option} takes over {MAX_COMPILE_SECONDS} s to compile."
+        if not (self._disposable or self._compiles_in_time(lark)):
+            raise ArgumentError(too_slow)
         try:
-            return Vocabulary(LLTokenizer(backend.to_str(), size, end), special)
-        except ValueError as error:
-            raise ArgumentError(f"{needs}: a byte-level one, or one with byte fallback.") from error
-
-    @cached_property
-    def _spellings(self) -> Spellings:
-        tokenizer, special = self._vocabulary
-        blank = {*special.values(), *range(tokenizer.eos_token, self._size)}
-        texts = [b"" if n in blank else tokenizer.decode_bytes([n]) for n in range(self._size)]
-        return Spellings(texts, special)
+            matcher = self._grammar(lark).matchers[0].compiled.result(MAX_COMPILE_SECONDS)
+        except TimeoutError:
+            self.stuck = True
+            raise ArgumentError(too_slow) from None
+        problems = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
+        if problems:
+            raise ArgumentError(f"The {option} cannot be enforced: {_reword(problems[0], option)}")
 
 
-def _new_matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
-    """Sequences take copies. The first mask is the slowest, and they inherit its work."""
-    matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=LIMITS)
-    matcher.compute_bitmask()
-    return matcher
-
-
-def _reworded(problem: str, name: str) -> str:
-    """Without the places in a Lark text that the caller has not written."""
-    if name != "grammar":
+def _reword(problem: str, option: str) -> str:
+    """Shorten llguidance's message, and drop its quotes of Lark that the caller has not written."""
+    if option != "grammar":
         problem = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| .*", "", problem, flags=re.DOTALL)
-    problem = problem.replace("failed to compile JSON schema: regex", 'in a "pattern", regex')
     problem = problem.replace("failed to compile JSON schema: ", "")
-    problem = problem.replace("Unimplemented keys:", "these keywords are not supported:")
-    problem = re.sub("Enable 'coerce_one_of.*", "Use anyOf, or cases that cannot overlap.", problem)
     problem = problem.replace("NoExtensionBias", "it allows no text.")
     problem = problem.removesuffix("<non-verbose/>").strip()
     return problem if len(problem) < 800 else f"{problem[:400]} ... {problem[-400:]}"

@@ -1,128 +1,173 @@
-"""Which tokens one sequence may sample next, by its grammar and its bad words."""
+"""The token masks of one sequence, from its grammar and its bad words."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from functools import cache, lru_cache
-from itertools import takewhile
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 
-from trtgen.host import threads
 from trtgen.kernels.sampling.sampler import DEAD_END, TOO_COMPLEX, Mask, mask_words
 from trtgen.structured.bad_words import BadWords
+from trtgen.structured.matchers import SEQUENCES_PER_LEXER, SharedMatcher, mask_threads
+from trtgen.structured.vocabulary import Vocabulary
 
-RUN = 16  # so many sequences share a matcher's lock, so threads would only hand their masks over
-CACHED_MASKS = 512
+NUM_CACHED_MASKS = 512
 
 
 class Guide:
-    """`start` is a matcher that has read nothing, and `end` the end token of its tokenizer.
+    """Follows a sequence's tokens, and says which tokens may come next.
 
-    The request's own `stops` are no part of its text, so they come only where the text may end.
+    The request's `stop_tokens` are not part of its text, so they come only where the text may end.
     """
 
     def __init__(
         self,
-        start: LLMatcher | None,
-        end: int,
-        words: BadWords | None,
-        stops: frozenset[int],
-        vocabulary: int,
+        vocabulary: Vocabulary,
+        shared: SharedMatcher | None,
+        bad_words: BadWords | None,
+        stop_tokens: frozenset[int],
     ) -> None:
-        self._start, self._end, self._words, self._stops = start, end, words, stops
-        self._vocabulary, self._nothing = vocabulary, bytes(4 * mask_words(vocabulary))
-        self._matcher_words = mask_words(max(vocabulary, end + 1))
+        self._vocabulary = vocabulary
+        self._shared = shared
+        self._bad_words = bad_words
+        self._stop_tokens = stop_tokens
+        self._empty_mask = _empty_mask(vocabulary.size)
+        if shared:
+            shared.users.add(self)
         self.forget()
 
     def forget(self) -> None:
-        """The next `follow` starts from the beginning."""
-        self.matcher: LLMatcher | None = None
-        self._ahead: memoryview | None = None  # the matcher's next mask, from `compute_ahead`
-        self._tail, self._read = b"", 0
+        """Free the matcher. The next `follow` starts from the beginning of the answer."""
+        self._matcher: LLMatcher | None = None
+        self._origin: Future[LLMatcher] | None = None  # The matcher that `_matcher` is a copy of.
+        self._precomputed: memoryview | None = None  # The next mask, from `compute_ahead`.
+        self._answer: list[int] = []
+        self._word_prefix = b""  # The end of the text, as far as a bad word could start with it.
 
     def follow(self, tokens: list[int], prompt_length: int) -> None:
-        """Read what is new in a sequence's tokens."""
-        new, self._read = tokens[max(self._read, prompt_length) :], len(tokens)
-        if self._start:
-            self.matcher = self.matcher or self._start.deep_copy()
-            self.matcher.consume_tokens(new)
-        if self._words:
-            self._tail = self._words.extended(self._tail, new)
-
-    def possible(self, drafts: list[int]) -> list[int]:
-        """The first drafts, as far as the grammar allows them."""
-        drafts = list(takewhile(lambda t: t != self._end and t not in self._stops, drafts))
-        return drafts[: self.matcher.validate_tokens(drafts)] if self.matcher else drafts
+        """Read those of a sequence's tokens that are new."""
+        new_tokens = tokens[prompt_length + len(self._answer) :]
+        self._answer += new_tokens
+        if self._matcher:
+            self._matcher.consume_tokens(new_tokens)
+        elif self._shared:
+            self._restart(self._shared)
+        if self._bad_words:
+            self._word_prefix = self._bad_words.prefix_after(self._word_prefix, new_tokens)
 
     def masks(self, drafts: Sequence[int] = ()) -> Iterator[Mask | int]:
-        """For the next token, and the one after each draft. An int says why there is none."""
-        matcher, tail = self.matcher, self._tail
-        yield self._mask(matcher, tail)
-        if matcher and drafts:
-            matcher = matcher.deep_copy()
-        for token in drafts:
+        """Yield the masks for the next token and for the one after each draft.
+
+        DEAD_END or TOO_COMPLEX stands for a mask that does not exist.
+        """
+        mask = self._mask(self._matcher, self._word_prefix)
+        if mask is TOO_COMPLEX:
+            mask = self._recover(drafts=())
+        yield mask
+        if not drafts:
+            return
+        matcher = self._matcher and self._matcher.deep_copy()
+        word_prefix = self._word_prefix
+        for index, token in enumerate(drafts):
             if matcher:
                 matcher.consume_token(token)
-            if self._words:
-                tail = self._words.extended(tail, [token])
-            yield self._mask(matcher, tail)
+            if self._bad_words:
+                word_prefix = self._bad_words.prefix_after(word_prefix, [token])
+            mask = self._mask(matcher, word_prefix)
+            yield self._recover(drafts[: index + 1]) if mask is TOO_COMPLEX else mask
 
-    def _mask(self, matcher: LLMatcher | None, tail: bytes) -> Mask | int:
-        mask: Mask = _by_words(self._words, tail, self._stops) if self._words else b""
+    def _restart(self, shared: SharedMatcher) -> LLMatcher:
+        """Read the whole answer with a new copy of the shared matcher."""
+        self._origin = shared.compiled
+        self._matcher = self._origin.result().deep_copy()
+        self._matcher.consume_tokens(self._answer)
+        return self._matcher
+
+    def _recover(self, drafts: Sequence[int]) -> Mask | int:
+        """Try a failed mask again, as another sequence may have broken the shared lexer.
+
+        This sequence is to blame only if it also fails on a lexer that nothing else has used.
+        """
+        assert self._shared
+        word_prefix = self._word_prefix
+        if self._bad_words:
+            word_prefix = self._bad_words.prefix_after(word_prefix, drafts)
+        while True:
+            is_first_to_notice = self._origin is self._shared.compiled
+            if is_first_to_notice:
+                self._shared.recompile()
+            matcher = self._restart(self._shared).deep_copy()
+            matcher.consume_tokens(list(drafts))
+            mask = self._mask(matcher, word_prefix)
+            if is_first_to_notice or mask is not TOO_COMPLEX:
+                return mask
+
+    def _mask(self, matcher: LLMatcher | None, word_prefix: bytes) -> Mask | int:
+        mask: Mask = b""
+        if self._bad_words:
+            mask = _bad_words_mask(self._bad_words, word_prefix, self._stop_tokens)
         if matcher:
-            allowed = self._ahead or memoryview(bytearray(matcher.compute_bitmask()))
-            self._ahead = None
+            allowed = self._precomputed or memoryview(bytearray(matcher.compute_bitmask()))
+            self._precomputed = None
             if matcher.is_error():
                 return TOO_COMPLEX
-            _set(allowed, self._end, False)
-            allowed = allowed[: len(self._nothing)]
-            if padding := -self._vocabulary % 32:
-                allowed.cast("I")[-1] &= 0xFFFFFFFF >> padding
+            # Remove the tokens that only llguidance's tokenizer has.
+            _set_bit(allowed, self._vocabulary.end_token, False)
+            allowed = allowed[: len(self._empty_mask)]
+            if num_padding_bits := -self._vocabulary.size % 32:
+                allowed.cast("I")[-1] &= 0xFFFFFFFF >> num_padding_bits
+
             if mask:
                 np.frombuffer(allowed, np.uint8)[:] &= np.frombuffer(mask, np.uint8)
-            mask, may_end = allowed, matcher.is_accepting()
-            for token in self._stops:
-                _set(allowed, token, may_end)
-        return DEAD_END if self._nothing.startswith(mask) else mask  # which is quicker than ==
+            may_end = matcher.is_accepting()
+            for token in self._stop_tokens:
+                _set_bit(allowed, token, may_end)
+            mask = allowed
+        # Comparing a memoryview with == is slow, and startswith is not.
+        return DEAD_END if self._empty_mask.startswith(mask) else mask
 
 
 def compute_ahead(guides: Iterable[Guide]) -> None:
-    """Do the grammars' part of each guide's next mask, on several cores.
+    """Compute the grammar's part of each guide's next mask, on several cores.
 
-    A thread takes rows that are neighbours, so matchers that share a lock are put together.
+    A thread takes neighbouring rows, so the matchers that share a lock are put side by side.
     """
-    by_lock = sorted(guides, key=lambda guide: id(guide._start) if guide.matcher else 0)
-    matchers = {guide: guide.matcher for guide in by_lock if guide.matcher}
-    if len(matchers) > RUN:
-        masks = np.empty((len(matchers), next(iter(matchers))._matcher_words), np.int32)
-        rows = [(matcher, row) for row, matcher in enumerate(matchers.values())]
-        fill_next_token_bitmask_par(_pool(os.getpid()), rows, masks)
-        content, size = masks.data.cast("B"), masks.strides[0]
-        for row, guide in enumerate(matchers):
-            guide._ahead = content[row * size : (row + 1) * size]
+    by_lock = sorted(guides, key=lambda guide: id(guide._origin))
+    matchers = {guide: guide._matcher for guide in by_lock if guide._matcher}
+    if len(matchers) <= SEQUENCES_PER_LEXER:  # They share a lock, so threads would gain nothing.
+        return
+    num_tokens = next(iter(matchers))._vocabulary.tokenizer.vocab_size
+    masks = np.empty((len(matchers), mask_words(num_tokens)), np.int32)
+    rows = [(matcher, row) for row, matcher in enumerate(matchers.values())]
+    fill_next_token_bitmask_par(_thread_pool(os.getpid()), rows, masks)
+    mask_bytes = masks.data.cast("B")
+    row_size = masks.strides[0]
+    for row, guide in enumerate(matchers):
+        guide._precomputed = mask_bytes[row * row_size : (row + 1) * row_size]
 
 
 @cache
-def mask_threads() -> int:
-    return min(threads(), 8)
-
-
-@cache
-def _pool(process: int) -> LLExecutor:
-    """A forked process needs its own."""
+def _thread_pool(process_id: int) -> LLExecutor:
+    """The id is part of the cache's key, because a forked process needs a pool of its own."""
     return LLExecutor(mask_threads())
 
 
-@lru_cache(CACHED_MASKS)
-def _by_words(words: BadWords, tail: bytes, stops: frozenset[int]) -> bytes:
-    mask = words.mask(tail).data
-    for token in stops:
-        _set(mask, token, True)
+@cache
+def _empty_mask(vocabulary_size: int) -> bytes:
+    return bytes(4 * mask_words(vocabulary_size))
+
+
+@lru_cache(NUM_CACHED_MASKS)
+def _bad_words_mask(bad_words: BadWords, word_prefix: bytes, stop_tokens: frozenset[int]) -> bytes:
+    mask = bad_words.mask(word_prefix).data
+    for token in stop_tokens:
+        _set_bit(mask, token, True)
     return bytes(mask)
 
 
-def _set(mask: memoryview, token: int, allowed: bool) -> None:
+def _set_bit(mask: memoryview, token: int, is_allowed: bool) -> None:
     index, bit = divmod(token, 8)
-    mask[index] = mask[index] & ~(1 << bit) | allowed << bit
+    mask[index] = mask[index] & ~(1 << bit) | is_allowed << bit

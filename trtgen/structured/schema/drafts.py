@@ -81,10 +81,11 @@ class _Rewriter:
         self._specification = _specification_of(root)
         self._names: dict[int, str] = {}  # By the id of the schema that is referred to.
         self._unwritten: deque[tuple[str, Any, Any]] = deque()
+        # The library fails on an id that is not a string.
+        is_usable = isinstance(root.get("$id", ""), str) and isinstance(root.get("id", ""), str)
+        specification = self._specification if is_usable else Specification.OPAQUE
         self._root_resolver: Any = META_SCHEMAS.resolver_with_root(
-            self._specification.create_resource(root)
-            if isinstance(root.get("$id", root.get("id")), str)
-            else Specification.OPAQUE.create_resource(root)
+            specification.create_resource(root)
         )
         self._patterns: set[str] = set()
 

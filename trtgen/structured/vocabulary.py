@@ -1,0 +1,50 @@
+"""A model's tokenizer, as grammars and bad words need it."""
+
+from functools import cached_property
+
+import tokenizers
+from llguidance import LLTokenizer
+
+from trtgen.errors import ArgumentError
+from trtgen.structured.bad_words import TokenTexts
+
+# llguidance needs one end token. Each request has its own, so it gets one that no model has.
+END_TOKEN = "<|end of the grammar|>"
+REQUIREMENT = "Structured output and bad_words need a tokenizer that can write every byte"
+
+
+class Vocabulary:
+    """Reads a tokenizer.json for a model with `size` logits. That holds the GIL for a while."""
+
+    def __init__(self, tokenizer_json: bytes | None, size: int) -> None:
+        if tokenizer_json is None:
+            raise ArgumentError(f"{REQUIREMENT}, and the model came without one.")
+        backend = tokenizers.Tokenizer.from_buffer(tokenizer_json)
+        backend.no_truncation()
+        backend.no_padding()
+        self.size = size
+        self._special_ids = {
+            token.content: token_id
+            for token_id, token in backend.get_added_tokens_decoder().items()
+            if token.special and token_id < size
+        }
+        backend.add_special_tokens([END_TOKEN])
+        added = backend.get_added_tokens_decoder().items()
+        (self.end_token,) = (token_id for token_id, token in added if token.content == END_TOKEN)
+        try:
+            self.tokenizer = LLTokenizer(
+                backend.to_str(), n_vocab=max(size, self.end_token + 1), eos_token=self.end_token
+            )
+        except ValueError as error:
+            raise ArgumentError(
+                f"{REQUIREMENT}: a byte-level one, or one with byte fallback."
+            ) from error
+
+    @cached_property
+    def token_texts(self) -> TokenTexts:
+        textless = {*self._special_ids.values(), *range(self.end_token, self.size)}
+        texts = [
+            b"" if token in textless else self.tokenizer.decode_bytes([token])
+            for token in range(self.size)
+        ]
+        return TokenTexts(texts, self._special_ids)

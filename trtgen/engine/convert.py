@@ -15,6 +15,7 @@ from trtgen.engine.weights import layout
 from trtgen.errors import TrtgenError
 from trtgen.graph.packing import Parts
 from trtgen.models.checkpoint import Checkpoint
+from trtgen.models.draft_heads.checkpoint import DraftHeadCheckpoint
 from trtgen.models.quantized.arrays import Floats, blocks, cast
 from trtgen.models.quantized.packed import Packed
 from trtgen.reporting import in_parallel
@@ -23,7 +24,9 @@ TENSORS = 8  # in memory at a time
 STRIPE = 8  # blocks that a thread converts and then writes
 
 
-def write_weights(path: Path, checkpoint: Checkpoint, choice: Choice) -> dict[str, int]:
+def write_weights(
+    path: Path, checkpoint: Checkpoint | DraftHeadCheckpoint, choice: Choice
+) -> dict[str, int]:
     """Write the weights, and return their offsets."""
     offsets, end = layout(checkpoint.config, choice.precision)
     with path.open("wb") as file:
@@ -41,7 +44,7 @@ class _Writer:
         self,
         path: Path,
         offsets: dict[str, int],
-        checkpoint: Checkpoint,
+        checkpoint: Checkpoint | DraftHeadCheckpoint,
         choice: Choice,
         pool: Executor,
     ) -> None:

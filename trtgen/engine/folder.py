@@ -10,8 +10,9 @@ from trtgen.engine.checksums import read_checked
 from trtgen.engine.manifest import MANIFEST, Manifest
 from trtgen.engine.reference import Reference
 from trtgen.engine.weights import Weights
-from trtgen.errors import DamagedEngine
+from trtgen.errors import DamagedEngine, TrtgenError
 from trtgen.models.conventions import Conventions
+from trtgen.models.draft_heads.config import DraftHeadConfig
 
 WEIGHTS, TOKENIZER, REFERENCE = "weights.bin", "tokenizer.json", "reference.safetensors"
 PLANS = "plans"
@@ -35,6 +36,11 @@ class Engine:
                     raise
 
     def _open(self, manifest: Manifest) -> None:
+        if isinstance(manifest.spec, DraftHeadConfig):
+            raise TrtgenError(
+                f"{self.folder} holds a converted draft head. "
+                f"To use the head, give its checkpoint as speculate: {manifest.source}"
+            )
         self.manifest, self.data = manifest, self.folder / manifest.data
         self.config, self.vocabulary = manifest.spec, manifest.spec.vocabulary
         self.precision, self.dtype = manifest.precision, manifest.precision.dtype

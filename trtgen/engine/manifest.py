@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from trtgen.graph.builder import DTYPES
 from trtgen.graph.inputs import Precision
 from trtgen.graph.packing import Packing
 from trtgen.models.config import ModelConfig
+from trtgen.models.draft_heads.config import DraftHeadConfig
 
 MANIFEST = "trtgen.json"
 FORMAT = 2
@@ -95,13 +96,15 @@ class Manifest:
         stated = fields.pop("checksum", None)
         if (version > 1 or "checksums" in fields) and stated != _checksum_of(fields):
             raise ValueError("it fails its checksum")
-        msgspec.convert(fields, cls)._validate()
+        typed = msgspec.convert(fields, cls)
+        config_class = DraftHeadConfig if "method" in fields["spec"] else ModelConfig
+        replace(typed, spec=msgspec.convert(fields["spec"], config_class))._validate()
         if version == 1:  # it says whether scores need FP32, which they now always have
             fields["spec"].pop("large_scores", None)
         try:
             if record := fields.get("packings"):
                 fields["packings"] = {module: Packing(**own) for module, own in record.items()}
-            return cls(spec=ModelConfig.from_json(fields.pop("spec")), **fields)
+            return cls(spec=config_class.from_json(fields.pop("spec")), **fields)
         except TypeError:
             return None
 

@@ -66,6 +66,9 @@ class DraftHeadCheckpoint:
             raise self._wrong_shape(name)
         return tensor
 
+    def packed(self, name: str) -> None:
+        """A quantized head is read widened, so no matrix stays packed as it is stored."""
+
     def _describe(self, method: Method, hf_config: HfJson) -> Description:
         try:
             return DESCRIBERS[method](hf_config, self._stored, self._target.config)

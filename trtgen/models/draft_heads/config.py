@@ -34,7 +34,8 @@ class DraftHeadConfig(ModelConfig):
     method: Method
     max_drafts: int | None = None  # A DFlash head was trained for blocks of one more token.
 
-    # The head reads the outputs of these layers of the target, which are its "states".
+    # The head reads the outputs of these layers of the target, which are its "states". The
+    # embedding counts as layer -1.
     target_layers: list[int]
     target_hidden: int
     target_vocabulary: int

@@ -60,7 +60,7 @@ def head_config(layers: ModelConfig, target: ModelConfig, **head_fields: Any) ->
     )
     if target.embedding_width:
         raise misfit("it needs a model whose embedding is as wide as its layers")
-    if not config.target_layers or not set(config.target_layers) <= set(range(target.layers)):
+    if not config.target_layers or not set(config.target_layers) <= set(range(-1, target.layers)):
         raise misfit(
             f"it reads the outputs of layers {config.target_layers}, "
             f"and the model has layers 0 to {target.layers - 1}"

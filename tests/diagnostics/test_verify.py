@@ -63,7 +63,7 @@ def test_a_norm_in_float16_is_caught(real_engine, monkeypatch):
         x -= x.mean()
         squares = (x * x).cast(np.float16).cast(FLOAT32)
         x /= (squares.mean() + self.config.norm_epsilon).op("Sqrt")
-        return x * self.weights[f"{module}.weight"] + self.weights[f"{module}.bias"]
+        return x * self.vectors[f"{module}.weight"] + self.vectors[f"{module}.bias"]
 
     engine = Engine(real_engine("distilbert/distilgpt2"))
     monkeypatch.setattr(Modules, "norm", norm)

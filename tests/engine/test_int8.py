@@ -11,7 +11,7 @@ from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
 from trtgen.executor.checks import relative_error, replay
 from trtgen.graph import int8, tables
-from trtgen.graph.matmuls import HALVED_ROW
+from trtgen.graph.matmuls import INT8_HALVED_K
 from trtgen.kernels.sampling.sampler import scorer
 from trtgen.kernels.span import Span, own_blocks
 from trtgen.step.batch import Batch
@@ -38,8 +38,8 @@ def test_every_family_is_close_to_transformers(family, tmp_path):
 )
 def test_all_steps_use_the_same_weights(loader, family, wide, tmp_path, monkeypatch):
     """Beside the error of 8 bits, a small fault in one graph would not show."""
-    monkeypatch.setattr(tables, "WIDEST_LATE_NORM", 0 if wide else 64)
-    sizes = {"n_inner" if family == "gpt2" else "intermediate_size": HALVED_ROW if wide else 96}
+    monkeypatch.setattr(tables, "MAX_FUSED_NORM_WIDTH", 0 if wide else 64)
+    sizes = {"n_inner" if family == "gpt2" else "intermediate_size": INT8_HALVED_K if wide else 96}
     model = save(tiny_model(family, **sizes), tmp_path)
     engine = Engine(build(model, dtype="float32", quantize="int8", max_context=40, max_batch=2))
     tokens, columns, expected = engine.reference

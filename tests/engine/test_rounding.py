@@ -16,7 +16,7 @@ MATRIX = np.random.default_rng(0).standard_normal((64, 512), np.float32) * 0.02
 
 def round_trip(matrix, quantize, dtype="float16"):
     packing = packing_for(quantize, matrix.shape[1], dtype)
-    return packing.widen(rounded(matrix, packing), matrix.shape[1])
+    return packing.dequantize(rounded(matrix, packing), matrix.shape[1])
 
 
 def test_fp8_is_the_nearest_value():

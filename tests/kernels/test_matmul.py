@@ -53,7 +53,7 @@ def matrix(name, rows, columns, dtype):
         return None, {"weight": values.astype(dtype)}, columns
     if form == INT8:
         return INT8, dict(zip(("weight", "scales"), int8.pack(values), strict=True)), columns
-    packing = Packing.of(packed := random_packed(rows, columns, *form))
+    packing = Packing.for_matrix(packed := random_packed(rows, columns, *form))
     return packing, dict(packing.pack(packed)), packing.ordered or columns
 
 
@@ -63,7 +63,7 @@ def compare(run, name, dtype, rows, columns, tokens, bucket, experts=None, per_t
     count, chosen = (experts.count, experts.chosen) if experts else (1, 1)
     packing, parts, columns = matrix(name, count * rows, columns, dtype)
     parts["bias"] = random.standard_normal(count * rows).astype(dtype)
-    product = Matmul(rows, columns, packing, 0.5, experts, per_token)
+    product = Matmul(rows, columns, packing, 0.5, experts, not per_token)
     x = (random.standard_normal((bucket, columns * (1 if per_token else chosen))) / 30).astype(
         dtype
     )
@@ -74,17 +74,19 @@ def compare(run, name, dtype, rows, columns, tokens, bucket, experts=None, per_t
         "out": np.full((bucket, chosen * rows), 7, dtype),
         "own": np.arange(count).astype(dtype),
     }
-    arrays["shares"] = np.zeros((bucket, chosen), "f4")
-    calls = [Call(product, {name: name for name in ("x", "out", "shares", *parts)})]
+    arrays["routing_weights"] = np.zeros((bucket, chosen), "f4")
+    calls = [Call(product, {name: name for name in ("x", "out", "routing_weights", *parts)})]
     if experts:
-        calls.insert(0, Call(Route(experts), {"x": "logits", "out": "shares", "scales": "own"}))
+        calls.insert(
+            0, Call(Route(experts), {"x": "logits", "out": "routing_weights", "scales": "own"})
+        )
     launches = [launch_for(call, bucket, dtype, run.target) for call in calls]
     results, choice = run(arrays, launches * 2), None  # the first run must leave all in order
 
     if experts:
         choice, shares = route(experts, logits[:tokens], arrays["own"] if experts.scaled else None)
-        np.testing.assert_allclose(results["shares"][:tokens], shares, 1e-5)
-        parts["shares"] = shares
+        np.testing.assert_allclose(results["routing_weights"][:tokens], shares, 1e-5)
+        parts["routing_weights"] = shares
     expected = multiply(product, x[:tokens].astype("f4"), parts, choice)
     error = np.abs(results["out"][:tokens].astype("f4") - expected).max() / np.abs(expected).max()
     assert error < TOLERANCE[dtype.name]
@@ -94,8 +96,8 @@ def compare(run, name, dtype, rows, columns, tokens, bucket, experts=None, per_t
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("name", list(FORMATS)[2:])
 def test_packing_keeps_every_value(name, shuffled):
-    packing = Packing.of(packed := random_packed(6, 200, *FORMATS[name], shuffled))
-    np.testing.assert_array_equal(packing.widen(packing.pack(packed), 200), packed.widen())
+    packing = Packing.for_matrix(packed := random_packed(6, 200, *FORMATS[name], shuffled))
+    np.testing.assert_array_equal(packing.dequantize(packing.pack(packed), 200), packed.widen())
 
 
 @pytest.mark.parametrize(("dtype", "tokens", "bucket"), [("float32", 3, 8), ("float16", 40, 64)])
@@ -152,7 +154,7 @@ def test_the_kernels_compile_without_a_gpu(capability, name, tokens):
 def test_route_and_its_products_agree_at_published_sizes(count, chosen, hidden, width, dtype):
     experts = Experts(count=count, chosen=chosen, intermediate=width)
     up = Matmul(2 * width, hidden, experts=experts)
-    down = Matmul(hidden, width, experts=experts, per_token=False)
+    down = Matmul(hidden, width, experts=experts, applies_routing_weights=True)
     for target in (SMALL_GPU, SMALL_GPU._replace(multiprocessors=132, shared_bytes=227 * 2**10)):
         for tokens in BUCKETS:
             routing, *products = (

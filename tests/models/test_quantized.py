@@ -111,7 +111,7 @@ def test_an_engine_keeps_them_packed_and_exact(name, folder, caplog, monkeypatch
     engine = Engine(build(quantize(folder, parts, settings), max_context=16, max_batch=1))
     ((module, packing),) = engine.precision.packings.items()
     stored = {part: engine.weights[f"{module}.{part}"] for part in packing.tensors(32, 64)}
-    np.testing.assert_array_equal(packing.widen(stored, 64), expected)
+    np.testing.assert_array_equal(packing.dequantize(stored, 64), expected)
     assert "widened" not in caplog.text
 
 

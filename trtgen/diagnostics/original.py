@@ -89,7 +89,7 @@ class _Rounding:
                 continue
             matrix = cast(checkpoint.read(name))
             packed = (rounded(matrix[rows], packing) for rows in blocks(*matrix.shape))
-            values = np.concatenate([packing.widen(rows, matrix.shape[1]) for rows in packed])
+            values = np.concatenate([packing.dequantize(rows, matrix.shape[1]) for rows in packed])
             for source, error in checkpoint.as_stored(name, values - matrix).items():
                 if source in arrays:
                     arrays[source] += error

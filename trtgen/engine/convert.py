@@ -13,7 +13,7 @@ from trtgen.engine.packings import Choice
 from trtgen.engine.rounding import rounded
 from trtgen.engine.weights import layout
 from trtgen.errors import TrtgenError
-from trtgen.graph.packing import Parts
+from trtgen.graph.packing import Tensors
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.draft_heads.checkpoint import DraftHeadCheckpoint
 from trtgen.models.quantized.arrays import Floats, blocks, cast
@@ -63,7 +63,7 @@ class _Writer:
             mean, columns = self._centre(name, tensor)
 
         @np.errstate(all="ignore")
-        def convert(rows: slice) -> Parts:
+        def convert(rows: slice) -> Tensors:
             block = tensor[rows] if mean is None else cast(tensor[rows]) - mean
             if not packing:
                 return {kind: self._in_dtype(name, block)}
@@ -72,20 +72,20 @@ class _Writer:
             self._refuse_overflow(name, block, parts["scales"])
             return parts
 
-        def stripe(rows: slice) -> Parts:
+        def stripe(rows: slice) -> Tensors:
             own = blocks(rows.stop - rows.start, tensor[:1].size)
             done = [convert(slice(rows.start + b.start, rows.start + b.stop)) for b in own]
             return {part: np.concatenate([parts[part] for parts in done]) for part in done[0]}
 
         self._stream(module, (len(tensor), tensor[:1].size), stripe)
 
-    def _stream(self, module: str, size: tuple[int, int], make: Callable[[slice], Parts]) -> None:
+    def _stream(self, module: str, size: tuple[int, int], make: Callable[[slice], Tensors]) -> None:
         def write(rows: slice) -> None:
             self._store(module, make(rows), rows.start)
 
         list(self._pool.map(write, blocks(*size, times=STRIPE)))
 
-    def _store(self, module: str, parts: Parts, first_row: int = 0) -> None:
+    def _store(self, module: str, parts: Tensors, first_row: int = 0) -> None:
         with self._path.open("r+b") as file:
             for part, values in parts.items():
                 before = 0 if part == "order" else first_row * values[:1].nbytes

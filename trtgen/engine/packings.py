@@ -12,7 +12,7 @@ from trtgen.engine.rounding import packing_for
 from trtgen.errors import TrtgenError
 from trtgen.graph import int8
 from trtgen.graph.builder import DTYPES
-from trtgen.graph.inputs import Precision, matrix_sizes
+from trtgen.graph.inputs import Precision, matrix_shapes
 from trtgen.graph.packing import INT8, Packing
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.config import ModelConfig
@@ -30,7 +30,7 @@ class Choice(NamedTuple):
 
 
 def choose(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Choice:
-    sizes = matrix_sizes(config := checkpoint.config)
+    sizes = matrix_shapes(config := checkpoint.config)
     quantized = [m for m in sizes if checkpoint.is_quantized(f"{m}.weight")]
     kept = _kept(checkpoint, quantized)
     precision = Precision(DTYPES[dtype], rounded_packings(config, dtype, quantize) | kept)
@@ -41,7 +41,7 @@ def choose(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Choice:
             "matrices as they are, and rounds only the others."
         )
     if checkpoint.quantization and (widened := [m for m in quantized if m not in kept]):
-        size = sum(t.size for m in widened for t in precision.parts(m, *sizes[m]).values())
+        size = sum(t.size for m in widened for t in precision.matrix_tensors(m, *sizes[m]).values())
         twice = precision.packings.keys() & widened
         sentences.append(
             f"These {checkpoint.quantization.method} matrices cannot stay packed, and are widened "
@@ -79,7 +79,7 @@ def check_record(record: Packings, config: ModelConfig) -> None:
     if recorded(packings, config) != record:
         raise ValueError("the packings name other matrices than the spec's")
     for module, packing in packings.items():
-        if not (_runs(module, packing) and packing.fits(sizes[module][1])):
+        if not (_runs(module, packing) and packing.is_valid_for(sizes[module][1])):
             raise ValueError(f"{module} cannot have its packing")
     if config.tied and packings.get("head") != packings.get("embedding"):
         raise ValueError("a tied head must have the packing of its embedding")
@@ -89,9 +89,13 @@ def _kept(checkpoint: Checkpoint, modules: list[str]) -> Packings:
     def keep(module: str) -> Packing | None:
         if not (matrix := checkpoint.packed(f"{module}.weight", codes=False)):
             return None
-        if (packing := Packing.of(matrix)).ordered and module.endswith(".gate"):
+        if (packing := Packing.for_matrix(matrix)).ordered and module.endswith(".gate"):
             up = checkpoint.packed(f"{module.removesuffix('gate')}up.weight", codes=False)
-            if up and Packing.of(up) == packing and not np.array_equal(up.groups, matrix.groups):
+            if (
+                up
+                and Packing.for_matrix(up) == packing
+                and not np.array_equal(up.groups, matrix.groups)
+            ):
                 return None  # one product reads both, in the gate's order
         return packing if _runs(module, packing) else None
 
@@ -107,8 +111,8 @@ def _runs(module: str, packing: Packing) -> bool:
 
 
 def _modules(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    sizes = matrix_sizes(config)
-    return sizes | {"head": sizes["embedding"]}
+    sizes = matrix_shapes(config)
+    return sizes | {"head": sizes["embedding"]} if config.tied else sizes
 
 
 def _short(packings: Mapping[str, Packing], modules: Iterable[str]) -> Packings:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from trtgen.graph import int8
-from trtgen.graph.packing import GRAIN, INT8, Packing, Parts
+from trtgen.graph.packing import COLUMN_ALIGNMENT, INT8, Packing, Tensors
 from trtgen.models.quantized.arrays import Bytes, Floats
 
 FORMATS = "int4", "int8", "fp8"
@@ -15,18 +15,18 @@ LARGEST_FP8 = 448
 def packing_for(quantize: str, columns: int, dtype: str) -> Packing:
     if quantize != "int4":
         return INT8 if quantize == "int8" else Packing("e4m3")
-    group = next((size for size in GROUPS if columns % size == 0), GRAIN)
+    group = next((size for size in GROUPS if columns % size == 0), COLUMN_ALIGNMENT)
     return Packing("uint4", group, "float16" if dtype == "float16" else "bfloat16", zero=None)
 
 
 @np.errstate(all="ignore")
-def rounded(rows: Floats, packing: Packing) -> Parts:
+def rounded(rows: Floats, packing: Packing) -> Tensors:
     """The parts for some rows of a matrix, in a packing from `packing_for`."""
     if packing == INT8:
         return dict(zip(("weight", "scales"), int8.pack(rows), strict=True))
     if packing.kind == "e4m3":
-        return packing.parts(*_fp8(rows))
-    return packing.parts(*_int4(rows, packing.group))
+        return packing.pack_codes(*_fp8(rows))
+    return packing.pack_codes(*_int4(rows, packing.group))
 
 
 def _fp8(rows: Floats) -> tuple[Bytes, Floats]:

@@ -1,1 +1,4 @@
-"""A spec, written as ONNX. Nothing here knows a device."""
+"""Lowering a model's dense layers to the ONNX subgraphs that TensorRT compiles.
+
+Start at `lower_subgraph`. Nothing in this package touches a device.
+"""

@@ -1,4 +1,4 @@
-"""Writing an ONNX graph the way one writes array code."""
+"""A small builder for ONNX graphs, so that a graph is written like NumPy code."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ DTYPES: dict[str, DType] = {
 
 
 class Graph:
+    """An ONNX model under construction."""
+
     def __init__(self, name: str) -> None:
         self.model = onnx.ModelProto(ir_version=IR_VERSION)
         self.model.opset_import.add(version=OPSET)
@@ -33,15 +35,16 @@ class Graph:
         self._constants: dict[tuple[DType, tuple[int, ...], bytes], Value] = {}
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> Value:
-        self.model.graph.input.append(helper.make_tensor_value_info(name, _code(dtype), shape))
+        info = helper.make_tensor_value_info(name, _onnx_type(dtype), shape)
+        self.model.graph.input.append(info)
         return Value(self, name, np.dtype(dtype))
 
     def output(self, value: Value, shape: Sequence[int | str]) -> None:
-        info = helper.make_tensor_value_info(value.name, _code(value.dtype), shape)
+        info = helper.make_tensor_value_info(value.name, _onnx_type(value.dtype), shape)
         self.model.graph.output.append(info)
 
     def finish(self) -> onnx.ModelProto:
-        """The model, without the inputs that nothing reads."""
+        """Drop the inputs that no node reads, and return the model."""
         graph = self.model.graph
         read = {name for node in graph.node for name in node.input}
         for unread in [tensor for tensor in graph.input if tensor.name not in read]:
@@ -49,6 +52,7 @@ class Graph:
         return self.model
 
     def constant(self, content: ArrayLike, dtype: DTypeLike = np.int64) -> Value:
+        """Add a constant to the graph. Equal constants share one initializer."""
         array = np.asarray(content, dtype)
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._constants:
@@ -68,20 +72,21 @@ class Value:
 
     def op(
         self,
-        kind: str,
+        op_type: str,
         *others: Value,
         name: str = "",
         dtype: DTypeLike | None = None,
         **attributes: Any,
     ) -> Value:
+        """Apply any ONNX operator. The output has this tensor's dtype unless `dtype` is given."""
         nodes = self.graph.model.graph.node
-        name = name or f"{kind}{len(nodes)}"
-        node = nodes.add(op_type=kind, input=[x.name for x in (self, *others)], output=[name])
+        name = name or f"{op_type}{len(nodes)}"
+        node = nodes.add(op_type=op_type, input=[x.name for x in (self, *others)], output=[name])
         node.attribute.extend(helper.make_attribute(*item) for item in attributes.items())
         return Value(self.graph, name, self.dtype if dtype is None else np.dtype(dtype))
 
     def cast(self, dtype: DTypeLike) -> Value:
-        return self if self.dtype == dtype else self.op("Cast", dtype=dtype, to=_code(dtype))
+        return self if self.dtype == dtype else self.op("Cast", dtype=dtype, to=_onnx_type(dtype))
 
     def reshape(self, *shape: int) -> Value:
         return self.op("Reshape", self.graph.constant(shape))
@@ -93,11 +98,11 @@ class Value:
         return self.op("Slice", *(self.graph.constant([n]) for n in (start, stop, axis)))
 
     def split(self, axis: int, size: int, count: int) -> list[Value]:
-        """`count` equal pieces of an axis of `size`."""
+        """Cut an axis of length `size` into `count` equal slices."""
+        if count == 1:
+            return [self]
         step = size // count
-        return (
-            [self] if count == 1 else [self.slice(axis, n, n + step) for n in range(0, size, step)]
-        )
+        return [self.slice(axis, start, start + step) for start in range(0, size, step)]
 
     def take(self, indices: Value) -> Value:
         return self.op("Gather", indices)
@@ -106,9 +111,11 @@ class Value:
         return self.op("Concat", *others, axis=axis) if others else self
 
     def where(self, mask: ArrayLike, others: Value) -> Value:
+        """Keep this tensor where the constant `mask` is true, and take `others` elsewhere."""
         return self.graph.constant(mask, np.bool_).op("Where", self, others, dtype=self.dtype)
 
     def expand(self, axis: int) -> Value:
+        """Insert an axis of length 1, as `numpy.expand_dims` does."""
         return self.op("Unsqueeze", self.graph.constant([axis]))
 
     def broadcast(self, *shape: int) -> Value:
@@ -121,10 +128,11 @@ class Value:
         return self.op("ReduceSum", self.graph.constant([axis]), keepdims=0)
 
     def mean(self) -> Value:
-        """Over the last axis, which stays."""
+        """Average over the last axis, and keep that axis with length 1."""
         return self.op("ReduceMean", self.graph.constant([-1]))
 
-    def capped(self, cap: float | None) -> Value:
+    def soft_cap(self, cap: float | None) -> Value:
+        """Return cap * tanh(x / cap), or x itself if there is no cap."""
         return self if cap is None else (self * (1 / cap)).op("Tanh") * cap
 
     def __add__(self, other: Value | float) -> Value:
@@ -145,5 +153,5 @@ class Value:
         return self.graph.constant(other, self.dtype)
 
 
-def _code(dtype: DTypeLike) -> int:
+def _onnx_type(dtype: DTypeLike) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

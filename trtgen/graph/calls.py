@@ -1,4 +1,9 @@
-"""Work that TensorRT leaves to our kernels, and cutting a graph around it."""
+"""Calls to our own kernels from inside a subgraph, and cutting the subgraph around them.
+
+TensorRT runs neither quantized matmuls nor mixture-of-experts (MoE) layers here. Where a subgraph
+needs one, the lowering records a `Call`, and treats the call's result as one more graph input.
+`cut_at_calls` then splits the graph into the TensorRT plans that run between the calls.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -10,122 +15,174 @@ from trtgen.graph.builder import Graph
 from trtgen.graph.packing import Packing, Stored
 from trtgen.models.config import Experts
 
+# The arguments of a call that are activations. All other arguments are weights.
+ACTIVATION_ARGUMENTS = ("x", "routing_weights", "out")
+
 
 class Matmul(NamedTuple):
-    """`out` is `x` times a matrix. With experts, it has a row for each that a token has chosen."""
+    """Computes `out = x @ weight.T`, with a quantized weight, the weights of MoE experts, or both.
 
-    rows: int  # of the matrix, or of one expert's
-    columns: int
-    packing: Packing | None = None
-    bias: float = 0  # the factor of `bias`
+    In an MoE matmul, `out` has a row for each pair of a token and one of its top-k experts.
+    """
+
+    out_features: int  # in an MoE matmul, those of one expert
+    in_features: int
+    packing: Packing | None = None  # None if the weight is not quantized
+    bias_scale: float = 0  # the bias is multiplied by this; 0 means that there is no bias
     experts: Experts | None = None
-    per_token: bool = True  # or else `x` and the factors `shares` have a row for each of `out`
+    # True for the experts' down projection: `x` already has a row for each pair of token and
+    # expert, and each row of `out` is multiplied by that pair's routing weight.
+    applies_routing_weights: bool = False
 
 
 class Route(NamedTuple):
-    """From the router's logits `x`, the chosen experts' shares. Later products use its choice."""
+    """MoE routing: picks each token's top-k experts from the router's logits `x`.
+
+    It writes the routing weights to `out`. The MoE matmuls that follow use the experts it picked.
+    """
 
     experts: Experts
 
 
 class Call(NamedTuple):
+    """One launch of our own kernels, with the tensors that it reads and writes."""
+
     operation: Matmul | Route
-    tensors: Mapping[str, str]  # by argument. It writes `out`.
+    tensors: Mapping[str, str]  # the tensor's name for each argument; the result goes to "out"
 
 
-class Parts(NamedTuple):
-    steps: list[onnx.ModelProto | Call]
-    work: dict[str, Stored]  # one token's row of each buffer that passes between them
+class Lowered(NamedTuple):
+    """A subgraph as the ONNX models and kernel calls that compute it."""
+
+    steps: list[onnx.ModelProto | Call]  # in the order in which they run
+    work: dict[str, Stored]  # one token's row of each buffer that passes between the steps
 
 
-def cut(graph: Graph, calls: list[Call]) -> Parts:
-    """Each node goes into the plan right before the first call that needs it, or into the last.
+def cut_at_calls(graph: Graph, calls: list[Call]) -> Lowered:
+    """Split a graph into one plan before each call and one after the last call.
 
-    The result of a call is one of the graph's inputs.
+    A node goes into the plan right before the first call that needs its value. Plans without nodes
+    are left out.
     """
-    return _Cutter(graph.model, calls).parts() if calls else Parts([graph.finish()], {})
+    if not calls:
+        return Lowered(steps=[graph.finish()], work={})
+    return _Cutter(graph.model, calls).cut()
 
 
 class _Cutter:
     def __init__(self, model: onnx.ModelProto, calls: list[Call]) -> None:
-        self._graph, self._calls = model.graph, calls
         graph = onnx.shape_inference.infer_shapes(model).graph
-        tensors = *graph.input, *graph.value_info, *graph.output
+        tensors = [*graph.input, *graph.value_info, *graph.output]
+        self._graph = model.graph
+        self._calls = calls
         self._types = {tensor.name: tensor.type.tensor_type for tensor in tensors}
-        self._nodes = {node.output[0]: node for node in graph.node}
-        self._tokens = self._graph.output[0].type.tensor_type.shape.dim[0]
         self._constants = {constant.name: constant for constant in graph.initializer}
-        self._results = {call.tensors["out"] for call in calls}
-        bound: set[str] = {tensor.name for tensor in (*graph.input, *graph.output)} - self._results
-        self._names = {name: name for name in bound}
+        self._token_dim = model.graph.output[0].type.tensor_type.shape.dim[0]
+        self._call_results = {call.tensors["out"] for call in calls}
+        # The nodes that are in no plan yet, by the name of their output.
+        self._unplaced = {node.output[0]: node for node in graph.node}
+        # The buffer or weight behind each tensor that crosses the border of a plan.
+        external: set[str] = {tensor.name for tensor in (*graph.input, *graph.output)}
+        self._buffer_names = {name: name for name in external - self._call_results}
         self._work: dict[str, Stored] = {}
 
-    def parts(self) -> Parts:
-        outputs = []
-        for output in self._graph.output:
-            if (source := self._source(output.name)) in self._results:
-                self._names[source] = output.name
-            else:
-                outputs.append(output.name)
-        wanted = [[self._source(call.tensors["x"])] for call in self._calls] + [outputs]
-        plans = [[node for name in names for node in self._take(name)] for names in wanted]
+    def cut(self) -> Lowered:
+        last_outputs = self._outputs_of_last_plan()
+        call_inputs = [self._before_casts(call.tensors["x"]) for call in self._calls]
+        plans = [list(self._take_nodes(name)) for name in call_inputs]
+        plans.append([node for name in last_outputs for node in self._take_nodes(name)])
+
         steps: list[onnx.ModelProto | Call] = []
         for index, nodes in enumerate(plans):
-            later = {name for plan in plans[index + 1 :] for node in plan for name in node.input}
             if nodes:
-                steps.append(self._plan(nodes, later.union(*wanted)))
-            for operation, tensors in self._calls[index : index + 1]:
-                own = {**tensors, "x": wanted[index][0]}
-                own |= {key: self._name(own[key]) for key in ("x", "shares", "out") if key in own}
-                steps.append(Call(operation, own))
-        return Parts(steps, self._work)
+                later_nodes = [node for plan in plans[index + 1 :] for node in plan]
+                needed = {name for node in later_nodes for name in node.input}
+                steps.append(self._model(nodes, needed.union(call_inputs, last_outputs)))
+            if index < len(self._calls):
+                steps.append(self._with_buffers(self._calls[index], call_inputs[index]))
+        return Lowered(steps, self._work)
 
-    def _source(self, name: str) -> str:
-        """The same values from before a round trip through FP32, which needs no plan."""
-        kind, source = self._types[name].elem_type, name
-        while (node := self._nodes.get(name)) and node.op_type in ("Cast", "Identity"):
-            if self._types[name := node.input[0]].elem_type == kind:
+    def _outputs_of_last_plan(self) -> list[str]:
+        """Let calls write their results straight into graph outputs. Return the other outputs."""
+        others = []
+        for output in self._graph.output:
+            source = self._before_casts(output.name)
+            if source in self._call_results:
+                self._buffer_names[source] = output.name
+            else:
+                others.append(output.name)
+        return others
+
+    def _before_casts(self, name: str) -> str:
+        """Trace a tensor back through casts to FP32 and back, which change no value."""
+        dtype = self._types[name].elem_type
+        source = name
+        while (node := self._unplaced.get(name)) and node.op_type in ("Cast", "Identity"):
+            name = node.input[0]
+            if self._types[name].elem_type == dtype:
                 source = name
             elif self._types[name].elem_type != TensorProto.FLOAT:
                 break
         return source
 
-    def _take(self, name: str, operand: bool = False) -> Iterator[onnx.NodeProto]:
-        """The nodes that compute it and are in no plan yet, in order.
+    def _take_nodes(self, name: str, is_operand: bool = False) -> Iterator[onnx.NodeProto]:
+        """Yield the unplaced nodes that compute a tensor, in order, and mark them as placed.
 
-        Each plan widens what it reads itself, so that 16 bits pass between them.
+        A cast to FP32 stays unplaced, so that every plan which needs it repeats it. The values
+        that pass between plans then keep their 16 bits.
         """
-        if node := self._nodes.get(name):
-            widens = node.op_type == "Cast" and self._types[name].elem_type == TensorProto.FLOAT
-            if not (widens and operand):
-                del self._nodes[name]
-            for before in node.input:
-                yield from self._take(before, operand=True)
-            yield node
+        node = self._unplaced.get(name)
+        if node is None:
+            return
+        is_upcast = node.op_type == "Cast" and self._types[name].elem_type == TensorProto.FLOAT
+        if not (is_upcast and is_operand):
+            del self._unplaced[name]
+        for operand in node.input:
+            yield from self._take_nodes(operand, is_operand=True)
+        yield node
 
-    def _plan(self, nodes: list[onnx.NodeProto], needed: set[str]) -> onnx.ModelProto:
-        made = {node.output[0]: node for node in nodes}
-        read = [n for n in dict.fromkeys(n for node in nodes for n in node.input) if n not in made]
-        graph = (plan := Graph(self._graph.name).model).graph
-        graph.initializer.extend(self._constants[n] for n in read if n in self._constants)
-        graph.input.extend(self._info(name) for name in read if name not in self._constants)
-        graph.output.extend(self._info(n) for n in made if n in needed and n not in self._nodes)
-        graph.node.extend(made.values())
-        for names in (names for node in graph.node for names in (node.input, node.output)):
-            names[:] = [self._names.get(name, name) for name in names]
-        return plan
+    def _model(self, nodes: list[onnx.NodeProto], needed: set[str]) -> onnx.ModelProto:
+        """Make a model of `nodes`, whose outputs are those of its tensors that are `needed`."""
+        producers = {node.output[0]: node for node in nodes}
+        operands = dict.fromkeys(name for node in nodes for name in node.input)
+        model = Graph(self._graph.name).model
+        graph = model.graph
+        for name in operands:
+            if name in self._constants:
+                graph.initializer.append(self._constants[name])
+            elif name not in producers:
+                graph.input.append(self._value_info(name))
+        for name in producers:
+            if name in needed and name not in self._unplaced:
+                graph.output.append(self._value_info(name))
+        graph.node.extend(producers.values())
+        for node in graph.node:
+            node.input[:] = [self._buffer_names.get(name, name) for name in node.input]
+            node.output[:] = [self._buffer_names.get(name, name) for name in node.output]
+        return model
 
-    def _info(self, name: str) -> onnx.ValueInfoProto:
-        info = onnx.ValueInfoProto(name=self._name(name))
+    def _with_buffers(self, call: Call, x: str) -> Call:
+        """Return the call with `x` as its input, and with buffers in place of its activations."""
+        tensors = {**call.tensors, "x": x}
+        for argument in ACTIVATION_ARGUMENTS:
+            if argument in tensors:
+                tensors[argument] = self._buffer_name(tensors[argument])
+        return Call(call.operation, tensors)
+
+    def _value_info(self, name: str) -> onnx.ValueInfoProto:
+        info = onnx.ValueInfoProto(name=self._buffer_name(name))
         info.type.tensor_type.CopyFrom(self._types[name])
-        if info.name in self._work:
-            info.type.tensor_type.shape.dim[0].CopyFrom(self._tokens)
+        if info.name in self._work:  # shape inference loses a symbolic number of tokens
+            info.type.tensor_type.shape.dim[0].CopyFrom(self._token_dim)
         return info
 
-    def _name(self, name: str) -> str:
-        if name not in self._names:
-            self._names[name] = own = f"work.{len(self._work)}"
-            kind = self._types[name]
-            row = tuple(dim.dim_value for dim in kind.shape.dim[1:])
-            self._work[own] = Stored(helper.tensor_dtype_to_np_dtype(kind.elem_type), row)
-        return self._names[name]
+    def _buffer_name(self, name: str) -> str:
+        """Return the buffer that holds a tensor. An intermediate gets the next work buffer."""
+        if name not in self._buffer_names:
+            buffer = f"work.{len(self._work)}"
+            tensor_type = self._types[name]
+            dtype = helper.tensor_dtype_to_np_dtype(tensor_type.elem_type)
+            row_shape = tuple(dim.dim_value for dim in tensor_type.shape.dim[1:])
+            self._buffer_names[name] = buffer
+            self._work[buffer] = Stored(dtype, row_shape)
+        return self._buffer_names[name]

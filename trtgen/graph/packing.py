@@ -1,7 +1,9 @@
-"""How a quantized matrix lies in memory.
+"""The memory layout of a quantized matrix, which our matmul kernel reads.
 
-A row is a run of words, and a word holds a code from each of the row's equal slices. So one shift
-turns a tile of words into a tile of neighbouring columns.
+Each weight is stored as a code of 4 or 8 bits, and codes are packed into 16-bit words. A row is cut
+into as many equal slices as a word has codes, and word `i` holds code `i` of every slice. So one
+shift turns a tile of words into a tile of neighbouring columns. The kind "int8" has 32-bit words,
+and int8.py describes it.
 """
 
 import math
@@ -17,137 +19,207 @@ from trtgen.graph.builder import DTYPES, DType
 from trtgen.models.quantized.arrays import Bytes, blocks, cast, unpack
 from trtgen.models.quantized.packed import VALUES, Kind, Packed
 
-GRAIN = 32  # columns. Groups and slices are multiples of this.
-PER_WORD = {"int8": int8.PER_WORD, "uint4": 4, "e2m1": 4, "uint8": 2, "e4m3": 2}
+COLUMN_ALIGNMENT = 32  # the length of a group and of a slice is a multiple of this
+CODES_PER_WORD = {"int8": int8.PER_WORD, "uint4": 4, "e2m1": 4, "uint8": 2, "e4m3": 2}
 
-Parts = Mapping[str, NDArray[Any]]
+Tensors = Mapping[str, NDArray[Any]]  # one matrix's "weight", "scales", "zeros" and "order"
 
 
 class Stored(NamedTuple):
+    """The dtype and shape of a tensor in memory."""
+
     dtype: DType
     shape: tuple[int, ...]
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The tensor's size in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
 class Packing:
-    """The matrix's parts are `weight` and `scales`, and if it needs them `zeros` and `order`."""
+    """The quantization format of one matrix: weight = (value of the code - zero point) * scale.
 
-    kind: Kind | Literal["int8"]  # see int8.py for that one
-    group: int = 0  # the columns that share a scale, unless a whole row does
-    scales: str = "float32"  # their dtype
-    zero: int | None = 0  # the zero point, unless each group has its own
-    # If the groups are scattered or of odd sizes: the number of columns once they are sorted by
-    # group and each group is padded. `order` then lists their inputs.
+    The matrix is stored as the tensors "weight" and "scales", and if it needs them "zeros" and
+    "order". Manifests store these fields by name.
+    """
+
+    kind: Kind | Literal["int8"]  # the type of the codes
+    group: int = 0  # the number of columns that share a scale; 0 means one scale for each row
+    scales: str = "float32"  # the dtype of the scales
+    zero: int | None = 0  # the zero point; None means that "zeros" has one for each group
+    # Groups may be scattered (GPTQ's act-order) or have odd sizes. The columns are then stored
+    # sorted by group, with each group padded. This is the number of those stored columns, and the
+    # tensor "order" has the input feature of each. It is 0 if the columns keep their order.
     ordered: int = 0
 
     @classmethod
-    def of(cls, matrix: Packed) -> Self:
-        """The smallest that keeps every value."""
-        lowest, sizes = int(matrix.zeros.min()), np.bincount(matrix.groups)
-        zero = lowest if lowest == matrix.zeros.max() else None
-        if len(sizes) == 1:
+    def for_matrix(cls, matrix: Packed) -> Self:
+        """Choose the smallest packing that keeps every value of a checkpoint's matrix exactly."""
+        lowest_zero = int(matrix.zeros.min())
+        zero = lowest_zero if lowest_zero == matrix.zeros.max() else None
+        group_sizes = np.bincount(matrix.groups)
+        if len(group_sizes) == 1:
             return cls(matrix.kind, zero=zero)
-        group, scales = -(-int(sizes.max()) // GRAIN) * GRAIN, matrix.scales
-        dtype = "bfloat16" if not (scales.view(np.uint32) << 16).any() else "float32"
-        if dtype == "float32" and (cast(cast(scales, np.float16)) == scales).all():
-            dtype = "float16"
+        group = round_up(int(group_sizes.max()), COLUMN_ALIGNMENT)
         in_order = (matrix.groups == np.arange(len(matrix.groups)) // group).all()
-        return cls(matrix.kind, group, dtype, zero, 0 if in_order else len(sizes) * group)
+        return cls(
+            kind=matrix.kind,
+            group=group,
+            scales=_smallest_exact_dtype(matrix.scales),
+            zero=zero,
+            ordered=0 if in_order else len(group_sizes) * group,
+        )
 
-    def fits(self, columns: int) -> bool:
-        """Whether its fields make sense for a matrix that is so wide."""
+    def is_valid_for(self, num_columns: int) -> bool:
+        """Check fields that were read from a manifest, for a matrix of this width."""
         if self.kind == "int8":
-            return self == INT8 and columns % self.per_word == 0
-        zeros = [None, *range(len(VALUES[self.kind]))] if self.kind.startswith("uint") else [0]
+            return self == INT8 and num_columns % self.codes_per_word == 0
+        valid_zeros = [None, *range(len(VALUES[self.kind]))] if self._has_zero_point else [0]
+        if self.zero not in valid_zeros:
+            return False
         if not self.group:
-            return self.zero in zeros and self.scales == "float32" and not self.ordered
-        groups = self.group > 0 and not self.group % GRAIN and not self.ordered % self.group
-        wide_enough = (self.ordered or columns) >= columns
-        return self.zero in zeros and self.scales in DTYPES and groups and wide_enough
+            return self.scales == "float32" and not self.ordered
+        return (
+            self.scales in DTYPES
+            and self.group > 0
+            and self.group % COLUMN_ALIGNMENT == 0
+            and self.ordered % self.group == 0
+            and (not self.ordered or self.ordered >= num_columns)
+        )
 
     @property
-    def per_word(self) -> int:
-        return PER_WORD[self.kind]
+    def codes_per_word(self) -> int:
+        return CODES_PER_WORD[self.kind]
 
-    def words(self, columns: int) -> int:
-        """In a row."""
+    @property
+    def _has_zero_point(self) -> bool:
+        return self.kind.startswith("uint")
+
+    def words_per_row(self, num_columns: int) -> int:
         if self.kind == "int8":
-            return columns // self.per_word
-        return -(-(self.ordered or columns) // (self.per_word * GRAIN)) * GRAIN
+            return num_columns // self.codes_per_word
+        padded = round_up(self.ordered or num_columns, self.codes_per_word * COLUMN_ALIGNMENT)
+        return padded // self.codes_per_word
 
-    def groups(self, columns: int) -> int:
-        return -(-self.words(columns) * self.per_word // self.group) if self.group else 1
+    def groups_per_row(self, num_columns: int) -> int:
+        if not self.group:
+            return 1
+        return math.ceil(self.words_per_row(num_columns) * self.codes_per_word / self.group)
 
-    def tensors(self, rows: int, columns: int) -> dict[str, Stored]:
-        word, size = "int32" if self.kind == "int8" else "int16", (rows, self.groups(columns))
-        parts = {"weight": Stored(np.dtype(word), (rows, self.words(columns)))}
-        parts["scales"] = Stored(DTYPES[self.scales], size)
+    def tensors(self, num_rows: int, num_columns: int) -> dict[str, Stored]:
+        """List the tensors that store a matrix of this shape."""
+        word = np.dtype("int32" if self.kind == "int8" else "int16")
+        scales_shape = num_rows, self.groups_per_row(num_columns)
+        tensors = {
+            "weight": Stored(word, (num_rows, self.words_per_row(num_columns))),
+            "scales": Stored(DTYPES[self.scales], scales_shape),
+        }
         if self.zero is None:
-            parts["zeros"] = Stored(np.dtype(np.uint8), size)
+            tensors["zeros"] = Stored(np.dtype(np.uint8), scales_shape)
         if self.ordered:
-            parts["order"] = Stored(np.dtype(np.int32), (self.ordered,))
-        return parts
+            tensors["order"] = Stored(np.dtype(np.int32), (self.ordered,))
+        return tensors
 
-    def pack(self, matrix: Packed) -> Parts:
-        """The parts for a matrix, or for some of its rows."""
-        used, order = int(matrix.groups.max()) + 1, {}
-        scales, zeros = matrix.scales[:, :used], matrix.zeros[:, :used]
+    def pack(self, matrix: Packed) -> Tensors:
+        """Convert a checkpoint's quantized matrix, or some of its rows, to this layout."""
+        num_groups = int(matrix.groups.max()) + 1
+        scales = matrix.scales[:, :num_groups]
+        zeros = matrix.zeros[:, :num_groups]
         codes = unpack(matrix.codes, matrix.bits)[:, : len(matrix.groups)]
-        if self.ordered:
-            columns, real = _sorted_by_group(matrix.groups, self.group)
-            codes, order = codes.take(columns, 1, mode="wrap"), {"order": columns.astype(np.int32)}
-            codes[:, ~real] = zeros[:, np.flatnonzero(~real) // self.group]
-        return {**self.parts(codes, scales, zeros), **order}
+        if not self.ordered:
+            return self.pack_codes(codes, scales, zeros)
+        order, is_padding = _columns_sorted_by_group(matrix.groups, self.group)
+        codes = codes.take(order, 1, mode="wrap")
+        codes[:, is_padding] = zeros[:, np.flatnonzero(is_padding) // self.group]
+        return {**self.pack_codes(codes, scales, zeros), "order": order.astype(np.int32)}
 
-    def parts(self, codes: Bytes, scales: NDArray[Any], zeros: NDArray[Any] | int = 0) -> Parts:
-        """From a byte for each code, in the stored order of the columns."""
-        tensors = self.tensors(*codes.shape).items()
-        parts = {name: np.zeros(t.shape, t.dtype) for name, t in tensors if name != "order"}
-        parts["scales"][:, : scales.shape[1]] = scales
+    def pack_codes(
+        self, codes: Bytes, scales: NDArray[Any], zeros: NDArray[Any] | int = 0
+    ) -> Tensors:
+        """Pack codes that have one byte each, and whose columns are already in the stored order."""
+        tensors = {
+            part: np.zeros(layout.shape, layout.dtype)
+            for part, layout in self.tensors(*codes.shape).items()
+            if part != "order"
+        }
+        num_groups = scales.shape[1]
+        tensors["scales"][:, :num_groups] = scales
         if self.zero is None:
-            parts["zeros"][:, : scales.shape[1]] = zeros
-        words, bits = parts["weight"].view(np.uint16), 16 // self.per_word
+            tensors["zeros"][:, :num_groups] = zeros
+        words = tensors["weight"].view(np.uint16)
+        num_words = words.shape[1]
+        bits = 16 // self.codes_per_word
         for rows in blocks(*codes.shape, times=4):
-            for place in range(self.per_word):
-                own = codes[rows, place * words.shape[1] :][:, : words.shape[1]]
-                words[rows, : own.shape[1]] |= np.left_shift(own, place * bits, dtype=np.uint16)
-        return parts
+            for index in range(self.codes_per_word):
+                row_slice = codes[rows, index * num_words : (index + 1) * num_words]
+                shifted = np.left_shift(row_slice, index * bits, dtype=np.uint16)
+                words[rows, : shifted.shape[1]] |= shifted
+        return tensors
 
-    def widen(self, parts: Parts, columns: int, rows: slice = slice(None)) -> NDArray[np.float32]:
-        """The matrix that was packed."""
-        places = np.unique(parts["order"], return_index=True)[1] if self.ordered else slice(columns)
-        return self.stored_values(parts, rows)[:, places]
+    def dequantize(
+        self, tensors: Tensors, num_columns: int, rows: slice = slice(None)
+    ) -> NDArray[np.float32]:
+        """Return rows of the matrix in FP32, with the columns in their original order."""
+        stored = self.dequantize_as_stored(tensors, rows)
+        if not self.ordered:
+            return stored[:, :num_columns]
+        _, first_positions = np.unique(tensors["order"], return_index=True)
+        return stored[:, first_positions]
 
-    def stored_values(self, parts: Parts, rows: slice) -> NDArray[np.float32]:
-        """With the columns as they are sorted and padded."""
-        words, scales = parts["weight"][rows], cast(parts["scales"][rows])
+    def dequantize_as_stored(self, tensors: Tensors, rows: slice) -> NDArray[np.float32]:
+        """Return rows of the matrix in FP32, with the columns sorted and padded as stored."""
+        words = tensors["weight"][rows]
+        scales = cast(tensors["scales"][rows])
         if self.kind == "int8":
             return int8.unpack(words, scales)
-        bits, table, width = 16 // self.per_word, VALUES[self.kind], words.shape[1]
-        codes = np.zeros((len(words), scales.shape[1] * self.group or width * self.per_word), "u1")
-        for place in range(self.per_word):
-            codes[:, place * width : (place + 1) * width] = words >> place * bits
-        codes &= len(table) - 1
-        integers = self.kind.startswith("uint")
-        values = codes.astype(np.float32) if integers else table.take(codes, mode="wrap")
+
+        num_rows, num_words = words.shape
+        num_columns = scales.shape[1] * self.group or num_words * self.codes_per_word
+        bits = 16 // self.codes_per_word
+        codes = np.zeros((num_rows, num_columns), np.uint8)
+        for index in range(self.codes_per_word):
+            codes[:, index * num_words : (index + 1) * num_words] = words >> index * bits
+        codes &= 2**bits - 1
+
+        if self._has_zero_point:
+            values = codes.astype(np.float32)
+        else:
+            values = VALUES[self.kind].take(codes, mode="wrap")
         values = values.reshape(*scales.shape, -1)
-        if self.zero != 0:
-            values -= self.zero or parts["zeros"][rows, :, None].astype(np.float32)
+        if self.zero is None:
+            values -= tensors["zeros"][rows, :, None].astype(np.float32)
+        elif self.zero:
+            values -= self.zero
         values *= scales[:, :, None]
-        return values.reshape(len(words), -1)
+        return values.reshape(num_rows, -1)
 
 
 INT8 = Packing("int8")
 
 
-def _sorted_by_group(groups: NDArray[np.int32], size: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The columns, and which of them are no padding. That repeats an earlier column."""
-    counts, places = np.bincount(groups)[:, None], np.arange(size)
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def _smallest_exact_dtype(scales: NDArray[np.float32]) -> str:
+    if not (scales.view(np.uint32) << 16).any():  # BF16 is the upper half of an FP32
+        return "bfloat16"
+    if (cast(cast(scales, np.float16)) == scales).all():
+        return "float16"
+    return "float32"
+
+
+def _columns_sorted_by_group(
+    groups: NDArray[np.int32], group_size: int
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Sort the columns by group, and pad each group to `group_size` by repeating its last column.
+
+    Return the original index of each stored column, and a mask of the padding.
+    """
+    counts = np.bincount(groups)[:, None]
     ends = np.cumsum(counts)[:, None]
-    ranks = np.minimum(ends - counts + places, ends - 1)
-    return np.argsort(groups, kind="stable")[ranks.ravel()], (places < counts).ravel()
+    offsets = np.arange(group_size)
+    ranks = np.minimum(ends - counts + offsets, ends - 1)
+    return np.argsort(groups, kind="stable")[ranks.ravel()], (offsets >= counts).ravel()

@@ -1,4 +1,7 @@
-"""The pieces' inputs that are computed from the weights at load."""
+"""Norms that are fused into the GEMV after them, and the tables that a fused LayerNorm needs.
+
+`Modules._gemvs_with_fused_norm` has the formula.
+"""
 
 from collections.abc import Mapping
 from itertools import product
@@ -12,42 +15,50 @@ from trtgen.graph.inputs import Precision
 from trtgen.graph.packing import INT8, Packing
 from trtgen.models.config import ModelConfig
 
-Tables = dict[str, NDArray[np.float32]]
-
-WIDEST_LATE_NORM = 2048
-
-
-def norms_late(config: ModelConfig, packing: Packing | None) -> bool:
-    """Whether one token's product with such a matrix applies the norm before it to its result.
-
-    In other blocks the product would also store its input, for each of its outputs. A wide
-    LayerNorm gains too little for the time that its tables take at load, and wide rows of 8 bits
-    have no time for the extra work.
-    """
-    pays = (config.norm == "rms" and not packing) or config.hidden <= WIDEST_LATE_NORM
-    return config.block == "pre_norm" and pays and packing in (None, INT8)
+# Above this hidden size, a fused LayerNorm gains too little for the time that its tables take at
+# load, and an INT8 GEMV has no time to spare for the norm's sums.
+MAX_FUSED_NORM_WIDTH = 2048
 
 
-def norm_terms(module: str) -> tuple[str, str]:
-    """The names of a matrix's products with the gain and with the bias of the norm before it."""
+def fuses_norm(config: ModelConfig, packing: Packing | None) -> bool:
+    """Tell whether a GEMV whose matrix has this packing also computes the norm before it."""
+    if config.block != "pre_norm":  # the GEMV would also store its input, once for each output
+        return False
+    if packing is None and config.norm == "rms":
+        return True
+    return packing in (None, INT8) and config.hidden <= MAX_FUSED_NORM_WIDTH
+
+
+def norm_table_names(module: str) -> tuple[str, str]:
+    """Name the tables `W @ gain` and `W @ bias`, for a module's matrix and the norm before it."""
     return f"{module}.times_gain", f"{module}.times_bias"
 
 
 def norm_tables(
     config: ModelConfig, precision: Precision, weights: Mapping[str, NDArray[Any]]
-) -> Tables:
-    tables, names = {}, ["qkv", "up", "gate"] if config.gated else ["qkv", "up"]
-    for index, name in product(range(config.layers), names) if config.norm == "layer" else ():
-        packing = precision.packings.get(module := f"layers.{index}.{name}")
-        if not norms_late(config, packing):
+) -> dict[str, NDArray[np.float32]]:
+    """Compute the tables of every fused LayerNorm. They are further inputs of the subgraphs."""
+    if config.norm != "layer":
+        return {}
+    norm_before = {"qkv": "attention_norm", "up": "mlp_norm"}
+    if config.gated:
+        norm_before["gate"] = "mlp_norm"
+
+    tables = {}
+    for index, name in product(range(config.layers), norm_before):
+        module = f"layers.{index}.{name}"
+        norm = f"layers.{index}.{norm_before[name]}"
+        packing = precision.packings.get(module)
+        if not fuses_norm(config, packing):
             continue
-        norm = f"layers.{index}.{'attention' if name == 'qkv' else 'mlp'}_norm"
         gain = weights.get(f"{norm}.weight", np.ones(config.hidden)).astype(np.float32)
-        gain += config.norm_gain == "one_plus_weight"
+        if config.norm_gain == "one_plus_weight":
+            gain += 1
         bias = weights.get(f"{norm}.bias", np.zeros(config.hidden)).astype(np.float32)
         matrix = weights[f"{module}.weight"]
-        matrix = int8.unpack(matrix, weights[f"{module}.scales"]) if packing else matrix
+        if packing:
+            matrix = int8.unpack(matrix, weights[f"{module}.scales"])
         matrix = matrix.astype(np.float32, copy=False)
-        for term, vector in zip(norm_terms(module), (gain, bias), strict=True):
-            tables[term] = np.einsum("nk,k->n", matrix, vector)  # `@` would start a thread pool
+        for table, vector in zip(norm_table_names(module), (gain, bias), strict=True):
+            tables[table] = np.einsum("nk,k->n", matrix, vector)  # `@` would start a thread pool
     return tables

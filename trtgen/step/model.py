@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from trtgen.graph.calls import Parts
+from trtgen.graph.calls import Lowered
 from trtgen.graph.inputs import Precision
 from trtgen.graph.packing import Stored
 from trtgen.graph.subgraphs import Subgraph, activation_rows, layer_kinds
@@ -61,7 +61,7 @@ class Model:
         """Name the subgraph that this layer shares with all layers of its kind."""
         return Subgraph(kind, num_tokens if self.static_shapes else None, self.layer_kinds[layer])
 
-    def lower(self, subgraph: Subgraph) -> Parts:
+    def lower(self, subgraph: Subgraph) -> Lowered:
         return lower_subgraph(self.config, self.precision, subgraph)
 
     def rows(self, layer: int) -> dict[str, Stored]:

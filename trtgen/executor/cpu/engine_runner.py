@@ -101,7 +101,7 @@ def _widened(engine: Engine, stored: dict[str, NDArray[Any]]) -> dict[str, NDArr
         if packing := engine.precision.packings.get(module):
             parts = {part: stored[f"{module}.{part}"] for part in packing.tensors(*shape)}
             for rows in blocks(*shape, times=8):
-                arrays[name][rows] = packing.widen(parts, shape[1], rows)
+                arrays[name][rows] = packing.dequantize(parts, shape[1], rows)
         else:
             arrays[name][:] = stored[name]
     if "head" in engine.precision.packings:

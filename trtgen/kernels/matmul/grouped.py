@@ -62,7 +62,7 @@ def route(
 
 @triton.jit
 def product(
-    x, out, weight, scales, zeros, bias, shares, count, members, tiles, partials, arrivals,
+    x, out, weight, scales, zeros, bias, routing_weights, count, members, tiles, partials, arrivals,
     most_tiles,
     N: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr, PER_WORD: tl.constexpr,
     WORDS: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, ZERO: tl.constexpr,
@@ -145,7 +145,7 @@ def product(
             if BIAS != 0:
                 total += tl.load(bias + stored)[:, None].to(tl.float32) * BIAS
             if SHARES:
-                total *= tl.load(shares + targets, real, 0.0)[None, :]
+                total *= tl.load(routing_weights + targets, real, 0.0)[None, :]
             inside = real[None, :] & (rows < N)[:, None]
             tl.store(out + targets[None, :] * N + rows[:, None], total.to(DTYPE), inside)
 

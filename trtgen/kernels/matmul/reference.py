@@ -33,30 +33,30 @@ def multiply(
     product: Matmul, x: Floats, parts: Mapping[str, NDArray[Any]], chosen: NDArray[Any] | None
 ) -> Floats:
     """`x` has a row for each token, and so has the result."""
-    tokens, x = len(x), x.reshape(-1, product.columns)
+    tokens, x = len(x), x.reshape(-1, product.in_features)
     owners = chosen.ravel() if product.experts and chosen is not None else np.zeros(tokens, int)
-    out = np.empty((len(owners), product.rows), np.float32)
+    out = np.empty((len(owners), product.out_features), np.float32)
 
     @np.errstate(all="ignore")
     def block(job: tuple[int, slice]) -> None:
         expert, own = job
-        start, targets = expert * product.rows, np.flatnonzero(owners == expert)
+        start, targets = expert * product.out_features, np.flatnonzero(owners == expert)
         rows = slice(start + own.start, start + own.stop)
         if product.packing:
-            weights = product.packing.stored_values(parts, rows)[:, : product.columns]
+            weights = product.packing.dequantize_as_stored(parts, rows)[:, : product.in_features]
         else:
             weights = cast(parts["weight"][rows])
         inputs = x[targets // (len(owners) // len(x))] if product.experts else x
-        bias = cast(parts["bias"][rows]) * product.bias if product.bias else 0
+        bias = cast(parts["bias"][rows]) * product.bias_scale if product.bias_scale else 0
         out[targets, own] = inputs @ weights.T + bias
 
-    runs = list(blocks(product.rows, product.columns, times=4))
+    runs = list(blocks(product.out_features, product.in_features, times=4))
     jobs = [(expert, own) for expert in np.unique(owners).tolist() for own in runs]
     if len(runs) == 1:
         list(map(block, jobs))
     else:  # BLAS has threads of its own, which would spin while they wait for a core
         with threadpool_limits(1, "blas"), ThreadPoolExecutor(host.threads()) as pool:
             list(pool.map(block, jobs))
-    if not product.per_token:
-        out *= parts["shares"].reshape(-1, 1)
+    if product.applies_routing_weights:
+        out *= parts["routing_weights"].reshape(-1, 1)
     return out.reshape(tokens, -1)

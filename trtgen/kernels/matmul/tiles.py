@@ -36,18 +36,18 @@ def launch_for(call: Call, tokens: int, dtype: DType, target: Target) -> Launch:
 def tiling_for(product: Matmul, tokens: int, dtype: DType, target: Target) -> Tiling:
     """The numbers come from timing the shapes of Llama-3-8B, Qwen3-30B-A3B and gpt-oss-20b."""
     packing, processors = product.packing, target.multiprocessors
-    per_word = packing.per_word if packing else 1
-    words = packing.words(product.columns) if packing else product.columns
+    per_word = packing.codes_per_word if packing else 1
+    words = packing.words_per_row(product.in_features) if packing else product.in_features
     size = _tile_tokens(product.experts, tokens, dtype)
-    fills = tokens // 256 * product.rows // 128 > processors // 2 and tokens % 256 == 0
+    fills = tokens // 256 * product.out_features // 128 > processors // 2 and tokens % 256 == 0
     if size == 128 and per_word == 2 and fills and not product.experts:
         size = 256 if target.shared_bytes > 200 * 2**10 else 128
     tiles = _most_tiles(product.experts, tokens, size)
 
-    crowded = tiles * product.rows > 512 * processors
+    crowded = tiles * product.out_features > 512 * processors
     if size <= 16:  # the weights take the time, so many small programs load them at once
         rows, step, stages = 128 if crowded else 64, 128, 4 if per_word == 2 else 3
-    elif size <= 64 and not (crowded or product.rows * product.columns > LARGE):
+    elif size <= 64 and not (crowded or product.out_features * product.in_features > LARGE):
         rows, step, stages = 64, 64, 5 if per_word == 2 else 3
     else:
         rows, step, stages = 128, (256 if size <= 64 else 128) // max(per_word, 2), 3
@@ -58,12 +58,12 @@ def tiling_for(product: Matmul, tokens: int, dtype: DType, target: Target) -> Ti
     if short_steps and size == 128:  # that leaves the scales more of the L1 cache
         stages = 2
 
-    jobs = -(-product.rows // rows) * tiles
+    jobs = -(-product.out_features // rows) * tiles
     at_once = 2 if rows == 64 or (per_word == 4 and jobs > 0.9 * processors) else 1  # on each
     if rows == 64 and short_steps:
         at_once = 3
     parts = max(1, min(4, processors * at_once // jobs, words // step // 2))
-    follows_route = product.experts and product.per_token
+    follows_route = product.experts and not product.applies_routing_weights
     ahead = 0 if size > 64 or follows_route else 4 if size <= 16 else 1
     return Tiling(rows, size, step, parts, rows // 16, stages, size <= 16, ahead)
 
@@ -73,23 +73,23 @@ def product_launch(call: Call, tokens: int, dtype: DType, tiling: Tiling) -> Lau
     assert isinstance(product, Matmul)
     packing, experts, pointer = product.packing, product.experts, POINTERS[dtype.name]
     types = dict.fromkeys(("x", "out", "weight", "bias"), pointer) | INTEGERS
-    types |= dict.fromkeys(("scales", "shares", "partials"), "*fp32")
+    types |= dict.fromkeys(("scales", "routing_weights", "partials"), "*fp32")
     types |= {"zeros": "*u8", "most_tiles": "i32"}
     if packing:
-        parts = packing.tensors(product.rows, product.columns)
+        parts = packing.tensors(product.out_features, product.in_features)
         types |= {name: POINTERS[parts[name].dtype.name] for name in ("weight", "scales")}
-    constants = _format(packing, product.columns) | {
-        "N": product.rows,
-        "K": product.columns,
-        "BIAS": product.bias,
+    constants = _format(packing, product.in_features) | {
+        "N": product.out_features,
+        "K": product.in_features,
+        "BIAS": product.bias_scale,
         "ROUTED": bool(experts),
-        "SHARES": not product.per_token,
-        "FANNED": experts.chosen if experts and product.per_token else 1,
+        "SHARES": product.applies_routing_weights,
+        "FANNED": experts.chosen if experts and not product.applies_routing_weights else 1,
         **{name.upper(): value for name, value in tiling._asdict().items()},
     }
     kernel = TritonKernel(MODULE, "product", types, constants, tiling.warps, tiling.stages)
     tiles = _most_tiles(experts, tokens, tiling.tokens)
-    jobs = tiles * -(-product.rows // tiling.rows)
+    jobs = tiles * -(-product.out_features // tiling.rows)
     split = jobs * (tiling.parts > 1)
     sizes = {"arrivals": split, "partials": split * tiling.parts * tiling.rows * tiling.tokens}
     scratch = ["partials", "arrivals", *(("members", "tiles") if experts else ())]
@@ -105,10 +105,10 @@ def product_launch(call: Call, tokens: int, dtype: DType, tiling: Tiling) -> Lau
 def _format(packing: Packing | None, columns: int) -> dict[str, float | str]:
     return {
         "KIND": packing.kind if packing else "plain",
-        "PER_WORD": packing.per_word if packing else 1,
-        "WORDS": packing.words(columns) if packing else columns,
+        "PER_WORD": packing.codes_per_word if packing else 1,
+        "WORDS": packing.words_per_row(columns) if packing else columns,
         "GROUP": packing.group if packing else 0,
-        "GROUPS": packing.groups(columns) if packing else 0,
+        "GROUPS": packing.groups_per_row(columns) if packing else 0,
         "ZERO": 0 if not packing else -1 if packing.zero is None else packing.zero,
     }
 

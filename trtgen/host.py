@@ -51,7 +51,7 @@ def cpu_cgroup() -> Path | None:
     """Return the folder of the cgroup that controls this process's CPU time."""
     if not MEMBERSHIP.exists():
         return None
-    paths = {}
+    paths: dict[str, str] = {}
     for line in MEMBERSHIP.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), path.removeprefix("/"))

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self, TypedDict, get_args, get_origin
 
 from trtgen import transformers_arguments
 from trtgen.errors import ArgumentError
-from trtgen.option_names import RENAMED, schema_in  # noqa: F401
+from trtgen.option_names import RENAMED
 from trtgen.option_values import CONSTRAINTS, MAX_BAD_WORDS, Option, convert_value  # noqa: F401
 from trtgen.reporting import log
 

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from importlib import metadata
 from typing import Any, TypeVar
 
@@ -42,7 +43,8 @@ class Prober:
             self._worker.close()
             self._worker = Worker()
         try:
-            return self._worker.call(probes.guarded, probe, *arguments, timeout=PROBE_SECONDS)
+            guarded = partial(probes.guarded, probe, *arguments)
+            return self._worker.call(guarded, timeout=PROBE_SECONDS)
         except TimeoutError:
             raise TrtgenError(f"It hung for {PROBE_SECONDS} seconds.") from None
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-GENERATE = "trtgen.Generator(sys.argv[1], 'cpu').generate([1], max_new_tokens=2).token_ids"
+GENERATE = "Generator(sys.argv[1], 'cpu').generate([1], max_new_tokens=2).token_ids"
 
 
 def python(script, *arguments, **variables):
@@ -16,7 +16,8 @@ def python(script, *arguments, **variables):
 
 def test_nothing_is_written_under_the_home_folder(tiny_engine, tmp_path):
     script = f"""
-import os, sys, trtgen
+import os, sys
+from trtgen import Generator
 assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"  # so that a failing test sends nothing either
 print(len({GENERATE}))
 """
@@ -25,7 +26,7 @@ print(len({GENERATE}))
 
 
 def test_the_users_choice_of_telemetry_stays():
-    script = "import os, trtgen; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    script = "import os; from trtgen import Generator; print(os.environ['ORT_DISABLE_TELEMETRY'])"
     assert python(script, ORT_DISABLE_TELEMETRY="true") == "true"
 
 
@@ -33,7 +34,7 @@ def test_macos_needs_no_nvtx(tiny_engine):
     script = f"""
 import sys, numpy, onnx, filelock, psutil, rich.progress  # these must see the real platform
 sys.modules["nvtx"], platform, sys.platform = None, sys.platform, "darwin"
-import trtgen
+from trtgen import Generator
 sys.platform = platform
 print(len({GENERATE}))
 """

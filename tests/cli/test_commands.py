@@ -85,6 +85,7 @@ def test_the_version_and_short_help():
     for command in [], ["generate"], ["engines", "clean"]:
         done = runner.invoke(app, [*command, "-h"])
         assert done.exit_code == 0 and "Usage" in done.stdout
+    assert "--kv-cache-memory-bytes" in runner.invoke(app, ["generate", "-h"]).stdout
 
 
 def test_flags_answer_to_vllms_names():

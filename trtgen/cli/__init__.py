@@ -34,6 +34,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's tables would cut long flags short.
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 for command in COMMANDS:

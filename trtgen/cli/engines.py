@@ -46,7 +46,7 @@ def clean(
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be removed.")] = False,
 ) -> None:
-    """Remove the named default folders, or those whose checkpoint is gone."""
+    """Remove the named folders, or those whose checkpoint is gone."""
     from trtgen.engine.inventory import default_folders, named_folders
 
     if names:

@@ -77,8 +77,7 @@ def _setting_flag(name: str) -> Any:
         spellings = [f"{_dashed(each)}/{_dashed('no_' + each)}" for each in names]
     else:
         spellings = [_dashed(each) for each in names]
-    flag = Option(*spellings, help=setting.help, rich_help_panel="Loading the model")
-    return Annotated[kind, flag]
+    return Annotated[kind, Option(*spellings, help=setting.help)]
 
 
 def _option_flag(name: str) -> Any:
@@ -87,9 +86,9 @@ def _option_flag(name: str) -> Any:
     spellings = [_dashed(name), *OTHER_OPTION_NAMES.get(name, ())]
     if option.type == tuple[str, ...]:
         text = rf"{option.help} \n is a line break. May be repeated."
-        flag = Option(*spellings, help=text, callback=_unescape, rich_help_panel="Sampling")
+        flag = Option(*spellings, help=text, callback=_unescape)
         return Annotated[list[str], flag]
-    return Annotated[option.type, Option(*spellings, help=option.help, rich_help_panel="Sampling")]
+    return Annotated[option.type, Option(*spellings, help=option.help)]
 
 
 def _unescape(texts: list[str] | None) -> list[str] | None:

@@ -12,12 +12,11 @@ from typing import Annotated, Any, Self, TypedDict, get_args, get_origin
 from trtgen import transformers_arguments
 from trtgen.errors import ArgumentError
 from trtgen.option_names import RENAMED
-from trtgen.option_values import CONSTRAINTS, MAX_BAD_WORDS, Option, convert_value  # noqa: F401
+from trtgen.option_values import CONSTRAINTS, Option, convert_value
 from trtgen.reporting import log
 
 MAX_LOGPROBS = 20
 BAN = -math.inf  # The logit bias that bans a token.
-STRUCTURES = CONSTRAINTS
 
 
 @dataclass(frozen=True, kw_only=True)

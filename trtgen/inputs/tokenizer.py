@@ -58,7 +58,8 @@ class Tokenizer:
         end_tokens = {stored} if isinstance(stored, int) else set(stored)
         end_tokens.update(self._ids_of_role("eos_token"))
         # These are the defaults for generating, with the end tokens of configs and tokenizer alike.
-        self.generation = conventions.generation | {"eos_token_id": sorted(end_tokens)}
+        self.generation: dict[str, Any] = dict(conventions.generation)
+        self.generation["eos_token_id"] = sorted(end_tokens)
 
     def prompts_in(self, prompt: Prompt) -> list[Prompt]:
         """Return each prompt of a batch without its padding, or else the single prompt."""

@@ -42,7 +42,7 @@ class ArgumentGrammar:
     def __init__(self, builder: LarkBuilder, root: dict[str, Any]) -> None:
         self.builder = builder
         self.root = root
-        self._rules: dict[str, str] = {}  # The keys are schemas, as text.
+        self._rules_with_references: dict[tuple[type, str], str] = {}
         self._undefined: list[tuple[str, Schema]] = []
 
     def build(self) -> str:
@@ -59,10 +59,13 @@ class ArgumentGrammar:
     def value(self, schema: Schema) -> str:
         """Return the name of the rule for a value, which `build` defines later."""
         text = json.dumps(schema)
-        if text not in self._rules:
-            self._rules[text] = self.builder.declare()
-            self._undefined.append((self._rules[text], schema))
-        return self._rules[text]
+        # A reference means something else in another tool, so only other rules can be shared.
+        rules = self._rules_with_references if '"$ref"' in text else self.builder.value_rules
+        key = type(self), text
+        if key not in rules:
+            rules[key] = self.builder.declare()
+            self._undefined.append((rules[key], schema))
+        return rules[key]
 
     def value_body(self, schema: Schema) -> str:
         text = json.dumps(schema)
@@ -91,9 +94,9 @@ class ArgumentGrammar:
     def punctuation(self, opening: str, closing: str) -> Punctuation:
         space = self._optional_space()
         return Punctuation(
-            opening=f"{literal(opening)} {space}",
-            separator=f'{space} "," {space}',
-            closing=f"{space} {literal(closing)}",
+            opening=self.builder.rule(f"{literal(opening)} {space}"),
+            separator=self.builder.rule(f'{space} "," {space}'),
+            closing=self.builder.rule(f"{space} {literal(closing)}"),
         )
 
     def key(self, name: str) -> str | None:
@@ -141,7 +144,7 @@ class ArgumentGrammar:
             for bit, member in enumerate(tracked)
         ]
         choices += [f"{member} {after_member}::_" for member in untracked]
-        self.builder.define(next_member, "\n  | ".join(choices))
+        self.builder.define(next_member, " | ".join(choices))
 
         go_on = f"{punctuation.separator} {next_member}::_"
         if not untracked:
@@ -149,7 +152,7 @@ class ArgumentGrammar:
         end = punctuation.closing
         if required:
             end += f" %if is_ones([0:{min(len(required), NUM_TRACKED_KEYS)}])"
-        self.builder.define(after_member, f"{go_on}\n  | {end}")
+        self.builder.define(after_member, f"{go_on} | {end}")
 
         with_members = f"{punctuation.opening} {next_member}::0x0"
         if required:

@@ -9,11 +9,15 @@ ANY_TEXT = "TEXT?"
 
 
 class LarkBuilder:
-    """Collects definitions. Each method returns an expression for use in another rule."""
+    """Collects definitions. Each method returns an expression for use in another rule.
+
+    A grammar's length is limited, so equal rules are written once, and names are short.
+    """
 
     def __init__(self, marker_tokens: Mapping[int, str]) -> None:
         self._definitions = {"TEXT": "/(?s:.+)/"}
         self._names: dict[tuple[str, str], str] = {}
+        self.value_rules: dict[tuple[type, str], str] = {}  # The grammars of all tools share these.
         self._tokens = {name: f"<[{token}]>" for token, name in marker_tokens.items()}
         # An opening brace is a lexeme of its own. As a part of a longer literal, it would hide
         # the first brace of a structured answer from the greedy lexer.
@@ -39,18 +43,18 @@ class LarkBuilder:
         return self.lazy_rule(f"{terminal or '/(?s:.*)/'} {literal(marker)}")
 
     def rule(self, body: str) -> str:
-        return self._add("rule", body)
+        return self._add("r", body)
 
     def lazy_rule(self, body: str) -> str:
         """Add a rule that is one lexeme, and ends at its first match."""
         return self._add("lazy", body, attributes="[lazy]")
 
     def terminal(self, body: str) -> str:
-        return self._add("TERMINAL", body)
+        return self._add("T", body)
 
     def declare(self, parametric: bool = False) -> str:
         """Reserve the name of a rule that `define` completes later, as recursive rules need."""
-        name = f"rule_{len(self._definitions)}"
+        name = f"r{len(self._definitions)}"
         self._definitions[f"{name}::_" if parametric else name] = ""
         return name
 
@@ -59,7 +63,7 @@ class LarkBuilder:
 
     def _add(self, kind: str, body: str, attributes: str = "") -> str:
         if (kind, body) not in self._names:
-            name = f"{kind}_{len(self._definitions)}"
+            name = f"{kind}{len(self._definitions)}"
             self._names[kind, body] = name
             self._definitions[name + attributes] = body
         return self._names[kind, body]

@@ -51,7 +51,8 @@ def checked_tools(tools: Any, choice: Any, parallel: bool | None) -> Tools | Non
     if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
         allowed, mode = _allowed_tools(choice, offered)
     elif choice in (None, "auto", "required"):
-        allowed, mode = offered, choice
+        allowed = offered
+        mode = str(choice)
     else:
         return Tools(offered, [_chosen_tool(choice, offered)], required=True, parallel=False)
     return Tools(offered, allowed, required=mode == "required", parallel=parallel is not False)

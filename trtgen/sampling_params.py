@@ -20,11 +20,26 @@ BAN = -math.inf  # The logit bias that bans a token.
 
 
 @dataclass(frozen=True, kw_only=True)
+class ReasoningSyntax:
+    """How to see that a model is reasoning, and how to end that, for `max_reasoning_tokens`."""
+
+    # The regexes search `prefix` and the answer's bytes, in which these tokens have these bytes.
+    markers: Mapping[int, bytes]
+    prefix: bytes
+    is_open: bytes  # This regex matches while the answer is inside its reasoning.
+    may_start: bytes  # This regex matches while reasoning can still begin.
+    closing: tuple[frozenset[int], ...]  # A token from each set, in turn, ends the reasoning.
+
+
+@dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """A request's checked options. To add one, declare it here and name it in `GivenParams`."""
 
     max_new_tokens: Annotated[int, Option("The most tokens to generate.", 0)] = 256
     min_new_tokens: Annotated[int, Option("No end token comes before this many tokens.", 0)] = 0
+    max_reasoning_tokens: Annotated[
+        int | None, Option("Close a chat's reasoning after this many tokens.", 0)
+    ] = None
     temperature: Annotated[float, Option("0 is greedy, and above 0 samples.", 0, 100)] = 0.0
     top_k: Annotated[int, Option("Sample from this many of the best tokens.", 0)] = 0
     top_p: Annotated[float, Option("Sample from the best tokens with this much mass.", 0, 1)] = 1.0
@@ -68,6 +83,8 @@ class SamplingParams:
     banned: Mapping[int, int] = field(default_factory=dict)
     # The checkpoint's counterpart of `min_new_tokens`, which counts the prompt too.
     min_length: int = 0
+    # The input processor sets this one, if `max_reasoning_tokens` can take effect.
+    reasoning_syntax: ReasoningSyntax | None = None
 
     @classmethod
     def resolve(
@@ -92,7 +109,11 @@ class SamplingParams:
 
     @property
     def masked(self) -> bool:
-        """Whether the host computes a mask of the allowed tokens for each step."""
+        """Whether the host computes a mask of the allowed tokens for some steps."""
+        return self.always_masked or self.reasoning_syntax is not None
+
+    @property
+    def always_masked(self) -> bool:
         return self.grammar is not None or bool(self.bad_words)
 
     def banned_after(self, prompt_length: int) -> Mapping[int, int]:
@@ -128,6 +149,7 @@ class GivenParams(TypedDict, total=False):
 
     max_new_tokens: int | None
     min_new_tokens: int | None
+    max_reasoning_tokens: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None

@@ -23,8 +23,8 @@ from trtgen.kernels.sampling.sampler import TOO_COMPLEX
 from trtgen.structured import matchers
 from trtgen.structured.grammar import answer_rule
 from trtgen.structured.guide import compute_ahead
+from trtgen.structured.lark_builder import literal
 from trtgen.structured.matchers import SEQUENCES_PER_LEXER
-from trtgen.structured.rules import literal
 from trtgen.structured.schema.lark import json_expression
 
 COSTLY_STRING = {"type": "string", "pattern": r"^(\S+\s+){0,99}\S+$", "maxLength": 800}

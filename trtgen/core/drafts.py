@@ -91,6 +91,7 @@ class DraftScheduler:
                 span.num_samples += count
                 sequence.num_unverified += count
                 step.batch.verifies |= count > 0
+                step.mask_if_needed(sequence, span, span.start + span.num_samples)
         if step.batch.verifies:
             for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
                 span.tokens = sequence.in_slot * span.num_samples

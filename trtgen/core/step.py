@@ -38,7 +38,7 @@ class Step:
             sequence.num_computed += 1
             sequence.num_pending += 1
             if sequence.guide:
-                span.masked = self.batch.masked = True
+                self.mask_if_needed(sequence, span, span.start + 1)
         self.sequences += sequences
         self.num_decoding = self.num_tokens = len(sequences)
 
@@ -70,6 +70,11 @@ class Step:
         self.num_tokens += end - start
         self.num_pairs += (end - start) * start
         sequence.num_computed = end
+
+    def mask_if_needed(self, sequence: Sequence, span: Span, position: int) -> None:
+        """`position` is the latest one in the sequence that a sample of the span can get."""
+        if sequence.guide and sequence.guide.needs_mask(position - len(sequence.request.prompt)):
+            span.masked = self.batch.masked = True
 
     def masks(self, drafts_of: Callable[[int], list[int]]) -> Masks:
         """Compute the step's grammar masks, once all earlier steps have been collected.
@@ -108,8 +113,7 @@ class Step:
         if sequence.sampler.has_penalties:
             penalties = sequence.sampler.penalties(sequence.request.prompt, sequence.output_tokens)
             self.batch.penalties[sequence.slot] = penalties
-        if sequence.guide:
-            span.masked = self.batch.masked = True
+        self.mask_if_needed(sequence, span, len(sequence.tokens))
 
 
 def _allows(mask: Mask, token: int) -> bool:

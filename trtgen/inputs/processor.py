@@ -4,6 +4,7 @@ import secrets
 from array import array
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from trtgen.parsing.answer_grammar import STRUCTURE, answer_grammar
 from trtgen.parsing.detokenizer import Detokenizer
 from trtgen.parsing.output_processor import OutputProcessor
 from trtgen.parsing.parser import AnswerParser
+from trtgen.parsing.reasoning_syntax import reasoning_syntax
 from trtgen.parsing.tools import Tools
 from trtgen.request import Request
 from trtgen.sampling_params import GivenParams, SamplingParams
@@ -68,7 +70,7 @@ class Input(NamedTuple):
 
     def detokenizer(self, tokenizer: Tokenizer) -> Detokenizer:
         # A chat's answer may be tidied, which could break a grammar or put a bad word together.
-        may_tidy = self.is_chat and not self.params.masked
+        may_tidy = self.is_chat and not self.params.always_masked
         return tokenizer.detokenizer(ChatIds() if may_tidy else self.prompt)
 
     def output_processor(self, tokenizer: Tokenizer, started: float) -> OutputProcessor:
@@ -94,7 +96,7 @@ class InputProcessor:
         if not prompts:
             self._params(given)  # A bad option is refused all the same.
         shared_params = None
-        inputs = []
+        inputs: list[Input] = []
         for item in prompts:
             item, options = own_options(item, given)
             if options is given:
@@ -145,6 +147,10 @@ class InputProcessor:
         else:
             params = self.grammars.constrain(params, self.tokenizer)
         params = _within(params, self.model.max_context - len(tokens))
+        if params.max_reasoning_tokens is not None:
+            if not is_chat:
+                raise ArgumentError("max_reasoning_tokens needs chat messages as the prompt.")
+            params = self._with_reasoning_limit(params, params.max_reasoning_tokens, answer)
 
         tokens = list(tokens)
         is_seeded = bool(params.temperature) and given.get("seed") is not None
@@ -159,6 +165,15 @@ class InputProcessor:
                 prompt=tokens, params=own, streamed=streamed, repeatable=is_seeded, client=client
             )
             yield Input(request, is_chat, answer, schemas)
+
+    def _with_reasoning_limit(
+        self, params: SamplingParams, limit: int, answer: AnswerFormat | None
+    ) -> SamplingParams:
+        """Describe the answer's reasoning to the masks, or drop a limit that it cannot reach."""
+        if answer is None or limit >= params.max_new_tokens:
+            return replace(params, max_reasoning_tokens=None)
+        tokenize = partial(self.tokenizer.split, add_special_tokens=False)
+        return replace(params, reasoning_syntax=reasoning_syntax(answer, tokenize))
 
     def _for_parsing(
         self, answer: AnswerFormat | None, tools: Tools | None, params: SamplingParams

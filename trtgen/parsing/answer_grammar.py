@@ -1,9 +1,9 @@
 """The Lark grammar of a whole answer: free reasoning, and then tool calls or a structured text."""
 
 from trtgen.parsing.answer_format import AnswerFormat
-from trtgen.parsing.lark_builder import ANY_TEXT, LarkBuilder
 from trtgen.parsing.tool_formats.harmony import Harmony
 from trtgen.parsing.tools import Tools
+from trtgen.structured.lark_builder import ANY_TEXT, LarkBuilder
 
 STRUCTURE = "structure"  # This names the rule that the caller's schema, regex or grammar becomes.
 NOT_AN_OBJECT = r"/\s*[^{\s](?s:.*)/"

@@ -9,9 +9,8 @@ import json
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from trtgen.parsing.lark_builder import LarkBuilder
 from trtgen.parsing.schemas import Case, other_properties, split_cases
-from trtgen.structured.grammar import literal
+from trtgen.structured.lark_builder import LarkBuilder, literal
 from trtgen.structured.schema.keywords import NUMBER_KEYWORDS, STRING_KEYWORDS, Schema
 from trtgen.structured.schema.lark import WHITESPACE, json_expression
 

@@ -3,9 +3,8 @@
 from llguidance import regex_to_lark
 
 from trtgen.parsing.calls import PYTHON_CONSTANTS
-from trtgen.parsing.lark_builder import LarkBuilder
 from trtgen.parsing.schemas import Case
-from trtgen.structured.grammar import literal
+from trtgen.structured.lark_builder import LarkBuilder, literal
 from trtgen.structured.schema.patterns import TOKEN
 
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"

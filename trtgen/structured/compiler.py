@@ -15,6 +15,7 @@ from trtgen.structured.grammar import answer_rule
 from trtgen.structured.guide import Guide
 from trtgen.structured.limits import MAX_COMPILE_SECONDS, MAX_GRAMMAR_LENGTH
 from trtgen.structured.matchers import CompiledGrammar
+from trtgen.structured.reasoning_limit import ReasoningLimit
 from trtgen.structured.sandbox import Sandbox
 from trtgen.structured.vocabulary import Vocabulary
 
@@ -105,7 +106,8 @@ class GrammarCompiler:
         if params.grammar is not None:
             shared = self._grammar(params.grammar).matcher_with_room()
         bad_words = self._bad_words(params.bad_words) if params.bad_words else None
-        return Guide(self._vocabulary, shared, bad_words, params.stop_token_ids)
+        limit = ReasoningLimit.of(params, self._vocabulary.tokenizer.decode_bytes)
+        return Guide(self._vocabulary, shared, bad_words, params.stop_token_ids, limit)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

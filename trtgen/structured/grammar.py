@@ -9,7 +9,7 @@ import json
 from llguidance import regex_to_lark
 
 from trtgen.sampling_params import SamplingParams
-from trtgen.structured.rules import literal
+from trtgen.structured.lark_builder import literal
 from trtgen.structured.schema.enforceable import enforceable_schema
 from trtgen.structured.schema.lark import json_expression
 

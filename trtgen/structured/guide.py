@@ -1,4 +1,4 @@
-"""The token masks of one sequence, from its grammar and its bad words."""
+"""The token masks of one sequence, from its grammar, its bad words and its reasoning limit."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +12,7 @@ from llguidance.numpy import fill_next_token_bitmask_par
 from trtgen.kernels.sampling.sampler import DEAD_END, TOO_COMPLEX, Mask, mask_words
 from trtgen.structured.bad_words import BadWords
 from trtgen.structured.matchers import SEQUENCES_PER_LEXER, SharedMatcher, mask_threads
+from trtgen.structured.reasoning_limit import ReasoningLimit
 from trtgen.structured.vocabulary import Vocabulary
 
 NUM_CACHED_MASKS = 512
@@ -29,11 +30,13 @@ class Guide:
         shared: SharedMatcher | None,
         bad_words: BadWords | None,
         stop_tokens: frozenset[int],
+        reasoning_limit: ReasoningLimit | None = None,
     ) -> None:
         self._vocabulary = vocabulary
         self._shared = shared
         self._bad_words = bad_words
         self._stop_tokens = stop_tokens
+        self._reasoning_limit = reasoning_limit
         self._empty_mask = _empty_mask(vocabulary.size)
         if shared:
             shared.users.add(self)
@@ -47,6 +50,12 @@ class Guide:
         self._answer: list[int] = []
         self._word_prefix = b""  # The end of the text, as far as a bad word could start with it.
 
+    def needs_mask(self, index: int) -> bool:
+        """Return whether a step needs masks, if it samples up to this index of the answer."""
+        if self._shared or self._bad_words or not self._reasoning_limit:
+            return True
+        return self._reasoning_limit.needs_mask(index)
+
     def follow(self, tokens: list[int], prompt_length: int) -> None:
         """Read those of a sequence's tokens that are new."""
         new_tokens = tokens[prompt_length + len(self._answer) :]
@@ -57,12 +66,20 @@ class Guide:
             self._restart(self._shared)
         if self._bad_words:
             self._word_prefix = self._bad_words.prefix_after(self._word_prefix, new_tokens)
+        if self._reasoning_limit:
+            self._reasoning_limit.follow(self._answer)
 
     def masks(self, drafts: Sequence[int] = ()) -> Iterator[Mask | int]:
         """Yield the masks for the next token and for the one after each draft.
 
         DEAD_END or TOO_COMPLEX stands for a mask that does not exist.
         """
+        masks = self._masks(drafts)
+        if self._reasoning_limit:
+            return self._reasoning_limit.narrow(masks, self._answer, drafts)
+        return masks
+
+    def _masks(self, drafts: Sequence[int]) -> Iterator[Mask | int]:
         mask = self._mask(self._matcher, self._word_prefix)
         if mask is TOO_COMPLEX:
             mask = self._recover(drafts=())
@@ -106,6 +123,8 @@ class Guide:
                 return mask
 
     def _mask(self, matcher: LLMatcher | None, word_prefix: bytes) -> Mask | int:
+        if not (matcher or self._bad_words):
+            return _full_mask(self._vocabulary.size)
         mask: Mask = b""
         if self._bad_words:
             mask = _bad_words_mask(self._bad_words, word_prefix, self._stop_tokens)
@@ -158,6 +177,11 @@ def _thread_pool(process_id: int) -> LLExecutor:
 @cache
 def _empty_mask(vocabulary_size: int) -> bytes:
     return bytes(4 * mask_words(vocabulary_size))
+
+
+@cache
+def _full_mask(vocabulary_size: int) -> bytes:
+    return ((1 << vocabulary_size) - 1).to_bytes(4 * mask_words(vocabulary_size), "little")
 
 
 @lru_cache(NUM_CACHED_MASKS)

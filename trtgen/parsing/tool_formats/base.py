@@ -6,10 +6,10 @@ from typing import Any
 
 from trtgen.parsing.argument_grammar import ArgumentGrammar
 from trtgen.parsing.calls import Call, CallStream
-from trtgen.parsing.lark_builder import LarkBuilder
 from trtgen.parsing.schemas import ParameterTypes
 from trtgen.parsing.text_reader import Reading, TextReader
 from trtgen.parsing.tools import Tool, Tools
+from trtgen.structured.lark_builder import LarkBuilder
 from trtgen.structured.schema import enforceable_schema
 
 Message = dict[str, Any]

@@ -9,12 +9,11 @@ from collections.abc import Collection
 
 from trtgen.parsing.argument_grammar import ArgumentGrammar, Punctuation
 from trtgen.parsing.calls import PYTHON_CONSTANTS, Call, make_call
-from trtgen.parsing.lark_builder import LarkBuilder
 from trtgen.parsing.raw_strings import python_constants, raw_string_terminal
 from trtgen.parsing.schemas import Case, split_cases
 from trtgen.parsing.text_reader import Reading, TextReader
 from trtgen.parsing.tool_formats.base import Message, ToolFormat, ToolTypes
-from trtgen.structured.grammar import literal
+from trtgen.structured.lark_builder import LarkBuilder, literal
 from trtgen.structured.schema.keywords import Schema
 
 QUOTE = '<|"|>'

@@ -11,11 +11,11 @@ import re
 from typing import Any, NamedTuple, Self
 
 from trtgen.parsing.calls import Call, make_call
-from trtgen.parsing.lark_builder import ANY_TEXT, LarkBuilder
 from trtgen.parsing.text_reader import Reading, TextReader
 from trtgen.parsing.tool_formats.base import Message, ToolFormat, ToolTypes
 from trtgen.parsing.tool_formats.history import join_leading_instructions, one_call_per_message
 from trtgen.parsing.tools import Tools
+from trtgen.structured.lark_builder import ANY_TEXT, LarkBuilder
 
 START = "<|start|>assistant"
 CHANNEL = "<|channel|>"

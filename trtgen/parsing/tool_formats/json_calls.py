@@ -1,10 +1,10 @@
 """The base of the formats that write a call as a JSON object with a name and arguments."""
 
 from trtgen.parsing.calls import Call, CallStream, call_from_object, load_json
-from trtgen.parsing.lark_builder import LarkBuilder
 from trtgen.parsing.text_reader import Reading, TextReader
 from trtgen.parsing.tool_formats.base import ToolFormat, ToolTypes
 from trtgen.parsing.tools import Tools
+from trtgen.structured.lark_builder import LarkBuilder
 
 # Some templates tell the model how to call, and expect its calls back as a message's content.
 # This Jinja goes before such a template. So the markers that it writes count as the template's

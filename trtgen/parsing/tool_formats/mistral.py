@@ -9,11 +9,11 @@ from hashlib import sha256
 from typing import Any
 
 from trtgen.parsing.calls import CALL_ID_LENGTH, Call, CallStream, make_call
-from trtgen.parsing.lark_builder import LarkBuilder
 from trtgen.parsing.text_reader import Reading, TextReader
 from trtgen.parsing.tool_formats.base import Message, ToolFormat, ToolTypes
 from trtgen.parsing.tool_formats.json_calls import JsonCallList, stream_arguments
 from trtgen.parsing.tools import TOOL_NAME
+from trtgen.structured.lark_builder import LarkBuilder
 
 TOOL_CALLS = "[TOOL_CALLS]"
 CALL_ID = "[CALL_ID]"

@@ -20,13 +20,12 @@ import msgspec
 
 from trtgen.parsing.argument_grammar import ArgumentGrammar, Punctuation
 from trtgen.parsing.calls import PYTHON_CONSTANTS, Call, load_json, make_call
-from trtgen.parsing.lark_builder import ANY_TEXT, LarkBuilder
 from trtgen.parsing.raw_strings import python_constants, raw_string_terminal
 from trtgen.parsing.schemas import TYPE_NAMES, split_cases
 from trtgen.parsing.text_reader import Reading, TextReader
 from trtgen.parsing.tool_formats.base import Message, ToolFormat, ToolTypes
 from trtgen.parsing.tool_formats.history import join_leading_instructions
-from trtgen.structured.grammar import literal
+from trtgen.structured.lark_builder import ANY_TEXT, LarkBuilder, literal
 from trtgen.structured.schema.keywords import Schema
 
 FUNCTION_START = "<function="

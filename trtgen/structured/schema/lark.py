@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from trtgen.structured.rules import Rules, literal
+from trtgen.structured.lark_builder import LarkBuilder, literal
 from trtgen.structured.schema.keywords import (
     DEFS_PREFIX,
     MAX_EXACT_INTEGER,
@@ -104,7 +104,7 @@ def _has_large_integer(value: Any) -> bool:
     return isinstance(value, int) and abs(value) > MAX_EXACT_INTEGER
 
 
-class _ExactRules(Rules):
+class _ExactRules(LarkBuilder):
     """The rules for a schema with large integers. Counts of properties are left to validation."""
 
     def __init__(self, definitions: dict[str, Schema]) -> None:
@@ -115,12 +115,12 @@ class _ExactRules(Rules):
     def value(self, schema: Schema) -> str:
         key = json.dumps(schema)
         if key not in self._names:
-            self._names[key] = self.add("")
+            self._names[key] = self.declare()
             if isinstance(schema, dict) and _needs_exact_rules(schema, self._definitions):
                 body = self._body(schema)
             else:
                 body = _llguidance_expression(schema, self._definitions)
-            self.replace(self._names[key], body)
+            self.define(self._names[key], body)
         return self._names[key]
 
     def _body(self, schema: dict[str, Any]) -> str:
@@ -174,9 +174,9 @@ class _ExactRules(Rules):
             entry = f"{comma} {self.value(item)} BLANKS?"
             if index == len(items) - 1:
                 most_repeats = "" if most is None else most - index
-                rest = self.add(f"({entry}){{{max(least - index, 0)},{most_repeats}}}")
+                rest = self.rule(f"({entry}){{{max(least - index, 0)},{most_repeats}}}")
             else:
-                rest = self.add(f"{entry} {rest}" if index < least else f"({entry} {rest})?")
+                rest = self.rule(f"{entry} {rest}" if index < least else f"({entry} {rest})?")
         return f'"[" BLANKS? {rest} "]"'
 
     def _object(self, schema: dict[str, Any]) -> str:
@@ -186,21 +186,21 @@ class _ExactRules(Rules):
         others = [other for other in others if other is not False]
 
         # Both rules match the rest of the object: `first` if no member came before, else `later`.
-        first = later = self.add('"}"')
+        first = later = self.rule('"}"')
         if others:
             key = self.value({"type": "string", "pattern": pattern_excluding(properties)})
             member = self._member(key, {"anyOf": others})
-            later = self.add(f'("," BLANKS? {member})* "}}"')
-            first = self.add(f'{member} {later} | "}}"')
+            later = self.rule(f'("," BLANKS? {member})* "}}"')
+            first = self.rule(f'{member} {later} | "}}"')
         for name, own in reversed(properties.items()):
             if own is False:
                 continue
             key = literal(json.dumps(name, ensure_ascii=False))
             rest = f"{self._member(key, own)} {later}"
             is_required = name in schema.get("required", [])
-            first = self.add(rest if is_required else f"{rest} | {first}")
+            first = self.rule(rest if is_required else f"{rest} | {first}")
             rest = f'"," BLANKS? {rest}'
-            later = self.add(rest if is_required else f"{rest} | {later}")
+            later = self.rule(rest if is_required else f"{rest} | {later}")
         return f'"{{" BLANKS? {first}'
 
     def _member(self, key: str, schema: Schema) -> str:

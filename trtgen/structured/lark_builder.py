@@ -1,11 +1,15 @@
 """A builder of Lark grammars, in llguidance's dialect, in which some markers are single tokens."""
 
+import json
 import re
 from collections.abc import Mapping
 
-from trtgen.structured.grammar import literal
-
 ANY_TEXT = "TEXT?"
+
+
+def literal(text: str) -> str:
+    """Return a Lark expression that matches exactly this text."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 class LarkBuilder:
@@ -15,8 +19,8 @@ class LarkBuilder:
     """
 
     def __init__(self, marker_tokens: Mapping[int, str]) -> None:
-        self._definitions = {"TEXT": "/(?s:.+)/"}
-        self._names: dict[tuple[str, str], str] = {}
+        self._bodies = {"TEXT": "/(?s:.+)/"}
+        self._names_by_body: dict[tuple[str, str], str] = {}
         self.value_rules: dict[tuple[type, str], str] = {}  # The grammars of all tools share these.
         self._tokens = {name: f"<[{token}]>" for token, name in marker_tokens.items()}
         # An opening brace is a lexeme of its own. As a part of a longer literal, it would hide
@@ -25,7 +29,7 @@ class LarkBuilder:
         self._separators = re.compile(f"({'|'.join(separators)})")
 
     def __str__(self) -> str:
-        return "".join(f"{head}: {body}\n" for head, body in self._definitions.items())
+        return "".join(f"{head}: {body}\n" for head, body in self._bodies.items())
 
     def is_token(self, marker: str) -> bool:
         """Return whether a marker starts with a token of its own, which no regex can match."""
@@ -54,16 +58,16 @@ class LarkBuilder:
 
     def declare(self, parametric: bool = False) -> str:
         """Reserve the name of a rule that `define` completes later, as recursive rules need."""
-        name = f"r{len(self._definitions)}"
-        self._definitions[f"{name}::_" if parametric else name] = ""
+        name = f"r{len(self._bodies)}"
+        self._bodies[f"{name}::_" if parametric else name] = ""
         return name
 
     def define(self, name: str, body: str) -> None:
-        self._definitions[name if name in self._definitions else f"{name}::_"] = body
+        self._bodies[name if name in self._bodies else f"{name}::_"] = body
 
     def _add(self, kind: str, body: str, attributes: str = "") -> str:
-        if (kind, body) not in self._names:
-            name = f"{kind}{len(self._definitions)}"
-            self._names[kind, body] = name
-            self._definitions[name + attributes] = body
-        return self._names[kind, body]
+        if (kind, body) not in self._names_by_body:
+            name = f"{kind}{len(self._bodies)}"
+            self._names_by_body[kind, body] = name
+            self._bodies[name + attributes] = body
+        return self._names_by_body[kind, body]

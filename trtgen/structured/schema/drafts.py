@@ -88,6 +88,7 @@ class _Rewriter:
             specification.create_resource(root)
         )
         self._patterns: set[str] = set()
+        self._distinct: dict[str, dict[str, Any]] = {}  # Each rewritten subschema, by its JSON.
 
     def rewrite(self) -> dict[str, Any]:
         schema = self._keywords(self._root, self._root_resolver)
@@ -105,7 +106,9 @@ class _Rewriter:
         id_keyword = "id" if self._specification is specifications.DRAFT4 else "$id"
         if isinstance(schema.get(id_keyword), str):
             resolver = resolver.in_subresource(self._specification.create_resource(schema))
-        return self._keywords(schema, resolver)
+        rewritten = self._keywords(schema, resolver)
+        # Equal subschemas become one object, so that the grammar has each of them only once.
+        return self._distinct.setdefault(json.dumps(rewritten), rewritten)
 
     def _keywords(self, schema: dict[str, Any], resolver: Any) -> dict[str, Any]:
         known = {}

@@ -15,6 +15,10 @@ from tests.checkpoints import logits_of
 from tests.loaders import running_ahead
 from trtgen import BatchError, Generator, TrtgenError
 from trtgen.option_values import MAX_BAD_WORDS
+
+
+from trtgen.generator import outcomes_of
+from trtgen.sampling_params import MAX_BAD_WORDS
 from trtgen.structured.limits import MAX_GRAMMAR_LENGTH
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -194,3 +198,33 @@ def test_no_child_outlives_its_generator(spelling_engine):
         assert generator.generate("a", regex="b").text == "b"
         (child,) = set(psutil.Process().children()) - before
     assert not child.is_running()
+
+
+def test_an_answer_that_breaks_its_schema_is_an_error_in_every_interface(spelling):
+    twins = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
+    blanks = dict.fromkeys(spelling.encode(" \t\n"), -99)
+    good = {"json_schema": twins, "logit_bias": blanks}
+    bad = good | {"json_schema": twins | {"uniqueItems": True}}
+    chunks = []
+
+    async def astream():
+        async for chunk in spelling.astream("a", **bad):
+            chunks.append(chunk)
+
+    for call in (
+        lambda: spelling.generate("a", **bad),
+        lambda: spelling.chat(HI, **bad),
+        lambda: chunks.extend(spelling.stream("a", **bad)),
+        lambda: asyncio.run(spelling.agenerate("a", **bad)),
+        lambda: asyncio.run(astream()),
+    ):
+        with pytest.raises(TrtgenError, match=r'"uniqueItems".*\[1,1\]'):
+            call()
+    assert chunks and not any(chunk.finish_reason for chunk in chunks)
+
+    prompts = [{"prompt": "a"} | options for options in (bad, good, bad | {"max_new_tokens": 2})]
+    with pytest.raises(BatchError) as raised:
+        spelling.generate(prompts)
+    for failed, whole, cut in raised.value.results, outcomes_of(spelling, prompts):
+        assert "uniqueItems" in str(failed)
+        assert (whole.text, whole.finish_reason, cut.finish_reason) == ("[1,1]", "stop", "length")

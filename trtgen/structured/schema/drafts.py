@@ -40,8 +40,12 @@ def standard_schema(text: str) -> dict[str, Any]:
         raise ArgumentError(
             f"The schema has {len(text)} characters, and at most {MAX_SCHEMA_LENGTH} are allowed."
         )
+    anchors = re.findall(r'"\$dynamicAnchor": "(.*?)"', text)
+    if len(set(anchors)) < len(anchors):  # A reference's target would depend on the path to it.
+        raise ArgumentError("A schema cannot have the same $dynamicAnchor twice. Use $ref.")
     try:
         schema = _Rewriter(json.loads(text, parse_float=_parse_float)).rewrite()
+        json.dumps(schema, ensure_ascii=False).encode()  # A lone surrogate raises here.
         jsonschema_rs.meta.validate(schema)
     except RecursionError:
         raise ArgumentError("The schema is nested too deeply.") from None
@@ -50,7 +54,7 @@ def standard_schema(text: str) -> dict[str, Any]:
         raise ArgumentError(f"The schema is not valid at {place}: {error.message:.200}.") from None
     except ArgumentError:
         raise
-    except ValueError as error:  # For example, a string has a lone surrogate.
+    except ValueError as error:
         raise ArgumentError(f"The schema cannot be used: {error}") from None
     return schema
 

@@ -46,7 +46,7 @@ class TritonKernel(NamedTuple):
     module: str
     function: str
     types: Mapping[str, str]
-    constants: Mapping[str, float | str]
+    constants: Mapping[str, object]
     warps: int
     stages: int  # at most: fewer, if the shared memory does not hold them
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.kernels.delta.state import StateLayout
 from trtgen.kernels.span import BLOCK_SIZE, Span
 from trtgen.models.config import ModelConfig
 
@@ -35,7 +36,7 @@ class Layer(NamedTuple):
     def block_bytes(self, itemsize: int) -> int:
         """Its part of a block. States are FP32."""
         if self.config.recurrent and self.config.delta:
-            return 4 * self.config.delta.state_items
+            return 4 * StateLayout.of(self.config.delta).size
         heads = 0 if self.config.shares_kv else self.config.kv_heads
         return 2 * heads * BLOCK_SIZE * self.config.head_dim * itemsize
 

@@ -55,11 +55,6 @@ class Delta:
         """The queries, keys and values."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
-    @property
-    def state_items(self) -> int:
-        """A matrix for each value head, and the convolution's latest inputs."""
-        return self.value_heads * self.key_dim * self.value_dim + self.taps * self.channels
-
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:

@@ -12,7 +12,8 @@ def load_tile(tile, positions):
     # The step's first position loads beside the tile, so a lone sequence waits for only one load.
     first_position = tl.load(positions)
     token = tl.load(tile + 1)
-    num_tokens = tl.load(tile + 2)
+    # No position is negative. The comparison only keeps the compiler from delaying that load.
+    num_tokens = tl.where(first_position >= 0, tl.load(tile + 2), 0)
     table_offset = tl.load(tile + 3)
     rope_offset = tl.load(tile + 4)
     position = tl.load(positions + token, token > 0, first_position)

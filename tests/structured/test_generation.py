@@ -14,11 +14,8 @@ import pytest
 from tests.checkpoints import logits_of
 from tests.loaders import running_ahead
 from trtgen import BatchError, Generator, TrtgenError
-from trtgen.option_values import MAX_BAD_WORDS
-
-
 from trtgen.generator import outcomes_of
-from trtgen.sampling_params import MAX_BAD_WORDS
+from trtgen.option_values import MAX_BAD_WORDS
 from trtgen.structured.limits import MAX_GRAMMAR_LENGTH
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -59,7 +59,7 @@ def test_a_wrong_weight_is_traced_to_its_layer(checkpoint, device, tmp_path):
 def test_a_norm_in_float16_is_caught(real_engine, monkeypatch):
     """The hidden values of distilgpt2 pass 256, so their squares overflow."""
 
-    def norm(self, x, module, once=False):
+    def norm(self, x, module, materialize=False):
         x -= x.mean()
         squares = (x * x).cast(np.float16).cast(FLOAT32)
         x /= (squares.mean() + self.config.norm_epsilon).op("Sqrt")

@@ -247,5 +247,3 @@ def test_structured_output_under_its_own_names(client):
 
     assert answer(choices=["Ahoy"]).message.content == "Ahoy"
     assert json.loads(answer(json_schema={"const": [1]}).message.content) == [1]
-    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
-        answer(json_schema={"uniqueItems": True})

@@ -15,7 +15,7 @@ from trtgen.serve import limits
 from trtgen.serve.admission import MemoryLease
 from trtgen.serve.errors import ApiError, openai_error_body
 from trtgen.serve.outbox import Outbox
-from trtgen.serve.processes.jobs import PrepareJob, StoredIds
+from trtgen.serve.processes.jobs import PrepareJob, StoredIds, ValidateJob
 from trtgen.serve.processes.model_client import IndexedChunks, Reader
 from trtgen.serve.protocol.body import Json, TokenizerBody
 from trtgen.serve.protocol.prompt_tokens import PromptChunk, PromptReader
@@ -137,14 +137,26 @@ class RequestHandler(Response):
         """Run the choices, and pass each chunk to the builder. This is the path of every token."""
         prepared = generation.prepared
         token_times = [0.0] * len(prepared.inputs)  # When each choice had its latest token.
+        has_schemas = prepared.inputs[0].schemas is not None
         async with aclosing(self._state.model.generate(self._readers(generation))) as bursts:
             async for chunks in bursts:
                 generation.num_completion_tokens += self._time_tokens(chunks, token_times)
+                if has_schemas:
+                    await self._validate_finished(generation, chunks)
                 if prepared.streamed:
                     self._send_events(b"".join([builder.event(i, chunk) for i, chunk in chunks]))
                 else:
                     self._memory.add(sum([builder.keep(i, chunk) for i, chunk in chunks]))
                 self._memory.check()
+
+    async def _validate_finished(self, generation: Generation, chunks: IndexedChunks) -> None:
+        """Validate each choice that ends in this burst, before its finish reason is sent."""
+        for index, chunk in chunks:
+            output = generation.outputs[index]
+            if chunk.finish_reason and output.needs_validation:
+                assert output.schemas
+                job = ValidateJob(output.schemas, output.text, output.tool_calls)
+                await self._state.run_job(job)
 
     def _readers(self, generation: Generation) -> Iterator[list[Reader]]:
         """Yield the readers of one prompt at a time, so that other tasks get turns in between."""

@@ -20,7 +20,7 @@ from trtgen.serve.config import LogLevel
 
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 MAX_WAITING_LINES = 10_000
-WRITE_SECONDS = 0.1  # The waiting lines are written this often.
+WRITE_SECONDS = 0.1  # A line waits this long for others to be written with it.
 POLLED_PATHS = "/health", "/metrics"  # Their lines are for debugging only, unless they fail.
 # An id of any other form is replaced, so that a client cannot write into the log or a header.
 REQUEST_ID = re.compile(r"[\w.:@/=+-]{1,128}", re.ASCII)
@@ -93,20 +93,26 @@ class BackgroundHandler(logging.Handler):
         super().__init__()
         self.setFormatter(logging.Formatter(LOG_FORMAT))
         self._lines = deque[str](maxlen=MAX_WAITING_LINES)
+        self._has_lines = threading.Event()
         self._is_closing = threading.Event()
         self._writer = threading.Thread(target=self._write_until_closed, daemon=True)
         self._writer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
         self._lines.append(self.format(record))
+        self._has_lines.set()
 
     def close(self) -> None:
         self._is_closing.set()
+        self._has_lines.set()
         self._writer.join(timeout=1)
         super().close()
 
     def _write_until_closed(self) -> None:
-        while not self._is_closing.wait(WRITE_SECONDS):
+        while not self._is_closing.is_set():
+            self._has_lines.wait()
+            self._is_closing.wait(WRITE_SECONDS)
+            self._has_lines.clear()
             self._write_lines()
         self._write_lines()
 

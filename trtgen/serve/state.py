@@ -24,6 +24,7 @@ from trtgen.serve.processes.worker_pool import WorkerPool
 from trtgen.serve.processes.worker_process import WorkerSetup
 from trtgen.serve.protocol.response import TokenSpellings
 from trtgen.serve.responses_api.store import ResponseStore
+from trtgen.structured.limits import MAX_VALIDATION_SECONDS
 
 T = TypeVar("T")
 
@@ -82,7 +83,8 @@ class ServerState:
         return await pool.run(job)
 
     def _new_pool(self, size: int) -> WorkerPool:
-        pool = WorkerPool(size, WorkerSetup(self.model_info, limits.JOB_SECONDS), self._fail)
+        setup = WorkerSetup(self.model_info, max(limits.JOB_SECONDS, MAX_VALIDATION_SECONDS))
+        pool = WorkerPool(size, setup, self._fail)
         self._cleanup.callback(pool.close)
         return pool
 

@@ -6,14 +6,19 @@ from typing import NamedTuple, Protocol, TypeVar
 from msgspec.json import encode
 
 from trtgen.inputs.processor import Input, InputProcessor
+from trtgen.outputs import ToolCall
 from trtgen.serve import limits
 from trtgen.serve.auth import Client
 from trtgen.serve.errors import ApiError, check_model
 from trtgen.serve.protocol.body import TokenizerBody
 from trtgen.serve.protocol.prompt_tokens import EchoedPrompt
 from trtgen.serve.protocol.request import GenerationBody, PreparedRequest
+from trtgen.structured.limits import MAX_VALIDATION_SECONDS
+from trtgen.structured.validation import AnswerSchemas, InvalidAnswer, validate_answer
 
 T_co = TypeVar("T_co", covariant=True)
+
+INVALID_ANSWER = "invalid_answer"  # This code tells a client that another sample may succeed.
 
 
 class Job(Protocol[T_co]):
@@ -21,6 +26,11 @@ class Job(Protocol[T_co]):
 
     def num_bytes(self) -> int:
         """Return the size of the input, by which the job gets a worker for small or large ones."""
+
+    def max_seconds(self) -> float: ...
+
+    def limit_error(self, limit: str) -> ApiError:
+        """Return the error for a job that has passed a limit of time or memory, given in words."""
 
     def run(self, processor: InputProcessor) -> T_co: ...
 
@@ -45,6 +55,16 @@ class PrepareJob(NamedTuple):
 
     def num_bytes(self) -> int:
         return len(self.body) + sum(map(len, self.stored.values()))
+
+    def max_seconds(self) -> float:
+        return limits.JOB_SECONDS
+
+    def limit_error(self, limit: str) -> ApiError:
+        message = (
+            f"Checking and tokenizing this request takes over {limit}. "
+            "It is too large, or the model's chat template does not end on it."
+        )
+        return ApiError(400, message)
 
     def run(self, processor: InputProcessor) -> PreparedRequest | StoredIds | bytes:
         body = self.body_type.parse(self.body)
@@ -78,6 +98,30 @@ class PrepareJob(NamedTuple):
                 echoed_prompts.append(EchoedPrompt.of(prompt, tokens, processor.tokenizer))
         _check_size(inputs)
         return PreparedRequest(inputs, n, streamed, echoed_prompts, body.response_settings())
+
+
+class ValidateJob(NamedTuple):
+    """Checks a finished answer against its schemas, whose keywords masks cannot all enforce."""
+
+    schemas: AnswerSchemas
+    text: str
+    tool_calls: list[ToolCall]
+
+    def num_bytes(self) -> int:
+        return len(self.text) + sum(len(call.arguments) for call in self.tool_calls)
+
+    def max_seconds(self) -> float:
+        return MAX_VALIDATION_SECONDS
+
+    def limit_error(self, limit: str) -> ApiError:
+        message = f"Validating the answer takes over {limit}. Make its schema simpler."
+        return ApiError(400, message, code=INVALID_ANSWER)
+
+    def run(self, processor: InputProcessor) -> None:
+        try:
+            validate_answer(self.schemas, self.text, self.tool_calls)
+        except InvalidAnswer as error:
+            raise ApiError(400, str(error), code=INVALID_ANSWER) from None
 
 
 def _encode_answer(body: TokenizerBody, processor: InputProcessor) -> bytes:

@@ -65,14 +65,10 @@ class WorkerPool:
     async def _run_on(self, worker: Child, job: Job[T]) -> Reply:
         worker.send(pickle.dumps(job))
         receiving = asyncio.create_task(worker.receive())
-        passed_limit = await _watch(worker, receiving)
+        passed_limit = await _watch(worker, receiving, job.max_seconds())
         if passed_limit:
             receiving.cancel()
-            message = (
-                f"Checking and tokenizing this request takes over {passed_limit}. "
-                "It is too large, or the model's chat template does not end on it."
-            )
-            reply = Reply(error=ApiError(400, message), is_stuck=True)
+            reply = Reply(error=job.limit_error(passed_limit), is_stuck=True)
         elif receiving.exception():
             message = "The process that was working on this request died."
             reply = Reply(error=ApiError(500, message), is_stuck=True)
@@ -108,16 +104,16 @@ class WorkerPool:
         task.add_done_callback(self._replacements.discard)
 
 
-async def _watch(worker: Child, receiving: "asyncio.Task[bytes]") -> str | None:
+async def _watch(worker: Child, receiving: "asyncio.Task[bytes]", seconds: float) -> str | None:
     """Wait for a worker's reply. If the worker passes a limit first, return that limit in words."""
-    deadline = time.monotonic() + limits.JOB_SECONDS
+    deadline = time.monotonic() + seconds
     memory_limit = None  # Reading a process's memory is slow, and most jobs end before a check.
     while True:
         done, _ = await asyncio.wait([receiving], timeout=WATCH_SECONDS)
         if done:
             return None
         if time.monotonic() > deadline:
-            return f"{limits.JOB_SECONDS} seconds"
+            return f"{seconds} seconds"
         resident_bytes = _resident_bytes(worker)
         memory_limit = memory_limit or resident_bytes + limits.JOB_MEMORY_BYTES
         if resident_bytes > memory_limit:

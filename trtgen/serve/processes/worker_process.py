@@ -20,7 +20,7 @@ class WorkerSetup(NamedTuple):
     """A worker's first message."""
 
     model_info: ModelInfo
-    job_seconds: float
+    max_job_seconds: float
 
 
 class Reply(NamedTuple):
@@ -43,7 +43,7 @@ def main(*channel: str) -> None:
         job: Job[Any] = pickle.loads(parent.messages.get())
         # The front end kills a worker that is late. If the front end has died, this timer does it,
         # even if the job never releases the GIL.
-        faulthandler.dump_traceback_later(setup.job_seconds + 1, file=nowhere, exit=True)
+        faulthandler.dump_traceback_later(setup.max_job_seconds + 1, file=nowhere, exit=True)
         try:
             reply = pickle.dumps(Reply(job.run(processor)))
         except Exception as error:

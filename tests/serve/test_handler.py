@@ -10,7 +10,7 @@ from tests.checkpoints import HI
 PAIR = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
 IMPOSSIBLE = PAIR | {"uniqueItems": True}
 ROUTES = {
-    "completions": {"prompt": "Hi", "max_tokens": 99},
+    "completions": {"prompt": "Hi", "max_tokens": 999},
     "chat/completions": {"messages": HI, "reasoning_effort": "none"},
     "responses": {"input": HI, "reasoning_effort": "none"},
     "messages": {"messages": HI},
@@ -26,7 +26,7 @@ def ask(server, route, **fields):
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_invalid_answer_is_an_error_that_names_the_keyword(scripted_server, route):
     status, text = ask(scripted_server, route, json_schema=IMPOSSIBLE)
-    assert status == 400 and '"uniqueItems"' in json.loads(text)["error"]["message"]
+    assert status == 400 and '"uniqueItems"' in json.loads(text)["error"]["message"], text
     for schema, is_valid in (IMPOSSIBLE, False), (PAIR, True):
         _, text = ask(scripted_server, route, json_schema=schema, stream=True)
         assert any(sign in text for sign in SIGNS_OF_SUCCESS) == is_valid

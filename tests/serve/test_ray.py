@@ -86,6 +86,8 @@ def test_a_replica_that_dies_under_load_hangs_nothing_and_is_replaced(cluster):
     eventually(both_serve, 300)
     with pytest.raises(openai.AuthenticationError):
         cluster.client("wrong").models.list()
+    listed = client.models.with_raw_response.list(extra_headers={"X-Request-Id": "mine"})
+    assert listed.headers.get_list("X-Request-Id") == ["mine"]
 
     orphans = (victim := replicas(cluster)[0]).children()
     with ThreadPoolExecutor(10) as pool:

@@ -1,7 +1,7 @@
 """The routes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from functools import partial
 
@@ -24,7 +24,7 @@ from trtgen.serve.openai_api.chat_response import ChatBuilder
 from trtgen.serve.openai_api.completion_response import CompletionBuilder
 from trtgen.serve.openai_api.request import ChatBody, CompletionBody
 from trtgen.serve.protocol.body import Json
-from trtgen.serve.request_log import RequestLogMiddleware
+from trtgen.serve.request_log import ID_HEADERS, RequestLogMiddleware
 from trtgen.serve.responses_api.request import ResponsesBody
 from trtgen.serve.responses_api.response import ResponsesBuilder
 from trtgen.serve.state import ServerState
@@ -52,7 +52,7 @@ MISSING_FEATURES = {
 }
 
 
-def create_app(state: ServerState) -> Starlette:
+def create_app(state: ServerState, id_headers: Sequence[str] = ID_HEADERS) -> Starlette:
     async def health(http: Request) -> Response:
         state.check_health()
         return JSONResponse({"status": "ok"})
@@ -63,7 +63,7 @@ def create_app(state: ServerState) -> Starlette:
         *_information_routes(state),
         Route("/health", health),
     ]
-    middleware = [Middleware(RequestLogMiddleware)]
+    middleware = [Middleware(RequestLogMiddleware, id_headers)]
     if state.config.origins:
         cors = Middleware(
             CORSMiddleware,

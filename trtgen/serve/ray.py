@@ -9,7 +9,7 @@ from trtgen.reporting import log
 from trtgen.serve import limits
 from trtgen.serve.app import create_app
 from trtgen.serve.config import NO_KEY_WARNING, ServerConfig
-from trtgen.serve.request_log import start_logging
+from trtgen.serve.request_log import ANTHROPIC_ID_HEADER, start_logging
 from trtgen.serve.state import ServerState
 
 SERVER_SETTINGS = "name", "max_queue", "cache_scope", "allow_origin", "log_level"
@@ -28,7 +28,8 @@ class Replica:
         await self._state.start({"device": "cuda"} | arguments)
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return create_app(self._state)
+        # Ray's proxy adds X-Request-Id itself.
+        return create_app(self._state, id_headers=[ANTHROPIC_ID_HEADER])
 
     async def check_health(self) -> None:
         """Ray replaces the replica when this raises."""

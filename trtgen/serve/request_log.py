@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import quote
@@ -24,6 +24,8 @@ WRITE_SECONDS = 0.1  # A line waits this long for others to be written with it.
 POLLED_PATHS = "/health", "/metrics"  # Their lines are for debugging only, unless they fail.
 # An id of any other form is replaced, so that a client cannot write into the log or a header.
 REQUEST_ID = re.compile(r"[\w.:@/=+-]{1,128}", re.ASCII)
+ANTHROPIC_ID_HEADER = "request-id"
+ID_HEADERS = "x-request-id", ANTHROPIC_ID_HEADER
 
 request_log = log.getChild("requests")
 
@@ -44,8 +46,11 @@ class RequestRecord:
 
 
 class RequestLogMiddleware:
-    def __init__(self, app: ASGIApp) -> None:
+    """Each response gets the request's id in all of the `id_headers`."""
+
+    def __init__(self, app: ASGIApp, id_headers: Sequence[str]) -> None:
         self._app = app
+        self._id_headers = [name.encode() for name in id_headers]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -57,8 +62,7 @@ class RequestLogMiddleware:
         def send_with_id(message: Message) -> Awaitable[None]:  # A coroutine would slow each token.
             if message["type"] == "http.response.start":
                 record.status = message["status"]
-                # Anthropic's clients look for the second name.
-                ids = [(name, record.id.encode()) for name in (b"x-request-id", b"request-id")]
+                ids = [(name, record.id.encode()) for name in self._id_headers]
                 message["headers"] = [*message.get("headers", ()), *ids]
             return send(message)
 

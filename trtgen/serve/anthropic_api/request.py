@@ -126,6 +126,9 @@ class MessagesBody(GenerationBody, TemplateFields):
 
 
 class CountTokensBody(MessagesBody, TokenizerBody):
+    model: str
+
     def answer(self, processor: InputProcessor) -> Json:
         options = self.options(processor.model.max_context)
-        return {"input_tokens": len(tokenize_chat(processor, self.prompts[0], options))}
+        messages = to_chat_messages(self.system, self.messages)
+        return {"input_tokens": len(tokenize_chat(processor, messages, options))}

@@ -169,7 +169,7 @@ class JsonString(bytearray):
         self.extend(encode(text)[1:-1])
 
     def json(self) -> Raw:
-        return Raw(b'"%b"' % self)
+        return Raw(b'"' + self + b'"')
 
     def text(self) -> str:
         return decode(self.json(), type=str)

@@ -41,7 +41,7 @@ class ResponseSettings(NamedTuple):
 
 class Reasoning(Fields):
     effort: str | None = None
-    max_tokens: Count | None = Field(None, exclude=True)  # This is OpenRouter's field.
+    max_tokens: Count | None = Field(default=None, exclude=True)  # This is OpenRouter's field.
     mode: Literal["standard"] | None = None
 
 

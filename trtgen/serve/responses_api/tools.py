@@ -75,8 +75,8 @@ class Toolbox:
         match choice:
             case "required" if self._built_in_types and not self.functions:
                 raise cannot_run(self._built_in_types[0])
-            case {"type": "allowed_tools", "tools": list(listed)}:
-                return self._allowed_tools(listed, choice.get("mode", "auto"))
+            case {"type": "allowed_tools", "tools": list(listed), **others}:
+                return self._allowed_tools(listed, others.get("mode", "auto"))
             case dict():
                 names = self._names_chosen_by(choice)
                 if not names:

@@ -43,13 +43,14 @@ def test_a_grammar_past_the_time_limit_leaves_nothing_running(processor, monkeyp
 
 
 def test_validation_past_the_time_limit_is_an_error(processor, monkeypatch):
-    """Each level of the schema validates the next level twice, for each level of the answer."""
-    deeper = {"items": {"$ref": "#"}}
-    schemas = answer_schemas(json.dumps({"type": "array", "oneOf": [deeper, {"not": deeper}]}), {})
+    """Each level of the schema applies the next level twice, so the last is applied 2**60 times."""
+    levels = {f"{n}": {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)}
+    schema = {"$defs": levels | {"60": {"minimum": 0}}, "$ref": "#/$defs/0"}
+    schemas = answer_schemas(json.dumps(schema), {})
     worker = worker_after(processor, "earlier")
-    monkeypatch.setattr(sandbox, "MAX_VALIDATION_SECONDS", 1e-6)
+    monkeypatch.setattr(sandbox, "MAX_VALIDATION_SECONDS", 0.3)
     with pytest.raises(ArgumentError, match="Validating the answer against its schema takes over"):
-        processor.grammars.sandbox.validate(schemas, "[" * 60 + "]" * 60, [])
+        processor.grammars.sandbox.validate(schemas, "1", [])
     assert not worker.alive
 
 

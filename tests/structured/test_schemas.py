@@ -10,9 +10,11 @@ from pathlib import Path
 import pydantic
 import pytest
 
+from tests.parsing.scripted import model_of
 from tests.structured.masks import allows, params_of, sentencepiece_processor, walk
 from trtgen.errors import ArgumentError
 from trtgen.outputs import ToolCall
+from trtgen.structured.limits import MAX_PROPERTIES
 from trtgen.structured.schema import enforceable_schema
 from trtgen.structured.schema.drafts import MAX_SCHEMA_LENGTH
 from trtgen.structured.validation import InvalidAnswer, answer_schemas, validate_answer
@@ -182,12 +184,35 @@ def test_a_random_writer_satisfies_what_pydantic_generates():
         validate(Ship.model_json_schema(), text)
 
 
+def test_a_request_carries_the_schemas_of_its_enforced_tools():
+    unique = {"type": "object", "properties": {"crew": {"uniqueItems": True}}}
+    tools = [
+        {"name": "f", "parameters": unique, "strict": True},
+        {"name": "g", "parameters": unique},
+    ]
+    model = model_of()
+    assert model.input(tools=tools[1:]).schemas is None
+    assert model.input(tools=tools, tool_choice="required").schemas.tools.keys() == {"f", "g"}
+
+    answer = '<tool_call>\n{"name": "f", "arguments": {"crew": [1, 1]}}\n</tool_call>'
+    result = model.says(answer, tools=tools)
+    with pytest.raises(InvalidAnswer, match='The call of f breaks the keyword "uniqueItems"'):
+        validate_answer(model.input(tools=tools).schemas, result.text, result.tool_calls)
+
+
 def test_only_the_calls_of_enforced_tools_are_validated():
     schemas = answer_schemas('{"type": "null"}', {"f": AGE})
     validate_answer(schemas, "", [ToolCall("1", "f", '{"age": 1}'), ToolCall("2", "g", "[")])
     with pytest.raises(InvalidAnswer, match=r'The call of f breaks the keyword "type".* at /age'):
         validate_answer(schemas, "", [ToolCall("1", "f", '{"age": ""}')])
     assert answer_schemas(None, {}) is None
+
+
+def test_an_object_may_have_many_optional_properties():
+    properties = {f"key{n}": INTEGER for n in range(MAX_PROPERTIES)}
+    assert allows({"properties": properties}, '{"key1":1,"key2000":2}')
+    with pytest.raises(ArgumentError, match=f"at most {MAX_PROPERTIES}"):
+        enforceable_schema({"properties": properties | {"more": INTEGER}})
 
 
 def test_many_choices_on_one_value_do_not_multiply():

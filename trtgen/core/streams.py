@@ -98,7 +98,7 @@ class Streams:
 
     async def arun(self, jobs: Iterable[Job[Reader]]) -> None:
         """Run requests in asyncio, until all their readers are finished."""
-        complete = []
+        complete: list[Job[Reader]] = []
         with closing(self._run(jobs)) as events:
             for event in events:
                 if callable(event):

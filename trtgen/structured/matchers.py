@@ -11,6 +11,7 @@ from weakref import WeakSet
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from trtgen.host import threads
+from trtgen.structured.limits import MAX_PROPERTIES
 from trtgen.structured.stack import start_with_deep_stack
 
 # So that threads can compute masks at once, a grammar is compiled again for each so many sequences
@@ -20,6 +21,11 @@ MAX_RECOMPILED_LENGTH = 2**14
 
 # llguidance's defaults bound the work of compiling, and the work of each mask.
 LIMITS = LLParserLimits(verbose_errors=False)
+# The parser holds four items for each optional property that may come next, and the defaults would
+# stop it at an object with 500 of them.
+SCHEMA_LIMITS = LLParserLimits(
+    max_items_in_row=8 * MAX_PROPERTIES, step_max_items=200 * MAX_PROPERTIES, verbose_errors=False
+)
 
 
 @cache
@@ -64,6 +70,7 @@ class CompiledGrammar:
 
 
 def _new_matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
-    matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=LIMITS)
+    limits = SCHEMA_LIMITS if "%json" in lark else LIMITS
+    matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
     matcher.compute_bitmask()  # The first mask is the slowest, and copies inherit its work.
     return matcher

@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from trtgen.errors import ArgumentError
+from trtgen.structured.limits import MAX_PROPERTIES
 from trtgen.structured.schema.drafts import new_validator
 from trtgen.structured.schema.keywords import SCALAR_KEYWORDS, Schema
 from trtgen.structured.schema.patterns import is_maskable, mask_pattern
@@ -116,6 +118,12 @@ def _object_keywords(parts: Parts, name_parts: Parts, combine: Combine) -> dict[
         with suppress(Unsatisfiable):
             names += _common_values([*name_parts, {"type": "string"}])
 
+    num_optional = len(set(names)) - len(required)
+    if num_optional > MAX_PROPERTIES:
+        raise ArgumentError(
+            f"An object of the schema has {num_optional} optional properties, and at most "
+            f"{MAX_PROPERTIES} are allowed."
+        )
     properties = {
         name: combine([schema for part in parts for schema in _schemas_of_property(part, name)])
         for name in dict.fromkeys(names)

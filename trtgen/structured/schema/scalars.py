@@ -54,7 +54,7 @@ def string_keywords(parts: list[dict[str, Any]]) -> dict[str, Any]:
     formats = _distinct(parts, "format")
     patterns = _distinct(parts, "pattern")
     patterns += [FORMAT_PATTERNS[name] for name in formats if name in FORMAT_PATTERNS]
-    shapes = [{"pattern": mask_pattern(pattern)} for pattern in patterns]
+    shapes: list[dict[str, Any]] = [{"pattern": mask_pattern(pattern)} for pattern in patterns]
     shapes += [{"format": name} for name in formats if name in LLGUIDANCE_FORMATS]
     lengths = count_keywords(parts, "minLength", "maxLength")
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from tests.kernels.runners import SMALL_GPU, OnGpu, interpret
+from tests.kernels.runners import RTX_3090, SMALL_GPU, OnGpu, interpret
 
 
 @pytest.fixture(scope="package")
@@ -23,9 +23,12 @@ def in_interpreter():
         yield run
 
 
-@pytest.fixture
-def on_gpu():
+@pytest.fixture(params=[None, RTX_3090], ids=["own-code", "sm_86-code"])
+def on_gpu(request):
+    """Run launches on the GPU: as it gets them, and with the tiles and code of an RTX 3090."""
     from trtgen.executor.cuda.driver import Gpu
 
     with closing(Gpu(0)) as gpu, gpu:
-        yield OnGpu(gpu)
+        if request.param and gpu.target.capability < request.param.capability:
+            pytest.skip("PTX does not run on an older GPU")
+        yield OnGpu(gpu, written_for=request.param)

@@ -1,14 +1,19 @@
 """Runs kernel launches on named arrays, in Triton's interpreter or on a GPU."""
 
 import importlib
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from trtgen.engine import compiler
-from trtgen.kernels.compile import Binary, Target
+from trtgen.kernels.compile import Binary, Target, TritonKernel
 
 SMALL_GPU = Target("A small GPU", 86, 4, 99 * 1024)
+RTX_3090 = Target("RTX 3090", 86, 82, 99 * 1024)
 
 
 def step_inputs(planner, spans, mode, num_tokens, max_spans, longrope_offset=0, span_tokens=16):
@@ -82,12 +87,34 @@ def interpret(arrays, launches):
     return arrays
 
 
-class OnGpu:
-    """Compiles launches and runs them on a GPU."""
+class PortedKernel(NamedTuple):
+    """A recipe for the PTX that Triton writes for an older GPU, assembled for the GPU at hand."""
 
-    def __init__(self, gpu):
+    kernel: TritonKernel
+    written_for: Target
+
+    def key(self):
+        return repr(self.written_for).encode() + self.kernel.key()
+
+    def build(self, target):
+        import triton
+
+        compiled = self.kernel.compile(self.written_for)
+        with tempfile.TemporaryDirectory() as folder:
+            ptx = Path(folder, "kernel.ptx")
+            cubin = Path(folder, "kernel.cubin")
+            ptx.write_text(compiled.asm["ptx"])
+            ptxas = triton.knobs.nvidia.ptxas.path
+            subprocess.run([ptxas, f"-arch=sm_{target.capability}", ptx, "-o", cubin], check=True)
+            return Binary(cubin.read_bytes(), self.kernel.launch_json(compiled, self.written_for))
+
+
+class OnGpu:
+    """Compiles launches and runs them on a GPU, with its own code or with an older GPU's."""
+
+    def __init__(self, gpu, written_for=None):
         self.gpu = gpu
-        self.target = gpu.target
+        self.target = written_for or gpu.target
         self._modules = {}
 
     def __call__(self, arrays, launches):
@@ -112,6 +139,9 @@ class OnGpu:
 
         missing = {kernel.name: kernel for kernel in kernels if kernel.name not in self._modules}
         if missing:
-            binaries = compiler.build_all(list(missing.values()), self.target, 1)
+            recipes = list(missing.values())
+            if self.target != self.gpu.target:
+                recipes = [PortedKernel(kernel, self.target) for kernel in recipes]
+            binaries = compiler.build_all(recipes, self.gpu.target, 1)
             for name, binary in zip(missing, binaries, strict=True):
                 self._modules[name] = Module(self.gpu, Binary(*binary))

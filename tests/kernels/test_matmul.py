@@ -1,22 +1,31 @@
-"""Products and routing against their reference, in the interpreter and on the GPU."""
+"""The quantized and MoE matmuls against their reference, in the interpreter and on the GPU."""
+
+import json
+import re
+from itertools import product
 
 import numpy as np
 import pytest
 
-from tests.kernels.runners import SMALL_GPU
+from tests.checkpoints import H100
+from tests.kernels.runners import RTX_3090, SMALL_GPU, PortedKernel
+from trtgen import TrtgenError
 from trtgen.engine import compiler
 from trtgen.executor.limits import BUCKETS
 from trtgen.graph import int8
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.calls import Call, Matmul, Route
 from trtgen.graph.packing import INT8, Packing
+from trtgen.kernels.compile import TMEM_COLUMNS, Target
+from trtgen.kernels.matmul.planner import launch_for
 from trtgen.kernels.matmul.reference import multiply, route
-from trtgen.kernels.matmul.tiles import launch_for
 from trtgen.models.config import Experts
 from trtgen.models.quantized.packed import VALUES, Packed
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
+B200 = Target("B200", 100, 148, 227 * 1024)
+LARGE_INT4 = Matmul(28672, 4096, Packing("uint4", 128, "float16", zero=None))
 TOLERANCE = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
 # The kind of codes, the size of a group, the scales' dtype, and whether there are zero points.
 FORMATS = {
@@ -31,78 +40,92 @@ FORMATS = {
 }
 
 
-def random_packed(rows, columns, kind, group, scales, zeros, shuffled=False):
-    random, levels = np.random.default_rng(0), len(VALUES[kind])
-    size = rows, -(-columns // group)
-    codes = random.integers(
-        256, size=(rows, columns if levels == 256 else columns // 2), dtype="u1"
-    )
+def random_packed(num_rows, num_columns, kind, group_size, scale_dtype, has_zeros, shuffled=False):
+    random = np.random.default_rng(0)
+    num_levels = len(VALUES[kind])
+    bytes_per_row = num_columns if num_levels == 256 else num_columns // 2
+    codes = random.integers(256, size=(num_rows, bytes_per_row), dtype="u1")
     if kind == "e4m3":
         codes[codes & 127 == 127] = 0  # NaN
-    scales = (random.uniform(0.5, 2, size) / np.nanstd(VALUES[kind])).astype(scales).astype("f4")
-    middle = levels // 2 if kind.startswith("uint") else 0
-    zeros = (middle + zeros * random.integers(-3, 4, size)).astype("u1")
-    groups = np.arange(columns, dtype="i4") // group
-    return Packed(kind, codes, scales, zeros, random.permutation(groups) if shuffled else groups)
+    shape = num_rows, -(-num_columns // group_size)
+    scales = random.uniform(0.5, 2, shape) / np.nanstd(VALUES[kind])
+    middle = num_levels // 2 if kind.startswith("uint") else 0
+    zeros = middle + has_zeros * random.integers(-3, 4, shape)
+    groups = np.arange(num_columns, dtype="i4") // group_size
+    if shuffled:
+        groups = random.permutation(groups)
+    return Packed(kind, codes, scales.astype(scale_dtype).astype("f4"), zeros.astype("u1"), groups)
 
 
-def matrix(name, rows, columns, dtype):
-    """Its packing and parts, and the number of inputs that the kernel reads."""
-    values = np.random.default_rng(0).standard_normal((rows, columns), np.float32)
-    if (form := FORMATS[name]) is None:
-        return None, {"weight": values.astype(dtype)}, columns
-    if form == INT8:
-        return INT8, dict(zip(("weight", "scales"), int8.pack(values), strict=True)), columns
-    packing = Packing.for_matrix(packed := random_packed(rows, columns, *form))
-    return packing, dict(packing.pack(packed)), packing.ordered or columns
+def random_matrix(name, num_rows, num_columns, dtype):
+    """Return a matrix's packing, its tensors, and the number of inputs that the kernel reads."""
+    values = np.random.default_rng(0).standard_normal((num_rows, num_columns), np.float32)
+    if name == "plain":
+        return None, {"weight": values.astype(dtype)}, num_columns
+    if name == "int8":
+        words, scales = int8.pack(values)
+        return INT8, {"weight": words, "scales": scales}, num_columns
+    packed = random_packed(num_rows, num_columns, *FORMATS[name])
+    packing = Packing.for_matrix(packed)
+    return packing, dict(packing.pack(packed)), packing.ordered or num_columns
 
 
-def compare(run, name, dtype, rows, columns, tokens, bucket, experts=None, per_token=True):
-    """The padding of the inputs is NaN, and that of the result must stay as it is."""
-    random, dtype = np.random.default_rng(1), DTYPES[dtype]
-    count, chosen = (experts.count, experts.chosen) if experts else (1, 1)
-    packing, parts, columns = matrix(name, count * rows, columns, dtype)
-    parts["bias"] = random.standard_normal(count * rows).astype(dtype)
-    product = Matmul(rows, columns, packing, 0.5, experts, not per_token)
-    x = (random.standard_normal((bucket, columns * (1 if per_token else chosen))) / 30).astype(
-        dtype
-    )
-    logits = (random.standard_normal((bucket, count)) + np.linspace(0, 2, count)).astype("f4")
-    x[tokens:] = logits[tokens:] = np.nan
-    arrays = {"x": x, "logits": logits, "count": np.array([tokens], "i4"), **parts}
-    arrays |= {
-        "out": np.full((bucket, chosen * rows), 7, dtype),
-        "own": np.arange(count).astype(dtype),
+def compare(run, name, dtype, n, k, num_tokens, bucket, experts=None, is_down=False):
+    """Check a matmul against the reference. Padding rows hold NaN, and must not be written."""
+    random = np.random.default_rng(1)
+    dtype = DTYPES[dtype]
+    num_experts = experts.count if experts else 1
+    top_k = experts.chosen if experts else 1
+    packing, tensors, k = random_matrix(name, num_experts * n, k, dtype)
+    tensors["bias"] = random.standard_normal(num_experts * n).astype(dtype)
+    matmul = Matmul(n, k, packing, 0.5, experts, applies_routing_weights=is_down)
+    x = (random.standard_normal((bucket, k * top_k if is_down else k)) / 30).astype(dtype)
+    logits = random.standard_normal((bucket, num_experts)) + np.linspace(0, 2, num_experts)
+    logits = logits.astype("f4")
+    x[num_tokens:] = logits[num_tokens:] = np.nan
+    arrays = {
+        **tensors,
+        "x": x,
+        "logits": logits,
+        "count": np.array([num_tokens], "i4"),
+        "out": np.full((bucket, top_k * n), 7, dtype),
+        "expert_scales": np.arange(num_experts).astype(dtype),
+        "routing_weights": np.zeros((bucket, top_k), "f4"),
     }
-    arrays["routing_weights"] = np.zeros((bucket, chosen), "f4")
-    calls = [Call(product, {name: name for name in ("x", "out", "routing_weights", *parts)})]
+    calls = [Call(matmul, {name: name for name in ("x", "out", "routing_weights", *tensors)})]
     if experts:
-        calls.insert(
-            0, Call(Route(experts), {"x": "logits", "out": "routing_weights", "scales": "own"})
-        )
+        names = {"x": "logits", "out": "routing_weights", "scales": "expert_scales"}
+        calls.insert(0, Call(Route(experts), names))
     launches = [launch_for(call, bucket, dtype, run.target) for call in calls]
-    results, choice = run(arrays, launches * 2), None  # the first run must leave all in order
+    results = run(arrays, launches * 2)  # the first run must leave the scratch buffers reset
 
+    expert_ids = None
     if experts:
-        choice, shares = route(experts, logits[:tokens], arrays["own"] if experts.scaled else None)
-        np.testing.assert_allclose(results["routing_weights"][:tokens], shares, 1e-5)
-        parts["routing_weights"] = shares
-    expected = multiply(product, x[:tokens].astype("f4"), parts, choice)
-    error = np.abs(results["out"][:tokens].astype("f4") - expected).max() / np.abs(expected).max()
-    assert error < TOLERANCE[dtype.name]
-    assert (results["out"][tokens:] == 7).all()
+        expert_scales = arrays["expert_scales"] if experts.scaled else None
+        expert_ids, weights = route(experts, logits[:num_tokens], expert_scales)
+        np.testing.assert_allclose(results["routing_weights"][:num_tokens], weights, 1e-5)
+        tensors["routing_weights"] = weights
+    expected = multiply(matmul, x[:num_tokens].astype("f4"), tensors, expert_ids)
+    error = np.abs(results["out"][:num_tokens].astype("f4") - expected).max()
+    assert error / np.abs(expected).max() < TOLERANCE[dtype.name]
+    assert (results["out"][num_tokens:] == 7).all()
+
+
+def kernel_for(matmul, num_tokens, dtype, target):
+    return launch_for(Call(matmul, {}), num_tokens, DTYPES[dtype], target).kernel
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("name", list(FORMATS)[2:])
 def test_packing_keeps_every_value(name, shuffled):
-    packing = Packing.for_matrix(packed := random_packed(6, 200, *FORMATS[name], shuffled))
+    packed = random_packed(6, 200, *FORMATS[name], shuffled)
+    packing = Packing.for_matrix(packed)
     np.testing.assert_array_equal(packing.dequantize(packing.pack(packed), 200), packed.widen())
 
 
 @pytest.mark.parametrize(("dtype", "tokens", "bucket"), [("float32", 3, 8), ("float16", 40, 64)])
 @pytest.mark.parametrize("name", FORMATS)
-def test_products_in_the_interpreter(name, dtype, tokens, bucket, in_interpreter):
+def test_matmuls_in_the_interpreter(name, dtype, tokens, bucket, in_interpreter):
     compare(in_interpreter, name, dtype, 70, 1000, tokens, bucket)
 
 
@@ -112,15 +135,15 @@ EXPERTS = {
 }
 
 
-@pytest.mark.parametrize(("tokens", "bucket", "per_token"), [(1, 1, True), (50, 64, False)])
+@pytest.mark.parametrize(("tokens", "bucket", "is_down"), [(1, 1, False), (50, 64, True)])
 @pytest.mark.parametrize("name", EXPERTS)
-def test_experts_in_the_interpreter(name, tokens, bucket, per_token, in_interpreter):
-    compare(in_interpreter, name, "float16", 24, 160, tokens, bucket, EXPERTS[name], per_token)
+def test_experts_in_the_interpreter(name, tokens, bucket, is_down, in_interpreter):
+    compare(in_interpreter, name, "float16", 24, 160, tokens, bucket, EXPERTS[name], is_down)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FORMATS)
-def test_products_on_the_gpu(name, on_gpu):
+def test_matmuls_on_the_gpu(name, on_gpu):
     compare(on_gpu, name, "float16", 1024, 4096, 5, 8)
     compare(on_gpu, name, "bfloat16", 200, 2880, 40, 64)
     compare(on_gpu, name, "float16", 520, 1000, 300, 512)
@@ -131,18 +154,18 @@ def test_products_on_the_gpu(name, on_gpu):
 @pytest.mark.parametrize(("tokens", "bucket"), [(1, 1), (50, 64), (2000, 2048)])
 @pytest.mark.parametrize("name", EXPERTS)
 def test_experts_on_the_gpu(name, tokens, bucket, on_gpu):
-    for dtype, per_token in ("float16", True), ("bfloat16", False):
-        compare(on_gpu, name, dtype, 200, 1440, tokens, bucket, EXPERTS[name], per_token)
+    for dtype, is_down in ("float16", False), ("bfloat16", True):
+        compare(on_gpu, name, dtype, 200, 1440, tokens, bucket, EXPERTS[name], is_down)
 
 
 @pytest.mark.parametrize(
     ("capability", "name", "tokens"), [(80, "e4m3-blocks", 8), (120, "e2m1", 512)]
 )
 def test_the_kernels_compile_without_a_gpu(capability, name, tokens):
-    target, dtype = SMALL_GPU._replace(capability=capability), DTYPES["bfloat16"]
-    product = Matmul(64, 512, matrix(name, 1, 512, dtype)[0], experts=(experts := EXPERTS["e2m1"]))
-    calls = Call(product, {}), Call(Route(experts), {})
-    kernels = [launch_for(call, tokens, dtype, target).kernel for call in calls]
+    target = SMALL_GPU._replace(capability=capability)
+    packing, _, _ = random_matrix(name, 1, 512, DTYPES["bfloat16"])
+    operations = Matmul(64, 512, packing, experts=EXPERTS["e2m1"]), Route(EXPERTS["e2m1"])
+    kernels = [kernel_for(operation, tokens, "bfloat16", target) for operation in operations]
     assert all(code.startswith(b"\x7fELF") for code, _ in compiler.build_all(kernels, target, 1))
 
 
@@ -151,19 +174,50 @@ def test_the_kernels_compile_without_a_gpu(capability, name, tokens):
     ("count", "chosen", "hidden", "width"),
     [(8, 2, 4096, 14336), (128, 4, 2880, 2880), (256, 8, 2048, 512)],  # Mixtral, gpt-oss, Qwen3.5
 )
-def test_route_and_its_products_agree_at_published_sizes(count, chosen, hidden, width, dtype):
+def test_routing_and_moe_matmuls_agree_at_published_sizes(count, chosen, hidden, width, dtype):
     experts = Experts(count=count, chosen=chosen, intermediate=width)
     up = Matmul(2 * width, hidden, experts=experts)
     down = Matmul(hidden, width, experts=experts, applies_routing_weights=True)
-    for target in (SMALL_GPU, SMALL_GPU._replace(multiprocessors=132, shared_bytes=227 * 2**10)):
-        for tokens in BUCKETS:
-            routing, *products = (
-                launch_for(Call(operation, {}), tokens, DTYPES[dtype], target)
-                for operation in (Route(experts), up, down)
-            )
-            for launch in products:
-                assert launch.kernel.constants["TOKENS"] == routing.arguments["tile_tokens"]
-                table = 4 * (1 + 3 * launch.arguments["most_tiles"])
-                assert table == routing.scratch["products.tiles"]
-            # To fetch ahead, it would read the tiles while `route` still writes them.
-            assert not products[0].kernel.constants["AHEAD"]
+    for target, num_tokens in product([SMALL_GPU, H100, B200], BUCKETS):
+        routing, *matmuls = (
+            launch_for(Call(operation, {}), num_tokens, DTYPES[dtype], target)
+            for operation in (Route(experts), up, down)
+        )
+        for launch in matmuls:
+            assert launch.kernel.constants["BLOCK_M"] == routing.arguments["block_m"]
+            table_bytes = 4 * (1 + 3 * launch.arguments["max_m_tiles"])
+            assert table_bytes == routing.scratch["matmul.tiles"]
+        # To prefetch, the first matmul would read the tiles while the routing still writes them.
+        assert not matmuls[0].kernel.constants["PREFETCH_LINES"]
+
+
+def test_int8_words_are_never_converted_straight_to_fp16():
+    """A word can reach 2**31, which FP16 cannot hold. Triton 3.9 is tempted to try."""
+    kernel = kernel_for(Matmul(64, 128, INT8), 8, "float16", RTX_3090)
+    ptx = kernel.compile(RTX_3090).asm["ptx"]
+    assert "cvt.rn.f32.s32" in ptx
+    assert not re.search(r"cvt\.\w+\.f16\.[su]32", ptx)
+
+
+def test_a_large_tile_fits_the_tensor_memory():
+    compiled = kernel_for(LARGE_INT4, 2048, "float16", B200).compile(B200)
+    assert 0 < compiled.metadata.tmem_size <= TMEM_COLUMNS
+    assert "trap;" not in compiled.asm["ptx"]
+
+
+def test_a_kernel_that_exceeds_the_tensor_memory_is_refused(monkeypatch):
+    monkeypatch.setattr("trtgen.kernels.compile.TMEM_COLUMNS", 16)
+    kernel = kernel_for(Matmul(128, 128), 64, "float16", B200)._replace(num_stages=1)
+    with pytest.raises(TrtgenError, match=r"needs \d+ columns of tensor memory, and the B200"):
+        kernel.build(B200)
+
+
+def test_tiles_of_eight_tokens_keep_off_wgmma():
+    ptx = kernel_for(Matmul(64, 128), 8, "float16", H100).compile(H100).asm["ptx"]
+    assert "mma.sync" in ptx and "wgmma" not in ptx
+
+
+def test_the_code_of_an_rtx_3090_assembles_for_hopper():
+    kernel = kernel_for(Matmul(64, 128), 8, "float16", RTX_3090)
+    ((code, launch),) = compiler.build_all([PortedKernel(kernel, RTX_3090)], H100, 1)
+    assert code.startswith(b"\x7fELF") and not json.loads(launch)["early"]

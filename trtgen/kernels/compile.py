@@ -1,102 +1,185 @@
-"""Compiling our kernels to machine code. That needs no GPU, no torch and no C compiler."""
+"""Compiling our Triton and CUDA C++ kernels. This needs no GPU, no torch and no C compiler."""
 
 import importlib
 import importlib.util
 import json
+import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trtgen.errors import TrtgenError
 
-POINTERS = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32"}
-POINTERS |= {"int16": "*i16", "int32": "*i32"}
+HOPPER = 90  # its compute capability
+TMEM_COLUMNS = 512  # the size of an SM's tensor memory
 
-Arguments = dict[str, str | float]  # a string names a buffer or a weight
+# Triton's type for a pointer to each dtype.
+POINTERS = {
+    "float16": "*fp16",
+    "bfloat16": "*bf16",
+    "float32": "*fp32",
+    "int16": "*i16",
+    "int32": "*i32",
+}
+
+Arguments = dict[str, str | float]  # a string is the name of a buffer or of a weight
 
 
 class Target(NamedTuple):
     """A GPU to compile for."""
 
     name: str
-    capability: int
+    capability: int  # 86 for compute capability 8.6
     multiprocessors: int
-    shared_bytes: int  # the most for one block
-    ordinal: int = 0
-    exclusive: bool = False  # it admits one process at a time
+    shared_bytes: int  # the most shared memory that one thread block can have
+    ordinal: int = 0  # its CUDA device number
+    exclusive: bool = False  # its compute mode admits only one process at a time
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Data-centre Blackwell GPUs have tensor memory, and RTX cards do not."""
+        return 100 <= self.capability < 120
 
 
 class Binary(NamedTuple):
-    code: bytes
-    launch: bytes = b""  # JSON: what a launch of a Triton kernel must know
+    code: bytes  # a cubin
+    launch: bytes = b""  # for a Triton kernel, JSON with what its launch must know
 
 
 class TritonKernel(NamedTuple):
-    """Of `types` and `constants`, it takes those that the function names.
+    """A Triton function with its compile-time settings.
 
-    With the constant EARLY, it starts beside the kernel before it. Each of its programs must then
-    call `gdc_wait` before it uses anything that an earlier kernel writes, apart from the step's
-    message. That is only for Hopper: on later GPUs it might hold the tensor memory as it waits.
+    `types` and `constants` may have entries that the function has no parameter for.
+
+    A function with the parameter EARLY uses programmatic dependent launch if EARLY is true: it
+    starts while the kernel before it still runs. Each of its programs must then call `gdc_wait`
+    before it writes anything, and before it reads anything but weights and the step's inputs. EARLY
+    is true only on Hopper, as on later GPUs a waiting kernel might hold the tensor memory.
     """
 
     module: str
     function: str
-    types: Mapping[str, str]
-    constants: Mapping[str, object]
-    warps: int
-    stages: int  # at most: fewer, if the shared memory does not hold them
+    types: Mapping[str, str]  # of the runtime parameters
+    constants: Mapping[str, float | str]
+    num_warps: int
+    num_stages: int  # the kernel gets fewer if the GPU's memories do not hold this many
+    max_registers: int | None = None  # for each thread
+    allow_wgmma: bool = True  # False keeps `tl.dot` on Ampere's mma instructions on Hopper too
 
     @property
     def name(self) -> str:
         return f"{self.function}-{sha256(repr(self).encode()).hexdigest()[:12]}"
 
     def key(self) -> bytes:
+        """Return all that the binary depends on, apart from the GPU, without importing Triton."""
         found = importlib.util.find_spec(self.module)
         assert found and found.origin
         # A kernel may call functions from the other files in its folder.
-        sources = b"".join(map(_read, sorted(Path(found.origin).parent.glob("*.py"))))
+        paths = sorted(Path(found.origin).parent.glob("*.py"))
+        sources = b"".join(path.read_bytes() for path in paths)
         return f"{_version('triton', 'triton-windows')} {self}".encode() + sources
 
     def build(self, target: Target) -> Binary:
+        compiled = self.compile(target)
+        return Binary(compiled.asm["cubin"], self.launch_json(compiled, target))
+
+    def compile(self, target: Target) -> Any:
+        """Return Triton's compiled kernel, with as many pipeline stages as the GPU has room for."""
         import triton
         from triton.backends.compiler import GPUTarget
 
-        function = getattr(importlib.import_module(self.module), self.function)
-        signature = {name: self.types.get(name, "constexpr") for name in function.arg_names}
-        known = {**self.constants, "EARLY": target.capability == 90}
-        constants = {name: known[name] for name in signature if name not in self.types}
-        pointers = (n for n, kind in enumerate(signature.values()) if kind.startswith("*"))
-        aligned = {(n,): [["tt.divisibility", 16]] for n in pointers}
-        source = triton.compiler.ASTSource(function, signature, constants, aligned)
+        source = self._ast_source(target)
+        gpu = GPUTarget("cuda", target.capability, warp_size=32)
         with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
-            triton.knobs.cache.dir = folder  # the plan cache keeps the result
-            for stages in range(self.stages, 0, -1):
-                options = {"num_warps": self.warps, "num_stages": stages, "enable_fp_fusion": True}
-                compiled = triton.compile(source, GPUTarget("cuda", target.capability, 32), options)
-                if (shared := compiled.metadata.shared) <= target.shared_bytes:
-                    arguments = {name: signature[name] for name in signature if name in self.types}
-                    launch = {"arguments": arguments, "threads": 32 * self.warps, "shared": shared}
-                    launch["early"] = constants.get("EARLY", False)
-                    return Binary(compiled.asm["cubin"], json.dumps(launch).encode())
-        raise TrtgenError(
-            f"For this model, the kernel {self.function} needs {shared} bytes of shared memory, "
-            f"and the {target.name} has {target.shared_bytes}. A 16-bit dtype needs less."
+            triton.knobs.cache.dir = folder  # our plan cache keeps the result, so Triton need not
+            for num_stages in range(self.num_stages, 0, -1):
+                options = {
+                    "num_warps": self.num_warps,
+                    "num_stages": num_stages,
+                    "maxnreg": self.max_registers,
+                    "enable_fp_fusion": True,
+                }
+                with _wgmma(self.allow_wgmma):
+                    compiled = triton.compile(source, gpu, options)
+                shortage = _shortage(compiled.metadata, target)
+                if shortage is None:
+                    return compiled
+        raise TrtgenError(f"For this model, the kernel {self.function} needs {shortage}")
+
+    def launch_json(self, compiled: Any, target: Target) -> bytes:
+        parameters = self._function().arg_names
+        launch = {
+            "arguments": {name: self.types[name] for name in parameters if name in self.types},
+            "threads": 32 * self.num_warps,
+            "shared": compiled.metadata.shared,
+            "early": "EARLY" in parameters and target.capability == HOPPER,
+        }
+        return json.dumps(launch).encode()
+
+    def _function(self) -> Any:
+        return getattr(importlib.import_module(self.module), self.function)
+
+    def _ast_source(self, target: Target) -> Any:
+        from triton.compiler import ASTSource
+
+        function = self._function()
+        signature = {name: self.types.get(name, "constexpr") for name in function.arg_names}
+        known = {**self.constants, "EARLY": target.capability == HOPPER}
+        constants = {name: known[name] for name in signature if name not in self.types}
+        aligned_pointers = {
+            (index,): [["tt.divisibility", 16]]
+            for index, kind in enumerate(signature.values())
+            if kind.startswith("*")
+        }
+        return ASTSource(function, signature, constants, aligned_pointers)
+
+
+@contextmanager
+def _wgmma(allowed: bool) -> Iterator[None]:
+    """Triton has no compile option for this, but its compiler reads an environment variable."""
+    before = os.environ.get("DISABLE_MMA_V3", "0")
+    os.environ["DISABLE_MMA_V3"] = before if allowed else "1"
+    try:
+        yield
+    finally:
+        os.environ["DISABLE_MMA_V3"] = before
+
+
+def _shortage(usage: Any, target: Target) -> str | None:
+    """Describe the on-chip memory that a compiled kernel needs and the GPU lacks, if there is any.
+
+    Triton checks this only in its own launcher. A kernel with too much tensor memory compiles
+    without an error, to a trap.
+    """
+    if usage.shared > target.shared_bytes:
+        return (
+            f"{usage.shared} bytes of shared memory, and the {target.name} has "
+            f"{target.shared_bytes}. A 16-bit dtype needs less."
         )
+    if (usage.tmem_size or 0) > TMEM_COLUMNS:
+        return (
+            f"{usage.tmem_size} columns of tensor memory, and the {target.name} has "
+            f"{TMEM_COLUMNS}. A newer Triton may need fewer."
+        )
+    return None
 
 
 class Launch(NamedTuple):
+    """A kernel with its grid and its arguments, which stay the same from step to step."""
+
     kernel: TritonKernel
     grid: int
-    arguments: Arguments  # those that are left out are null
-    scratch: Mapping[str, int] = {}  # the bytes of its own buffers, which start as zeros
+    arguments: Arguments  # a pointer that is left out is null
+    scratch: Mapping[str, int] = {}  # the bytes of each scratch buffer; they start as zeros
 
 
 class CudaSource(NamedTuple):
-    """CUDA C++, for what Triton cannot express. The files are joined, after the constants."""
+    """CUDA C++, for what Triton cannot express. It is compiled as one text: macros, then files."""
 
     files: tuple[Path, ...]
     constants: Mapping[str, object]
@@ -110,24 +193,23 @@ class CudaSource(NamedTuple):
         try:
             options = ProgramOptions(arch=f"sm_{target.capability}", std="c++17")
             return Binary(bytes(Program(self._text(), "c++", options).compile("cubin").code))
-        except Exception as error:  # it may not load, or not know the GPU
+        except Exception as error:  # NVRTC may fail to load, or be too old for the GPU
             raise TrtgenError(
                 f"NVRTC failed: {error}\nRun: pip install -U 'nvidia-cuda-nvrtc>=13,<14'"
             ) from error
 
     def _text(self) -> str:
         macros = [f"#define {name} {value}" for name, value in self.constants.items()]
-        return "\n".join([*macros, *(_read(path).decode() for path in self.files)])
+        return "\n".join([*macros, *(path.read_text("utf-8") for path in self.files)])
 
 
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
-def _read(path: str | Path) -> bytes:
-    return Path(path).read_bytes()
+def power_of_two(number: int) -> int:
+    """Round up to a power of two."""
+    return 1 << (number - 1).bit_length()
 
 
 @cache
 def _version(*packages: str) -> str:
-    return " ".join(d.version for name in packages for d in metadata.distributions(name=name))
+    """Return the versions of those of the packages that are installed."""
+    installed = [found for name in packages for found in metadata.distributions(name=name)]
+    return " ".join(distribution.version for distribution in installed)

@@ -8,7 +8,7 @@ from trtgen.engine.compiler import PlanRecipe, Recipe
 from trtgen.graph.calls import Call
 from trtgen.graph.subgraphs import Subgraph
 from trtgen.kernels.compile import Launch, Target
-from trtgen.kernels.matmul.tiles import launch_for
+from trtgen.kernels.matmul.planner import launch_for
 from trtgen.step.model import Model
 from trtgen.step.ops import KernelOp, ModelOp, RunSubgraph
 

@@ -1,1 +1,10 @@
-"""Products with packed weights and with experts, and the routing to those."""
+"""The matmuls that TensorRT does not run: quantized weights, and mixture-of-experts (MoE) layers.
+
+    quantized_moe_matmul.py   the Triton kernel for both
+    dequantize.py             its conversion of codes to floats
+    moe_routing.py            the Triton kernel that picks each token's top-k experts
+    tiling.py, planner.py     the tile sizes, and the launches that use them
+    reference.py              the same results in NumPy
+
+Only the process that compiles the kernels imports the Triton modules.
+"""

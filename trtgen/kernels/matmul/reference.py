@@ -1,4 +1,7 @@
-"""Products and routing in NumPy. The CPU executor uses this, and grouped.py must agree with it."""
+"""MoE routing, the MoE matmul and the quantized matmul in NumPy.
+
+The CPU executor runs these functions, and the tests compare the Triton kernels with them.
+"""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,49 +17,68 @@ from trtgen.models.config import Experts
 from trtgen.models.quantized.arrays import blocks, cast
 
 Floats = NDArray[np.float32]
+Tensors = Mapping[str, NDArray[Any]]
 
 
-@np.errstate(all="ignore")  # the sampler reports what is not finite
+@np.errstate(all="ignore")  # the sampler reports values that are not finite
 def route(
     experts: Experts, logits: Floats, scales: NDArray[Any] | None
 ) -> tuple[NDArray[Any], Floats]:
-    """Each token's experts, the best first, and their shares."""
-    chosen = np.argsort(-logits, axis=1, kind="stable")[:, : experts.chosen]
-    shares = np.exp(logits - logits.max(axis=1, keepdims=True))
-    shares = np.take_along_axis(shares / shares.sum(axis=1, keepdims=True), chosen, axis=1)
+    """Return the ids of each token's top-k experts, the best first, and their routing weights."""
+    expert_ids = np.argsort(-logits, axis=1, kind="stable")[:, : experts.chosen]
+    probabilities = np.exp(logits - logits.max(axis=1, keepdims=True))
+    probabilities /= probabilities.sum(axis=1, keepdims=True)
+    weights = np.take_along_axis(probabilities, expert_ids, axis=1)
     if experts.renormalized:
-        shares /= shares.sum(axis=1, keepdims=True)
-    return chosen, shares if scales is None else shares * scales[chosen].astype(np.float32)
+        weights /= weights.sum(axis=1, keepdims=True)
+    if scales is not None:
+        weights *= scales[expert_ids].astype(np.float32)
+    return expert_ids, weights
 
 
 def multiply(
-    product: Matmul, x: Floats, parts: Mapping[str, NDArray[Any]], chosen: NDArray[Any] | None
+    matmul: Matmul, x: Floats, tensors: Tensors, expert_ids: NDArray[Any] | None
 ) -> Floats:
-    """`x` has a row for each token, and so has the result."""
-    tokens, x = len(x), x.reshape(-1, product.in_features)
-    owners = chosen.ravel() if product.experts and chosen is not None else np.zeros(tokens, int)
-    out = np.empty((len(owners), product.out_features), np.float32)
+    """Compute a quantized or MoE matmul. `x` and the result have one row for each token.
+
+    The weight is dequantized a block of rows at a time, so it never takes its full size in FP32.
+    """
+    num_tokens = len(x)
+    x = x.reshape(-1, matmul.in_features)
+    if matmul.experts and expert_ids is not None:
+        expert_of_row = expert_ids.ravel()
+    else:
+        expert_of_row = np.zeros(num_tokens, int)
+    outputs_per_input = len(expert_of_row) // len(x)
+    out = np.empty((len(expert_of_row), matmul.out_features), np.float32)
 
     @np.errstate(all="ignore")
-    def block(job: tuple[int, slice]) -> None:
-        expert, own = job
-        start, targets = expert * product.out_features, np.flatnonzero(owners == expert)
-        rows = slice(start + own.start, start + own.stop)
-        if product.packing:
-            weights = product.packing.dequantize_as_stored(parts, rows)[:, : product.in_features]
-        else:
-            weights = cast(parts["weight"][rows])
-        inputs = x[targets // (len(owners) // len(x))] if product.experts else x
-        bias = cast(parts["bias"][rows]) * product.bias_scale if product.bias_scale else 0
-        out[targets, own] = inputs @ weights.T + bias
+    def compute_block(job: tuple[int, slice]) -> None:
+        expert, features = job
+        rows = np.flatnonzero(expert_of_row == expert)
+        offset = expert * matmul.out_features
+        weight_rows = slice(offset + features.start, offset + features.stop)
+        inputs = x[rows // outputs_per_input] if matmul.experts else x
+        result = inputs @ _weight_in_fp32(matmul, tensors, weight_rows).T
+        if matmul.bias_scale:
+            result += cast(tensors["bias"][weight_rows]) * matmul.bias_scale
+        out[rows, features] = result
 
-    runs = list(blocks(product.out_features, product.in_features, times=4))
-    jobs = [(expert, own) for expert in np.unique(owners).tolist() for own in runs]
-    if len(runs) == 1:
-        list(map(block, jobs))
+    feature_blocks = list(blocks(matmul.out_features, matmul.in_features, times=4))
+    active_experts = np.unique(expert_of_row).tolist()
+    jobs = [(expert, features) for expert in active_experts for features in feature_blocks]
+    if len(feature_blocks) == 1:
+        for job in jobs:
+            compute_block(job)
     else:  # BLAS has threads of its own, which would spin while they wait for a core
         with threadpool_limits(1, "blas"), ThreadPoolExecutor(host.threads()) as pool:
-            list(pool.map(block, jobs))
-    if product.applies_routing_weights:
-        out *= parts["routing_weights"].reshape(-1, 1)
-    return out.reshape(tokens, -1)
+            list(pool.map(compute_block, jobs))
+    if matmul.applies_routing_weights:
+        out *= tensors["routing_weights"].reshape(-1, 1)
+    return out.reshape(num_tokens, -1)
+
+
+def _weight_in_fp32(matmul: Matmul, tensors: Tensors, rows: slice) -> Floats:
+    if matmul.packing:
+        return matmul.packing.dequantize_as_stored(tensors, rows)[:, : matmul.in_features]
+    return cast(tensors["weight"][rows])

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trtgen.backends import tensorrt
 from trtgen.config import LoadConfig
+from trtgen.engine.draft_head import DraftHeadEngine, use_draft_head
 from trtgen.engine.folder import Engine
 from trtgen.engine.load import load_engine, use_engine
 from trtgen.engine.manifest import Settings
@@ -20,7 +21,7 @@ from trtgen.graph.builder import FLOAT32
 from trtgen.kernels.layers import layers_of
 from trtgen.models.conventions import Conventions
 from trtgen.reporting import log
-from trtgen.step.drafters.catalog import make_drafter, open_draft_engine
+from trtgen.step.drafters.catalog import DraftEngine, make_drafter, open_draft_engine
 from trtgen.step.model import Model, ModelWeights
 from trtgen.step.stages import StepStages
 
@@ -64,7 +65,7 @@ class Loader:
         export = Export(model, self.config.tokenizer, settings.max_context, settings.max_batch)
         return Loaded(export.conventions, self.executor(export))
 
-    def limits(self, engine: Engine, draft: Engine | None = None) -> Limits:
+    def limits(self, engine: Engine, draft: DraftEngine | None = None) -> Limits:
         """Return the limits that were asked for. The load's settings win over the build's."""
         self.settings.check_context(engine.config)
         max_context = self.config.max_context or engine.manifest.max_context
@@ -85,7 +86,7 @@ class Loader:
         self,
         model: Engine | Export,
         limits: Limits | None = None,
-        draft: Engine | None = None,
+        draft: DraftEngine | None = None,
         check: bool = True,
     ) -> "CpuExecutor | CudaExecutor":
         """Load a model, size its KV cache and warm it up. Without `check`, wrong plans run too."""
@@ -101,15 +102,17 @@ class Loader:
         return executor
 
     def _load_engine(self, engine: Engine) -> Loaded:
-        def load(draft: Engine | None) -> Loaded:
+        def load(draft: DraftEngine | None) -> Loaded:
             return Loaded(engine.conventions, self.executor(engine, draft=draft))
 
         speculate = self.config.speculate
         draft = None if speculate is None else open_draft_engine(speculate, engine)
+        if isinstance(draft, DraftHeadEngine):
+            return use_draft_head(draft, engine, load)
         return use_engine(draft, load) if draft else load(None)
 
     def _open(
-        self, model: Engine | Export, limits: Limits | None, draft: Engine | None
+        self, model: Engine | Export, limits: Limits | None, draft: DraftEngine | None
     ) -> "CpuExecutor | CudaExecutor":
         if self.gpu is None:
             if isinstance(model, Export):
@@ -135,14 +138,14 @@ class Loader:
 
         return CudaExecutor(load, self.gpu, self.config.wait)
 
-    def _stages(self, engine: Engine, draft: Engine | None) -> StepStages:
+    def _stages(self, engine: Engine, draft: DraftEngine | None) -> StepStages:
         target = Model(self._weights(engine))
         if self.config.speculate is None:
             return StepStages(target)
         draft_weights = self._weights(draft) if draft else None
         return StepStages(target, make_drafter(target, draft_weights, self.config.num_draft_tokens))
 
-    def _weights(self, engine: Engine) -> ModelWeights:
+    def _weights(self, engine: Engine | DraftHeadEngine) -> ModelWeights:
         if self.gpu is None:
             return weights_for_cpu(engine, self.gpu_lowering)
         return ModelWeights(engine.config, engine.precision, engine.weights)
@@ -160,7 +163,7 @@ class Loader:
         return limits
 
 
-def _within_draft(limits: Limits, draft: Engine) -> Limits:
+def _within_draft(limits: Limits, draft: DraftEngine) -> Limits:
     """Lower a default context to the draft model's. Refuse a longer one that the user chose."""
     num_positions = draft.config.max_positions
     if num_positions >= limits.max_context:

@@ -55,7 +55,7 @@ def test_errors_are_one_message(tiny_engine):
 
 def test_speculate_reaches_the_generator(tiny_engine, tmp_path):
     done = trtgen("generate", tiny_engine, "Hi", "--speculate", tmp_path, "--device", "cpu")
-    assert done.returncode == 1 and 'speculate takes "ngram" or a draft' in done.stderr
+    assert done.returncode == 1 and 'speculate takes "ngram", "mtp", a draft' in done.stderr
 
 
 def test_prompts_from_a_file_as_windows_saves_it(gpt2_engine, device, tmp_path):

@@ -12,10 +12,12 @@ import numpy as np
 import torch
 
 from trtgen.errors import TrtgenError
+from trtgen.models.draft_heads.checkpoint import EMBEDDING
 from trtgen.models.draft_heads.config import Method
 from trtgen.models.draft_heads.layers import is_speculators_format
 from trtgen.models.quantized.arrays import Floats
 from trtgen.models.source import CONFIG, read_json
+from trtgen.models.tensors import stored_tensors
 
 
 class OriginalHead(Protocol):
@@ -192,7 +194,13 @@ def _load_speculator(method: Method, folder: Path, checkpoint: Path) -> Any:
         config = SpeculatorModelConfig.from_pretrained(place)
         config.speculators_config.verifier.name_or_path = str(checkpoint)
         config.transformer_layer_config._attn_implementation = "eager"
-        return SpeculatorModel.from_pretrained(place, config=config).float().eval()
+        head = SpeculatorModel.from_pretrained(place, config=config).float().eval()
+        if method == "eagle3" and EMBEDDING not in stored_tensors(Path(place)):
+            # The package takes the target's embedding if its own holds NaN. Under a recent
+            # transformers, a missing one holds whatever was in memory instead.
+            head.embed_tokens.weight.data.fill_(torch.nan)
+            head.load_verifier_weights()
+        return head
 
 
 def _scattered(scores: torch.Tensor, ids: torch.Tensor, vocabulary: int) -> Floats:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen import host
+from trtgen.engine.draft_head import DraftHeadEngine
 from trtgen.engine.folder import Engine
 from trtgen.engine.weights import layout
 from trtgen.errors import TrtgenError
@@ -71,7 +72,7 @@ class CpuEngineRunner:
         check_engine(executor, self._engine, new_plans=False)
 
 
-def weights_for_cpu(engine: Engine, gpu_lowering: bool) -> ModelWeights:
+def weights_for_cpu(engine: Engine | DraftHeadEngine, gpu_lowering: bool) -> ModelWeights:
     """Read the weights, and widen them to FP32 if memory allows, as a CPU multiplies in FP32.
 
     With `gpu_lowering` they stay as they are, and run in the very graphs that TensorRT gets.
@@ -88,7 +89,9 @@ def weights_for_cpu(engine: Engine, gpu_lowering: bool) -> ModelWeights:
     return ModelWeights(engine.config, fp32, _widened(engine, stored), static_shapes=False)
 
 
-def _widened(engine: Engine, stored: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+def _widened(
+    engine: Engine | DraftHeadEngine, stored: dict[str, NDArray[Any]]
+) -> dict[str, NDArray[Any]]:
     """Return the same weights, laid out as those of an FP32 engine."""
     config = engine.config
     fp32 = Precision(FLOAT32)

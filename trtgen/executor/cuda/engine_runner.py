@@ -120,6 +120,11 @@ class CudaEngineRunner:
     def drafts(self, slot: int) -> list[int]:
         return self._speculation.drafts(slot)
 
+    def logits(self, num_rows: int) -> NDArray[np.float32]:
+        """Return the latest logits. After a step that proposes, they are the drafter's."""
+        with self._gpu:
+            return self._gpu.download(self._sampler.logits, num_rows, self.vocabulary)
+
     def hidden_states(self, span: Span) -> Iterator[NDArray[np.float32]]:
         """Yield the embedding of a prompt and then each layer's output, outside the graphs."""
         target = self._stages.target

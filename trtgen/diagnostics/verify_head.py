@@ -1,0 +1,125 @@
+"""Comparing a draft head's logits with those of its makers' implementation in FP32."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trtgen.diagnostics.comparison import Comparison, Floats, Tolerance, compare_logits
+from trtgen.engine.draft_head import DraftHeadEngine
+from trtgen.engine.folder import Engine
+from trtgen.executor.checks import may_reroute
+from trtgen.executor.protocol import Executor
+from trtgen.graph.draft_heads import NEVER
+from trtgen.kernels.sampling.sampler import REJECTED
+from trtgen.kernels.span import Span, blocks_for, own_blocks
+from trtgen.loading import Loader
+from trtgen.models.source import locate_checkpoint
+from trtgen.reporting import progress
+from trtgen.step.batch import Batch
+
+PROMPT_TOKENS = 120  # The answer then crosses the end of a block of the KV cache.
+NUM_STEPS = 8
+
+
+class Proposal(NamedTuple):
+    tokens: list[int]  # The sequence so far, with the token that was sampled last.
+    drafts: list[int]
+    logits: Floats  # For the last drafts, which came from the head's last pass.
+
+
+def proposals(
+    executor: Executor, prompts: Sequence[list[int]], num_drafts: int, num_steps: int
+) -> Iterator[Proposal]:
+    """Decode the prompts greedily with speculation, and yield each proposal of each step."""
+    texts = [list(prompt) for prompt in prompts]
+    num_blocks = blocks_for(max(map(len, prompts)) + (1 + num_steps) * (1 + num_drafts))
+    all_blocks = own_blocks(executor.limits.max_context * len(prompts))
+    for step in range(num_steps):
+        spans = []
+        for slot, text in enumerate(texts):
+            span = Span(
+                tokens=[~slot] * (1 + num_drafts) if step else list(text),
+                start=len(text) - 1 if step else 0,
+                block_table=all_blocks[slot * num_blocks : (slot + 1) * num_blocks],
+                num_samples=1 + num_drafts if step else 1,
+                slot=slot,
+                proposes=True,
+            )
+            if executor.limits.recurrent:  # A sequence has one state, which follows its tokens.
+                num_passed = blocks_for(len(prompts[slot])) - 1
+                span.hybrid_table = array(
+                    "i", [-1] * num_passed + [slot] * (num_blocks - num_passed)
+                )
+            spans.append(span)
+        executor.submit(
+            Batch(spans, verifies=step > 0, updates_drafter=True, num_drafts=num_drafts)
+        )
+        sampled = np.reshape(
+            [sample.token for sample in executor.collect().samples], (len(texts), -1)
+        )
+        logits = draft_logits(executor, len(texts), num_drafts)
+        for slot, text in enumerate(texts):
+            text += [int(token) for token in sampled[slot] if token != REJECTED]
+            yield Proposal(list(text), executor.drafts(slot), logits[slot])
+
+
+def draft_logits(executor: Any, num_sequences: int, num_drafts: int) -> Floats:
+    """Return each sequence's rows of the last pass. A block's first row is for no draft."""
+    is_block = executor.model.drafter.num_passes(2) == 1
+    num_rows = 1 + num_drafts if is_block else 1
+    logits: Floats = executor.model.logits(num_sequences * num_rows).copy()
+    return logits.reshape(num_sequences, num_rows, -1)[:, -num_drafts:]
+
+
+def compare_head(
+    head: DraftHeadEngine,
+    engine: Engine,
+    loader: Loader,
+    original: Any,
+    checkpoint: Path,
+    tokens: list[int],
+    tolerance: Tolerance,
+) -> list[Comparison]:
+    """Compare the drafts after a prompt and after each step, for each number of drafts.
+
+    `original` is transformers' model of the engine's `checkpoint`.
+    """
+    from trtgen.diagnostics.original_heads import load_original_head  # It imports torch.
+
+    method = head.config.method
+    folder = checkpoint if method == "mtp" else locate_checkpoint(head.manifest.source)
+    original_head = load_original_head(method, folder, original, checkpoint)
+    comparisons = []
+    with closing(replace(loader, gpu_lowering=True).executor(engine, draft=head)) as executor:
+        for num_drafts in executor.drafter.choices if executor.drafter else ():
+            room = executor.limits.max_context // (1 + num_drafts)
+            prompt = tokens[: min(PROMPT_TOKENS, executor.limits.max_context // 3)]
+            num_steps = min(NUM_STEPS, max(1, room // 2 - 1))
+            steps = proposals(executor, [prompt], num_drafts, num_steps)
+            rows = []
+            for text, drafts, logits in progress(steps, "Comparing drafts", num_steps):
+                expected = original_head.logits(text, drafts)[-len(logits) :]
+                rows += map(_where_both_choose, logits, expected)
+            ours, theirs = zip(*rows, strict=True)
+            name = f"draft-{num_drafts}"
+            comparisons.append(
+                compare_logits(name, enumerate(ours), theirs, tolerance, may_reroute(engine))
+            )
+    return comparisons
+
+
+def _where_both_choose(logits: Floats, expected: Floats) -> tuple[Floats, Floats]:
+    """Keep the tokens that both can choose, and remove the offset, which does not matter.
+
+    Rounding may swap DFlash 2's last candidates. If most tokens differ, the logits become NaN.
+    """
+    possible = logits > NEVER
+    shared = possible & np.isfinite(expected)
+    if 2 * shared.sum() <= possible.sum():
+        return np.full(2, np.nan, np.float32), np.arange(2, dtype=np.float32)
+    return logits[shared] - logits[shared].mean(), expected[shared] - expected[shared].mean()

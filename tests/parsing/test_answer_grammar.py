@@ -128,6 +128,8 @@ def test_arguments_come_in_any_order_and_only_once(form):
     extra = spelled(model.tokenizer, ("f", values | {"zzz": 3}))
     assert model.allows(extra, **options, tool_choice="f")
     assert not model.allows(extra.replace("zzz", "limit"), **options, tool_choice="f")
+    invented = spelled(model.tokenizer, ("f", {"a": 3} | values))
+    assert not model.allows(invented, **options, tool_choice="f")
 
 
 @every_format

@@ -130,28 +130,31 @@ class ArgumentGrammar:
                 members.append(f"{key} {self.member_value(schema)}")
             elif name in required:
                 return None
-        tracked, untracked = members[:NUM_TRACKED_KEYS], members[NUM_TRACKED_KEYS:]
+        other_member = None
         if split_cases(others, self.root):
-            untracked.append(f"{self.other_key(schemas)} {self.member_value(others)}")
-        if not (tracked or untracked):
+            other_member = f"{self.other_key(schemas)} {self.member_value(others)}"
+        if not (members or other_member):
             return f"{punctuation.opening} {punctuation.closing}"
 
         next_member = self.builder.declare(parametric=True)
         after_member = self.builder.declare(parametric=True)
+        if_complete = _if_all_seen(len(required))
         choices = [
             f"{member} {after_member}::set_bit({bit}) %if bit_clear({bit})"
-            for bit, member in enumerate(tracked)
+            for bit, member in enumerate(members[:NUM_TRACKED_KEYS])
         ]
-        choices += [f"{member} {after_member}::_" for member in untracked]
+        choices += [f"{member} {after_member}::_" for member in members[NUM_TRACKED_KEYS:]]
+        if other_member:
+            # Most schemas allow other keys only by saying nothing of them. Those keys wait for the
+            # required ones, or a weak model would invent keys instead of making the call.
+            condition = if_complete if others is True else ""
+            choices.append(f"{other_member} {after_member}::_{condition}")
         self.builder.define(next_member, " | ".join(choices))
 
         go_on = f"{punctuation.separator} {next_member}::_"
-        if not untracked:
-            go_on += f" %if not(is_ones([0:{len(tracked)}]))"
-        end = punctuation.closing
-        if required:
-            end += f" %if is_ones([0:{min(len(required), NUM_TRACKED_KEYS)}])"
-        self.builder.define(after_member, f"{go_on} | {end}")
+        if not other_member and len(members) <= NUM_TRACKED_KEYS:
+            go_on += f" %if not(is_ones([0:{len(members)}]))"
+        self.builder.define(after_member, f"{go_on} | {punctuation.closing}{if_complete}")
 
         with_members = f"{punctuation.opening} {next_member}::0x0"
         if required:
@@ -188,3 +191,8 @@ class ArgumentGrammar:
 
     def _colon(self) -> str:
         return self.builder.rule(f'{self._optional_space()} ":" {self._optional_space()}')
+
+
+def _if_all_seen(num_keys: int) -> str:
+    """Return the condition that an object has had its first `num_keys` keys."""
+    return f" %if is_ones([0:{min(num_keys, NUM_TRACKED_KEYS)}])" if num_keys else ""

@@ -76,12 +76,15 @@ class AnswerParser:
         if not ((yield from reader.skip(opening)) or answer.starts_in_reasoning):
             return
         yield from reader.skip_whitespace()
-        tool_format = answer.tool_format if answer.allows_calls_in_reasoning else None
-        markers = (closing, reader.marked(tool_format.opening)) if tool_format else (closing,)
-        while (marker := (yield from reader.read_until(markers, self._reasoning))) and tool_format:
-            if marker == closing or (yield from self._read_final_calls(tool_format, closing)):
-                break
-            yield from reader.skip_into(marker, self._reasoning)
+        if answer.tool_format and answer.allows_calls_in_reasoning:
+            call_opening = reader.marked(answer.tool_format.opening)
+            markers = closing, call_opening
+            while (yield from reader.read_until(markers, self._reasoning)) == call_opening:
+                if (yield from self._read_final_calls(answer.tool_format, closing)):
+                    break
+                yield from reader.skip_into(call_opening, self._reasoning)
+        else:
+            yield from reader.read_until((closing,), self._reasoning)
         yield from reader.skip(closing)
         # A structured text may start with spaces that belong to it.
         yield from reader.skip_whitespace("\n" if answer.has_structure else None)
@@ -109,7 +112,7 @@ class AnswerParser:
     def _read_text_and_calls(self, tool_format: ToolFormat) -> Reading[None]:
         reader = self._reader
         opening = reader.marked(tool_format.opening)
-        if not opening:
+        if not opening:  # A call of this format is the whole answer.
             if not (yield from self._read_marked_calls(tool_format, opening)):
                 reader.rewind()
             return

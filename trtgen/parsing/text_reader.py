@@ -156,7 +156,9 @@ class TextReader:
         pieces = []
         scanner = _JsonScanner()
         while True:
-            if piece := self.spelled(self.take(scanner.scan(self.unread, self.is_complete))):
+            length = scanner.scan(self.unread, self.is_complete)
+            if length:
+                piece = self.spelled(self.take(length))
                 pieces.append(piece)
                 if on_piece:
                     on_piece(piece)

@@ -71,7 +71,8 @@ class _ParameterGrammar(ArgumentGrammar):
 
     def member_value(self, schema: Schema) -> str:
         cases = split_cases(schema, self.root)
-        strings = [raw_string_terminal(self.builder, c) for c in cases if c["type"] == "string"]
+        string_cases = [case for case in cases if case["type"] == "string"]
+        strings = [raw_string_terminal(self.builder, case) for case in string_cases]
         others = [case for case in cases if case["type"] != "string"]
         has_container = any(case["type"] in ("array", "object") for case in others)
         # The lexer cannot follow a raw string and the pieces of a container at the same time.

@@ -6,7 +6,9 @@ A `cache` is a tuple: the key cache, the value cache, a sequence's block table, 
 import triton
 import triton.language as tl
 
-from trtgen.kernels.attention.softmax import add_keys
+from trtgen.kernels.attention.softmax import add_keys, add_two_blocks
+
+MAX_CACHE_ROWS = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
@@ -78,6 +80,34 @@ def attend_to_cache(
         key = tl.load(cache[0] + block_row * HEAD_DIM + offsets, mask, 0.0)
         value = tl.load(cache[1] + block_row * HEAD_DIM + offsets, mask, 0.0)
         softmax = add_keys(softmax, query, key, value, visible, scale, SOFTCAP)
+    return softmax
+
+
+@triton.jit
+def attend_with_tma(
+    softmax, query, cache, begin, end, scale,
+    NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, SOFTCAP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """Do what `attend_to_cache` does without a mask, loading whole blocks with Hopper's TMA."""
+    BLOCK_D: tl.constexpr = query.shape[1]
+    keys = tl.make_tensor_descriptor(
+        cache[0], [MAX_CACHE_ROWS, HEAD_DIM], [HEAD_DIM, 1], [BLOCK_SIZE, BLOCK_D]
+    )
+    values = tl.make_tensor_descriptor(
+        cache[1], [MAX_CACHE_ROWS, HEAD_DIM], [HEAD_DIM, 1], [BLOCK_SIZE, BLOCK_D]
+    )
+    for start in range(begin, end, BLOCK_N):
+        row = _cache_rows(cache, start, True, NUM_KV_HEADS, BLOCK_SIZE).to(tl.int32)
+        if BLOCK_N == BLOCK_SIZE:
+            key = keys.load([row, 0])
+            softmax = add_keys(softmax, query, key, values.load([row, 0]), None, scale, SOFTCAP)
+        else:
+            second = _cache_rows(cache, start + BLOCK_SIZE, True, NUM_KV_HEADS, BLOCK_SIZE)
+            second = second.to(tl.int32)
+            key_pair = keys.load([row, 0]), keys.load([second, 0])
+            value_pair = values.load([row, 0]), values.load([second, 0])
+            softmax = add_two_blocks(softmax, query, key_pair, value_pair, scale, SOFTCAP)
     return softmax
 
 

@@ -24,6 +24,7 @@ FEW_TILES = 8  # A step with at most this many tiles gets twice as many splits.
 MAX_SPAN_TOKENS = 1 + MAX_DRAFTS
 MIN_DOT = 16  # The smallest side of a matmul in Triton.
 MAX_VERIFY_ROWS = 64
+TENSOR_MAP_BYTES = 128  # A program describes the key cache and the value cache to the TMA.
 
 Tile = tuple[int, int, int, int, int]  # The first five words of a work list's entry.
 _position_of = itemgetter(0)
@@ -42,6 +43,8 @@ class Tiling:
     num_row_groups: int = 1  # The programs among which a tile's rows are divided.
     num_warps: int = 4
     num_stages: int = 5  # A block's number loads first, so two blocks of keys are in flight.
+    max_registers: int | None = None
+    use_tma: bool = False
 
     def max_entries(self, num_tiles: int) -> int:
         """Return the most entries in the work list of up to `num_tiles` tiles."""
@@ -270,6 +273,9 @@ class PagedAttention:
         }
         if work_list == self._prefill_list:
             arguments["queries"] = "queries"
+        if tiling.use_tma:
+            arguments["global_scratch"] = "tensor_maps"
+            scratch["tensor_maps"] = num_entries * programs_per_entry * 2 * TENSOR_MAP_BYTES
         if layer.config.sinks:
             arguments["sinks"] = "layer.sinks.weight"
         return Launch(kernel, num_entries * programs_per_entry, arguments, scratch)
@@ -301,10 +307,19 @@ class PagedAttention:
             "TILE_TOKENS": power_of_two(tiling.tile_tokens),
             "MERGE_ROWS": tiling.merge_rows,
             "MERGE_SPLITS": max(1, min(16, 8192 // (tiling.merge_rows * self._block_d))),
+            "USE_TMA": tiling.use_tma,
             **overrides,
         }
         module, function = f"{__package__}.{name}".rsplit(".", 1)
-        return TritonKernel(module, function, types, constants, tiling.num_warps, tiling.num_stages)
+        return TritonKernel(
+            module,
+            function,
+            types,
+            constants,
+            tiling.num_warps,
+            tiling.num_stages,
+            tiling.max_registers,
+        )
 
 
 def _cache_arguments(layer: Layer) -> Arguments:

@@ -22,16 +22,16 @@ Programs take jobs in turns. Only the process that compiles the kernels imports 
 import triton
 import triton.language as tl
 
-from trtgen.kernels.delta.algebra import checked_log_decays, dot, invert_triangle, l2_normalize
-from trtgen.kernels.delta.decoding import ENTRY_WORDS, HEADER_WORDS
+from trtgen.kernels.delta.decoding import ENTRY_WORDS, EPSILON, HEADER_WORDS
 from trtgen.kernels.delta.rings import (
-    apply_pending,
     convolve_at,
     head_columns,
-    load_base,
+    load_current,
     store_base,
     store_conv_inputs,
 )
+
+MIN_LOG_DECAY = tl.constexpr(-30.0)  # Lower ones forget no more, and cost their sums precision.
 
 
 @triton.jit
@@ -57,7 +57,8 @@ def convolve(
         mask &= dims < tl.where(is_value, LAYOUT.value_dim, LAYOUT.key_dim)
         span = qkv + token * QKV_STRIDE, states + source * LAYOUT.size, start
         x = convolve_at(span, conv_weights, positions, columns, mask, LAYOUT, QKV_STRIDE)
-        x = tl.where(is_value, x, l2_normalize(x)).to(convolved.dtype.element_ty)
+        normalized = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + EPSILON)
+        x = tl.where(is_value, x, normalized).to(convolved.dtype.element_ty)
         tl.store(convolved + (token + positions - start) * LAYOUT.channels + columns, x, mask)
 
 
@@ -88,17 +89,17 @@ def solve(
         betas = tl.load(gates + tokens * 2 * HEADS + head, in_span, 0.0)
         log_decays = tl.load(gates + (tokens * 2 + 1) * HEADS + head, in_span, 0.0)
 
-        sums = tl.cumsum(checked_log_decays(log_decays, keys, values, betas), 0)
+        sums = tl.cumsum(_checked_log_decays(log_decays, keys, values, betas), 0)
         tl.store(decay_sums + tokens * HEADS + head, sums, in_span)
         row = indices[:, None]
         column = indices[None, :]
         fades = tl.exp(sums[:, None] - sums[None, :])
         triangle_at = triangles + (tokens[:, None] * HEADS + head) * 2 * CHUNK + column
-        scores = tl.where(row >= column, dot(queries, tl.trans(keys)) * fades, 0.0)
+        scores = tl.where(row >= column, _dot(queries, tl.trans(keys)) * fades, 0.0)
         tl.store(triangle_at + CHUNK, scores.to(dtype), in_span[:, None])
-        overlaps = dot(keys, tl.trans(keys)) * fades * betas[:, None]
+        overlaps = _dot(keys, tl.trans(keys)) * fades * betas[:, None]
         is_finite = sums[:, None] < float("inf")
-        inverse = invert_triangle(tl.where((row > column) & is_finite, overlaps, 0.0), CHUNK, dtype)
+        inverse = _invert_triangle(tl.where((row > column) & is_finite, overlaps, 0.0), dtype)
         tl.store(triangle_at, inverse.to(dtype, bitcast=True), in_span[:, None])
 
         if target >= 0:
@@ -125,13 +126,12 @@ def scan(
         token, start, end, source, begin, _ = _load_chunk(work_list, first_chunk)
         head = job % HEADS
         first_row = job % JOBS // HEADS * BLOCK_V
-        rows = first_row + tl.arange(0, BLOCK_V)[None, :]
-        dims = tl.arange(0, BLOCK_K)[:, None]
+        rows = first_row + tl.arange(0, BLOCK_V)
+        dims = tl.arange(0, BLOCK_K)
         state = states + source * LAYOUT.size
-        matrix, base_position = load_base(state, start, head, first_row, rows, dims, LAYOUT)
-        if base_position < start:
-            matrix = apply_pending(matrix, state, base_position, start, head, rows, dims, LAYOUT)
-        tl.debug_barrier()  # All threads have read the base before any overwrites it.
+        matrix = tl.trans(load_current(state, start, head, first_row, rows, dims, LAYOUT))
+        rows = rows[None, :]
+        dims = dims[:, None]
 
         query_at, key_at, value_at = head_columns(head, LAYOUT)
         for chunk_start in range(begin, end, CHUNK):
@@ -154,17 +154,17 @@ def scan(
 
             rounded = matrix.to(dtype)
             fades = tl.exp(sums)
-            by_queries = dot(queries, rounded)
-            errors = betas * (values.to(tl.float32) - fades * dot(keys, rounded))
+            by_queries = _dot(queries, rounded)
+            errors = betas * (values.to(tl.float32) - fades * _dot(keys, rounded))
             errors = tl.where(sums < float("inf"), errors, 0.0)
             if dtype == tl.bfloat16:
                 # TF32 keeps the precision of the inverse, and the range of BF16.
                 updates = tl.dot(inverse.to(tl.float16, bitcast=True).to(tl.float32), errors)
             else:
-                updates = dot(inverse, errors.to(dtype))
-            results = dot(scores, updates.to(dtype), fades * by_queries) * scale
+                updates = _dot(inverse, errors.to(dtype))
+            results = _dot(scores, updates.to(dtype), fades * by_queries) * scale
             faded_updates = (updates * tl.exp(last_sum - sums)).to(dtype)
-            matrix = dot(tl.trans(keys), faded_updates, matrix * tl.exp(last_sum))
+            matrix = _dot(tl.trans(keys), faded_updates, matrix * tl.exp(last_sum))
             tl.store(out + token_heads[:, None] * LAYOUT.value_dim + rows, results, mask)
             if target >= 0:
                 target_state = states + target * LAYOUT.size
@@ -191,3 +191,42 @@ def _load_chunk(work_list, index):
 def _load_rows(array, offsets, is_row, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     columns = tl.arange(0, BLOCK)[None, :]
     return tl.load(array + offsets[:, None] + columns, is_row[:, None] & (columns < WIDTH), 0.0)
+
+
+@triton.jit
+def _dot(a, b, accumulator=None):
+    return tl.dot(a, b, accumulator, input_precision="ieee")
+
+
+@triton.jit
+def _checked_log_decays(log_decays, keys, values, betas):
+    """Clamp the tokens' log decays, and make them NaN for tokens whose inputs are not finite.
+
+    Their running sum then marks the tokens that must stay out of matmuls, where 0 * NaN would
+    reach earlier tokens too.
+    """
+    zero_or_nan = tl.sum(keys.to(tl.float32) * 0, 1) + tl.sum(values.to(tl.float32) * 0, 1)
+    clamped = tl.where(log_decays < MIN_LOG_DECAY, MIN_LOG_DECAY, log_decays)
+    return clamped + zero_or_nan + betas * 0
+
+
+@triton.jit
+def _invert_triangle(below, dtype: tl.constexpr):
+    """Invert I + `below`, which is zero except below its diagonal.
+
+    The inverses of neighbouring blocks on the diagonal are joined in pairs. No factor exceeds 1, so
+    FP16 serves both 16-bit dtypes. A power series would take as few matmuls, but when a token
+    repeats, its terms reach 1e17 before they cancel.
+    """
+    narrow: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
+    indices = tl.arange(0, below.shape[0])
+    distance = indices[:, None] ^ indices[None, :]
+    negated = (-below).to(narrow)  # Rounding only once keeps a chunk's errors from adding up.
+    inverse = tl.where(distance == 0, 1.0, tl.where(distance == 1, negated.to(tl.float32), 0.0))
+    size = 2
+    while size < below.shape[0]:
+        corners = tl.where((distance >= size) & (distance < 2 * size), negated, 0.0).to(narrow)
+        blocks = inverse.to(narrow)
+        inverse = _dot(_dot(blocks, corners).to(narrow), blocks, inverse)
+        size *= 2
+    return inverse.to(narrow)

@@ -38,6 +38,7 @@ class Tiling:
     programs: int  # The most programs for each multiprocessor.
     num_warps: int = 4
     num_stages: int = 1
+    max_registers: int | None = None
 
 
 class GatedDeltaRule:
@@ -69,9 +70,8 @@ class GatedDeltaRule:
 
     def decoding_tiling(self, kernel: str, num_spans: int) -> Tiling:
         """Return the tiling of "decode" or "verify", for a step of up to `num_spans` spans."""
-        matrix_items = 4096
-        rows = max(MIN_DOT, min(self._max_rows, matrix_items // self._block_k))
-        return Tiling(rows=rows, programs=16)
+        rows = max(MIN_DOT, min(self._max_rows, 4096 // self._block_k))
+        return Tiling(rows=rows, programs=16, max_registers=128 if kernel == "decode" else None)
 
     def input_sizes(self, max_tokens: int, max_spans: int) -> dict[str, int]:
         """Return the most int32 words that each work list has, in a step of any mode."""
@@ -212,4 +212,12 @@ class GatedDeltaRule:
             "CONV_ROWS": power_of_two(layout.conv_slots if function == "verify" else layout.taps),
             "CONV_COLUMNS": power_of_two(-(-layout.channels // jobs_per_entry)),
         }
-        return TritonKernel(module, function, types, constants, tiling.num_warps, tiling.num_stages)
+        return TritonKernel(
+            module,
+            function,
+            types,
+            constants,
+            tiling.num_warps,
+            tiling.num_stages,
+            tiling.max_registers,
+        )

@@ -1,7 +1,8 @@
 """Triton functions that read and write a recurrent state. state.py has the layout.
 
-`rows` index a head's value dimension and `dims` its key dimension. They broadcast to the shape of
-the matrix. A `span` is a tuple: its first row of `qkv`, its source state, and its first position.
+`rows` index a head's value dimension and `dims` its key dimension. For `load_base` and
+`store_base` they broadcast to the shape of the matrix, and elsewhere they are vectors. A `span` is
+a tuple: its first row of `qkv`, its source state, and its first position.
 """
 
 import triton
@@ -53,24 +54,54 @@ def ring_slots(state, positions, head, LAYOUT: tl.constexpr):
 
 
 @triton.jit
-def apply_pending(matrix, state, base_position, position, head, rows, dims, LAYOUT: tl.constexpr):
-    """Bring a matrix from its base position to `position`, with the updates in the rings."""
-    num_pending = position - base_position
-    total = 0.0
-    for age in tl.static_range(MAX_PENDING):
-        log_decay_at = ring_slots(state, position - 1 - age, head, LAYOUT)[2]
-        total += tl.load(log_decay_at, age < num_pending, 0.0)
-    matrix *= tl.exp(total)
+def pending_fades(state, num_pending, position, head, ages, LAYOUT: tl.constexpr):
+    """Return how far the matrix has decayed since its base position, and the updates of `ages`.
 
-    later_log_decays = 0.0
+    The update of the position just before `position` has the age 0.
+    """
+    since_base = 0.0
+    since_update = tl.zeros(ages.shape, tl.float32)
     for age in tl.static_range(MAX_PENDING):
-        update_at, key_at, log_decay_at = ring_slots(state, position - 1 - age, head, LAYOUT)
-        is_pending = age < num_pending
-        update = tl.load(update_at + rows, rows < tl.where(is_pending, LAYOUT.value_dim, 0), 0.0)
-        key = tl.load(key_at + dims, dims < tl.where(is_pending, LAYOUT.key_dim, 0), 0.0)
-        matrix += update * (key * tl.exp(later_log_decays))
-        later_log_decays += tl.load(log_decay_at, is_pending, 0.0)
-    return matrix
+        log_decay = tl.load(ring_slots(state, position - 1 - age, head, LAYOUT)[2])
+        log_decay = tl.where(age < num_pending, log_decay, 0.0)
+        since_base += log_decay
+        since_update += tl.where(age < ages, log_decay, 0.0)
+    return tl.exp(since_base), tl.exp(since_update)
+
+
+@triton.jit
+def load_current(state, position, head, first_row, rows, dims, LAYOUT: tl.constexpr):
+    """Load rows of a head's matrix as they are at `position`, with their pending updates.
+
+    Afterwards, any thread may overwrite those rows and their base position.
+    """
+    dims = dims[None, :]
+    matrix, base_position = load_base(state, position, head, first_row, rows[:, None], dims, LAYOUT)
+    rows = rows[None, :]
+    ages = tl.arange(0, RING_SLOTS)[:, None]
+    num_pending = position - base_position
+    is_pending = ages < num_pending
+    update_at, key_at, _ = ring_slots(state, position - 1 - ages, head, LAYOUT)
+    updates = tl.load(update_at + rows, is_pending & (rows < LAYOUT.value_dim), 0.0)
+    keys = tl.load(key_at + dims, is_pending & (dims < LAYOUT.key_dim), 0.0)
+    base_fade, fades = pending_fades(state, num_pending, position, head, ages, LAYOUT)
+    # Three TF32 matmuls are nearly as exact as one in FP32, and run on the tensor cores.
+    added = tl.dot(tl.trans(updates * fades), keys, input_precision="tf32x3")
+    tl.debug_barrier()
+    return matrix * base_fade + added
+
+
+@triton.jit
+def store_update(
+    state, update, key, log_decay, position, head, first_row, rows, dims, LAYOUT: tl.constexpr
+):
+    """Put a token's update into the rings. Of the jobs that share a key or decay, one stores it."""
+    update_at, key_at, log_decay_at = ring_slots(state, position, head, LAYOUT)
+    tl.store(update_at + rows, update, rows < LAYOUT.value_dim)
+    if first_row == 0:
+        tl.store(log_decay_at, log_decay)
+        if head % (LAYOUT.value_heads // LAYOUT.key_heads) == 0:
+            tl.store(key_at + dims, key, dims < LAYOUT.key_dim)
 
 
 @triton.jit

@@ -65,7 +65,7 @@ class TritonKernel(NamedTuple):
     module: str
     function: str
     types: Mapping[str, str]  # of the runtime parameters
-    constants: Mapping[str, float | str]
+    constants: Mapping[str, object]
     num_warps: int
     num_stages: int  # the kernel gets fewer if the GPU's memories do not hold this many
     max_registers: int | None = None  # for each thread

@@ -14,7 +14,15 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 
 from trtgen.graph.builder import DType
-from trtgen.kernels.compile import POINTERS, Arguments, Launch, Target, TritonKernel, power_of_two
+from trtgen.kernels.compile import (
+    HOPPER,
+    POINTERS,
+    Arguments,
+    Launch,
+    Target,
+    TritonKernel,
+    power_of_two,
+)
 from trtgen.kernels.layers import Layer
 from trtgen.kernels.span import BLOCK_SIZE, MAX_CHUNKS, MAX_DRAFTS, Span, StepMode
 from trtgen.models.config import ModelConfig
@@ -23,7 +31,6 @@ TILE_WORDS = 8
 FEW_TILES = 8  # A step with at most this many tiles gets twice as many splits.
 MAX_SPAN_TOKENS = 1 + MAX_DRAFTS
 MIN_DOT = 16  # The smallest side of a matmul in Triton.
-MAX_VERIFY_ROWS = 64
 TENSOR_MAP_BYTES = 128  # A program describes the key cache and the value cache to the TMA.
 
 Tile = tuple[int, int, int, int, int]  # The first five words of a work list's entry.
@@ -124,7 +131,9 @@ class PagedAttention:
         if tiling := self._verify_tilings.get((num_spans, span_tokens)):
             return tiling
         num_rows = span_tokens * self._group
-        max_rows = min(self._max_rows, MAX_VERIFY_ROWS, power_of_two(num_rows))
+        # Without Hopper's wgmma instructions, more than 32 rows spill registers.
+        rows_in_registers = 64 if self._target.capability == HOPPER else 32
+        max_rows = min(self._max_rows, rows_in_registers, power_of_two(num_rows))
         multiprocessors = self._target.multiprocessors
         kv_heads = self._config.kv_heads
         block_m = MIN_DOT

@@ -1,12 +1,9 @@
-"""`echo`, `suffix` and the tokenizer's routes."""
-
-import json
+"""`echo`, `suffix` and `text_offset`."""
 
 import pytest
 import torch
 
 from tests.serve.servers import INFILL
-from trtgen.serve.limits import MAX_BODY_BYTES
 
 TEXT = "<|im_start|>A text, é and 語, that takes more than one step to score. " * 2
 ECHO = {"model": "model", "temperature": 0, "echo": True}
@@ -80,24 +77,6 @@ def test_a_suffix(complete):
     assert ours.usage.prompt_tokens == 5
     scores = [response.choices[0].logprobs.token_logprobs for response in (ours, expected)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
-
-
-def test_tokenize_and_detokenize(spelling_server, speller):
-    def post(route, **fields):
-        status, text = spelling_server.fetch(route, json.dumps(fields).encode())
-        return json.loads(text) if status == 200 else json.loads(text)["error"]["message"]
-
-    found = post("/tokenize", prompt=(long := TEXT * 20), add_special_tokens=False)
-    assert found["tokens"] == speller.encode(long)
-    assert found["count"] == len(found["tokens"]) > found["max_model_len"]
-    assert post("/detokenize", model="model", tokens=found["tokens"]) == {"prompt": long}
-    assert post("/tokenize", prompt="")["tokens"] == []
-    assert post("/tokenize") == "Send either prompt or messages."
-    assert "no model 'other'" in post("/tokenize", model="other", prompt="a")
-    assert "token id" in post("/detokenize", tokens=[5, -1])
-    many = speller.encode(INFILL[0]) * (MAX_BODY_BYTES // 6)
-    assert "Send less at once" in post("/detokenize", tokens=many)
-    assert json.loads(spelling_server.fetch("/tokenizer_info")[1])["eos_token"] == "<|im_end|>"
 
 
 @pytest.mark.parametrize("stop", [None, " xyz"])

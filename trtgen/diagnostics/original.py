@@ -218,8 +218,8 @@ def _class_and_config(fields: dict[str, Any]) -> tuple[Any, Any]:
     import transformers
 
     hf_config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
-    if fields["model_type"] == "mistral3":  # transformers does not list it as a causal LM.
-        return transformers.Mistral3ForConditionalGeneration, hf_config
+    if type(hf_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(hf_config)], hf_config
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(hf_config)]
     if not isinstance(hf_config, model_class.config_class):  # The class is only the text model.
         hf_config = hf_config.get_text_config()

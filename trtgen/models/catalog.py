@@ -12,7 +12,7 @@ MODULES = (
     *("codegen", "gemma2", "gemma3", "gemma4", "gpt2", "gpt_bigcode", "gpt_neox", "gpt_oss"),
     *("gptj", "granite", "llama", "ministral3", "mistral", "mistral3", "mixtral", "olmo2", "olmo3"),
     *("opt", "phi", "phi3", "qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "smollm3"),
-    "starcoder2",
+    *("idefics3", "qwen3_vl", "qwen3_vl_moe", "starcoder2"),
 )
 FAMILIES: dict[str, Family] = {
     n: import_module(f"{__package__}.families.{n}").FAMILY for n in MODULES

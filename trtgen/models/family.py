@@ -104,7 +104,7 @@ def usual_fields(hf_config: HfConfig) -> dict[str, Any]:
         "kv_heads": getattr(hf_config, "num_key_value_heads", heads),
         "head_dim": head_dim,
         "attention_scales": [head_dim**-0.5] * layers,
-        "tied": hf_config.tie_word_embeddings,
+        "tied": getattr(hf_config, "tie_word_embeddings", False),
     }
 
 

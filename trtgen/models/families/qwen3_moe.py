@@ -29,9 +29,15 @@ FUSED = in_layer(
 
 
 def describe(hf_config: HfConfig) -> ModelConfig:
-    config, step = qwen3.describe(hf_config), hf_config.decoder_sparse_step
+    config = qwen3.describe(hf_config)
     if config.sliding_window and len(config.sliding_layers) < config.layers:
         raise unsupported("layer_types", hf_config.layer_types)
+    return with_experts(config, hf_config, renormalized=hf_config.norm_topk_prob)
+
+
+def with_experts(config: ModelConfig, hf_config: HfConfig, renormalized: bool) -> ModelConfig:
+    """Give a dense model experts, in the layers that `hf_config` names."""
+    step = hf_config.decoder_sparse_step
     if step < 1:
         raise unsupported("decoder_sparse_step", step)
     sparse = [
@@ -39,7 +45,7 @@ def describe(hf_config: HfConfig) -> ModelConfig:
     ]
     if not (hf_config.num_experts and any(sparse)):
         return config
-    width, renormalized = hf_config.moe_intermediate_size, hf_config.norm_topk_prob
+    width = hf_config.moe_intermediate_size
     return with_layers(
         replace(
             config, experts=experts_of(hf_config, intermediate=width, renormalized=renormalized)

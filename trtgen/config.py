@@ -43,7 +43,7 @@ class LoadConfig:
     max_batch: Annotated[
         int | None,
         Setting(
-            "The most requests that run at once. Default: the engine's, or 256.",
+            "The most requests that run at once. Default: the engine's, or up to 256.",
             vllm_name="max_num_seqs",
         ),
     ] = None

@@ -12,13 +12,12 @@ from trtgen.engine.manifest import Settings
 from trtgen.errors import ArgumentError
 from trtgen.executor.cpu.engine_runner import CpuEngineRunner, weights_for_cpu
 from trtgen.executor.cpu.executor import CpuExecutor
-from trtgen.executor.kv_cache_size import with_kv_cache
-from trtgen.executor.limits import DEFAULT_BATCH, Limits
+from trtgen.executor.limits import Limits
 from trtgen.executor.protocol import Executor
+from trtgen.executor.sizing import Sizing
 from trtgen.exports.export import Export, is_export
 from trtgen.exports.on_cpu import ExportOnCpu
 from trtgen.graph.builder import FLOAT32
-from trtgen.kernels.layers import layers_of
 from trtgen.models.conventions import Conventions
 from trtgen.reporting import log
 from trtgen.step.drafters.catalog import DraftEngine, make_drafter, open_draft_engine
@@ -70,16 +69,7 @@ class Loader:
         self.settings.check_context(engine.config)
         max_context = self.config.max_context or engine.manifest.max_context
         max_batch = self.config.max_batch or engine.manifest.max_batch
-        layers = layers_of(engine.config)
-        recurrent = any(layer.config.recurrent for layer in layers)
-        limits = Limits(
-            max_context=int(max_context or engine.config.max_positions),
-            max_batch=int(max_batch or DEFAULT_BATCH),
-            may_shrink=not max_context,
-            longrope_threshold=engine.config.longrope_threshold,
-            window=2 if recurrent else min(layer.window for layer in layers),
-            recurrent=recurrent,
-        )
+        limits = Limits.of_model(engine.config, max_context, max_batch)
         return _within_draft(limits, draft) if draft else limits
 
     def executor(
@@ -90,10 +80,14 @@ class Loader:
         check: bool = True,
     ) -> "CpuExecutor | CudaExecutor":
         """Load a model, size its KV cache and warm it up. Without `check`, wrong plans run too."""
-        with tensorrt.loading(exact_fp32=self.gpu is not None and _is_fp32(model)):
-            executor = self._open(model, limits, draft)
+        sizing = Sizing(self.config.kv_cache_memory)
+        exact_fp32 = self.gpu is not None and _is_fp32(model)
+        with tensorrt.loading(exact_fp32=exact_fp32), sizing.explaining_shortage():
+            executor = self._open(model, limits, draft, sizing)
             try:
-                executor.start(self._with_kv_cache(executor))
+                free = executor.free_bytes()
+                block_bytes = executor.model.block_bytes
+                executor.start(sizing.size_kv_cache(executor.limits, block_bytes, free))
                 if check:
                     executor.model.check(executor)
             except BaseException:
@@ -112,13 +106,19 @@ class Loader:
         return use_engine(draft, load) if draft else load(None)
 
     def _open(
-        self, model: Engine | Export, limits: Limits | None, draft: DraftEngine | None
+        self,
+        model: Engine | Export,
+        limits: Limits | None,
+        draft: DraftEngine | None,
+        sizing: Sizing,
     ) -> "CpuExecutor | CudaExecutor":
         if self.gpu is None:
             if isinstance(model, Export):
                 return CpuExecutor(ExportOnCpu(model))
             limits = limits or self.limits(model, draft)
-            return CpuExecutor(CpuEngineRunner(model, self._stages(model, draft), limits))
+            stages = self._stages(model, draft)
+            sizing.note_cpu(stages)
+            return CpuExecutor(CpuEngineRunner(model, stages, limits))
 
         # These imports need cuda-python, which not every platform has.
         from trtgen.executor.cuda.engine_runner import CudaEngineRunner
@@ -128,13 +128,10 @@ class Loader:
         def load(gpu: "Gpu") -> "CudaRunner":
             if isinstance(model, Export):
                 return ExportOnGpu(gpu, model)
-            return CudaEngineRunner(
-                gpu,
-                model,
-                self._stages(model, draft),
-                limits or self.limits(model, draft),
-                self.config.kv_cache_memory,
-            )
+            stages = self._stages(model, draft)
+            wanted = limits or self.limits(model, draft)
+            fitting = sizing.fit_gpu(stages, wanted, gpu.free_bytes())
+            return CudaEngineRunner(gpu, model, stages, fitting)
 
         return CudaExecutor(load, self.gpu, self.config.wait)
 
@@ -149,18 +146,6 @@ class Loader:
         if self.gpu is None:
             return weights_for_cpu(engine, self.gpu_lowering)
         return ModelWeights(engine.config, engine.precision, engine.weights)
-
-    def _with_kv_cache(self, executor: "CpuExecutor | CudaExecutor") -> Limits:
-        wanted = executor.limits
-        limits = with_kv_cache(
-            wanted, self.config.kv_cache_memory, executor.model.block_bytes, executor.free_bytes()
-        )
-        if limits.max_context < wanted.max_context:
-            log.warning(
-                f"max_context is {limits.max_context} and not {wanted.max_context}, as the KV "
-                "cache holds no more. kv_cache_memory can give it more of the memory."
-            )
-        return limits
 
 
 def _within_draft(limits: Limits, draft: DraftEngine) -> Limits:

@@ -35,14 +35,30 @@ class NumBlocks(NamedTuple):
         return self.full * sizes.full + self.hybrid * sizes.hybrid
 
 
-def with_kv_cache(limits: Limits, memory: float | None, sizes: BlockBytes, free: int) -> Limits:
+class Margins(NamedTuple):
+    """What matters on a GPU whose memory is short."""
+
+    min_context: int = 0  # To reach this length, a default context may take the largest share.
+    graph_bytes: int = 0  # No share includes these bytes, which the CUDA graphs will need.
+
+
+NO_MARGINS = Margins()
+
+
+def with_kv_cache(
+    limits: Limits,
+    memory: float | None,
+    sizes: BlockBytes,
+    free: int,
+    margins: Margins = NO_MARGINS,
+) -> Limits:
     """Size the KV cache by `memory`, the setting `kv_cache_memory`. It holds a full context."""
     if memory is not None and memory >= 1 and memory > free:
         raise ArgumentError(
             f"kv_cache_memory is {gib(memory)}, and only {gib(free)} are free beside the model."
         )
-    limits = _fit_context(limits, memory, sizes, free)
-    budget = _budget(memory, free, DEFAULT_SHARE)
+    limits = _fit_context(limits, memory, sizes, free, margins)
+    budget = _budget(memory, free, DEFAULT_SHARE, margins)
     capped = memory is None or memory < 1  # Only a size in bytes buys more than a batch can use.
 
     def num_bytes(amount: int) -> int:
@@ -71,34 +87,41 @@ def gib(num_bytes: float) -> str:
     return f"{max(num_bytes, 0) / 2**30:.3g} GiB"
 
 
-def _budget(memory: float | None, free: int, default_share: float) -> float:
-    if memory is None:
-        return free * default_share
-    return free * memory if memory < 1 else memory
+def _budget(memory: float | None, free: int, default_share: float, margins: Margins) -> float:
+    if memory is not None and memory >= 1:
+        return memory
+    return min(free * (memory or default_share), free - margins.graph_bytes)
 
 
-def _fit_context(limits: Limits, memory: float | None, sizes: BlockBytes, free: int) -> Limits:
+def _fit_context(
+    limits: Limits, memory: float | None, sizes: BlockBytes, free: int, margins: Margins
+) -> Limits:
     """Lower a default context until it fits. Refuse a chosen one that does not."""
-    share = DEFAULT_SHARE if limits.may_shrink else LARGEST_SHARE
-    budget = _budget(memory, free, share)
-    if limits.may_shrink and sizes.full and sizes.hybrid:
-        budget *= HYBRID_CONTEXT_SHARE
 
     def num_bytes(context: int) -> int:
         return blocks_for_context(limits, context).num_bytes(sizes)
 
-    needed = num_bytes(limits.max_context)
-    if needed <= budget:
-        return limits
-    shorter = reversed(range(BLOCK_SIZE, limits.max_context, BLOCK_SIZE))
-    fitting = next((context for context in shorter if num_bytes(context) <= budget), 0)
-    if fitting and limits.may_shrink:
+    def longest_within(budget: float, max_context: int) -> int:
+        contexts = [max_context, *reversed(range(BLOCK_SIZE, max_context, BLOCK_SIZE))]
+        return next((context for context in contexts if num_bytes(context) <= budget), 0)
+
+    share = DEFAULT_SHARE if limits.may_shrink else LARGEST_SHARE
+    budget = _budget(memory, free, share, margins)
+    if limits.may_shrink and sizes.full and sizes.hybrid:
+        budget *= HYBRID_CONTEXT_SHARE
+    fitting = longest_within(budget, limits.max_context)
+
+    min_context = min(margins.min_context, limits.max_context)
+    if fitting < min_context and (memory is None or LARGEST_SHARE <= memory < 1):
+        share = LARGEST_SHARE
+        fitting = longest_within(_budget(memory, free, share, margins), min_context)
+    if fitting == limits.max_context or (fitting and limits.may_shrink):
         return replace(limits, max_context=fitting)
     setting = f"at most {share} of that" if memory is None else f"kv_cache_memory={memory}"
     raise TrtgenError(
-        f"A max_context of {limits.max_context} needs a KV cache of {gib(needed)}. "
-        f"Beside the model {gib(free)} are free, and {setting} holds {fitting} tokens. "
-        "Lower max_context, give the KV cache more memory, or use a smaller model."
+        f"A max_context of {limits.max_context} needs a KV cache of "
+        f"{gib(num_bytes(limits.max_context))}. "
+        f"Beside the model {gib(free)} are free, and {setting} holds {fitting} tokens."
     )
 
 

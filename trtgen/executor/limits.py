@@ -5,10 +5,12 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 from trtgen.graph.subgraphs import MAX_TOKENS
-from trtgen.kernels.layers import NO_WINDOW
+from trtgen.kernels.layers import NO_WINDOW, layers_of
 from trtgen.kernels.span import blocks_for
+from trtgen.models.config import ModelConfig
 
 # A step is padded to one of these numbers of tokens. Up to 256, reading the weights takes the time.
 # There is no 32, because TensorRT's matmuls for 32 tokens are slower than those for 64.
@@ -28,6 +30,25 @@ class Limits:
     num_hybrid_blocks: int = 0  # The number of sliding-window blocks or recurrent states.
     window: int = NO_WINDOW  # A token needs the hybrid blocks of this many positions, with its own.
     recurrent: bool = False  # The hybrid blocks hold recurrent states, and the window is 2.
+    batch_may_shrink: bool = False  # The user did not choose `max_batch`.
+    host_embedding: bool = False  # A GPU reads the input embedding from pinned host memory.
+
+    @classmethod
+    def of_model(
+        cls, config: ModelConfig, max_context: int | None = None, max_batch: int | None = None
+    ) -> Self:
+        """Return the limits that were asked for, with a default for each that is None."""
+        layers = layers_of(config)
+        recurrent = any(layer.config.recurrent for layer in layers)
+        return cls(
+            max_context=int(max_context or config.max_positions),
+            max_batch=int(max_batch or DEFAULT_BATCH),
+            may_shrink=not max_context,
+            batch_may_shrink=not max_batch,
+            longrope_threshold=config.longrope_threshold,
+            window=2 if recurrent else min(layer.window for layer in layers),
+            recurrent=recurrent,
+        )
 
     @property
     def window_blocks(self) -> int:

@@ -80,7 +80,8 @@ def weights_for_cpu(engine: Engine | DraftHeadEngine, gpu_lowering: bool) -> Mod
     free = host.free_memory()
     if engine.weights.size > free:
         raise TrtgenError(
-            f"The weights take {gib(engine.weights.size)}, and only {gib(free)} are free."
+            f"The weights take {gib(engine.weights.size)}, and only {gib(free)} are free. "
+            'Try quantize="int4" or "int8", or a smaller model.'
         )
     stored = engine.weights.load()
     fp32 = Precision(FLOAT32)

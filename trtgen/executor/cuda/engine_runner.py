@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.engine.folder import Engine
-from trtgen.errors import TrtgenError
 from trtgen.executor.checks import check_engine
 from trtgen.executor.cuda.capture import CudaGraph, capture, join
 from trtgen.executor.cuda.driver import Gpu
@@ -24,8 +23,8 @@ from trtgen.executor.cuda.shapes import PaddedShapes
 from trtgen.executor.cuda.speculation import SpeculationKernels
 from trtgen.executor.cuda.staging import StagingBuffer
 from trtgen.executor.cuda.step_inputs import InputPacker
-from trtgen.executor.kv_cache_size import gib, with_kv_cache
 from trtgen.executor.limits import Limits
+from trtgen.executor.memory_plan import scores_bytes
 from trtgen.executor.protocol import Executor, drafter_info
 from trtgen.kernels.slots.source import speculation_source
 from trtgen.kernels.span import Span
@@ -36,14 +35,7 @@ from trtgen.step.stages import Stage, StageName, StepStages
 
 
 class CudaEngineRunner:
-    def __init__(
-        self,
-        gpu: Gpu,
-        engine: Engine,
-        stages: StepStages,
-        limits: Limits,
-        kv_cache_memory: float | None,
-    ) -> None:
+    def __init__(self, gpu: Gpu, engine: Engine, stages: StepStages, limits: Limits) -> None:
         self._gpu = gpu
         self._engine = engine
         self._stages = stages
@@ -53,7 +45,6 @@ class CudaEngineRunner:
         self.block_bytes = stages.block_bytes()
         self.attention_share = _attention_share(stages)
         weight_bytes = sum(stored_weights(model).size for model in stages.models)
-        self._refuse_if_too_large(weight_bytes, kv_cache_memory)
 
         self._packer = InputPacker(stages, gpu.target)
         self.input_sizes = self._packer.sizes(limits)
@@ -64,8 +55,9 @@ class CudaEngineRunner:
         self.programs = Programs(gpu, engine.plans, weight_bytes)
         self.programs.load(recipes)
         self.memory = GpuMemory(gpu, stages, limits, self._lowering.scratch_bytes)
-        # No two plans ever run at once, so they share their working memory.
-        self._workspace = gpu.zeros(max(p.scratch_bytes for p in self.programs.plans.values()))
+        # The plans and the sampler never run at once, so they share their working memory.
+        sizes = [plan.scratch_bytes for plan in self.programs.plans.values()]
+        self.workspace = gpu.zeros(max(*sizes, scores_bytes(limits, self.vocabulary)))
 
     def capture(self, limits: Limits, staging: StagingBuffer, sampler: CudaSampler) -> None:
         self.limits = limits
@@ -141,16 +133,6 @@ class CudaEngineRunner:
         check_engine(executor, self._engine, self.programs.cache.is_new)
         self.programs.save()
 
-    def _refuse_if_too_large(self, weight_bytes: int, kv_cache_memory: float | None) -> None:
-        """Refuse now, and not after a minute of building plans."""
-        free = self._gpu.free_bytes()
-        if weight_bytes > free:
-            raise TrtgenError(
-                f"The weights take {gib(weight_bytes)}, and the {self._gpu.target.name} has "
-                f'{gib(free)} free. Try quantize="int8" or "int4", or a smaller model.'
-            )
-        with_kv_cache(self.limits, kv_cache_memory, self.block_bytes, free - weight_bytes)
-
     def _lower_all_steps(self) -> Lowering:
         lowering = Lowering(self._gpu.target)
         shapes = PaddedShapes(self.limits).to_capture(drafter_info(self.drafter, self.limits))
@@ -207,7 +189,7 @@ class CudaEngineRunner:
         for task in self._lowering.tasks(op):
             if isinstance(task, str):
                 context = self.programs.contexts[task]
-                context.bind(address, self._workspace)
+                context.bind(address, self.workspace)
                 context.enqueue(self._gpu.stream)
             else:
                 values = {

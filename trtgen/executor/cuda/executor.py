@@ -22,6 +22,7 @@ from trtgen.executor.cuda.step_times import StepTimes
 from trtgen.executor.devices import MIN_CAPABILITY
 from trtgen.executor.limits import Limits, bucket_for
 from trtgen.executor.protocol import drafter_info
+from trtgen.executor.sizing import DoesNotFit
 from trtgen.kernels.sampling.sampler import Masks, scorer
 from trtgen.kernels.sampling.source import ROW
 from trtgen.kernels.span import Span, flatten, own_blocks
@@ -179,6 +180,7 @@ class CudaExecutor:
             self.vocabulary,
             logits_width=max(self.vocabulary, model.drafter.vocabulary if model.drafter else 0),
             num_pages=num_pages,
+            workspace=self._staged.workspace if self._staged else None,
         )
         self._events = [self.gpu.event(blocking=wait == "sleep") for _ in range(num_pages)]
 
@@ -239,10 +241,7 @@ class CudaExecutor:
             with self.gpu:
                 yield
         except OutOfMemory:
-            raise TrtgenError(
-                f"The model does not fit on the {self.gpu.target.name}. Lower max_batch, "
-                "max_context or kv_cache_memory, free some memory, or use a smaller model."
-            ) from None
+            raise DoesNotFit(f"The model does not fit on the {self.gpu.target.name}.") from None
 
 
 def _check_capability(gpu: Gpu) -> None:

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from trtgen.engine.weights import Bytes, Weights
 from trtgen.executor.cuda.driver import Gpu
 from trtgen.executor.cuda.staging import WORD
 from trtgen.executor.limits import Limits
+from trtgen.executor.memory_plan import embedding_bytes
 from trtgen.graph.inputs import ALIGNMENT
 from trtgen.kernels.span import BLOCK_SIZE
 from trtgen.step.model import DRAFTER, PROPOSAL, TOKEN_CACHE, Model
@@ -28,7 +31,7 @@ class GpuMemory:
         self.addresses: dict[str, int] = {}
         self.matrices: list[range] = []  # The addresses of each model's weight matrices.
         for model in stages.models:
-            self._upload_weights(model)
+            self._upload_weights(model, limits.host_embedding and model is stages.target)
 
         sizes = {name: size * limits.max_tokens for name, size in stages.buffer_row_bytes().items()}
         del sizes["logits"]  # The sampler has those.
@@ -60,15 +63,25 @@ class GpuMemory:
         self.kv_cache = range(start, start + sum(sizes))
         self.addresses |= {name: start + offset for name, offset in offsets.items()}
 
-    def _upload_weights(self, model: Model) -> None:
+    def _upload_weights(self, model: Model, host_embedding: bool) -> None:
+        """With `host_embedding`, the start of the weights file goes to pinned memory instead."""
         weights = stored_weights(model)
-        start = self._gpu.zeros(weights.size)
+        num_host_bytes = embedding_bytes(model) if host_embedding else 0
+        host_address, host_bytes = self._gpu.pinned(num_host_bytes) if host_embedding else (0, b"")
+        on_host = np.frombuffer(host_bytes, np.uint8)
+        start = self._gpu.zeros(weights.size - num_host_bytes)
+        origin = start - num_host_bytes  # A tensor on the GPU lies at this address plus its offset.
 
         def upload(offset: int, chunk: Bytes) -> None:
-            with self._gpu:  # This runs on one of the threads that read the file.
-                self._gpu.upload(start + offset, chunk)
+            split = min(max(num_host_bytes - offset, 0), chunk.size)
+            if split:
+                on_host[offset : offset + split] = chunk[:split]
+            if split < chunk.size:
+                with self._gpu:  # This runs on one of the threads that read the file.
+                    self._gpu.upload(origin + offset + split, chunk[split:])
 
         weights.read(upload)
-        self.matrices.append(range(start, start + weights.matrix_bytes))
+        self.matrices.append(range(start, origin + weights.matrix_bytes))
         for name, offset in weights.offsets.items():
-            self.addresses[model.prefix + name] = start + offset
+            base = host_address if offset < num_host_bytes else origin
+            self.addresses[model.prefix + name] = base + offset

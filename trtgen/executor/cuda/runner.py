@@ -36,6 +36,8 @@ class CudaRunner(Runner, Protocol):
 class StagedRunner(Protocol):
     """A runner that can pause a step after its sampler. An export has no later stages."""
 
+    workspace: int  # The sampler may keep its scores here, as no plan runs while it samples.
+
     def launch_until_sampled(self, batch: Batch, sample_rows: bytes) -> None: ...
 
     def sample_again(self, rows: list[int], sample_rows: bytes) -> None:

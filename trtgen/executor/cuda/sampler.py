@@ -8,6 +8,7 @@ from trtgen.executor.cuda.driver import Gpu
 from trtgen.executor.cuda.programs import Module
 from trtgen.executor.cuda.staging import WORD, StagingBuffer, StepInputs
 from trtgen.executor.limits import Limits
+from trtgen.executor.memory_plan import LOGIT_BYTES, PENALTY_BYTES, scores_bytes
 from trtgen.kernels.sampling.sampler import Masks, Penalties, Sample, mask_words
 from trtgen.kernels.sampling.source import (
     EXCHANGE_BYTES,
@@ -43,16 +44,17 @@ class CudaSampler:
         vocabulary: int,
         logits_width: int,  # A drafter's rows of logits may be wider than the vocabulary.
         num_pages: int,
+        workspace: int | None,  # Without the plans' working memory, the scores get their own.
     ) -> None:
         self._gpu = gpu
         self._module = module
         self._staging = staging
         self._max_rows = max_rows = limits.max_rows
         self.rows = staging.addresses["sample_rows"]
-        self.logits = gpu.zeros(max_rows * logits_width * 4)
-        self.scores = gpu.zeros(max_rows * vocabulary * 4)
+        self.logits = gpu.zeros(max_rows * logits_width * LOGIT_BYTES)
+        self.scores = workspace or gpu.zeros(scores_bytes(limits, vocabulary))
         self.exchanges = gpu.zeros(max_rows * EXCHANGE_BYTES)
-        self.penalties = gpu.zeros(limits.max_batch * vocabulary * 8)
+        self.penalties = gpu.zeros(limits.max_batch * vocabulary * PENALTY_BYTES)
         self.sampled = gpu.zeros(max_rows * WORD)
         self.ring, self._ring_bytes = gpu.pinned(num_pages * max_rows * SAMPLE.size)
 

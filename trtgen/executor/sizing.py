@@ -1,0 +1,126 @@
+"""Sizing one load, and telling the user what takes how much when the memory is short."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trtgen.engine.weights import layout
+from trtgen.errors import TrtgenError
+from trtgen.executor.kv_cache_size import Margins, NumBlocks, gib, with_kv_cache
+from trtgen.executor.limits import Limits
+from trtgen.executor.memory_plan import SMALLER_STEPS, Footprint, plan_memory
+from trtgen.kernels.layers import BlockBytes
+from trtgen.reporting import log
+from trtgen.step.stages import StepStages
+
+PARTS = {
+    "weights": "weights",
+    "sampler": "sampler",
+    "step_buffers": "step buffers",
+    "programs": "plans and CUDA graphs",
+}
+
+
+class DoesNotFit(TrtgenError):
+    """The device ran out of memory during a load."""
+
+
+class Sizing:
+    """A load calls `fit_gpu` or `note_cpu` before it allocates, and `size_kv_cache` afterwards.
+
+    An export calls only the last, because its sizes are unknown.
+    """
+
+    def __init__(self, kv_cache_memory: float | None) -> None:
+        self._kv_cache_memory = kv_cache_memory
+        self._stages: StepStages | None = None
+        self._footprint = Footprint(weights=0)
+        self._margins = Margins()
+        self._free = 0  # These bytes were free on a GPU before the load.
+        self._limits: Limits | None = None
+        self._savings: list[str] = []
+
+    def note_cpu(self, stages: StepStages) -> None:
+        self._stages = stages
+        sizes = [layout(model.config, model.precision)[1] for model in stages.models]
+        self._footprint = Footprint(weights=sum(sizes))
+
+    def fit_gpu(self, stages: StepStages, wanted: Limits, free: int) -> Limits:
+        """Lower the defaults as far as needed. Refuse what cannot fit before any plan is built."""
+        plan = plan_memory(stages, wanted, self._kv_cache_memory, free)
+        self._stages = stages
+        self._free = free
+        self._limits, self._footprint, self._margins = plan
+        self._savings = list(_savings(wanted, plan.limits))
+
+        # The other parts are estimates, on which no load is refused.
+        left = free - plan.footprint.weights - plan.footprint.sampler
+        if left < 0:
+            raise TrtgenError(f"The model does not fit on the GPU. {self._explanation()}")
+        self._with_kv_cache(plan.limits, stages.block_bytes(), left)
+        return plan.limits
+
+    def size_kv_cache(self, wanted: Limits, block_bytes: BlockBytes, free: int) -> Limits:
+        """Return the final limits, and give one notice of all that the memory has cost."""
+        limits = self._with_kv_cache(wanted, block_bytes, free)
+        savings = self._savings
+        if limits.max_context < wanted.max_context:
+            savings = [
+                f"max_context is {limits.max_context} and not {wanted.max_context}",
+                *savings,
+            ]
+        if savings:
+            cache_bytes = NumBlocks(limits.blocks, limits.num_hybrid_blocks).num_bytes(block_bytes)
+            explanation = self._explanation(cache_bytes, unused_bytes=free - cache_bytes)
+            log.warning(f"To fit the memory, {'; '.join(savings)}. {explanation}")
+        return limits
+
+    @contextmanager
+    def explaining_shortage(self) -> Iterator[None]:
+        try:
+            yield
+        except DoesNotFit as error:
+            raise TrtgenError(f"{error} {self._explanation()}") from None
+
+    def _with_kv_cache(self, limits: Limits, block_bytes: BlockBytes, free: int) -> Limits:
+        try:
+            return with_kv_cache(limits, self._kv_cache_memory, block_bytes, free, self._margins)
+        except TrtgenError as error:
+            raise type(error)(f"{error} {self._explanation()}") from None
+
+    def _explanation(self, cache_bytes: int = 0, unused_bytes: int = 0) -> str:
+        sizes = {PARTS[part]: size for part, size in self._footprint._asdict().items()}
+        sizes["KV cache"] = cache_bytes
+        parts = ", ".join(f"{name} {gib(size)}" for name, size in sizes.items() if size)
+        sentences = [f"The GPU had {gib(self._free)} free."] if self._free else []
+        if parts:
+            sentences.append(f"The memory goes to about this: {parts}.")
+        remedies = ", ".join(self._remedies(cache_could_grow=unused_bytes > cache_bytes / 4))
+        return " ".join([*sentences, f"What would help: {remedies}."])
+
+    def _remedies(self, cache_could_grow: bool) -> Iterator[str]:
+        if cache_could_grow:
+            yield "a larger kv_cache_memory, such as 0.9"
+        elif self._kv_cache_memory:
+            yield "another kv_cache_memory"
+        if self._limits is None or not self._limits.may_shrink:
+            yield "a lower max_context"
+        smallest_default_batch, _ = SMALLER_STEPS[-1]
+        if self._stages is None or (
+            self._limits and self._limits.max_batch > smallest_default_batch
+        ):
+            yield "a lower max_batch"
+        if self._stages:
+            if "head" not in self._stages.target.precision.packings:
+                yield 'quantize="int4" or "int8"'
+            if len(self._stages.models) > 1:
+                yield "leaving speculate out"
+        yield "more free memory, or a smaller model"
+
+
+def _savings(wanted: Limits, limits: Limits) -> Iterator[str]:
+    if limits.max_batch < wanted.max_batch:
+        yield f"max_batch is {limits.max_batch} and not {wanted.max_batch}"
+    if limits.max_tokens < wanted.max_tokens:
+        yield f"a step takes {limits.max_tokens} tokens and not {wanted.max_tokens}"
+    if limits.host_embedding:
+        yield "the input embedding stays in host memory"

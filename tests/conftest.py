@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -11,6 +12,7 @@ from tests.checkpoints import DISTILGPT2, gpt2_for, real, save, tiny_model
 from tests.inputs import kinds
 from tests.loaders import running_ahead
 from tests.shared import built_once
+from tests.smoke import SMOKE_SET
 from trtgen import Generator, build
 from trtgen.engine import compiler
 from trtgen.engine.folder import is_engine
@@ -27,6 +29,18 @@ os.environ.setdefault("TRTGEN_BUILDERS", "3" if "PYTEST_XDIST_WORKER" in os.envi
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "alone: needs the GPU to itself, so it is skipped with -n")
+    config.addinivalue_line("markers", "smoke: is in the GPU's smoke set, which smoke.py lists")
+
+
+@pytest.hookimpl(tryfirst=True)  # The marker must be there before -m selects by it.
+def pytest_collection_modifyitems(config, items):
+    gpu_tests = [item for item in items if item.get_closest_marker("gpu")]
+    for entry in SMOKE_SET:
+        matching = [item for item in gpu_tests if re.search(entry, item.nodeid)]
+        if not matching and config.args_source == config.ArgsSource.TESTPATHS:
+            raise pytest.UsageError(f"No test matches this entry of the smoke set: {entry}")
+        for item in matching:
+            item.add_marker("smoke")
 
 
 def pytest_runtest_setup(item):

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from tests.checkpoints import assert_greedy, random_tokens, save, tiny_model
-from trtgen import DeviceError, Generator, build
+from trtgen import DeviceError, Generator, TrtgenError, build
 from trtgen.backends import tensorrt
 from trtgen.engine.folder import Engine
 from trtgen.graph.builder import DTYPES
@@ -24,7 +24,7 @@ from trtgen.executor.cuda.executor import MAX_SCORING_STEPS
 from trtgen.executor.cuda.runner import step_recipes
 from trtgen.kernels.compile import Target
 from trtgen.kernels.sampling.sampler import scorer
-from trtgen.kernels.slots.source import speculation_source
+from trtgen.kernels.slots.source import MAX_INPUTS, speculation_source
 from trtgen.kernels.span import Span, own_blocks
 from trtgen.step.batch import Batch
 
@@ -224,3 +224,9 @@ def memory_in_use():
     """The GPU's memory in use. No other process may use the GPU meanwhile."""
     free, total = driver.call(driver.cu.cuMemGetInfo)
     return total - free
+
+
+def test_more_inputs_than_the_kernel_takes_are_refused():
+    sizes = {"tokens": 1} | {f"work list {index}": 1 for index in range(MAX_INPUTS)}
+    with pytest.raises(TrtgenError, match=f"need {MAX_INPUTS + 2} inputs"):
+        staging.StagingBuffer(gpu=None, module=None, input_sizes=sizes, num_slots=1)

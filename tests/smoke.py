@@ -1,0 +1,29 @@
+"""The GPU's smoke set, which `pytest -m smoke` runs. It needs no download.
+
+It reaches every kernel, every weight format and the server. Each entry is a regular expression for
+the ids of tests that need a GPU.
+"""
+
+SMOKE_SET = [
+    # The kernels against their references, in this card's code and in that for an RTX 3090.
+    r"test_attention.py::test_a_mixed_step_on_the_gpu.*-(llama-float16|sinks-and-gate-bfloat16)",
+    r"test_attention.py::test_verifying_on_the_gpu.*-(llama|sliding)-float16",
+    r"test_attention.py::test_the_kernels_for_draft_heads_on_the_gpu",
+    r"test_delta.py::.*-delta1-bfloat16",
+    r"test_matmul.py::test_matmuls_on_the_gpu\[own-code",
+    r"test_matmul.py::test_matmuls_on_the_gpu\[sm_86-code-(int8|uint4-zeros|e4m3-blocks)\]",
+    r"test_matmul.py::test_experts_on_the_gpu.*-(plain-1-1|e2m1-50-64)",
+    r"test_an_executor_samples_what_numpy_samples\[cuda-128256",
+    # Whole models, in each weight format and with each kind of layer.
+    r"test_int8.py::test_all_steps_use_the_same_weights\[cuda-llama",
+    r"test_packed.py::test_all_steps_give_the_logits.*\[cuda-(int4|fp8|act-order|mxfp4)",
+    r"test_released_formats.py::.*format1/llama-int8",
+    r"test_special_families.py::test_the_default_dtype\[cuda-qwen3_5_text",
+    r"test_cuda.py::test_a_full_queue_of_scoring_steps",
+    r"test_a_merged_onnx_file_without_positions_on_the_gpu",
+    # Speculative decoding, and the server.
+    r"test_drafters.py::test_mixed_requests_get_the_plain_tokens\[cuda-\w+-4",
+    r"test_drafters.py::test_the_device_matches_ngrams",
+    r"test_drafts.py::test_draft_logits_are_those_of_the_makers",
+    r"test_lifecycle.py::test_a_server_that_speculates",
+]

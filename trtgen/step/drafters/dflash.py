@@ -42,8 +42,8 @@ class DFlashDrafter(HeadDrafter):
             ]
         return [
             PrepareProposal(
-                shape.num_sequences, tokens_per_sequence=block_size, mask_token=config.mask_token
+                blocks.max_spans, tokens_per_sequence=block_size, mask_token=config.mask_token
             ),
             *ops,
-            SampleDrafts(shape.num_sequences, first_index=0, rows_per_sequence=block_size),
+            SampleDrafts(blocks.max_spans, first_index=0, rows_per_sequence=block_size),
         ]

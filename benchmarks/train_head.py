@@ -98,9 +98,9 @@ def own_answers(generator: Generator, words: list[str], count: int, new_tokens: 
 
 def main() -> None:
     command = Command(__doc__, ["smollm2"], "a chat model of the Llama family")
-    command.add("--prompts", type=int, default=6000, help="to train on")
+    command.add("--prompts", type=int, default=5000, help="to train on")
     command.add("--new-tokens", type=int, default=160)
-    command.add("--seconds", type=float, default=25, help="of training")
+    command.add("--seconds", type=float, default=20, help="of training")
     command.add("--batch", type=int, default=64, help="texts in a training step")
     command.add("--trained", action="store_true", help="time the head that an earlier run saved")
     with command.run() as (arguments, report):

@@ -118,7 +118,8 @@ class Trainer:
         self.texts = self._read(pairs)
 
         # The channels of the states differ in size a hundredfold. Saving folds this into `fc`.
-        self.scales = 1 / self.texts.states[:256, 1:].float().std(dim=(0, 1))
+        is_text = self.texts.tokens[:256, 1:] != IGNORED
+        self.scales = 1 / self.texts.states[:256, 1:][is_text].float().std(dim=0)
         self.texts.states.mul_(self.scales)
         counts = (
             self.texts.tokens.clamp(min=0).flatten().bincount(minlength=target.config.vocab_size)

@@ -21,6 +21,9 @@ def verify(
     engine: Annotated[str, Argument(help="An engine folder, a checkpoint folder or a hub id.")],
     tokens: Annotated[int, Option(help="The length of the text, up to max_context.")] = 1024,
     checkpoint: Annotated[str | None, Option(help="The checkpoint, if it has moved.")] = None,
+    speculate: Annotated[
+        str | None, Option(help="A draft head or mtp, to compare with its makers' code too.")
+    ] = None,
     *,
     settings: EngineSettings,
 ) -> None:
@@ -30,7 +33,7 @@ def verify(
     from trtgen.executor.devices import choose_gpu
     from trtgen.loading import Loader
 
-    config = LoadConfig(**settings)
+    config = LoadConfig(**settings, speculate=speculate)
     loader = Loader(choose_gpu(config.device), config)
     run = partial(verify_engine, loader=loader, length=tokens, checkpoint=checkpoint)
     report = load_engine(engine, run, config.dtype, config.quantize)

@@ -36,7 +36,7 @@ class Comparison:
 def compare_logits(
     step: str,
     replayed: Iterable[tuple[int, Floats]],
-    expected_logits: Floats,
+    expected_logits: Floats | list[Floats],
     tolerance: Tolerance,
     rerouted: bool,
 ) -> Comparison:

@@ -1,7 +1,7 @@
 """Comparing every kind of step of an engine with transformers in FP32."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from itertools import cycle, islice
@@ -22,6 +22,7 @@ from trtgen.diagnostics.comparison import (
     perplexity,
 )
 from trtgen.diagnostics.original import decoder_layers, load_original
+from trtgen.diagnostics.verify_head import DRAFT_STEP, compare_head, load_original_of, open_head
 from trtgen.engine.folder import Engine
 from trtgen.errors import TrtgenError, whole_number
 from trtgen.executor.checks import may_reroute, replay
@@ -70,6 +71,8 @@ class Report:
             return "PASSED: the engine agrees with transformers."
         if self.divergence:
             return f"FAILED: the engine first diverges in {self.divergence}."
+        if all(each.passed or each.step.startswith(DRAFT_STEP) for each in self.comparisons):
+            return "FAILED: the draft head differs from its original. The text is still right."
         return "FAILED: the layers agree in a prompt, so the failed steps' plans are at fault."
 
     def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
@@ -94,21 +97,30 @@ class Report:
 
 
 def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None = None) -> Report:
-    """Run a text of up to `length` tokens in each kind of step. The CPU runs the GPU's graphs."""
+    """Run a text of up to `length` tokens in each kind of step. The CPU runs the GPU's graphs.
+
+    If the loader speculates with a draft head, that head is compared with its original too.
+    """
+    head = open_head(engine, loader)
     manifest = engine.manifest
     limits = loader.limits(engine)
     length = whole_number("tokens", length, 2)
     tokens = _text_tokens(engine, min(length, limits.max_context, engine.config.longrope_threshold))
-    tolerance = _tolerance(engine)
+    tolerance = _tolerance(manifest.dtype, quantized=bool(manifest.quantize))
     rerouted = may_reroute(engine)
 
     folder = _find_checkpoint(engine, checkpoint)
-    expected = _run_transformers(load_original(folder), engine, tokens)
+    original = load_original(folder)
+    expected = _run_transformers(original, engine, tokens)
     original_perplexity = perplexity(expected.logits, tokens)
     if manifest.quantize in COARSE_FORMATS:
-        expected = _run_transformers(load_original(folder, rounded_as=manifest), engine, tokens)
+        del original  # Two models in FP32 may not fit in memory.
+        original = load_original(folder, rounded_as=manifest)
+        expected = _run_transformers(original, engine, tokens)
+    original_head = load_original_of(head, original, folder) if head else None
+    del original
 
-    executor = replace(loader, gpu_lowering=True).executor(engine, limits, check=False)
+    executor = replace(loader, gpu_lowering=True).executor(engine, limits, head, check=False)
     with closing(executor):
         (text_step, replayed_text), *other_steps = replay(executor, tokens)
         text_logits = list(replayed_text)
@@ -120,6 +132,10 @@ def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None =
         traced = tokens[:NUM_TRACED_TOKENS]
         span = Span(traced, start=0, block_table=own_blocks(len(traced)))
         states = np.stack(list(executor.model.hidden_states(span)))  # type: ignore[union-attr]
+        if head and original_head:
+            quantized = bool(manifest.quantize or head.precision.packings)
+            head_tolerance = _tolerance(head.manifest.dtype, quantized)
+            comparisons += compare_head(executor, original_head, tokens, head_tolerance, rerouted)
 
     divergence = first_divergence(states, expected.hidden_states, tolerance, rerouted)
     if divergence is None and not comparisons[0].passed:
@@ -133,9 +149,9 @@ def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None =
     )
 
 
-def _tolerance(engine: Engine) -> Tolerance:
-    tolerance = TOLERANCES[engine.manifest.dtype]
-    if not engine.manifest.quantize:
+def _tolerance(dtype: str, quantized: bool) -> Tolerance:
+    tolerance = TOLERANCES[dtype]
+    if not quantized:
         return tolerance
     return Tolerance(*map(max, tolerance, QUANTIZED_TOLERANCE))
 
@@ -178,9 +194,9 @@ def _run_transformers(model: Any, engine: Engine, tokens: list[int]) -> Expected
         states.append(state.reshape(len(tokens), -1)[:NUM_TRACED_TOKENS].numpy() / scale)
 
     layers = decoder_layers(model)
-    layers[0].register_forward_pre_hook(lambda _layer, inputs: keep(inputs))
-    for layer in layers:
-        layer.register_forward_hook(lambda _layer, _inputs, output: keep(output))
-    with torch.no_grad():
+    with ExitStack() as hooks, torch.no_grad():
+        hooks.enter_context(layers[0].register_forward_pre_hook(lambda _, inputs: keep(inputs)))
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(lambda _, __, output: keep(output)))
         logits = model(torch.tensor([tokens])).logits[0].numpy()
     return Expected(logits, np.stack(states))

@@ -2,17 +2,15 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from trtgen.diagnostics.comparison import Comparison, Floats, Tolerance, compare_logits
 from trtgen.engine.draft_head import DraftHeadEngine
 from trtgen.engine.folder import Engine
-from trtgen.executor.checks import may_reroute
+from trtgen.errors import ArgumentError
 from trtgen.executor.protocol import Executor
 from trtgen.graph.draft_heads import NEVER
 from trtgen.kernels.sampling.sampler import REJECTED
@@ -21,7 +19,12 @@ from trtgen.loading import Loader
 from trtgen.models.source import locate_checkpoint
 from trtgen.reporting import progress
 from trtgen.step.batch import Batch
+from trtgen.step.drafters.catalog import open_draft_engine
 
+if TYPE_CHECKING:
+    from trtgen.diagnostics.original_heads import OriginalHead
+
+DRAFT_STEP = "draft-"  # A comparison's name is this and the number of drafts.
 PROMPT_TOKENS = 120  # The answer then crosses the end of a block of the KV cache.
 NUM_STEPS = 8
 
@@ -37,7 +40,7 @@ def proposals(
 ) -> Iterator[Proposal]:
     """Decode the prompts greedily with speculation, and yield each proposal of each step."""
     texts = [list(prompt) for prompt in prompts]
-    num_blocks = blocks_for(max(map(len, prompts)) + (1 + num_steps) * (1 + num_drafts))
+    num_blocks = blocks_for(max(map(len, prompts)) + num_steps * (1 + num_drafts))
     all_blocks = own_blocks(executor.limits.max_context * len(prompts))
     for step in range(num_steps):
         spans = []
@@ -76,40 +79,51 @@ def draft_logits(executor: Any, num_sequences: int, num_drafts: int) -> Floats:
     return logits.reshape(num_sequences, num_rows, -1)[:, -num_drafts:]
 
 
-def compare_head(
-    head: DraftHeadEngine,
-    engine: Engine,
-    loader: Loader,
-    original: Any,
-    checkpoint: Path,
-    tokens: list[int],
-    tolerance: Tolerance,
-) -> list[Comparison]:
-    """Compare the drafts after a prompt and after each step, for each number of drafts.
+def open_head(engine: Engine, loader: Loader) -> DraftHeadEngine | None:
+    """Open the draft head that the loader speculates with, if it speculates."""
+    speculate = loader.config.speculate
+    if speculate is None:
+        return None
+    head = open_draft_engine(speculate, engine)
+    if not isinstance(head, DraftHeadEngine):
+        raise ArgumentError(
+            f'verify compares draft heads and "mtp" with their originals, and {speculate} is '
+            "neither. A draft model can be verified on its own."
+        )
+    return head
 
-    `original` is transformers' model of the engine's `checkpoint`.
-    """
+
+def load_original_of(head: DraftHeadEngine, target: Any, checkpoint: Path) -> "OriginalHead":
+    """`target` is transformers' model of `checkpoint`."""
     from trtgen.diagnostics.original_heads import load_original_head  # It imports torch.
 
     method = head.config.method
     folder = checkpoint if method == "mtp" else locate_checkpoint(head.manifest.source)
-    original_head = load_original_head(method, folder, original, checkpoint)
+    return load_original_head(method, folder, target, checkpoint)
+
+
+def compare_head(
+    executor: Executor,
+    original: "OriginalHead",
+    tokens: list[int],
+    tolerance: Tolerance,
+    rerouted: bool,
+) -> list[Comparison]:
+    """Compare the drafts after a prompt and after each step, for each number of drafts."""
+    max_context = executor.limits.max_context
     comparisons = []
-    with closing(replace(loader, gpu_lowering=True).executor(engine, draft=head)) as executor:
-        for num_drafts in executor.drafter.choices if executor.drafter else ():
-            room = executor.limits.max_context // (1 + num_drafts)
-            prompt = tokens[: min(PROMPT_TOKENS, executor.limits.max_context // 3)]
-            num_steps = min(NUM_STEPS, max(1, room // 2 - 1))
-            steps = proposals(executor, [prompt], num_drafts, num_steps)
-            rows = []
-            for text, drafts, logits in progress(steps, "Comparing drafts", num_steps):
-                expected = original_head.logits(text, drafts)[-len(logits) :]
-                rows += map(_where_both_choose, logits, expected)
-            ours, theirs = zip(*rows, strict=True)
-            name = f"draft-{num_drafts}"
-            comparisons.append(
-                compare_logits(name, enumerate(ours), theirs, tolerance, may_reroute(engine))
-            )
+    for num_drafts in executor.drafter.choices if executor.drafter else ():
+        num_steps = min(NUM_STEPS, max_context // (2 * (1 + num_drafts)))
+        prompt = tokens[: min(PROMPT_TOKENS, max_context - num_steps * (1 + num_drafts))]
+        steps = proposals(executor, [prompt], num_drafts, num_steps)
+        pairs: list[tuple[Floats, Floats]] = []
+        for text, drafts, logits in progress(steps, "Comparing drafts", num_steps):
+            expected = original.logits(text, drafts)[-len(logits) :]
+            pairs += map(_where_both_choose, logits, expected)
+        ours = enumerate(logits for logits, _ in pairs)
+        theirs = [expected for _, expected in pairs]
+        name = f"{DRAFT_STEP}{num_drafts}"
+        comparisons.append(compare_logits(name, ours, theirs, tolerance, rerouted))
     return comparisons
 
 

@@ -1,1 +1,4 @@
-"""The engine folder: building it, opening it, and turning its graphs into something that runs."""
+"""The engine folder: building it, opening it, and caching the TensorRT plans that are built for it.
+
+docs/contributing/engine-format.md describes its files.
+"""

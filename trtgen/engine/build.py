@@ -31,11 +31,12 @@ def build(
     """Write an engine folder for `model`, a hub id or a checkpoint folder, and return its path.
 
     `dtype` is "float16", "bfloat16" or "float32", and defaults to one that is safe for the model's
-    family. `quantize` is "int4", "int8" or "fp8", and rounds the matrices that the checkpoint does
-    not have packed. `max_context` and `max_batch` become the engine's defaults for those settings
-    of a load. An earlier engine in `folder` stays until the new one is whole.
+    family. `quantize` is "int4", "int8" or "fp8", and quantizes the matrices that the checkpoint
+    has not quantized. `max_context` and `max_batch` become the engine's defaults for those settings
+    of a load. An earlier engine in `folder` stays until the new one is complete.
     """
-    settings, source = Settings(dtype, quantize, max_context, max_batch), canonical(model)
+    settings = Settings(dtype, quantize, max_context, max_batch)
+    source = canonical(model)
     destination = default_folder(source) if folder is None else Path(folder).expanduser()
     check_destination(destination)
     write_engine(source, Checkpoint(source), destination, settings)
@@ -43,19 +44,25 @@ def build(
 
 
 def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Settings) -> None:
-    config, dtype = checkpoint.config, settings.dtype or checkpoint.family.dtype
+    """Convert the checkpoint, compute its reference logits, and publish the result in `folder`."""
+    config = checkpoint.config
+    dtype = settings.dtype or checkpoint.family.dtype
     settings.check_context(config)
-    context, batch = (n and int(n) for n in (settings.max_context, settings.max_batch))
-    precision, _, notice = choice = choose(checkpoint, dtype, settings.quantize)
-    if notice:
-        log.warning(notice)
+    # The user may have given NumPy integers, which JSON does not take.
+    max_context = settings.max_context and int(settings.max_context)
+    max_batch = settings.max_batch and int(settings.max_batch)
+    choice = choose(checkpoint, dtype, settings.quantize)
+    precision = choice.precision
+    if choice.notice:
+        log.warning(choice.notice)
     conventions = with_transformers(read_conventions, source, checkpoint.folder)
 
     def write(data: Path) -> Manifest:
         offsets = write_weights(data / WEIGHTS, checkpoint, choice)
-        mapped = np.memmap(data / WEIGHTS, np.uint8, "r")  # so a model need not fit in memory
+        mapped = np.memmap(data / WEIGHTS, np.uint8, "r")  # the model need not fit in memory
         weights = Weights(data / WEIGHTS, config, precision, checksums=None).arrays_in(mapped)
-        reference = Reference.compute(config, precision, weights, context or config.max_positions)
+        context_length = max_context or config.max_positions
+        reference = Reference.compute(config, precision, weights, context_length)
         (data / REFERENCE).write_bytes(reference.to_bytes())
         if conventions.tokenizer is not None:
             (data / TOKENIZER).write_bytes(conventions.tokenizer)
@@ -67,8 +74,8 @@ def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Se
             dtype_chosen=settings.dtype is not None,
             quantize=settings.quantize,
             packings=recorded(precision.packings, config),
-            max_context=context,
-            max_batch=batch,
+            max_context=max_context,
+            max_batch=max_batch,
             spec=config,
             generation=conventions.generation,
             chat_template=conventions.chat_template,

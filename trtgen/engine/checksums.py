@@ -1,4 +1,4 @@
-"""Checksums of an engine's files, one for each chunk, so that a part can be checked on its own."""
+"""Checksums of an engine's files. Each 2 MiB chunk has its own, so it can be checked alone."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import xxhash
 
 from trtgen.errors import DamagedEngine, TrtgenError
 
-CHUNK = 2**21  # bytes. This is a part of the format.
+CHUNK = 2**21  # in bytes; the engine format fixes this
 checksum = xxhash.xxh3_64_hexdigest
 
 
@@ -19,10 +19,10 @@ def checksums_of(path: Path) -> list[str]:
 
 
 def read_checked(path: Path, expected: list[str] | None) -> bytes:
-    """All of a small file. Format 1 has no checksums to expect."""
+    """Read and check a small file. `expected` is None in format 1, which has no checksums."""
     with reading(path):
         content = path.read_bytes()
-    found = [checksum(content[at : at + CHUNK]) for at in range(0, len(content), CHUNK)]
+    found = [checksum(content[start : start + CHUNK]) for start in range(0, len(content), CHUNK)]
     if expected is not None and found != expected:
         raise DamagedEngine(path, "it fails its checksum")
     return content
@@ -30,7 +30,7 @@ def read_checked(path: Path, expected: list[str] | None) -> bytes:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """A file that is gone or cannot be read is damage, unless we only lack the right to read it."""
+    """Report a missing or unreadable file as damage, unless only the permission is lacking."""
     try:
         yield
     except PermissionError as error:

@@ -1,8 +1,8 @@
-"""Building plans and kernels in child processes.
+"""Building TensorRT plans and compiling kernels, in child processes.
 
-TensorRT's builder runs one build at a time in a process, cannot be interrupted, and can crash.
-The child compiles a plan's kernels too: in a process that has loaded a 16-bit plan, they would use
-TF32. Triton stays out of the caller's process in the same way.
+TensorRT's builder runs one build at a time in a process, cannot be interrupted, and can crash. The
+child also compiles the kernels of a plan, because they would use TF32 if they were compiled in a
+process that has loaded a 16-bit plan. Children also keep Triton out of the caller's process.
 """
 
 import math
@@ -31,14 +31,16 @@ Built = tuple[bytes, bytes]  # a `Plan` or a `Binary`
 
 
 class Recipe(Protocol):
+    """Something that can be built for a GPU and kept in the plan cache."""
+
     def key(self) -> bytes:
-        """All that the result depends on, apart from the GPU."""
+        """Return all that the result depends on, apart from the GPU."""
 
     def build(self, target: Target) -> Built: ...
 
 
 class PlanRecipe(NamedTuple):
-    graph: bytes
+    graph: bytes  # a serialized ONNX model
 
     def key(self) -> bytes:
         return f"{tensorrt.version()} {os.getenv(tensorrt.TF32)}".encode() + self.graph
@@ -50,10 +52,10 @@ class PlanRecipe(NamedTuple):
 def build_with_kernels(
     build: Callable[[], bytes], target: Target, use: Callable[[Loaded], object] = Loaded.context
 ) -> Plan:
-    """A plan, and the kernels that are compiled as we `use` it."""
-    reached = _use_gpu(target)
+    """Build a plan, and attach the kernels that TensorRT-RTX compiles while `use` runs on it."""
+    has_gpu = _use_gpu(target)
     plan = Plan(build())
-    if not reached:  # then the caller's process compiles them, as it loads the plan
+    if not has_gpu:  # the caller's process then compiles the kernels as it loads the plan
         return plan
     with suppress(TrtgenError), closing(Loaded(plan, target.ordinal)) as loaded:
         use(loaded)
@@ -62,18 +64,19 @@ def build_with_kernels(
 
 
 def workers(target: Target, free_gpu_bytes: int, weight_bytes: int) -> int:
-    """How many children build at once. A small model must not need a host with much memory."""
-    if not tensorrt.is_rtx():  # TensorRT proper times its kernels, so it needs a quiet GPU
+    """Choose how many children build at once. Their memory stays in proportion to the model's."""
+    if not tensorrt.is_rtx():  # standard TensorRT times its kernels, so it needs a quiet GPU
         return 0 if target.exclusive else 1
-    if named := os.environ.get(WORKERS_VARIABLE):
-        return whole_number(WORKERS_VARIABLE, int(named) if named.isdecimal() else named, 1)
+    if setting := os.environ.get(WORKERS_VARIABLE):
+        return whole_number(WORKERS_VARIABLE, int(setting) if setting.isdecimal() else setting, 1)
     cores = min(host.visible_cores(), math.ceil(host.cpu_quota() or MAX_WORKERS))
-    by_host = (SPARE_HOST_BYTES + weight_bytes * 3 // 2) // HOST_BYTES_PER_WORKER
-    return max(1, min(cores, MAX_WORKERS, by_host, free_gpu_bytes // GPU_BYTES_PER_WORKER))
+    by_host_memory = (SPARE_HOST_BYTES + weight_bytes * 3 // 2) // HOST_BYTES_PER_WORKER
+    by_gpu_memory = free_gpu_bytes // GPU_BYTES_PER_WORKER
+    return max(1, min(cores, MAX_WORKERS, by_host_memory, by_gpu_memory))
 
 
 def build_all(recipes: Sequence[Recipe], target: Target, children: int) -> list[Built]:
-    """Without `children`, this process builds them."""
+    """Build the recipes in this many child processes, or with 0 in this process."""
     idle: SimpleQueue[Worker] = SimpleQueue()
 
     def in_a_child(recipe: Recipe) -> Built:
@@ -94,11 +97,14 @@ def build_all(recipes: Sequence[Recipe], target: Target, children: int) -> list[
 
 
 def _use_gpu(target: Target) -> bool:
-    """A child sees the GPUs that its parent sees, MIG instances too, under the same numbers."""
+    """Make the target the current device, and tell whether that worked.
+
+    A child sees the GPUs and MIG instances that its parent sees, under the same numbers.
+    """
     from cuda.core import Device
 
     try:
         Device(target.ordinal).set_current()
-    except Exception:  # there is none, or it admits no second process
+    except Exception:  # there is no GPU, or it admits no second process
         return False
     return True

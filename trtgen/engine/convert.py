@@ -13,33 +13,34 @@ from trtgen.engine.packings import Choice
 from trtgen.engine.rounding import rounded
 from trtgen.engine.weights import layout
 from trtgen.errors import TrtgenError
-from trtgen.graph.packing import Tensors
+from trtgen.graph.packing import Packing, Tensors
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.draft_heads.checkpoint import DraftHeadCheckpoint
 from trtgen.models.quantized.arrays import Floats, blocks, cast
 from trtgen.models.quantized.packed import Packed
 from trtgen.reporting import in_parallel
 
-TENSORS = 8  # in memory at a time
-STRIPE = 8  # blocks that a thread converts and then writes
+MAX_TENSORS_IN_MEMORY = 8
+BLOCKS_PER_WRITE = 8  # a thread converts this many blocks of rows, and then writes them at once
 
 
 def write_weights(
     path: Path, checkpoint: Checkpoint | DraftHeadCheckpoint, choice: Choice
 ) -> dict[str, int]:
-    """Write the weights, and return their offsets."""
-    offsets, end = layout(checkpoint.config, choice.precision)
+    """Write the weights file, and return the offset of each tensor in it."""
+    offsets, size = layout(checkpoint.config, choice.precision)
     with path.open("wb") as file:
-        file.truncate(end)
+        file.truncate(size)
     with ThreadPoolExecutor(host.threads()) as pool:
         writer = _Writer(path, offsets, checkpoint, choice, pool)
-        in_parallel(
-            writer.write, list(checkpoint.config.weight_shapes()), "Writing weights", TENSORS
-        )
+        names = list(checkpoint.config.weight_shapes())
+        in_parallel(writer.write, names, "Writing weights", MAX_TENSORS_IN_MEMORY)
     return offsets
 
 
 class _Writer:
+    """Writes tensors at their offsets, from several threads and a few rows at a time."""
+
     def __init__(
         self,
         path: Path,
@@ -48,88 +49,117 @@ class _Writer:
         choice: Choice,
         pool: Executor,
     ) -> None:
-        self._path, self._offsets, self._checkpoint, self._pool = path, offsets, checkpoint, pool
-        (self._dtype, self._packings), self._kept = choice.precision, choice.kept
+        self._path = path
+        self._offsets = offsets
+        self._checkpoint = checkpoint
+        self._pool = pool
+        self._dtype = choice.precision.dtype
+        self._packings = choice.precision.packings
+        self._kept = choice.kept
 
     def write(self, name: str) -> None:
+        """Convert and write one of the model's weights."""
         module, _, kind = name.rpartition(".")
         packing = self._packings.get(module) if kind == "weight" else None
         if packing and module in self._kept and (matrix := self._checkpoint.packed(name)):
-            size = len(matrix.codes), len(matrix.groups)
-            self._stream(module, size, lambda rows: packing.pack(_checked(name, matrix[rows])))
-            return
-        tensor, mean, columns = self._checkpoint.read(name), None, None
+            self._repack(name, matrix, packing)
+        else:
+            self._convert(name, packing)
+
+    def _repack(self, name: str, matrix: Packed, packing: Packing) -> None:
+        """Write a matrix that the checkpoint has quantized, with every value unchanged."""
+
+        def repack(rows: slice) -> Tensors:
+            block = matrix[rows]
+            _require_finite(name, block.scales)
+            if block.kind == "e4m3" and (block.codes | 0x80).max() == 0xFF:  # E4M3's NaN
+                raise _damaged(name)
+            return packing.pack(block)
+
+        self._write_in_blocks(name, len(matrix.codes), len(matrix.groups), repack)
+
+    def _convert(self, name: str, packing: Packing | None) -> None:
+        """Write a tensor in the engine's dtype, or quantize it if it has a packing."""
+        tensor = self._checkpoint.read(name)
+        row_size = tensor[:1].size
+        mean_row = column_scales = None
         if name == ("embedding.weight" if self._checkpoint.config.tied else "head.weight"):
-            mean, columns = self._centre(name, tensor)
+            mean_row, column_scales = self._write_lm_head_statistics(name, tensor)
 
         @np.errstate(all="ignore")
-        def convert(rows: slice) -> Tensors:
-            block = tensor[rows] if mean is None else cast(tensor[rows]) - mean
+        def convert_block(block: NDArray[Any]) -> Tensors:
+            if mean_row is not None:
+                block = cast(block) - mean_row
             if not packing:
-                return {kind: self._in_dtype(name, block)}
-            block = cast(block) if columns is None else block / columns
-            parts = rounded(_finite(name, block), packing)
-            self._refuse_overflow(name, block, parts["scales"])
-            return parts
+                return {name.rpartition(".")[2]: self._to_dtype(name, block)}
+            block = cast(block) if column_scales is None else block / column_scales
+            _require_finite(name, block)
+            quantized = rounded(block, packing)
+            self._refuse_overflow(name, block, quantized["scales"])
+            return quantized
 
-        def stripe(rows: slice) -> Tensors:
-            own = blocks(rows.stop - rows.start, tensor[:1].size)
-            done = [convert(slice(rows.start + b.start, rows.start + b.stop)) for b in own]
-            return {part: np.concatenate([parts[part] for parts in done]) for part in done[0]}
+        def convert(rows: slice) -> Tensors:
+            values = tensor[rows]
+            done = [convert_block(values[block]) for block in blocks(len(values), row_size)]
+            return {part: np.concatenate([block[part] for block in done]) for part in done[0]}
 
-        self._stream(module, (len(tensor), tensor[:1].size), stripe)
+        self._write_in_blocks(name, len(tensor), row_size, convert)
 
-    def _stream(self, module: str, size: tuple[int, int], make: Callable[[slice], Tensors]) -> None:
+    def _write_in_blocks(
+        self, name: str, num_rows: int, row_size: int, convert: Callable[[slice], Tensors]
+    ) -> None:
         def write(rows: slice) -> None:
-            self._store(module, make(rows), rows.start)
+            self._store(name.rpartition(".")[0], convert(rows), rows.start)
 
-        list(self._pool.map(write, blocks(*size, times=STRIPE)))
+        list(self._pool.map(write, blocks(num_rows, row_size, times=BLOCKS_PER_WRITE)))
 
-    def _store(self, module: str, parts: Tensors, first_row: int = 0) -> None:
+    def _store(self, module: str, tensors: Tensors, first_row: int = 0) -> None:
         with self._path.open("r+b") as file:
-            for part, values in parts.items():
-                before = 0 if part == "order" else first_row * values[:1].nbytes
-                file.seek(self._offsets[f"{module}.{part}"] + before)
+            for part, values in tensors.items():
+                # All rows share one "order".
+                row_offset = 0 if part == "order" else first_row * values[:1].nbytes
+                file.seek(self._offsets[f"{module}.{part}"] + row_offset)
                 file.write(values.view(np.uint8).data)
 
-    def _centre(self, name: str, head: NDArray[Any]) -> tuple[Floats, Floats | None]:
-        """Store the head's mean row, and the scales of its columns if it is packed."""
+    def _write_lm_head_statistics(
+        self, name: str, head: NDArray[Any]
+    ) -> tuple[Floats, Floats | None]:
+        """Write and return the LM head's mean row, and its column scales if it is quantized.
 
-        def average(term: Callable[[Floats], Floats]) -> Floats:
-            total = np.errstate(all="ignore")(lambda rows: term(cast(head[rows])).sum(axis=0))
-            with np.errstate(all="ignore"):
-                return np.asarray(sum(self._pool.map(total, blocks(*head.shape))) / len(head))
-
-        self._store("head", {"mean": (stored := self._in_dtype(name, average(lambda x: x)))})
-        mean = cast(stored)
+        `stored_tensors` in graph/inputs.py says why the head is stored without them.
+        """
+        stored_mean = self._to_dtype(name, self._mean_over_rows(head, lambda rows: rows))
+        self._store("head", {"mean": stored_mean})
+        mean_row = cast(stored_mean)
         if "head" not in self._packings:
-            return mean, None
-        squares = average(lambda x: np.square(x - mean))
-        columns = np.where(squares, np.sqrt(squares), np.float32(1))
-        self._store("head", {"column_scales": columns})
-        return mean, columns
+            return mean_row, None
+        variances = self._mean_over_rows(head, lambda rows: np.square(rows - mean_row))
+        column_scales = np.where(variances, np.sqrt(variances), np.float32(1))
+        self._store("head", {"column_scales": column_scales})
+        return mean_row, column_scales
 
-    def _in_dtype(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
-        self._refuse_overflow(name, values, converted := cast(values, self._dtype))
+    @np.errstate(all="ignore")
+    def _mean_over_rows(self, matrix: NDArray[Any], function: Callable[[Floats], Floats]) -> Floats:
+        @np.errstate(all="ignore")  # each thread has its own error state
+        def block_sum(rows: slice) -> Any:
+            return function(cast(matrix[rows])).sum(axis=0)
+
+        return np.asarray(sum(self._pool.map(block_sum, blocks(*matrix.shape))) / len(matrix))
+
+    def _to_dtype(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
+        converted = cast(values, self._dtype)
+        self._refuse_overflow(name, values, converted)
         return converted
 
     def _refuse_overflow(self, name: str, values: NDArray[Any], result: NDArray[Any]) -> None:
         if not _is_finite(result):
-            _finite(name, values)
+            _require_finite(name, values)
             raise TrtgenError(f"{name} overflows {self._dtype}. Build with dtype bfloat16.")
 
 
-def _checked(name: str, matrix: Packed) -> Packed:
-    _finite(name, matrix.scales)
-    if matrix.kind == "e4m3" and (matrix.codes | 128).max() == 255:
-        raise _damaged(name)
-    return matrix
-
-
-def _finite(name: str, values: NDArray[Any]) -> NDArray[Any]:
+def _require_finite(name: str, values: NDArray[Any]) -> None:
     if not _is_finite(values):
         raise _damaged(name)
-    return values
 
 
 def _damaged(name: str) -> TrtgenError:
@@ -137,6 +167,7 @@ def _damaged(name: str) -> TrtgenError:
 
 
 def _is_finite(values: NDArray[Any]) -> bool:
-    """By their bits, as NumPy is ten times slower with floats of 16 bits."""
-    bits, infinity = (x.view(f"u{x.itemsize}") for x in (values, np.array(np.inf, values.dtype)))
-    return bool((bits << 1).max() < infinity << 1)
+    """Compare bit patterns, as `np.isfinite` is ten times slower on 16-bit floats."""
+    unsigned = f"u{values.itemsize}"
+    infinity = np.array(np.inf, values.dtype).view(unsigned)
+    return bool((values.view(unsigned) << 1).max() < infinity << 1)  # the shift drops the sign

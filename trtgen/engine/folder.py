@@ -14,25 +14,31 @@ from trtgen.errors import DamagedEngine, TrtgenError
 from trtgen.models.conventions import Conventions
 from trtgen.models.draft_heads.config import DraftHeadConfig
 
-WEIGHTS, TOKENIZER, REFERENCE = "weights.bin", "tokenizer.json", "reference.safetensors"
+WEIGHTS = "weights.bin"
+TOKENIZER = "tokenizer.json"
+REFERENCE = "reference.safetensors"
 PLANS = "plans"
 
 
 class Engine:
-    """An engine folder, opened. It stays usable when the folder is built again meanwhile.
+    """An open engine folder. It stays usable even if a build replaces the folder's content.
 
-    It is `automatic` if trtgen found it for a checkpoint, and so may build it again.
+    An engine is `automatic` if the user named a checkpoint and not this folder. trtgen may then
+    build it again.
     """
 
     def __init__(self, folder: Path, automatic: bool = False) -> None:
-        self.folder, self.plans, self.automatic = folder, folder / PLANS, automatic
+        self.folder = folder
+        self.plans = folder / PLANS
+        self.automatic = automatic
         while True:
             manifest = Manifest.read(folder)
             try:
                 self._open(manifest)
                 return
             except DamagedEngine:
-                if Manifest.read(folder).data == manifest.data:  # else a build has replaced it
+                # If a build has replaced the data meanwhile, nothing is damaged: try again.
+                if Manifest.read(folder).data == manifest.data:
                     raise
 
     def _open(self, manifest: Manifest) -> None:
@@ -41,10 +47,14 @@ class Engine:
                 f"{self.folder} holds a converted draft head. "
                 f"To use the head, give its checkpoint as speculate: {manifest.source}"
             )
-        self.manifest, self.data = manifest, self.folder / manifest.data
-        self.config, self.vocabulary = manifest.spec, manifest.spec.vocabulary
-        self.precision, self.dtype = manifest.precision, manifest.precision.dtype
-        self.checksummed, checksums = manifest.checksums is not None, manifest.checksums or {}
+        self.manifest = manifest
+        self.data = self.folder / manifest.data
+        self.config = manifest.spec
+        self.vocabulary = manifest.spec.vocabulary
+        self.precision = manifest.precision
+        self.dtype = self.precision.dtype
+        self.checksummed = manifest.checksums is not None  # format 1 has no checksums
+        checksums = manifest.checksums or {}
         if not self.checksummed:
             tokenizer = _format1_tokenizer(self.data / TOKENIZER, manifest)
         elif TOKENIZER in checksums:
@@ -61,7 +71,7 @@ class Engine:
         self.weights = Weights(
             self.data / WEIGHTS, self.config, self.precision, checksums.get(WEIGHTS)
         )
-        self.reference = _reference(
+        self.reference = _read_reference(
             self.data / REFERENCE, checksums.get(REFERENCE), self.vocabulary
         )
 
@@ -70,12 +80,13 @@ def is_engine(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
-def _reference(path: Path, checksums: list[str] | None, vocabulary: int) -> Reference:
+def _read_reference(path: Path, checksums: list[str] | None, vocab_size: int) -> Reference:
     try:
-        tokens, columns, logits = reference = Reference.from_bytes(read_checked(path, checksums))
+        reference = Reference.from_bytes(read_checked(path, checksums))
+        tokens, columns, logits = reference
         ids = np.concatenate([tokens, columns])
-        fits = logits.shape == (*tokens.shape, *columns.shape) and tokens.size > 1
-        if fits and ids.dtype == np.int64 and ids.min() >= 0 and ids.max() < vocabulary:
+        shapes_fit = logits.shape == (*tokens.shape, *columns.shape) and tokens.size > 1
+        if shapes_fit and ids.dtype == np.int64 and ids.min() >= 0 and ids.max() < vocab_size:
             return reference
     except (TypeError, ValueError) as error:
         raise DamagedEngine(path, str(error)) from error
@@ -83,7 +94,7 @@ def _reference(path: Path, checksums: list[str] | None, vocabulary: int) -> Refe
 
 
 def _format1_tokenizer(path: Path, manifest: Manifest) -> bytes | None:
-    """Format 1 knows its tokenizer only by the chat template and special tokens it came with."""
+    """Read a tokenizer that has no checksum. It must be JSON and hold the special tokens."""
     if not (path.exists() or manifest.special_tokens or manifest.chat_template):
         return None
     content = read_checked(path, None)

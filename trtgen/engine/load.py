@@ -18,6 +18,10 @@ from trtgen.reporting import log
 
 T = TypeVar("T")
 
+# The defaults of the release that wrote format 1.
+FORMAT1_MAX_CONTEXT = 4096
+FORMAT1_MAX_BATCH = 8
+
 
 def load_engine(
     location: Location,
@@ -25,22 +29,25 @@ def load_engine(
     dtype: str | None = None,
     quantize: str | None = None,
 ) -> T:
-    """Open an engine and `use` it. Damage to its weights shows only when `use` reads them."""
+    """Open an engine and call `use` with it, as `use_engine` does."""
     return use_engine(open_engine(location, dtype, quantize), use)
 
 
 def use_engine(engine: Engine, use: Callable[[Engine], T]) -> T:
-    """If `use` finds an automatic engine damaged, that is built again for one more try."""
+    """Call `use` with the engine. If an automatic engine is damaged, rebuild it and try once more.
+
+    Damage to the weights shows only when `use` reads them.
+    """
     mark_used(engine.folder)
     try:
         return use(engine)
     except DamagedEngine as error:
         if not (engine.automatic and error.path.is_relative_to(engine.folder)):
             raise
-        damage = DamagedEngine(error.path, error.cause)  # without the frames, which hold memory
+        damage = DamagedEngine(error.path, error.cause)  # the traceback would hold memory
     old = engine.manifest
     wanted = Settings(old.dtype if old.dtype_chosen else None, old.quantize)
-    return use(_rebuilt(engine.folder, old.source, wanted, damage))
+    return use(_rebuild(engine.folder, old.source, wanted, damage))
 
 
 def open_engine(
@@ -50,10 +57,13 @@ def open_engine(
 
     `dtype` and `quantize` select a checkpoint's engine. An engine folder must already have them.
     """
-    source, wanted = canonical(location), Settings(dtype, quantize)
-    if is_engine(path := Path(location).expanduser()):
+    source = canonical(location)
+    wanted = Settings(dtype, quantize)
+    path = Path(location).expanduser()
+    if is_engine(path):
         engine = Engine(path)
-        if not _has_precision(manifest := engine.manifest, wanted):
+        manifest = engine.manifest
+        if not _has_precision(manifest, wanted):
             raise ArgumentError(
                 f"{path} was built with dtype={manifest.dtype!r} and "
                 f"quantize={manifest.quantize!r}, which a load cannot change. Leave dtype and "
@@ -70,28 +80,30 @@ def open_engine(
         )
     folder = default_folder(source, dtype, quantize)
     with suppress(DamagedEngine):
-        if current := _current(folder, source, wanted):
+        if current := _open_if_current(folder, source, wanted):
             return current
-    return _rebuilt(folder, source, wanted)
+    return _rebuild(folder, source, wanted)
 
 
-def _current(folder: Path, source: str, wanted: Settings) -> Engine | None:
+def _open_if_current(folder: Path, source: str, wanted: Settings) -> Engine | None:
+    """Open the engine if it matches the checkpoint's content and the wanted precision."""
     if not is_engine(folder):
         return None
-    manifest = (engine := Engine(folder, automatic=True)).manifest
-    state = source, fingerprint(locate_checkpoint(source))
-    is_current = (manifest.source, manifest.fingerprint) == state
+    engine = Engine(folder, automatic=True)
+    manifest = engine.manifest
+    present_fingerprint = fingerprint(locate_checkpoint(source))
+    is_current = manifest.source == source and manifest.fingerprint == present_fingerprint
     return engine if is_current and _has_precision(manifest, wanted) else None
 
 
-def _rebuilt(
+def _rebuild(
     folder: Path, source: str, wanted: Settings, damage: DamagedEngine | None = None
 ) -> Engine:
     checkpoint = Checkpoint(source)  # a wrong name is refused before a folder is made for it
     check_destination(folder)
-    with writing(folder):  # another process may have built the same meanwhile
-        try:
-            engine = _current(folder, source, wanted)
+    with writing(folder):
+        try:  # another process may have built the engine while this one waited for the lock
+            engine = _open_if_current(folder, source, wanted)
             if engine and not (damage and damage.path.is_relative_to(engine.data)):
                 return engine
         except DamagedEngine as error:
@@ -99,8 +111,10 @@ def _rebuilt(
         if damage:
             log.warning(f"{damage.path} is damaged ({damage.cause}), so the engine is built again.")
         kept = _kept_settings(folder, source, checkpoint)
-        dtype, quantize = wanted.dtype or kept.dtype, wanted.quantize or kept.quantize
-        write_engine(source, checkpoint, folder, replace(kept, dtype=dtype, quantize=quantize))
+        settings = replace(
+            kept, dtype=wanted.dtype or kept.dtype, quantize=wanted.quantize or kept.quantize
+        )
+        write_engine(source, checkpoint, folder, settings)
         return Engine(folder, automatic=True)
 
 
@@ -109,19 +123,37 @@ def _has_precision(manifest: Manifest, wanted: Settings) -> bool:
 
 
 def _kept_settings(folder: Path, source: str, checkpoint: Checkpoint) -> Settings:
-    """What the user chose for the engine that is being replaced."""
+    """Return the settings that the user chose for the engine that is being replaced."""
+    if not is_engine(folder):
+        return Settings()
     try:
-        if not is_engine(folder) or (old := Manifest.read(folder)).source != source:
-            return Settings()
+        old = Manifest.read(folder)
     except DamagedEngine:
         log.warning("Any settings that it was built with are lost, and the defaults apply.")
         return Settings()
-    chosen, context, batch = old.dtype_chosen, old.max_context, old.max_batch
-    if old.checksums is None:  # format 1 records its defaults too, so what differs was chosen
-        chosen = old.spec == checkpoint.config and old.dtype != checkpoint.family.dtype
-        context = None if context == min(old.spec.max_positions, 4096) else context
-        batch = None if batch == 8 else batch
-    if context and context > (positions := checkpoint.config.max_positions):
-        log.warning(f"{source} now has {positions} positions, so max_context={context} is dropped.")
-        context = None
-    return Settings(old.dtype if chosen else None, old.quantize, context, batch)
+    if old.source != source:
+        return Settings()
+    settings = _chosen_settings(old, checkpoint)
+    max_context = settings.max_context
+    positions = checkpoint.config.max_positions
+    if max_context and max_context > positions:
+        log.warning(
+            f"{source} now has {positions} positions, so max_context={max_context} is dropped."
+        )
+        return replace(settings, max_context=None)
+    return settings
+
+
+def _chosen_settings(old: Manifest, checkpoint: Checkpoint) -> Settings:
+    if old.checksums is not None:
+        dtype = old.dtype if old.dtype_chosen else None
+        return Settings(dtype, old.quantize, old.max_context, old.max_batch)
+    # Format 1 records its defaults too, so only a value that differs from those was chosen.
+    dtype_chosen = old.spec == checkpoint.config and old.dtype != checkpoint.family.dtype
+    default_context = min(old.spec.max_positions, FORMAT1_MAX_CONTEXT)
+    return Settings(
+        dtype=old.dtype if dtype_chosen else None,
+        quantize=old.quantize,
+        max_context=None if old.max_context == default_context else old.max_context,
+        max_batch=None if old.max_batch == FORMAT1_MAX_BATCH else old.max_batch,
+    )

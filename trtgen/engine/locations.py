@@ -1,4 +1,4 @@
-"""How a model is named, and where its engine goes when no folder is."""
+"""The canonical name of a model, and the default folder for its engine."""
 
 import hashlib
 import os
@@ -11,12 +11,13 @@ from trtgen.host import default_root
 
 Location = str | os.PathLike[str]
 
-# With no dash doubled or beside the slash, only one such id gives each folder name.
+# Such an id has no doubled dash and none beside its slash, so replacing the slash with "--" gives
+# a name that no other id has.
 PLAIN_HUB_ID = re.compile(r"[\w.]+(-[\w.]+)*/[\w.]+(-[\w.]+)*", re.ASCII)
 
 
 def canonical(model: Location) -> str:
-    """The absolute path of a folder, and any other name as it is."""
+    """Return a folder's absolute path, or a hub id unchanged."""
     if not isinstance(model, str | os.PathLike) or not model:
         raise ArgumentError(f"A model is named by a hub id or a folder, not by {model!r:.80}.")
     path = Path(model).expanduser()
@@ -27,7 +28,7 @@ def canonical(model: Location) -> str:
 
 
 def default_folder(source: str, dtype: str | None = None, quantize: str | None = None) -> Path:
-    """A folder that no other source or precision has, as no plain hub id holds `@` or `+`."""
+    """Name the engine's folder. Each source and precision gets its own, as ids have no @ or +."""
     if PLAIN_HUB_ID.fullmatch(source):
         name = source.replace("/", "--")
     else:

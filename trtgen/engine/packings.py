@@ -1,8 +1,10 @@
-"""Which of an engine's matrices are packed, and how."""
+"""Choosing which of an engine's matrices are quantized and how, and recording that choice."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from trtgen.graph.packing import INT8, Packing
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.config import ModelConfig
 
+# The endings of the modules that are never quantized, and of those that can only be INT8.
 NEVER_PACKED = "position_embedding", "router", "delta_gates", "convolution"
 ONLY_INT8 = "embedding", "head", "project_in", "project_out"
 
@@ -24,104 +27,135 @@ Packings = dict[str, Packing]
 
 
 class Choice(NamedTuple):
+    """The precision of a build."""
+
     precision: Precision
-    kept: Packings  # as the checkpoint has them. The build rounds the other packed ones.
-    notice: str | None
+    kept: Packings  # the matrices that stay quantized as the checkpoint has them
+    notice: str | None  # a warning for the user
 
 
 def choose(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Choice:
-    sizes = matrix_shapes(config := checkpoint.config)
-    quantized = [m for m in sizes if checkpoint.is_quantized(f"{m}.weight")]
-    kept = _kept(checkpoint, quantized)
+    """Keep the checkpoint's quantization where our kernels run it. `quantize` covers the rest."""
+    config = checkpoint.config
+    shapes = matrix_shapes(config)
+    quantized = [module for module in shapes if checkpoint.is_quantized(f"{module}.weight")]
+    with ThreadPoolExecutor(host.threads()) as pool:
+        packings = pool.map(partial(_packing_to_keep, checkpoint), quantized)
+        kept = {module: found for module, found in zip(quantized, packings, strict=True) if found}
     precision = Precision(DTYPES[dtype], rounded_packings(config, dtype, quantize) | kept)
+
     sentences = []
     if kept and quantize:
         sentences.append(
             f'The checkpoint is quantized already, so quantize="{quantize}" leaves its packed '
             "matrices as they are, and rounds only the others."
         )
-    if checkpoint.quantization and (widened := [m for m in quantized if m not in kept]):
-        size = sum(t.size for m in widened for t in precision.matrix_tensors(m, *sizes[m]).values())
-        twice = precision.packings.keys() & widened
-        sentences.append(
-            f"These {checkpoint.quantization.method} matrices cannot stay packed, and are widened "
-            f"{'and rounded a second time' if twice else f'to {dtype}'}: "
-            f"{', '.join(_short(dict.fromkeys(widened, INT8), sizes))}. "
-            f"They take {size / 2**30:.3g} GiB."
-        )
+    dequantized = [module for module in quantized if module not in kept]
+    if checkpoint.quantization and dequantized:
+        method = checkpoint.quantization.method
+        sentences.append(_dequantization_notice(method, dequantized, config, precision))
     return Choice(precision, kept, " ".join(sentences) or None)
 
 
 def rounded_packings(config: ModelConfig, dtype: str, quantize: str | None) -> Packings:
-    """What `quantize` makes of an unquantized checkpoint."""
+    """Return the packings that the setting `quantize` gives to an unquantized checkpoint."""
+    if not quantize:
+        return {}
     packings = Packings()
-    for module, (_, columns) in _modules(config).items():
-        if quantize and not module.endswith(NEVER_PACKED):
-            own = "int8" if module.endswith(ONLY_INT8) else quantize
-            if own == "int8" and columns % int8.PER_WORD:
-                raise TrtgenError(f"For 8 bits, {module}.weight needs a width that 4 divides.")
-            packings[module] = packing_for(own, columns, dtype)
+    for module, (_, num_columns) in _shapes_with_head(config).items():
+        if module.endswith(NEVER_PACKED):
+            continue
+        method = "int8" if module.endswith(ONLY_INT8) else quantize
+        if method == "int8" and num_columns % int8.PER_WORD:
+            raise TrtgenError(f"For 8 bits, {module}.weight needs a width that 4 divides.")
+        packings[module] = packing_for(method, num_columns, dtype)
     return packings
 
 
 def recorded(packings: Mapping[str, Packing], config: ModelConfig) -> Packings:
-    """As a manifest has them."""
-    return _short(packings, _modules(config))
+    """Shorten the packings to the record that a manifest stores."""
+    return _with_wildcards(packings, _shapes_with_head(config))
 
 
 def from_record(record: Packings, config: ModelConfig) -> Packings:
-    found = {m: record.get(m) or record.get(_any_layer(m)) for m in _modules(config)}
-    return {module: packing for module, packing in found.items() if packing}
+    """Expand a manifest's record to the packing of each quantized module."""
+    packings = Packings()
+    for module in _shapes_with_head(config):
+        if packing := record.get(module) or record.get(_wildcard(module)):
+            packings[module] = packing
+    return packings
 
 
 def check_record(record: Packings, config: ModelConfig) -> None:
-    packings, sizes = from_record(record, config), _modules(config)
+    """Raise ValueError if no build can have written this record for this model."""
+    packings = from_record(record, config)
+    shapes = _shapes_with_head(config)
     if recorded(packings, config) != record:
         raise ValueError("the packings name other matrices than the spec's")
     for module, packing in packings.items():
-        if not (_runs(module, packing) and packing.is_valid_for(sizes[module][1])):
+        if not (_is_supported(module, packing) and packing.is_valid_for(shapes[module][1])):
             raise ValueError(f"{module} cannot have its packing")
     if config.tied and packings.get("head") != packings.get("embedding"):
         raise ValueError("a tied head must have the packing of its embedding")
 
 
-def _kept(checkpoint: Checkpoint, modules: list[str]) -> Packings:
-    def keep(module: str) -> Packing | None:
-        if not (matrix := checkpoint.packed(f"{module}.weight", codes=False)):
+def _packing_to_keep(checkpoint: Checkpoint, module: str) -> Packing | None:
+    """Return the packing of a checkpoint's quantized matrix, or None if it must be dequantized."""
+    matrix = checkpoint.packed(f"{module}.weight", codes=False)
+    if matrix is None:
+        return None
+    packing = Packing.for_matrix(matrix)
+    if packing.ordered and module.endswith(".gate"):
+        # With equal packings, one matmul reads `gate` and `up`, so they need one column order.
+        up = checkpoint.packed(f"{module.removesuffix('gate')}up.weight", codes=False)
+        is_merged = up is not None and Packing.for_matrix(up) == packing
+        if up and is_merged and not np.array_equal(up.groups, matrix.groups):
             return None
-        if (packing := Packing.for_matrix(matrix)).ordered and module.endswith(".gate"):
-            up = checkpoint.packed(f"{module.removesuffix('gate')}up.weight", codes=False)
-            if (
-                up
-                and Packing.for_matrix(up) == packing
-                and not np.array_equal(up.groups, matrix.groups)
-            ):
-                return None  # one product reads both, in the gate's order
-        return packing if _runs(module, packing) else None
-
-    with ThreadPoolExecutor(host.threads()) as pool:
-        return {m: own for m, own in zip(modules, pool.map(keep, modules), strict=True) if own}
+    return packing if _is_supported(module, packing) else None
 
 
-def _runs(module: str, packing: Packing) -> bool:
-    """Whether the graphs take it."""
+def _is_supported(module: str, packing: Packing) -> bool:
+    """Tell whether the lowering can run this module with this packing."""
     if module.endswith(NEVER_PACKED) or (".experts_" in module and packing.ordered):
         return False
     return packing == INT8 or not module.endswith(ONLY_INT8)
 
 
-def _modules(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    sizes = matrix_shapes(config)
-    return sizes | {"head": sizes["embedding"]} if config.tied else sizes
+def _dequantization_notice(
+    method: str, modules: list[str], config: ModelConfig, precision: Precision
+) -> str:
+    shapes = matrix_shapes(config)
+    num_bytes = sum(
+        tensor.size
+        for module in modules
+        for tensor in precision.matrix_tensors(module, *shapes[module]).values()
+    )
+    is_quantized_again = any(module in precision.packings for module in modules)
+    fate = "and rounded a second time" if is_quantized_again else f"to {precision.dtype}"
+    names = _with_wildcards(dict.fromkeys(modules, INT8), shapes)  # only the keys matter
+    return (
+        f"These {method} matrices cannot stay packed, and are widened {fate}: {', '.join(names)}. "
+        f"They take {num_bytes / 2**30:.3g} GiB."
+    )
 
 
-def _short(packings: Mapping[str, Packing], modules: Iterable[str]) -> Packings:
-    """With `layers.*.NAME` for a matrix that has the same packing in all layers."""
-    kinds: dict[str, set[Packing | None]] = {}
-    for module in modules:
-        kinds.setdefault(_any_layer(module), set()).add(packings.get(module))
-    return {_any_layer(m) if len(kinds[_any_layer(m)]) == 1 else m: p for m, p in packings.items()}
+def _shapes_with_head(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each matrix, and that of the LM head even if it is tied."""
+    shapes = matrix_shapes(config)
+    return shapes | {"head": shapes["embedding"]} if config.tied else shapes
 
 
-def _any_layer(module: str) -> str:
+def _with_wildcards(packings: Mapping[str, Packing], all_modules: Iterable[str]) -> Packings:
+    """Write `layers.*.NAME` for a matrix that has the same packing in every layer."""
+    packings_across_layers: dict[str, set[Packing | None]] = defaultdict(set)
+    for module in all_modules:
+        packings_across_layers[_wildcard(module)].add(packings.get(module))
+    shortened = Packings()
+    for module, packing in packings.items():
+        is_uniform = len(packings_across_layers[_wildcard(module)]) == 1
+        shortened[_wildcard(module) if is_uniform else module] = packing
+    return shortened
+
+
+def _wildcard(module: str) -> str:
     return re.sub(r"\d+", "*", module)

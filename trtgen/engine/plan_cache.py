@@ -1,4 +1,8 @@
-"""The plan cache. Anything in it can be lost: what is missing, stale or damaged is built again."""
+"""The cache of TensorRT plans and compiled kernels in an engine folder.
+
+Each entry is a zip file with the members "key", "code" and "extra". An entry that is missing, stale
+or damaged is built again, so deleting the cache costs only time.
+"""
 
 import hashlib
 import re
@@ -14,29 +18,28 @@ from trtgen.errors import TrtgenError
 from trtgen.kernels.compile import Target
 from trtgen.reporting import log
 
-PARTS = "code", "extra"
-
 
 class PlanCache:
-    """Plans and compiled kernels for one model of GPU."""
+    """The plans and compiled kernels for one model of GPU."""
 
     def __init__(self, folder: Path, target: Target, children: int) -> None:
         self.folder = folder / re.sub(r"\W+", "-", target.name)
-        self._target, self._children = target, children
-        self._unsaved: dict[str, tuple[bytes, Built]] = {}
+        self._target = target
+        self._children = children
+        self._unsaved: dict[str, tuple[bytes, Built]] = {}  # each with its key
 
     @property
     def is_new(self) -> bool:
-        """Whether something was built that has not been saved."""
+        """Tell whether something was built that has not been saved."""
         return bool(self._unsaved)
 
     def load(self, recipes: Mapping[str, Recipe], use: Callable[[str, Built], None]) -> None:
-        """Call `use` with what each recipe gives. If it refuses a saved one, that is rebuilt."""
+        """Call `use` with each recipe's result. A cached result that `use` refuses is rebuilt."""
         keys = {name: hashlib.sha256(recipe.key()).digest() for name, recipe in recipes.items()}
         missing = dict(recipes)
         for name, key in keys.items():
             if saved := self._read(name, key):
-                with suppress(TrtgenError):  # such as after a change of driver
+                with suppress(TrtgenError):  # for example, after a change of driver
                     use(name, saved)
                     del missing[name]
         results = compiler.build_all(list(missing.values()), self._target, self._children)
@@ -45,19 +48,23 @@ class PlanCache:
             self._unsaved[name] = keys[name], built
 
     def save(self, extras: Mapping[str, Callable[[], bytes]]) -> None:
-        """For when the new ones have passed their check. A folder that is read-only is no error.
+        """Write the new entries. Call this only after their results have passed the check at load.
 
-        `extras` gives the kernels that a plan has compiled by now.
+        For a plan, `extras` gives the kernels that TensorRT-RTX has compiled for it by now. A
+        read-only folder gives only a warning.
         """
-        unsaved, self._unsaved = self._unsaved, {}
+        unsaved = self._unsaved
+        self._unsaved = {}
         partial = self.folder / f"{uuid.uuid4().hex}.partial"
         try:
             for name, (key, (code, extra)) in unsaved.items():
-                extra = (name in extras and extras[name]()) or extra
+                if name in extras:
+                    extra = extras[name]() or extra
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with zipfile.ZipFile(partial, "w") as file:
-                    for part, content in zip(("key", *PARTS), (key, code, extra), strict=True):
-                        file.writestr(part, content)
+                    file.writestr("key", key)
+                    file.writestr("code", code)
+                    file.writestr("extra", extra)
                 partial.replace(self.folder / f"{name}.plan")
         except OSError as error:
             log.warning(f"The plans will be built again next time, as saving them failed: {error}")
@@ -68,5 +75,5 @@ class PlanCache:
         # Damage to a zip file's header can surface as nearly any exception.
         with suppress(Exception), zipfile.ZipFile(self.folder / f"{name}.plan") as file:
             if file.read("key") == key:
-                return file.read(PARTS[0]), file.read(PARTS[1])
+                return file.read("code"), file.read("extra")
         return None

@@ -23,8 +23,9 @@ def check_destination(folder: Path) -> None:
         return
     if folder.is_dir():
         names = {path.name for path in folder.iterdir()}
-        ours = {name for name in names if name == LOCK or DATA.fullmatch(name)}
-        if not names or (ours and (MANIFEST in names or names <= ours | {PLANS})):
+        from_builds = {name for name in names if name == LOCK or DATA.fullmatch(name)}
+        has_other_files = bool(names - from_builds - {PLANS})
+        if not names or (from_builds and (MANIFEST in names or not has_other_files)):
             return
     raise TrtgenError(f"{folder} exists and is not an engine folder. Name a new or empty folder.")
 
@@ -60,7 +61,10 @@ def publish(folder: Path, write: Callable[[Path], Manifest]) -> None:
 
 
 def _clear_unused_data(folder: Path) -> None:
-    """The manifest is only searched for each name, as it may be damaged or of a later format."""
+    """Delete the data folders that the manifest does not name.
+
+    The manifest is searched and not parsed, as it may be damaged or of a later format.
+    """
     manifest = (folder / MANIFEST).read_bytes() if (folder / MANIFEST).exists() else b""
     for data in folder.iterdir():
         if DATA.fullmatch(data.name) and data.name.encode() not in manifest:
@@ -68,9 +72,13 @@ def _clear_unused_data(folder: Path) -> None:
 
 
 def _clear_killed_builds(root: Path) -> None:
-    """Those of other models too, which may never be built again. A live build holds its lock."""
-    for mark in list(root.glob(f"*/data-*/{MANIFEST}")):
-        data = mark.parent
+    """Delete the unfinished data of killed builds in all default folders.
+
+    Other models' folders are included, as they may never be built again. A running build is
+    skipped, because it holds its folder's lock.
+    """
+    for marker in list(root.glob(f"*/data-*/{MANIFEST}")):
+        data = marker.parent
         with suppress(TrtgenError), writing(data.parent, wait=False):
-            if DATA.fullmatch(data.name) and mark.exists():
+            if DATA.fullmatch(data.name) and marker.exists():
                 shutil.rmtree(data, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The rounding that `quantize` asks for. It needs no data, and each row is on its own."""
+"""The quantization behind the setting `quantize`. It rounds row by row, without calibration."""
 
 import numpy as np
 
@@ -7,75 +7,89 @@ from trtgen.graph.packing import COLUMN_ALIGNMENT, INT8, Packing, Tensors
 from trtgen.models.quantized.arrays import Bytes, Floats
 
 FORMATS = "int4", "int8", "fp8"
-GROUPS = 128, 64
-RANGES = 1.0, 0.94, 0.88  # the shares of a group's range that its 16 values may span
-LARGEST_FP8 = 448
+INT4_GROUP_SIZES = 128, 64  # in order of preference
+INT4_MAX_CODE = 15
+INT4_CLIP_RATIOS = 1.0, 0.94, 0.88  # the fractions of a group's range that its codes may span
+FP8_MAX = 448
 
 
-def packing_for(quantize: str, columns: int, dtype: str) -> Packing:
-    if quantize != "int4":
-        return INT8 if quantize == "int8" else Packing("e4m3")
-    group = next((size for size in GROUPS if columns % size == 0), COLUMN_ALIGNMENT)
-    return Packing("uint4", group, "float16" if dtype == "float16" else "bfloat16", zero=None)
+def packing_for(quantize: str, num_columns: int, dtype: str) -> Packing:
+    if quantize == "int8":
+        return INT8
+    if quantize == "fp8":
+        return Packing("e4m3")
+    group = next((size for size in INT4_GROUP_SIZES if num_columns % size == 0), COLUMN_ALIGNMENT)
+    scales = "float16" if dtype == "float16" else "bfloat16"
+    return Packing("uint4", group=group, scales=scales, zero=None)
 
 
 @np.errstate(all="ignore")
 def rounded(rows: Floats, packing: Packing) -> Tensors:
-    """The parts for some rows of a matrix, in a packing from `packing_for`."""
+    """Quantize some rows of a matrix to a packing from `packing_for`."""
     if packing == INT8:
-        return dict(zip(("weight", "scales"), int8.pack(rows), strict=True))
+        words, scales = int8.pack(rows)
+        return {"weight": words, "scales": scales}
     if packing.kind == "e4m3":
-        return packing.pack_codes(*_fp8(rows))
-    return packing.pack_codes(*_int4(rows, packing.group))
+        return packing.pack_codes(*_round_to_fp8(rows))
+    return packing.pack_codes(*_round_to_int4(rows, packing.group))
 
 
-def _fp8(rows: Floats) -> tuple[Bytes, Floats]:
-    """Once its exponent has E4M3's bias, an FP32 holds the code in its upper bits."""
-    scales = np.abs(rows).max(axis=1, keepdims=True) / LARGEST_FP8
+def _round_to_fp8(rows: Floats) -> tuple[Bytes, Floats]:
+    """Return E4M3 codes and a scale for each row."""
+    scales = np.abs(rows).max(axis=1, keepdims=True) / FP8_MAX
     values = rows / np.where(scales > 0, scales, 1)
-    values *= 2.0**-120
+    values *= 2.0**-120  # with E4M3's exponent bias, bits 20 to 26 of the FP32 are the code
     bits = values.view(np.uint32)
-    bits += 1 << 19
+    bits += 1 << 19  # round to nearest
     bits >>= 20
     codes = bits.astype(np.uint16)
-    return (codes | codes >> 4 & 128).astype(np.uint8), scales
+    signs = (codes >> 4) & 0x80
+    return (codes | signs).astype(np.uint8), scales
 
 
-def _int4(rows: Floats, group: int) -> tuple[Bytes, Floats, Floats]:
-    """Each group takes the range with the least error: a narrower one clips, in finer steps.
+def _round_to_int4(rows: Floats, group_size: int) -> tuple[Bytes, Floats, Floats]:
+    """Return 4-bit codes, and a scale and a zero point for each group.
 
-    Clipping shrinks the weights, and that error adds up over a row. So the scale then grows by as
-    much. Without this, real models come out no closer than with the whole range.
+    Each group takes the clip ratio with the least squared error. Clipping shrinks the weights, and
+    that bias adds up over a row, so the scale is then raised to undo it. Without this correction,
+    clipping brings real models no closer to the original.
     """
-    count, columns = rows.shape
-    if spare := -columns % group:
-        rows = np.pad(rows, [(0, 0), (0, spare)])
-    groups = np.ascontiguousarray(rows.reshape(-1, group).T)  # so NumPy's loops are long
-    low, high = groups.min(axis=0, initial=0), groups.max(axis=0, initial=0)
-    steps, codes = np.empty_like(groups), np.empty_like(groups)
+    num_rows, num_columns = rows.shape
+    if padding := -num_columns % group_size:
+        rows = np.pad(rows, [(0, 0), (0, padding)])
+    # Each group becomes a column, which makes NumPy's inner loops long.
+    groups = np.ascontiguousarray(rows.reshape(-1, group_size).T)
+    low = groups.min(axis=0, initial=0)
+    high = groups.max(axis=0, initial=0)
+    exact = np.empty_like(groups)  # the weights divided by their scale
+    codes = np.empty_like(groups)  # the same rounded and clipped, still without the zero point
 
-    def round_to(scales: Floats, zeros: Floats) -> None:
-        np.multiply(groups, 1 / np.where(scales > 1e-30, scales, 1), out=steps)
-        np.rint(steps, out=codes)
-        np.minimum(np.maximum(codes, -zeros, out=codes), 15 - zeros, out=codes)
+    def round_with(scales: Floats, zeros: Floats) -> None:
+        np.multiply(groups, 1 / np.where(scales > 1e-30, scales, 1), out=exact)
+        np.rint(exact, out=codes)
+        np.maximum(codes, -zeros, out=codes)
+        np.minimum(codes, INT4_MAX_CODE - zeros, out=codes)
 
-    tried = []
-    for share in RANGES:
-        scales = (high - low) * (share / 15)
-        zeros = np.rint(7.5 - np.nan_to_num((high + low) / (2 * scales))).clip(0, 15)
-        round_to(scales, zeros)
-        steps -= codes
-        tried.append((_dot(steps, steps) * scales**2, scales, zeros))
-    errors, *options = np.stack(tried, axis=1)
-    scales, zeros = (np.choose(errors.argmin(axis=0), option) for option in options)
-    round_to(scales, zeros)
-    kept = _dot(steps, codes)
-    scales *= np.where(kept > 0, _dot(steps, steps) / kept, 1)
+    candidates = []
+    for ratio in INT4_CLIP_RATIOS:
+        scales = (high - low) * (ratio / INT4_MAX_CODE)
+        centre = np.nan_to_num((high + low) / (2 * scales))
+        zeros = np.rint(INT4_MAX_CODE / 2 - centre).clip(0, INT4_MAX_CODE)
+        round_with(scales, zeros)
+        exact -= codes
+        candidates.append((_dot_per_group(exact, exact) * scales**2, scales, zeros))
+    errors, all_scales, all_zeros = np.stack(candidates, axis=1)
+    best = errors.argmin(axis=0)
+    scales = np.choose(best, all_scales)
+    zeros = np.choose(best, all_zeros)
+
+    round_with(scales, zeros)
+    overlap = _dot_per_group(exact, codes)
+    scales *= np.where(overlap > 0, _dot_per_group(exact, exact) / overlap, 1)
     codes += zeros
-    by_row = codes.astype(np.uint8).T.reshape(count, -1)
-    return by_row, scales.reshape(count, -1), zeros.reshape(count, -1)
+    codes_by_row = codes.astype(np.uint8).T.reshape(num_rows, -1)
+    return codes_by_row, scales.reshape(num_rows, -1), zeros.reshape(num_rows, -1)
 
 
-def _dot(first: Floats, second: Floats) -> Floats:
-    """For each group."""
+def _dot_per_group(first: Floats, second: Floats) -> Floats:
     return np.asarray(np.einsum("kg,kg->g", first, second))

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from typing import Any
 
@@ -34,6 +35,7 @@ class ModelClient:
         self._receivers: dict[int, Callable[[RequestOutput], None]] = {}  # By request id.
         self._waiters = Waiters()
         self._num_generating = 0
+        self._last_heard = 0.0
         self._failure: str | None = None
 
     async def load(self, arguments: Mapping[str, Any]) -> ModelInfo:
@@ -94,26 +96,35 @@ class ModelClient:
     async def receive_outputs(self) -> str:
         """Hand each output to its reader until the model process fails. Return why it failed."""
         decode = msgspec.msgpack.Decoder(StepMessage).decode
+        self._last_heard = time.monotonic()
+        watchdog = asyncio.create_task(self._kill_when_silent())
         try:
             while True:
-                async with asyncio.timeout(limits.STEP_SECONDS):
-                    for _ in range(MAX_STEPS_PER_WRITE):
-                        message = decode(await self._child.receive())
-                        if message.failure:
-                            return message.failure
-                        self._deliver(message)
+                for _ in range(MAX_STEPS_PER_WRITE):
+                    message = decode(await self._child.receive())
+                    if message.failure:
+                        return message.failure
+                    self._deliver(message)
+                    self._last_heard = time.monotonic()
                 await asyncio.sleep(0)
         except EOFError:
+            if watchdog.done():
+                return f"The model has not finished a step in {limits.STEP_SECONDS} seconds."
             return "The process that runs the model died."
-        except TimeoutError:
-            return f"The model has not finished a step in {limits.STEP_SECONDS} seconds."
         finally:
+            watchdog.cancel()
             self._child.kill()
 
     def fail(self, message: str) -> None:
         """Give an error to all who wait for a token, now or later."""
         self._failure = message
         self._waiters.fail(TrtgenError(message))
+
+    async def _kill_when_silent(self) -> None:
+        """A timeout around each message would do the same, but would slow every token."""
+        while time.monotonic() < self._last_heard + limits.STEP_SECONDS:
+            await asyncio.sleep(1)
+        self._child.kill()
 
     def _submit(self, readers: list[Reader]) -> None:
         to_run = [reader for reader in readers if not reader.request.is_empty]

@@ -345,7 +345,7 @@ def test_a_head_without_its_bias(bias, message, tmp_path):
         ("codegen", {"tie_word_embeddings": True}, "tie_word_embeddings"),
         ("gptj", {"rotary_dim": 258}, "rotary_dim"),
         ("gptj", {"architectures": ["GPTJModel"]}, "GPTJModel.*it runs GPTJForCausalLM"),
-        ("mamba", {}, f"'mamba'.*{', '.join(sorted(FAMILIES))}.*Adding a family.*docs/models.md"),
+        ("mamba", {}, f"'mamba'.*{', '.join(sorted(FAMILIES))}.*adding-a-family.md"),
     ],
 )
 def test_what_a_spec_cannot_express_is_refused(family, fields, named):

@@ -1,1 +1,1 @@
-"""Checkpoints, read as a spec and named weights."""
+"""Reading a Hugging Face checkpoint as a `ModelConfig` and weights under our own names."""

@@ -1,4 +1,4 @@
-"""PEFT's LoRA adapters, merged into the tensors of their base as those are read."""
+"""Merging a LoRA adapter that PEFT saved into the base model's tensors, as those are read."""
 
 import math
 import re
@@ -17,8 +17,8 @@ from trtgen.models.tensors import Reader, Readers, only_floats, open_tensors
 
 Floats = NDArray[np.float32]
 
-# Settings that we follow, that the saved tensors reflect, or that matter only in training.
-# Any other that is turned on makes a variant of LoRA.
+# These settings are applied here, or are already reflected in the saved tensors, or matter only in
+# training. Any other setting that is turned on makes a variant of LoRA, which is refused.
 PLAIN_SETTINGS = {
     *("peft_type", "base_model_name_or_path", "revision", "init_lora_weights", "modules_to_save"),
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "fan_in_fan_out"),
@@ -27,11 +27,11 @@ PLAIN_SETTINGS = {
     *("task_type", "auto_mapping", "peft_version", "runtime_config", "megatron_core"),
     *("qalora_group_size", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 }
-# Others, such as PiSSA, also change the base's weights, and the adapter does not hold that change.
+# Other initializations, such as PiSSA, change the base's weights in a way that is not saved.
 PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "nora")
 MERGE_YOURSELF = "If PEFT's merge_and_unload() takes this adapter, save its result."
 
-# A saved name is a module's, and then the role of the tensor in it.
+# A saved tensor's name is a module and then the tensor's role in it, such as "lora_A.weight".
 SAVED_NAME = re.compile(
     r"(?:base_model\.model\.)?(.*?)\."
     r"((?:lora_\w+|base_layer|original_module|modules_to_save)\b.*|\w+)"
@@ -43,75 +43,90 @@ class Adapter:
         self._config = folder / ADAPTER_CONFIG
         self._settings = read_json(self._config)
         self._refuse_variants()
-        if not (path := first_of(folder, ADAPTER_NAMES)):
+        path = first_of(folder, ADAPTER_NAMES)
+        if path is None:
             raise TrtgenError(f"The adapter is incomplete: {folder / ADAPTER_NAMES[0]} is missing.")
         self._path = path
-        self._modules: dict[str, Readers] = defaultdict(dict)
+        self._modules: dict[str, Readers] = defaultdict(dict)  # by module, and then by role
         for name, read in only_floats(open_tensors(path)).items():
-            module, role = match.groups() if (match := SAVED_NAME.fullmatch(name)) else (name, "")
+            match = SAVED_NAME.fullmatch(name)
+            module, role = match.groups() if match else (name, "")
             self._modules[module][role] = read
         if not self._modules:
             raise TrtgenError(f"{path} holds no tensors.")
 
     def merged(self, base: Readers, family: Family, tied: bool) -> Readers:
-        """The tensors of `base` with the adapter applied. Both are named without prefixes."""
-        ends = family.stored_names("embedding.weight") + family.stored_names("head.weight")
-        merged, changes = dict(base), []
+        """Return the tensors of `base` with the adapter applied. Names have no family prefix."""
+        embedding_and_head = [
+            *family.stored_names("embedding.weight"),
+            *family.stored_names("head.weight"),
+        ]
+        merged = dict(base)
+        changes = []
         for module, tensors in self._modules.items():
             if module.removeprefix("model.").startswith(family.other_modules):
                 continue
             bare = family.modules["head"][0] if module == "lm_head" else family.bare(module)
             unused = dict(tensors)
             for kind in "weight", "bias":
-                if (name := f"{bare}.{kind}") not in base:
+                name = f"{bare}.{kind}"
+                if name not in base:
                     continue
-                original, copy = self._take_replacements(module, kind, unused)
-                if original:
-                    merged |= dict.fromkeys(ends if tied and name in ends else [name], original)
-                transposed = family.fan_in_fan_out and name not in ends
-                changes.append((name, copy, self._take_update(module, kind, unused, transposed)))
+                new_base, private_copy = self._take_replacements(module, kind, unused)
+                if new_base:
+                    is_shared = tied and name in embedding_and_head
+                    merged |= dict.fromkeys(embedding_and_head if is_shared else [name], new_base)
+                transposed = family.fan_in_fan_out and name not in embedding_and_head
+                update = self._take_update(module, kind, unused, transposed)
+                changes.append((name, private_copy, update))
             if unused:
                 raise TrtgenError(
                     f"{self._path} holds {module}.{min(unused)}, which fits no weight."
                 )
-        for name, copy, update in changes:
-            merged[name] = partial(self._read, name, copy or merged[name], update)
+        for name, private_copy, update in changes:
+            merged[name] = partial(self._read, name, private_copy or merged[name], update)
         return merged
 
     def _take_replacements(
         self, module: str, kind: str, tensors: Readers
     ) -> tuple[Reader | None, Reader | None]:
-        """What replaces the base's tensor, and what this module alone uses in its place.
+        """Remove a module's full tensors from `tensors`, and return up to two of them.
 
-        The two differ for a tied tensor, as PEFT trains a copy of each module to save.
+        The first replaces the base's tensor. The second is a copy for this module alone, which PEFT
+        trains for each of `modules_to_save`. The difference matters if the tensor is tied.
         """
-        saved = module.endswith(tuple(self._settings.get("modules_to_save") or ()))
-        plain, layer, original, copy = (
+        plain, base_layer, original, copy = (
             tensors.pop(wrapper + kind, None)
             for wrapper in ("", "base_layer.", "original_module.", "modules_to_save.")
         )
-        return (layer or original, plain or copy) if saved else (layer or original or plain, copy)
+        if module.endswith(tuple(self._settings.get("modules_to_save") or ())):
+            return base_layer or original, plain or copy
+        return base_layer or original or plain, copy
 
     def _take_update(
         self, module: str, kind: str, tensors: Readers, transposed: bool
     ) -> Callable[[], Floats] | None:
-        """What LoRA adds. As in PEFT, the layer's own layout overrules fan_in_fan_out."""
+        """Remove a module's LoRA tensors from `tensors`, and return a reader for what they add.
+
+        As in PEFT, the layer's own layout overrules the setting fan_in_fan_out.
+        """
         if kind == "bias":
             bias = tensors.pop("lora_B.bias", None)
             return bias and (lambda: self._scale(module) * bias().astype(np.float32))
         if {"lora_embedding_A", "lora_embedding_B"} <= tensors.keys():
-            a, b, transposed = (
-                tensors.pop("lora_embedding_A"),
-                tensors.pop("lora_embedding_B"),
-                True,
-            )
+            read_a = tensors.pop("lora_embedding_A")
+            read_b = tensors.pop("lora_embedding_B")
+            transposed = True
         elif {"lora_A.weight", "lora_B.weight"} <= tensors.keys():
-            a, b = tensors.pop("lora_A.weight"), tensors.pop("lora_B.weight")
+            read_a = tensors.pop("lora_A.weight")
+            read_b = tensors.pop("lora_B.weight")
         else:
             return None
 
         def update() -> Floats:
-            down, up, rank = a(), b(), self._setting(module, "r", "rank_pattern")
+            down = read_a()
+            up = read_b()
+            rank = self._setting(module, "r", "rank_pattern")
             if down.ndim > 2:
                 raise TrtgenError(
                     f"{self._path} adapts {module}, which is no linear layer. {MERGE_YOURSELF}"
@@ -121,15 +136,16 @@ class Adapter:
                     f"{self._config} gives {module} the rank {rank:g}, which does not fit its "
                     f"tensors, {list(down.shape)} and {list(up.shape)}."
                 )
-            product: Floats = self._scale(module) * up.astype(np.float32) @ down.astype(np.float32)
-            return product.T if transposed else product
+            change: Floats = self._scale(module) * up.astype(np.float32) @ down.astype(np.float32)
+            return change.T if transposed else change
 
         return update
 
     def _read(self, name: str, read: Reader, update: Callable[[], Floats] | None) -> Floats:
         tensor = read().astype(np.float32)
         if update:
-            if (change := update()).shape != tensor.shape:
+            change = update()
+            if change.shape != tensor.shape:
                 raise TrtgenError(
                     f"{self._path} is for another base model: it makes {name} "
                     f"{list(change.shape)}, and this one's is {list(tensor.shape)}."
@@ -143,7 +159,7 @@ class Adapter:
         return alpha / (math.sqrt(rank) if self._settings.get("use_rslora") else rank)
 
     def _setting(self, module: str, field: str, patterns: str) -> float:
-        """The value of the first pattern that matches the end of the name, or else the field's."""
+        """Return the value of the first pattern that matches the module, or else of `field`."""
         try:
             values = (self._settings.get(patterns) or {}).items()
             matches = (v for pattern, v in values if re.fullmatch(rf"(.*\.)?({pattern})", module))

@@ -1,4 +1,4 @@
-"""The families by `model_type`, and which of them a config belongs to."""
+"""The registry of model families, and finding the family for a checkpoint's config.json."""
 
 from importlib import import_module
 from typing import Any
@@ -8,6 +8,7 @@ from trtgen.errors import TrtgenError
 from trtgen.models.config import ModelConfig
 from trtgen.models.family import Family, unsupported
 
+# The files in families/. Each is named after its `model_type`.
 MODULES = (
     *("codegen", "gemma2", "gemma3", "gemma4", "gpt2", "gpt_bigcode", "gpt_neox", "gpt_oss"),
     *("gptj", "granite", "llama", "ministral3", "mistral", "mistral3", "mixtral", "olmo2", "olmo3"),
@@ -15,12 +16,15 @@ MODULES = (
     *("idefics3", "qwen3_vl", "qwen3_vl_moe", "starcoder2"),
 )
 FAMILIES: dict[str, Family] = {
-    n: import_module(f"{__package__}.families.{n}").FAMILY for n in MODULES
+    name: import_module(f"{__package__}.families.{name}").FAMILY for name in MODULES
 }
-FAMILIES |= {f"{n}_text": FAMILIES[n] for n in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
+FAMILIES |= {
+    f"{name}_text": FAMILIES[name] for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
+}
 
 
 def describe(hf_config: dict[str, Any]) -> tuple[Family, ModelConfig]:
+    """Return the family and the architecture of a model, or refuse it with the reason."""
     model_type = hf_config.get("model_type")
     architectures = hf_config.get("architectures") or []
     name = f"{', '.join(architectures) or 'this model'} (model_type {model_type!r})"
@@ -30,7 +34,8 @@ def describe(hf_config: dict[str, Any]) -> tuple[Family, ModelConfig]:
     if family is None:
         raise TrtgenError(
             f"trtgen cannot run {name}. The model types that it runs are "
-            f"{', '.join(sorted(FAMILIES))}. To add one, see 'Adding a family' in docs/models.md."
+            f"{', '.join(sorted(FAMILIES))}. "
+            "To add one, see docs/contributing/adding-a-family.md."
         )
     if not set(architectures) <= set(family.architectures):
         known = ", ".join(family.architectures)
@@ -48,20 +53,19 @@ def describe(hf_config: dict[str, Any]) -> tuple[Family, ModelConfig]:
             "The checkpoint's config.json names its own model code in auto_map, which trtgen never "
             "runs. If that code computes what transformers' class does, remove auto_map."
         )
-    return family, with_transformers(_spec_of, hf_config)
+    return family, with_transformers(_model_config, hf_config)
 
 
-def _spec_of(hf_config: dict[str, Any]) -> ModelConfig:
+def _model_config(hf_config: dict[str, Any]) -> ModelConfig:
+    """Let transformers fill in the config's defaults, and then let the family describe it."""
     from transformers import CONFIG_MAPPING
 
     try:
         parsed = CONFIG_MAPPING[hf_config["model_type"]].from_dict(dict(hf_config))
     except Exception as error:  # its validators share no narrower class
         raise TrtgenError(f"The checkpoint's config.json is not valid: {error}") from error
-    family, differing = (
-        FAMILIES[hf_config["model_type"]],
-        parsed.get_text_config().per_layer_attributes,
-    )
-    if others := set(differing or ()) - set(family.layer_fields):
-        raise unsupported("per_layer_config", sorted(others))
+    family = FAMILIES[hf_config["model_type"]]
+    per_layer_fields = parsed.get_text_config().per_layer_attributes or ()
+    if unknown := set(per_layer_fields) - set(family.layer_fields):
+        raise unsupported("per_layer_config", sorted(unknown))
     return family.describe(parsed)

@@ -1,4 +1,8 @@
-"""The one decoder that every model family is a case of."""
+"""`ModelConfig`, which describes the architecture of every model family with one set of fields.
+
+Engine folders store these fields by name, so the names cannot change. The comments give the names
+that transformers uses for them.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -17,114 +21,125 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: list[float]  # radians per position, for each pair of dimensions that turns
-    amplitude: float = 1.0
-    # In a sequence of more than `threshold` tokens, all positions turn by the long frequencies.
+    """Rotary position embeddings, with any scaling already applied."""
+
+    frequencies: list[float]  # inv_freq: radians per position, for each rotated pair of dimensions
+    amplitude: float = 1.0  # attention_factor: multiplies cos and sin
+    # LongRoPE: in a sequence of more than `threshold` tokens, all positions use `long_frequencies`.
     threshold: int | None = None
     long_frequencies: list[float] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
-    """Gated MLPs, of which a router chooses a few for each token. A softmax gives their shares."""
+    """A mixture of experts (MoE): gated MLPs, of which a router picks the top k for each token.
 
-    count: int
-    chosen: int
-    intermediate: int
-    renormalized: bool = True  # the shares of the chosen ones add up to 1
-    bias: bool = False  # in the router too
-    limit: float | None = None  # gate and up are clamped to it, and up is then raised by 1
-    scaled: bool = False  # each expert's share has a learned factor
-    # An MLP beside them is a shared expert.
-    shared_gate: bool = False  # a sigmoid of the input weighs it
-    own_norms: bool = False  # the router, the experts and it are each normed apart
+    The routing weights are a softmax of the router's logits. If the layer also has a dense MLP,
+    that MLP is its shared expert.
+    """
+
+    count: int  # num_experts
+    chosen: int  # num_experts_per_tok, the k of top-k
+    intermediate: int  # moe_intermediate_size
+    renormalized: bool = True  # norm_topk_prob: a token's k routing weights add up to 1
+    bias: bool = False  # the experts and the router have biases
+    limit: float | None = None  # swiglu_limit: gate and up are clamped to it, and 1 is added to up
+    scaled: bool = False  # each expert has a learned factor on its routing weight
+    shared_gate: bool = False  # the shared expert's output is gated by a sigmoid of the input
+    own_norms: bool = False  # the router, the routed experts and the shared one have separate norms
 
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """The gated delta rule, after a short convolution. It keeps a state and no KV cache."""
+    """Gated DeltaNet, a linear attention: a short convolution, and then the gated delta rule.
 
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    taps: int  # of the convolution
+    Such a layer keeps a recurrent state and no KV cache.
+    """
+
+    key_heads: int  # linear_num_key_heads
+    value_heads: int  # linear_num_value_heads
+    key_dim: int  # linear_key_head_dim
+    value_dim: int  # linear_value_head_dim
+    taps: int  # linear_conv_kernel_dim
 
     @property
     def channels(self) -> int:
-        """The queries, keys and values."""
+        """The width of the convolution, which runs over the queries, keys and values."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """A transformer decoder, as data.
+    """The architecture of a decoder-only transformer.
 
-    Manifests store these fields by name, so a new one needs a default that keeps today's maths.
+    Older manifests lack newer fields, so a new field needs a default that changes no arithmetic.
     """
 
-    vocabulary: int
-    max_positions: int
-    layers: int
-    hidden: int
-    tied: bool  # the head shares the embedding's weights
-    embedding_width: int | None = None  # if it is not `hidden`, projections lie between the two
+    vocabulary: int  # vocab_size
+    max_positions: int  # max_position_embeddings, extended by YaRN's factor
+    layers: int  # num_hidden_layers
+    hidden: int  # hidden_size
+    tied: bool  # tie_word_embeddings
+    embedding_width: int | None = None  # OPT's word_embed_proj_dim, if it differs from `hidden`
     embedding_scale: float = 1.0
-    logit_cap: float | None = None  # a cap c turns x into c * tanh(x / c)
+    logit_cap: float | None = None  # final_logit_softcapping: x becomes cap * tanh(x / cap)
 
-    block: Block = "pre_norm"
-    norm: Literal["layer", "rms"]
+    block: Block = "pre_norm"  # where a layer has its norms and residual additions
+    norm: Literal["layer", "rms"]  # LayerNorm or RMSNorm
     norm_epsilon: float
-    norm_gain: Literal["weight", "one_plus_weight", "none"] = "weight"
+    norm_gain: Literal["weight", "one_plus_weight", "none"] = "weight"  # what a norm multiplies by
     final_norm: bool = True
 
-    heads: int
-    kv_heads: int
+    heads: int  # num_attention_heads
+    kv_heads: int  # num_key_value_heads
     head_dim: int
-    attention_scales: list[float]  # what each layer multiplies its scores by
-    attention_cap: float | None = None
-    qk_norm: bool = False  # a norm over each head of the queries and keys
-    qk_norm_across_heads: bool = False  # or over all queries, and over all keys
-    value_norm: bool = False  # over each head, without a gain
-    keys_as_values: bool = False  # one matrix gives both, before their norms
-    shares_kv: bool = False  # it reads the KV cache of the last layer that has one and its window
-    sinks: bool = False  # each head's softmax has one more score, a learned one without a value
-    output_gate: bool = False  # a sigmoid of further rows of `qkv` weighs attention's result
-    query_growth: float = 0  # queries are scaled by 1 + this * log(1 + position // query_period)
+    attention_scales: list[float]  # the softmax scale of each layer, usually head_dim ** -0.5
+    attention_cap: float | None = None  # attn_logit_softcapping
+    qk_norm: bool = False  # the queries and keys have a norm over each head
+    qk_norm_across_heads: bool = False  # that norm covers all heads at once, as in OLMo 2
+    value_norm: bool = False  # the values have a norm without a gain over each head
+    keys_as_values: bool = False  # attention_k_eq_v: one projection gives both, before their norms
+    # The layer has no keys and values of its own. It reads the KV cache of the last layer that has
+    # one, among the layers with the same window.
+    shares_kv: bool = False
+    sinks: bool = False  # attention sinks: each head's softmax has a learned score without a value
+    output_gate: bool = False  # attention's output is gated by a sigmoid of further rows of `qkv`
+    # llama_4_scaling_beta: queries are scaled by 1 + growth * log(1 + position // period).
+    query_growth: float = 0
     query_period: int = 1
     qkv_bias: bool = False
     out_bias: bool = False
-    rope: Rope | None = None  # None: positions are learned embeddings
-    sliding_window: int | None = None  # the positions that a query sees, with its own,
-    sliding_layers: list[int] = field(default_factory=list)  # in these layers,
-    sliding_rope: Rope | None = None  # which may have a rotation of their own
+    rope: Rope | None = None  # None means learned position embeddings
+    sliding_window: int | None = None  # the number of positions that a query sees, with its own
+    sliding_layers: list[int] = field(default_factory=list)  # the layers that have that window
+    sliding_rope: Rope | None = None  # the RoPE of those layers, if it differs
 
-    recurrent: bool = False  # `delta` takes the place of attention
+    recurrent: bool = False  # the layer has `delta` in place of attention
     delta: Delta | None = None
 
-    intermediate: int  # 0 if there are only experts
+    intermediate: int  # intermediate_size of the dense MLP; 0 if the layer has only routed experts
     activation: Activation
-    gated: bool = False
+    gated: bool = False  # the MLP computes activation(gate) * up, as in SwiGLU
     mlp_bias: bool = False
-    sparse: bool = False  # it has `experts`
+    sparse: bool = False  # the layer has `experts`
     experts: Experts | None = None
 
-    layer_input: int = 0  # the width of a further embedding of the token, which a layer gates in
-    layer_scale: bool = False  # a learned factor on a layer's output
+    layer_input: int = 0  # hidden_size_per_layer_input: the width of Gemma 4's per-layer embedding
+    layer_scale: bool = False  # the layer's output has a learned factor
 
-    # The fields above that differ between layers, with the value for each. See `layer`.
+    # The fields above that differ between layers, each with its value in every layer.
     by_layer: dict[str, list[int | bool]] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        kinds = {"rope": Rope, "sliding_rope": Rope, "delta": Delta, "experts": Experts}
-        parts = {name: kind(**fields[name]) for name, kind in kinds.items() if fields.get(name)}
-        return cls(**fields | parts)
+        classes = {"rope": Rope, "sliding_rope": Rope, "delta": Delta, "experts": Experts}
+        nested = {name: kind(**fields[name]) for name, kind in classes.items() if fields.get(name)}
+        return cls(**fields | nested)
 
     def layer(self, index: int) -> Self:
-        """The spec with the values of one layer."""
-        own: dict[str, Any] = {name: values[index] for name, values in self.by_layer.items()}
-        return replace(self, by_layer={}, **own)
+        """Return the config of one layer, in which each field of `by_layer` has its value there."""
+        values: dict[str, Any] = {name: each[index] for name, each in self.by_layer.items()}
+        return replace(self, by_layer={}, **values)
 
     @property
     def each_layer(self) -> list[Self]:
@@ -137,115 +152,143 @@ class ModelConfig:
 
     @property
     def longrope_threshold(self) -> int:
-        """Up to this length, what a token computes does not depend on how many follow it."""
-        return min([self.max_positions, *(r.threshold for r in self.ropes.values() if r.threshold)])
+        """The length past which LongRoPE changes all positions, or else `max_positions`."""
+        thresholds = [rope.threshold for rope in self.ropes.values() if rope.threshold]
+        return min([self.max_positions, *thresholds])
+
+    # The next three properties are for the config of one layer.
 
     @property
     def attention_width(self) -> int:
-        """Of a layer: the size of a token's result from attention or from the delta rule."""
+        """The size of one token's output from attention or from the delta rule."""
         if self.recurrent and self.delta:
             return self.delta.value_heads * self.delta.value_dim
         return self.heads * self.head_dim
 
     @property
     def qkv_parts(self) -> dict[str, int]:
-        """Of a layer: the rows of its matrix `qkv`, in order."""
+        """The parts of the matrix `qkv` in their order, each with its number of rows."""
         if self.recurrent and self.delta:
             return {"channels": self.delta.channels, "gate": self.attention_width}
-        keys = 0 if self.shares_kv else self.kv_heads * self.head_dim
-        parts = {
-            "query": self.attention_width,
-            "key": keys,
-            "value": keys * (not self.keys_as_values),
-        }
-        parts["gate"] = self.attention_width * self.output_gate
-        return {name: rows for name, rows in parts.items() if rows}
+        parts = {"query": self.attention_width}
+        if not self.shares_kv:
+            parts["key"] = self.kv_heads * self.head_dim
+            if not self.keys_as_values:
+                parts["value"] = parts["key"]
+        if self.output_gate:
+            parts["gate"] = self.attention_width
+        return parts
 
     @property
     def qkv_width(self) -> int:
-        """Of a layer: what attention gets for a token. Keys that serve as values come twice."""
+        """The size of one token's input to attention. Keys that serve as values count twice."""
         parts = self.qkv_parts
-        return sum(parts.values()) + parts.get("key", 0) * self.keys_as_values
+        copied_keys = parts.get("key", 0) if self.keys_as_values else 0
+        return sum(parts.values()) + copied_keys
 
     @property
     def active_weights(self) -> int:
-        """How many of the layers' weights a token meets."""
-        share, count = self.experts.chosen / self.experts.count if self.experts else 1, 0.0
+        """The number of the layers' weights that one token uses. Only its top-k experts count."""
+        active_fraction = self.experts.chosen / self.experts.count if self.experts else 1
+        total = 0.0
         for name, shape in self.weight_shapes().items():
             if name.startswith("layers.") and "embedding" not in name:
-                count += math.prod(shape) * (share if ".experts_" in name else 1)
-        return round(count)
+                total += math.prod(shape) * (active_fraction if ".experts_" in name else 1)
+        return round(total)
 
     def weight_shapes(self) -> Shapes:
-        """Every weight of the model, by name. Matrices are [out, in]."""
-        hidden, width = self.hidden, self.embedding_width or self.hidden
+        """List every weight of the model by name. Matrices are [out_features, in_features].
+
+        The order decides the layout of an engine's weights file, so it must not change.
+        """
+        width = self.embedding_width or self.hidden
         shapes = _module("embedding", self.vocabulary, width)
         if self.embedding_width:
-            shapes |= _module("project_in", hidden, width) | _module("project_out", width, hidden)
+            shapes |= _module("project_in", self.hidden, width)
+            shapes |= _module("project_out", width, self.hidden)
         if self.rope is None:
-            shapes |= _module("position_embedding", self.max_positions, hidden)
+            shapes |= _module("position_embedding", self.max_positions, self.hidden)
         for index, layer in enumerate(self.each_layer):
-            own = layer._block_shapes() | layer._mixer_shapes() | layer._mlp_shapes()
-            shapes |= {f"layers.{index}.{name}": shape for name, shape in own.items()}
+            in_layer = layer._block_shapes() | layer._attention_shapes() | layer._mlp_shapes()
+            shapes |= {f"layers.{index}.{name}": shape for name, shape in in_layer.items()}
         if self.final_norm:
-            shapes |= self._norms(hidden, "final_norm")
+            shapes |= self._norms(self.hidden, "final_norm")
         if not self.tied:
             shapes |= _module("head", self.vocabulary, width)
         return shapes
 
     def _block_shapes(self) -> Shapes:
-        shapes, hidden = Shapes(), self.hidden
+        shapes = Shapes()
         if self.block != "output_norm":
-            shapes |= self._norms(hidden, "attention_norm", "mlp_norm")
+            shapes |= self._norms(self.hidden, "attention_norm", "mlp_norm")
         if self.block in ("sandwich", "output_norm"):
-            shapes |= self._norms(hidden, "attention_output_norm", "mlp_output_norm")
+            shapes |= self._norms(self.hidden, "attention_output_norm", "mlp_output_norm")
         if width := self.layer_input:
             shapes |= _module("input_embedding", self.vocabulary, width)
-            shapes |= _module("input_projection", width, hidden) | self._norms(width, "input_norm")
-            shapes |= _module("input_gate", width, hidden) | _module("input_out", hidden, width)
-            shapes |= self._norms(hidden, "input_output_norm")
-        return shapes | (_module("scale", 1) if self.layer_scale else {})
+            shapes |= _module("input_projection", width, self.hidden)
+            shapes |= self._norms(width, "input_norm")
+            shapes |= _module("input_gate", width, self.hidden)
+            shapes |= _module("input_out", self.hidden, width)
+            shapes |= self._norms(self.hidden, "input_output_norm")
+        if self.layer_scale:
+            shapes |= _module("scale", 1)
+        return shapes
 
-    def _mixer_shapes(self) -> Shapes:
-        shapes, parts = Shapes(), self.qkv_parts
+    def _attention_shapes(self) -> Shapes:
+        shapes = Shapes()
+        parts = self.qkv_parts
         if self.recurrent and (delta := self.delta):
             shapes |= _module("convolution", delta.taps, delta.channels)  # the newest input last
             shapes |= _module("delta_gates", 2 * delta.value_heads, self.hidden)  # beta, then decay
             shapes |= _module("decay", delta.value_heads, bias=True)  # A_log and dt_bias
             shapes |= _module("delta_norm", delta.value_dim)  # its gain is always the weight
         else:
-            for part in (part for part in ("query", "key") if self.qk_norm and part in parts):
-                size = parts[part] if self.qk_norm_across_heads else self.head_dim
-                shapes |= self._norms(size, f"{part}_norm")
-            shapes |= _module("sinks", self.heads) if self.sinks else {}
+            for part in ("query", "key"):
+                if self.qk_norm and part in parts:
+                    size = parts[part] if self.qk_norm_across_heads else self.head_dim
+                    shapes |= self._norms(size, f"{part}_norm")
+            if self.sinks:
+                shapes |= _module("sinks", self.heads)
         shapes |= _module("qkv", sum(parts.values()), self.hidden, bias=self.qkv_bias)
         return shapes | _module("out", self.hidden, self.attention_width, bias=self.out_bias)
 
     def _mlp_shapes(self) -> Shapes:
-        shapes, hidden = Shapes(), self.hidden
-        if width := self.intermediate:
-            for module in ("gate", "up") if self.gated else ("up",):
-                shapes |= _module(module, width, hidden, bias=self.mlp_bias)
-            shapes |= _module("down", hidden, width, bias=self.mlp_bias)
-        if self.sparse and (experts := self.experts):
-            count, width, bias = experts.count, experts.intermediate, experts.bias
-            shapes |= _module("router", count, hidden, bias=bias)
-            # One expert after another. The rows of its gate come before those of its `up`.
-            shapes |= _module("experts_gate_up", count * 2 * width, hidden, bias=bias)
-            shapes |= _module("experts_down", count * hidden, width, bias=bias)
-            shapes |= _module("experts_scale", count) if experts.scaled else {}
-            shapes |= _module("shared_gate", hidden) if experts.shared_gate else {}
-            if experts.own_norms:
-                own = "router_norm", "experts_norm", "experts_output_norm", "shared_output_norm"
-                shapes |= self._norms(hidden, *own)
+        shapes = Shapes()
+        if self.intermediate:
+            if self.gated:
+                shapes |= _module("gate", self.intermediate, self.hidden, bias=self.mlp_bias)
+            shapes |= _module("up", self.intermediate, self.hidden, bias=self.mlp_bias)
+            shapes |= _module("down", self.hidden, self.intermediate, bias=self.mlp_bias)
+        if self.sparse and self.experts:
+            shapes |= self._moe_shapes(self.experts)
+        return shapes
+
+    def _moe_shapes(self, experts: Experts) -> Shapes:
+        """The experts are stacked by rows. Within an expert, the gate's rows come before up's."""
+        hidden = self.hidden
+        width = experts.intermediate
+        shapes = _module("router", experts.count, hidden, bias=experts.bias)
+        shapes |= _module("experts_gate_up", experts.count * 2 * width, hidden, bias=experts.bias)
+        shapes |= _module("experts_down", experts.count * hidden, width, bias=experts.bias)
+        if experts.scaled:
+            shapes |= _module("experts_scale", experts.count)
+        if experts.shared_gate:
+            shapes |= _module("shared_gate", hidden)
+        if experts.own_norms:
+            shapes |= self._norms(hidden, "router_norm", "experts_norm")
+            shapes |= self._norms(hidden, "experts_output_norm", "shared_output_norm")
         return shapes
 
     def _norms(self, size: int, *modules: str) -> Shapes:
         shapes = Shapes()
-        for module in () if self.norm_gain == "none" else modules:
-            shapes |= _module(module, size, bias=self.norm == "layer")
+        if self.norm_gain != "none":
+            for module in modules:
+                shapes |= _module(module, size, bias=self.norm == "layer")
         return shapes
 
 
 def _module(name: str, *shape: int, bias: bool = False) -> Shapes:
-    return {f"{name}.weight": shape} | ({f"{name}.bias": shape[:1]} if bias else {})
+    shapes = {f"{name}.weight": shape}
+    if bias:
+        shapes[f"{name}.bias"] = shape[:1]
+    return shapes

@@ -1,4 +1,4 @@
-"""Hashes of files' content. Those of large files are remembered, so each is read only once."""
+"""Hashing the content of files. A large file's hash is recorded, so it is read only once."""
 
 import os
 import time
@@ -10,9 +10,10 @@ from xxhash import xxh3_128
 
 from trtgen.host import default_root
 
-NO_RECORD = OSError, RuntimeError  # the latter without a home folder
-LARGE = 2**25  # bytes. A smaller file is hashed in a few milliseconds.
-SAMPLES, SAMPLE_BYTES = 64, 4096
+RECORD_ERRORS = OSError, RuntimeError  # RuntimeError means that there is no home folder
+LARGE = 2**25  # in bytes; a smaller file is hashed in a few milliseconds
+SAMPLES = 64
+SAMPLE_BYTES = 4096
 CLOCK_TICK = 2.0  # seconds within which a file system may give two writes the same time
 
 
@@ -22,15 +23,18 @@ def digest(path: Path) -> str:
         if status.st_size < LARGE:
             return _hash(file)
         state = _state(file, status)
-        with suppress(*NO_RECORD, ValueError):
-            known_state, known = _record(path).read_text().split()
-            if known_state == state and len(known) == len(state):  # else it was cut short
+        with suppress(*RECORD_ERRORS, ValueError):
+            known_state, known = _record_path(path).read_text().split()
+            if known_state == state and len(known) == len(state):  # a shorter hash is truncated
                 return known
-        settled = all(abs(time.time() - t) > CLOCK_TICK for t in (status.st_ctime, status.st_mtime))
+        # Right after a write, a second write could leave the times unchanged.
+        times = status.st_ctime, status.st_mtime
+        settled = all(abs(time.time() - changed) > CLOCK_TICK for changed in times)
         found = _hash(file)
     if settled:
-        with suppress(*NO_RECORD):  # the file is then read again next time
-            (record := _record(path)).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(*RECORD_ERRORS):  # the file is then read again next time
+            record = _record_path(path)
+            record.parent.mkdir(parents=True, exist_ok=True)
             record.write_text(f"{state} {found}")
     return found
 
@@ -44,9 +48,10 @@ def _hash(file: BinaryIO) -> str:
 
 
 def _state(file: BinaryIO, status: os.stat_result) -> str:
-    """What a write changes, also one that restores the size and the time of modification.
+    """Hash what any write changes, even one that restores the size and the mtime.
 
-    No program can set the ctime. The samples are for Windows and for images, which keep none.
+    No program can set the ctime. The samples of the content are for Windows and for read-only
+    file system images, which keep no ctime.
     """
     fields = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     state = xxh3_128(repr(fields).encode())
@@ -56,5 +61,5 @@ def _state(file: BinaryIO, status: os.stat_result) -> str:
     return state.hexdigest()
 
 
-def _record(path: Path) -> Path:
+def _record_path(path: Path) -> Path:
     return default_root() / ".digests" / xxh3_128(os.fsencode(path.resolve())).hexdigest()

@@ -1,4 +1,7 @@
-"""What a model family tells us about its checkpoints."""
+"""`Family`, which maps one architecture's checkpoints to our config and weights, and its helpers.
+
+docs/contributing/adding-a-family.md shows how to write a family.
+"""
 
 import re
 from collections.abc import Callable, Container, Mapping
@@ -12,8 +15,9 @@ from trtgen.models.config import Activation, Experts, ModelConfig
 from trtgen.models.tensors import Readers
 
 HfConfig = Any  # a transformers config, with the defaults of its class filled in
-# Our module -> theirs, with {} for the layer. Several of theirs are stacked by rows, and with a *
-# that is done for each expert in turn. A key that ends in .weight or .bias maps whole tensor names.
+# For each of our modules, the checkpoint's modules, which are stacked by rows. "{}" stands for the
+# layer's index, and "*" for each expert's index in turn. A key that ends in ".weight" or ".bias"
+# maps whole tensor names.
 Names = Mapping[str, list[str]]
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -29,54 +33,61 @@ ACTIVATIONS: dict[str, Activation] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    architectures: tuple[str, ...]
+    architectures: tuple[str, ...]  # the class names that config.json may list
     describe: Callable[[HfConfig], ModelConfig]
-    layer_fields: tuple[str, ...] = ()  # those that it follows in a config's `per_layer_config`
+    layer_fields: tuple[str, ...] = ()  # the fields of `per_layer_config` that `describe` follows
     dtype: str = "float16"  # the default: the fastest that is safe for this family
-    prefixes: tuple[str, ...]  # one of them, or none, stands before the tensor names
+    prefixes: tuple[str, ...]  # a stored tensor's name may start with one of these
     modules: Names
-    of_layer: Callable[[ModelConfig], Names] = (
-        lambda layer: {}
-    )  # what differs in a layer with this spec
-    other_layouts: tuple[Names, ...] = ()  # what some checkpoints have instead
-    # Brings a tensor, given with our name for it, into our layout. A matrix that arrives as
-    # [out, in] may be quantized, so only whole rows of it may move.
+    # Given one layer's config, returns the names that differ from `modules` in that layer.
+    of_layer: Callable[[ModelConfig], Names] = lambda layer: {}
+    other_layouts: tuple[Names, ...] = ()  # alternative names that some checkpoints have
+    # Given our name for a weight and its stacked tensors, returns it in our layout. A matrix that
+    # is stored as [out, in] may be quantized, so only its whole rows may move.
     arrange: Callable[[str, NDArray[Any], ModelConfig], NDArray[Any]] = (
         lambda name, tensor, config: tensor
     )
-    # Moves maths that a spec lacks into their tensors, given config.json and after any adapter.
+    # Folds arithmetic that `ModelConfig` cannot express into the stored tensors. It gets them after
+    # any adapter is merged, with the content of config.json.
     fold: Callable[[Readers, dict[str, Any]], Readers] = lambda stored, hf_config: stored
     fan_in_fan_out: bool = False  # the layers store their matrices as [in, out]
-    other_modules: tuple[str, ...] = ()  # those that have no part in generating text
+    other_modules: tuple[str, ...] = ()  # modules that generating text does not use
 
     def bare(self, name: str) -> str:
-        """One of their names, without its prefix."""
+        """Remove the longest matching prefix from a stored name."""
         return min((name.removeprefix(prefix) for prefix in self.prefixes), key=len)
 
     def stored_names(
         self, name: str, config: ModelConfig | None = None, stored: Container[str] = ()
     ) -> list[str]:
-        """Their names, without the prefix, for the weight that we call `name`.
+        """Return the checkpoint's names, without prefix, for the tensors of one of our weights.
 
-        A layer's weights need the `spec`. The layout is the first with the most names in `stored`.
+        A layer's weights need `config`. Of several layouts, the first with the most names in
+        `stored` is used.
         """
-        layer, weight = re.findall(r"\d+", name), re.sub(r"\d+", "{}", name)
-        own = self.of_layer(config.layer(int(layer[0]))) if config and layer else {}
-        experts = config.experts.count if config and config.experts else 0
+        layer_indices = re.findall(r"\d+", name)  # one index, or none
+        weight = re.sub(r"\d+", "{}", name)
         module, kind = weight.rsplit(".", 1)
+        num_experts = config.experts.count if config and config.experts else 0
+        usual_layout = dict(self.modules)
+        if config and layer_indices:
+            usual_layout |= self.of_layer(config.layer(int(layer_indices[0])))
 
-        def names(layout: Names) -> list[str]:
-            theirs = layout.get(weight) or [f"{each}.{kind}" for each in layout.get(module, ())]
-            copies = range(experts if any("*" in each for each in theirs) else 1)
-            return [each.format(*layer).replace("*", str(n)) for n in copies for each in theirs]
+        def names_in(layout: Names) -> list[str]:
+            patterns = layout.get(weight) or [f"{each}.{kind}" for each in layout.get(module, ())]
+            names = [pattern.format(*layer_indices) for pattern in patterns]
+            if not any("*" in each for each in names):
+                return names
+            return [each.replace("*", str(index)) for index in range(num_experts) for each in names]
 
-        layouts = filter(None, map(names, ({**self.modules, **own}, *self.other_layouts)))
-        return max(layouts, key=lambda layout: sum(each in stored for each in layout))
+        candidates = filter(None, map(names_in, (usual_layout, *self.other_layouts)))
+        return max(candidates, key=lambda names: sum(each in stored for each in names))
 
 
 def in_layer(names: Names) -> Names:
-    """The same names, for what lies in `layers.{}` on both sides."""
-    return {f"layers.{{}}.{ours}": [f"layers.{{}}.{n}" for n in names[ours]] for ours in names}
+    """Put "layers.{}." before our names and before the checkpoint's."""
+    prefix = "layers.{}."
+    return {prefix + ours: [prefix + name for name in theirs] for ours, theirs in names.items()}
 
 
 def stack_experts(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
@@ -92,8 +103,9 @@ def split_heads(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray
 
 
 def usual_fields(hf_config: HfConfig) -> dict[str, Any]:
-    """The fields of a spec that most configs give under the same names."""
-    heads, layers = hf_config.num_attention_heads, hf_config.num_hidden_layers
+    """Read the `ModelConfig` fields that most configs give under the same names."""
+    heads = hf_config.num_attention_heads
+    layers = hf_config.num_hidden_layers
     head_dim = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // heads
     return {
         "vocabulary": hf_config.vocab_size,
@@ -119,13 +131,11 @@ def _max_positions(hf_config: HfConfig) -> int:
 
 
 def sliding_fields(hf_config: HfConfig) -> dict[str, Any]:
-    """A sliding window holds for all layers, unless the config gives each a type."""
+    """Read the sliding window. It holds for all layers, unless the config has `layer_types`."""
     if hf_config.sliding_window is None:
         return {}
-    types = (
-        getattr(hf_config, "layer_types", None)
-        or ["sliding_attention"] * hf_config.num_hidden_layers
-    )
+    all_sliding = ["sliding_attention"] * hf_config.num_hidden_layers
+    types = getattr(hf_config, "layer_types", None) or all_sliding
     if not set(types) <= {"sliding_attention", "full_attention"}:
         raise unsupported("layer_types", types)
     layers = [index for index, kind in enumerate(types) if kind == "sliding_attention"]
@@ -133,16 +143,18 @@ def sliding_fields(hf_config: HfConfig) -> dict[str, Any]:
 
 
 def with_layers(config: ModelConfig, **fields: list[Any]) -> ModelConfig:
-    """The spec with a value of these fields for each layer."""
+    """Set fields of the config from lists that have a value for each layer."""
     differing = {name: values for name, values in fields.items() if len(set(values)) > 1}
     first = {name: values[0] for name, values in fields.items()}
     return replace(config, by_layer=config.by_layer | differing, **first)
 
 
 def experts_of(hf_config: HfConfig, chosen: str = "num_experts_per_tok", **fields: Any) -> Experts:
-    if getattr(hf_config, chosen) not in range(1, (hf_config.num_experts or 0) + 1):
-        raise unsupported(chosen, getattr(hf_config, chosen))
-    return Experts(count=hf_config.num_experts, chosen=getattr(hf_config, chosen), **fields)
+    """Read the MoE settings. `chosen` names the config's field for the k of top-k."""
+    top_k = getattr(hf_config, chosen)
+    if top_k not in range(1, (hf_config.num_experts or 0) + 1):
+        raise unsupported(chosen, top_k)
+    return Experts(count=hf_config.num_experts, chosen=top_k, **fields)
 
 
 def unsupported(field: str, value: object) -> TrtgenError:
@@ -160,8 +172,9 @@ def refuse(hf_config: HfConfig, *fields: str) -> None:
 
 
 def require(hf_config: HfConfig, field: str, *values: object) -> None:
-    """Refuse a config that gives `field` any other value."""
-    if (value := getattr(hf_config, field, values[0])) not in values:
+    """Refuse a config in which `field` has none of these values. It may be absent."""
+    value = getattr(hf_config, field, values[0])
+    if value not in values:
         raise unsupported(field, value)
 
 

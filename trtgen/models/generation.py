@@ -9,38 +9,48 @@ from trtgen.reporting import log
 from trtgen.sampling_params import OPTIONS, checked
 from trtgen.transformers_arguments import UNSUPPORTED, advice
 
-# Each field that is a number, with the option whose type and range it has.
-NUMBERS = {name: name for name in ("max_new_tokens", "min_new_tokens", "repetition_penalty")}
-NUMBERS |= {"min_length": "min_new_tokens"}
-NUMBERS |= (SAMPLING := {name: name for name in ("temperature", "top_k", "top_p", "min_p")})
+SAMPLING_FIELDS = "temperature", "top_k", "top_p", "min_p"
+# Each field that is a number, with the request option whose type and range it has.
+NUMBER_FIELDS = {
+    "max_new_tokens": "max_new_tokens",
+    "min_new_tokens": "min_new_tokens",
+    "repetition_penalty": "repetition_penalty",
+    "min_length": "min_new_tokens",
+    **{name: name for name in SAMPLING_FIELDS},
+}
 STOCK_MAX_LENGTH = 20  # older versions of transformers wrote it into every file
 
 
 def read_generation(configs: list[dict[str, Any]]) -> dict[str, Any]:
-    """The fields that trtgen applies, cleaned, as JSON under transformers' names.
+    """Return the fields that trtgen applies, cleaned, under transformers' names.
 
     `configs` are those of config.json and generation_config.json that exist. Older checkpoints
     keep the fields in the first. Any other field that would change a result is named in a notice.
     """
-    flat = [_present(c.get("text_config") or {}) | _present(c) for c in configs or [{}]]
-    stored, tokens = flat[-1], flat[0] | flat[-1]
-    ends = _tokens(tokens.get("eos_token_id"))
-    bias = _single_token_bias(stored, ends)
+    flat = [
+        _present(config.get("text_config") or {}) | _present(config) for config in configs or [{}]
+    ]
+    stored = flat[-1]
+    tokens = flat[0] | flat[-1]  # token ids also come from config.json if both files exist
+    eos_tokens = _tokens(tokens.get("eos_token_id"))
+    bias = _take_single_token_bias(stored, eos_tokens)
     suppressed = [token for token, value in bias.items() if value == -math.inf]
     stops = _listed(stored.get("stop_strings"))
     lists = {
-        "eos_token_id": ends,
+        "eos_token_id": eos_tokens,
         "stop_strings": [stop for stop in stops if stop and isinstance(stop, str)],
         "suppress_tokens": _tokens(stored.get("suppress_tokens")) + suppressed,
         "begin_suppress_tokens": _tokens(stored.get("begin_suppress_tokens")),
-        "sequence_bias": [[[t], value] for t, value in bias.items() if math.isfinite(value)],
+        "sequence_bias": [
+            [[token], value] for token, value in bias.items() if math.isfinite(value)
+        ],
     }
     fields: dict[str, Any] = {name: value for name, value in lists.items() if value}
-    if starts := _tokens(tokens.get("bos_token_id")):
-        fields["bos_token_id"] = starts[0]
+    if bos_tokens := _tokens(tokens.get("bos_token_id")):
+        fields["bos_token_id"] = bos_tokens[0]
     if stored.get("do_sample"):
         fields["do_sample"] = True
-    fields |= _present({name: _number(name, stored) for name in NUMBERS if name in stored})
+    fields |= _present({name: _number(name, stored) for name in NUMBER_FIELDS if name in stored})
 
     if "max_new_tokens" in fields or stored.get("max_length") == STOCK_MAX_LENGTH:
         stored.pop("max_length", None)
@@ -50,9 +60,10 @@ def read_generation(configs: list[dict[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _single_token_bias(stored: dict[str, Any], ends: list[int]) -> dict[int, float]:
-    """Takes the entries of one token out of `sequence_bias` and `bad_words_ids`."""
-    bias, longer = {}, dict[str, list[Any]](sequence_bias=[], bad_words_ids=[])
+def _take_single_token_bias(stored: dict[str, Any], eos_tokens: list[int]) -> dict[int, float]:
+    """Move the one-token entries of `sequence_bias` and `bad_words_ids` into a logit bias."""
+    bias = {}
+    longer: dict[str, list[Any]] = {"sequence_bias": [], "bad_words_ids": []}
     for entry in _listed(stored.get("sequence_bias")):
         match entry:
             case [[int(token)], int(value) | float(value)] if token >= 0 and value < math.inf:
@@ -61,7 +72,7 @@ def _single_token_bias(stored: dict[str, Any], ends: list[int]) -> dict[int, flo
                 longer["sequence_bias"].append(entry)
     for entry in _listed(stored.get("bad_words_ids")):
         match entry:
-            case [int(token)] if token in ends:  # transformers lets these through
+            case [int(token)] if token in eos_tokens:  # transformers never bans EOS this way
                 pass
             case [int(token)] if token >= 0:
                 bias[token] = -math.inf
@@ -72,14 +83,17 @@ def _single_token_bias(stored: dict[str, Any], ends: list[int]) -> dict[int, flo
 
 
 def _number(name: str, stored: dict[str, Any]) -> Any:
-    """The field's value, or None if it cannot be used."""
-    option, value = NUMBERS[name], stored[name]
+    """Return the field's value, or None if it cannot be used."""
+    option = NUMBER_FIELDS[name]
+    value = stored[name]
     if OPTIONS[option].type is int and isinstance(value, float) and math.isfinite(value):
         value = math.ceil(value)
     try:
         return checked(option, value, sys.maxsize)
     except ArgumentError as error:
-        if name not in SAMPLING or (stored.get("do_sample") and (name, value) != ("top_k", -1)):
+        is_unused = name in SAMPLING_FIELDS and not stored.get("do_sample")
+        means_off = name == "top_k" and value == -1  # as vLLM writes it
+        if not is_unused and not means_off:
             _notice(name, value, str(error))
         return None
 
@@ -90,7 +104,9 @@ def _tokens(value: Any) -> list[int]:
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:

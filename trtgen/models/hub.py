@@ -8,7 +8,7 @@ from trtgen.errors import TrtgenError
 
 
 def fetch(model: str, patterns: Sequence[str]) -> Path:
-    """Fetch the files of ID or ID@REVISION that match. Their folder is named after the commit."""
+    """Download the matching files of ID or ID@REVISION. Return their folder, named by commit."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -22,7 +22,8 @@ def fetch(model: str, patterns: Sequence[str]) -> Path:
             return self.unit == "B" and self.total and super().display(*arguments, **options)
 
     hub_id, _, revision = model.partition("@")
-    nested = any("/" in pattern for pattern in patterns)  # else * would reach into subfolders
+    # The hub's "*" also matches in subfolders, so they are ignored unless a pattern names one.
+    nested = any("/" in pattern for pattern in patterns)
     try:
         folder = snapshot_download(
             hub_id,

@@ -14,25 +14,30 @@ from trtgen.models.hub import fetch
 from trtgen.models.quantized.format import refusal
 from trtgen.models.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 
-CONFIGS = CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+CONFIGS = CONFIG, ADAPTER_CONFIG
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 SMALL_FILES = [CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES]  # patterns for all but the weights
 
-# In transformers' and PEFT's order: the first that exists is read.
+# The first of these files that exists is read, as in transformers and PEFT.
 WEIGHT_NAMES = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 )
 ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whether the folder holds a model, an adapter or both."""
+    """Tell whether the folder holds a model, an adapter or both."""
     return first_of(folder, CONFIGS) is not None
 
 
 def locate(model: str, patterns: Sequence[str]) -> Path:
-    """`model` is a folder, ID or ID@REVISION. From the hub, files that match are fetched."""
+    """Return the folder for a path, ID or ID@REVISION. From the hub, fetch the matching files."""
     folder = Path(model).expanduser()
     if folder.is_file():
         refuse_gguf(folder)
@@ -43,29 +48,34 @@ def locate(model: str, patterns: Sequence[str]) -> Path:
 
 
 def refuse_gguf(place: Path) -> None:
-    """For a file or a folder that has no checkpoint. From the hub, only its name tells."""
+    """Raise an error if a path without a checkpoint is GGUF. For a hub model, the name decides."""
     hub_id = place.parent.parent.name if place.parent.name == "snapshots" else ""
     if place.suffix == ".gguf" or hub_id.lower().endswith("gguf") or any(place.glob("*.gguf")):
         raise refusal("GGUF")
 
 
 def locate_checkpoint(model: str) -> Path:
-    """The folder with a checkpoint's own files. Only the weights that will be read are fetched."""
+    """Return a checkpoint's folder. From the hub, fetch only the files that a build reads."""
     folder = locate(model, [*SMALL_FILES, ADAPTER_CONFIG])
     if Path(model).expanduser().is_dir():
         return folder
 
     def fetch_files(*names: str) -> None:
-        # The commit cannot move meanwhile. With the configs, the client never finds no match.
+        # Pin the commit, as a branch may move. Asking for the configs too means that some file
+        # always matches.
         commit = f"{model.partition('@')[0]}@{folder.name}"
         fetch(commit, [*CONFIGS, *map(glob.escape, names)])
 
-    for names in weight_names(folder), ADAPTER_NAMES if has_adapter(folder) else ():
+    def fetch_first_of(names: Sequence[str]) -> None:
         for name in names:
             fetch_files(name)
             if (folder / name).exists():
                 fetch_files(*set(shard_index(folder / name).values()))
-                break
+                return
+
+    fetch_first_of(weight_names(folder))
+    if has_adapter(folder):
+        fetch_first_of(ADAPTER_NAMES)
     return folder
 
 
@@ -74,11 +84,12 @@ def has_adapter(folder: Path) -> bool:
 
 
 def base_name(folder: Path) -> str | None:
-    """The model that an adapter is for, unless the folder holds that itself."""
+    """Name an adapter's base model. Return None if the folder holds a whole model itself."""
     if not has_adapter(folder) or first_of(folder, weight_names(folder)):
         return None
     config = read_json(folder / ADAPTER_CONFIG)
-    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    name = config.get("base_model_name_or_path")
+    revision = config.get("revision")
     if not name or not isinstance(name, str):
         raise TrtgenError(
             f"{folder} holds only an adapter. Name its base model in base_model_name_or_path, "
@@ -97,7 +108,7 @@ def base_name(folder: Path) -> str | None:
 
 
 def locate_base(folder: Path) -> Path:
-    """The folder with the config and the weights of the checkpoint in `folder`."""
+    """Return the folder with the model's config and weights, which for an adapter is its base."""
     name = base_name(folder)
     return locate_checkpoint(name) if name else folder
 
@@ -113,7 +124,7 @@ def first_of(folder: Path, names: Sequence[str]) -> Path | None:
 
 
 def shard_index(path: Path) -> dict[str, str]:
-    """The file of each tensor if `path` is an index, and nothing if it holds tensors itself."""
+    """Map each tensor to its shard if `path` is an index. For a file of tensors, return {}."""
     if path.suffix != ".json":
         return {}
     index = read_json(path).get("weight_map")
@@ -123,17 +134,20 @@ def shard_index(path: Path) -> dict[str, str]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The one file with the weights, or the index and its shards."""
+    """List the one file with the weights, or the index and its shards."""
     found = first_of(folder, weight_names(folder))
-    shards = sorted(set(shard_index(found).values())) if found else []
-    return [found, *(folder / name for name in shards)] if found else []
+    if found is None:
+        return []
+    shards = sorted(set(shard_index(found).values()))
+    return [found, *(folder / name for name in shards)]
 
 
 def small_files(folder: Path, base: Path) -> dict[str, Path]:
-    """The configs and the tokenizer's files by name. An adapter inherits what it lacks."""
+    """Find the configs and the tokenizer's files. An adapter inherits those that it lacks."""
 
     def matching(place: Path, *patterns: str) -> dict[str, Path]:
-        return {p.name: p for pattern in patterns for p in place.glob(pattern) if p.is_file()}
+        paths = [path for pattern in patterns for path in place.glob(pattern)]
+        return {path.name: path for path in paths if path.is_file()}
 
     files = matching(base, GENERATION_CONFIG)
     if not matching(folder, *VOCABULARY_FILES):
@@ -144,7 +158,7 @@ def small_files(folder: Path, base: Path) -> dict[str, Path]:
 
 
 def fingerprint(folder: Path) -> str:
-    """A hash of the content of all files that a build reads, also those of an adapter's base."""
+    """Hash the content of all files that a build reads, including those of an adapter's base."""
     base = locate_base(folder)
     files = [path for _, path in sorted(small_files(folder, base).items())] + weight_files(base)
     if has_adapter(folder):

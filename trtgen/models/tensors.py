@@ -1,4 +1,4 @@
-"""A checkpoint's stored tensors: safetensors or PyTorch's .bin, in one file or in shards."""
+"""Reading a checkpoint's tensors lazily: safetensors or PyTorch's .bin, whole or in shards."""
 
 import importlib.util
 import json
@@ -22,18 +22,28 @@ from trtgen.models.quantized.format import refusal
 from trtgen.models.source import first_of, refuse_gguf, shard_index, weight_names
 
 Reader = Callable[[], NDArray[Any]]
-Readers = dict[str, Reader]
+Readers = dict[str, Reader]  # by the name of the tensor
 
-PICKLES = (".bin", ".ckpt", ".pt", ".pth")
+PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-DTYPES: dict[str, Any] = {"F16": "f2", "BF16": ml_dtypes.bfloat16, "F32": "f4", "F64": "f8"}
-DTYPES |= {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu, "BOOL": "?"}
-DTYPES |= {f"{kind.upper()}{8 * size}": f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)}
+# NumPy's dtype for each dtype name in a safetensors header.
+DTYPES: dict[str, Any] = {
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F32": np.float32,
+    "F64": np.float64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "BOOL": np.bool_,
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 def stored_tensors(folder: Path) -> Readers:
-    """For each stored name, a function that reads the tensor."""
-    found = first_of(folder, names := weight_names(folder))
+    """Return a reader for each tensor of the checkpoint in a folder."""
+    names = weight_names(folder)
+    found = first_of(folder, names)
     if found is None and (export := next(folder.glob("*.onnx"), None)):
         raise TrtgenError(f"{folder} holds an export and no checkpoint. Name its file, {export}.")
     if found is None:
@@ -42,7 +52,8 @@ def stored_tensors(folder: Path) -> Readers:
             f"{folder} holds no weights: none of {', '.join(names)}. "
             "Save the model with transformers' save_pretrained to get them."
         )
-    if not (index := shard_index(found)):
+    index = shard_index(found)
+    if not index:
         return open_tensors(found)
     shards = {file: open_tensors(folder / file) for file in sorted(set(index.values()))}
     for name, file in index.items():
@@ -52,14 +63,15 @@ def stored_tensors(folder: Path) -> Readers:
 
 
 def open_tensors(path: Path) -> Readers:
-    return _open_bin(path) if path.suffix in PICKLES else _open_safetensors(path)
+    return _open_bin(path) if path.suffix in PICKLE_SUFFIXES else _open_safetensors(path)
 
 
 def only_floats(tensors: Readers) -> Readers:
-    """Readers that refuse codes, which are no weights without a format that explains them."""
+    """Wrap readers to refuse integers and FP8: quantized codes that no known format explains."""
 
     def read(name: str) -> NDArray[Any]:
-        if (tensor := tensors[name]()).dtype.name not in FLOATS:
+        tensor = tensors[name]()
+        if tensor.dtype.name not in FLOATS:
             raise refusal(f"{tensor.dtype} in {name} and no scale of a known format")
         return tensor
 
@@ -67,32 +79,37 @@ def only_floats(tensors: Readers) -> Readers:
 
 
 def read_once(read: Reader) -> Reader:
-    """A reader that keeps its tensor, for one that several threads each need a part of."""
-    lock, kept = Lock(), cache(read)
+    """Cache a reader's tensor, so that threads that each need a part of it read it only once."""
+    lock = Lock()
+    cached_read = cache(read)
 
     def locked() -> NDArray[Any]:
         with lock:
-            return kept()
+            return cached_read()
 
     return locked
 
 
 def _open_safetensors(path: Path) -> Readers:
-    """Read-only views of the file. The library would copy them under the GIL, and has no FP8."""
-    maps = WeakValueDictionary[Path, mmap.mmap]()  # one for all views, as it keeps the file open
+    """Map the file. The safetensors library would copy tensors under the GIL, and has no FP8."""
+    # A map keeps the file open, so all live views share one, and it closes with the last of them.
+    maps = WeakValueDictionary[Path, mmap.mmap]()
 
     def view(name: str) -> NDArray[Any]:
-        if (stored := (entry := header[name])["dtype"]) not in DTYPES:
-            raise refusal(f"{stored} in {name}")
-        if (content := maps.get(path)) is None:
+        entry = header[name]
+        if entry["dtype"] not in DTYPES:
+            raise refusal(f"{entry['dtype']} in {name}")
+        content = maps.get(path)
+        if content is None:
             with path.open("rb") as file:
                 content = maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.ndarray(entry["shape"], DTYPES[stored], content, data + entry["data_offsets"][0])
+        offset = data_start + entry["data_offsets"][0]
+        return np.ndarray(entry["shape"], DTYPES[entry["dtype"]], content, offset)
 
     try:  # the library checks the header against the file
         with safe_open(path, "numpy") as checked, path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            data = file.tell()
+            data_start = file.tell()
             return {name: partial(view, name) for name in checked.keys()}  # noqa: SIM118 (no dict)
     except (OSError, SafetensorError) as error:
         raise TrtgenError(f"{path} is incomplete or damaged: {error}") from error
@@ -103,12 +120,12 @@ def _open_bin(path: Path) -> Readers:
         raise TrtgenError(f"Reading {path} needs torch. Run: pip install 'torch>=2.6'")
     import torch
 
-    if torch.__version__ < "2.6":  # its class compares as a version
+    if torch.__version__ < "2.6":  # torch compares this as a version, not as text
         raise TrtgenError(f"A torch before 2.6 cannot read {path} safely. Upgrade torch.")
 
     def read(name: str) -> NDArray[Any]:
         tensor = tensors[name].detach()
-        try:  # by its bytes, as torch gives NumPy only NumPy's own types
+        try:  # torch cannot hand BF16 or FP8 to NumPy, so the bits pass as integers
             dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
         except TypeError as error:
             raise refusal(f"{tensor.dtype} in {name}") from error
@@ -122,5 +139,5 @@ def _open_bin(path: Path) -> Readers:
         raise TrtgenError(
             f"{path} is damaged, or holds more than tensors. trtgen never runs a pickle's code."
         ) from error
-    except Exception as error:  # a cut pickle can fail in nearly any way
+    except Exception as error:  # a truncated pickle can fail in nearly any way
         raise TrtgenError(f"{path} is incomplete or damaged: {error}") from error

@@ -1,4 +1,4 @@
-"""Gemma 2: norms on both sides of each branch, capped scores and logits, some sliding layers."""
+"""Gemma 2: norms before and after each branch, soft-capping, and some sliding-window layers."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""Gemma 3: Gemma 2 with normed queries and keys, and another rotation in the sliding layers.
+"""Gemma 3: Gemma 2 with QK-norm, and a RoPE of their own in the sliding-window layers.
 
 Of a checkpoint that also takes images, this is the text model.
 """

@@ -1,4 +1,4 @@
-"""Gemma 4: full layers have larger heads, and the last layers may read the KV cache of others.
+"""Gemma 4: full-attention layers have larger heads, and the last layers may share a KV cache.
 
 The small models have a further embedding for each layer, and one has experts beside each MLP.
 Of a checkpoint that also takes images or sound, this is the text model.
@@ -25,7 +25,7 @@ from trtgen.models.family import (
 from trtgen.models.rope import read_rope
 from trtgen.models.tensors import Readers, read_once
 
-OWN = in_layer(
+LAYER_MODULES = in_layer(
     {
         "scale.weight": ["layer_scalar"],
         "input_gate": ["per_layer_input_gate"],
@@ -41,6 +41,7 @@ OWN = in_layer(
         "shared_output_norm": ["post_feedforward_layernorm_1"],
     }
 )
+# The checkpoint has each of these once, for all layers together.
 OF_ALL_LAYERS = {
     "layers.{}.input_embedding": ["embed_tokens_per_layer"],
     "layers.{}.input_projection": ["per_layer_model_projection"],
@@ -56,12 +57,13 @@ PER_EXPERT = in_layer(
 
 def describe(hf_config: HfConfig) -> ModelConfig:
     text = hf_config.get_text_config()
-    kinds, layers = text.layer_types, list(text.per_layer_config)
-    own = len(kinds) - text.num_kv_shared_layers  # these layers have a cache
+    kinds = text.layer_types
+    layers = list(text.per_layer_config)
+    first_shared = len(kinds) - text.num_kv_shared_layers  # from here on, layers have no KV cache
     require(text, "use_bidirectional_attention", None, "vision")
     if text.hidden_size_per_layer_input:
         require(text, "vocab_size_per_layer_input", text.vocab_size)
-    if own < 0 or set(kinds[:own]) != set(kinds):
+    if first_shared < 0 or set(kinds[:first_shared]) != set(kinds):
         raise unsupported("num_kv_shared_layers", text.num_kv_shared_layers)
     heads = [(layer.head_dim, layer.num_key_value_heads) for layer in layers]
     if len(set(zip(kinds, heads, strict=True))) > len(set(kinds)):
@@ -88,23 +90,25 @@ def describe(hf_config: HfConfig) -> ModelConfig:
         width = text.moe_intermediate_size
         experts = experts_of(text, "top_k_experts", intermediate=width, scaled=True, own_norms=True)
         config = replace(config, sparse=True, experts=experts)
-    shares = [index >= own for index in range(config.layers)]
+    shares_kv = [index >= first_shared for index in range(config.layers)]
+    shared_width = config.intermediate * (2 if text.use_double_wide_mlp else 1)
     return with_layers(
         config,
         head_dim=[layer.head_dim for layer in layers],
         kv_heads=[layer.num_key_value_heads for layer in layers],
         keys_as_values=[text.attention_k_eq_v and kind == "full_attention" for kind in kinds],
-        shares_kv=shares,
-        intermediate=[config.intermediate * (1 + (s and text.use_double_wide_mlp)) for s in shares],
+        shares_kv=shares_kv,
+        intermediate=[shared_width if shares else config.intermediate for shares in shares_kv],
     )
 
 
 def of_layer(layer: ModelConfig) -> Names:
+    """A layer may lack the projection for keys or for values."""
     return in_layer({"qkv": [f"self_attn.{part[0]}_proj" for part in layer.qkv_parts]})
 
 
 def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
-    """A layer takes its part of the table, and of the projection, that all layers have together."""
+    """Cut one layer's part out of the per-layer embedding and out of its projection."""
     match name.split("."):
         case [_, layer, "input_embedding", _]:
             return tensor.reshape(len(tensor), config.layers, -1)[:, int(layer)]
@@ -114,7 +118,7 @@ def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any
 
 
 def fold(stored: Readers, hf_config: dict[str, Any]) -> Readers:
-    """That table has several GB, and reading it may mean widening it or merging an adapter."""
+    """Read the per-layer embedding only once. It has several GB, and every layer needs a part."""
     table = "embed_tokens_per_layer.weight"
     return stored | {table: read_once(stored[table])} if table in stored else stored
 
@@ -129,7 +133,7 @@ FAMILY = replace(
     layer_fields=("head_dim", "num_key_value_heads"),
     arrange=arrange,
     fold=fold,
-    modules={**gemma3.FAMILY.modules, **OWN, **OF_ALL_LAYERS},
+    modules={**gemma3.FAMILY.modules, **LAYER_MODULES, **OF_ALL_LAYERS},
     of_layer=of_layer,
     other_layouts=(PER_EXPERT,),
     other_modules=("vision_tower", "embed_vision", "audio_tower", "embed_audio"),

@@ -1,4 +1,4 @@
-"""GPTBigCode (SantaCoder, StarCoder): GPT-2 with one key and value head for all queries."""
+"""GPTBigCode (SantaCoder, StarCoder): GPT-2 with multi-query attention."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""GPT-NeoX and Pythia: attention beside the MLP, and partial rotation."""
+"""GPT-NeoX and Pythia: attention in parallel with the MLP, and partial RoPE."""
 
 from trtgen.models.config import ModelConfig
 from trtgen.models.family import Family, HfConfig, activation, split_heads, usual_fields

@@ -1,4 +1,4 @@
-"""gpt-oss: experts with biases and a clamped gate, attention with sinks, some sliding layers."""
+"""gpt-oss: MoE with biases and a clamped SwiGLU, attention sinks, some sliding-window layers."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from trtgen.models.family import (
 )
 from trtgen.models.rope import read_rope
 
-OWN = in_layer(
+LAYER_MODULES = in_layer(
     {
         "sinks.weight": ["self_attn.sinks"],
         "router": ["mlp.router"],
@@ -35,7 +35,8 @@ PER_EXPERT = in_layer(
 
 def describe(hf_config: HfConfig) -> ModelConfig:
     require(hf_config, "swiglu_alpha", 1.702)
-    if not (limit := getattr(hf_config, "swiglu_limit", 7.0)):
+    limit = getattr(hf_config, "swiglu_limit", 7.0)
+    if not limit:
         raise unsupported("swiglu_limit", limit)
     experts = experts_of(
         hf_config, intermediate=hf_config.intermediate_size, bias=True, limit=limit
@@ -47,7 +48,7 @@ def describe(hf_config: HfConfig) -> ModelConfig:
 
 
 def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
-    """Together, experts are [experts, in, out]. The outputs of a gate and its `up` take turns."""
+    """Fused experts are stored as [experts, in, out], with gate and up interleaved."""
     if ".experts_" not in name or not config.experts:
         return tensor
     tensor = tensor.swapaxes(1, 2) if tensor.ndim == 3 else tensor
@@ -62,7 +63,7 @@ FAMILY = replace(
     architectures=("GptOssForCausalLM", "GptOssModel"),
     describe=describe,
     arrange=arrange,
-    dtype="bfloat16",  # as it was trained. No real weights have shown that FP16 holds its values.
-    modules={**llama.FAMILY.modules, **qwen3_moe.FUSED, **OWN},
+    dtype="bfloat16",  # as it was trained; FP16 is untested with real weights
+    modules={**llama.FAMILY.modules, **qwen3_moe.FUSED, **LAYER_MODULES},
     other_layouts=(PER_EXPERT,),
 )

@@ -1,4 +1,4 @@
-"""GPT-J: attention beside the MLP after one norm, rotation of neighbours, a head with a bias."""
+"""GPT-J: attention in parallel with the MLP, interleaved RoPE, and an LM head with a bias."""
 
 from typing import Any
 
@@ -12,7 +12,8 @@ from trtgen.models.head_bias import fold_head_bias
 
 def describe(hf_config: HfConfig) -> ModelConfig:
     refuse(hf_config, "tie_word_embeddings")  # the bias goes into the head's matrix
-    fields, rotary = usual_fields(hf_config), hf_config.rotary_dim
+    fields = usual_fields(hf_config)
+    rotary = hf_config.rotary_dim
     if rotary not in range(2, fields["head_dim"] + 1, 2):
         raise unsupported("rotary_dim", rotary)
     return ModelConfig(
@@ -28,9 +29,9 @@ def describe(hf_config: HfConfig) -> ModelConfig:
 
 
 def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
-    """They turn pairs of neighbours, and we pair the first half with the second.
+    """Reorder the rows of the queries and keys from interleaved RoPE to our rotate-half layout.
 
-    A score stays the same if the dimensions of its query and its key change places alike.
+    A score stays the same if the dimensions of its query and its key are permuted alike.
     """
     if ".qkv." not in name or config.rope is None:
         return tensor

@@ -13,9 +13,9 @@ from trtgen.models.tensors import Readers
 
 
 def describe(hf_config: HfConfig) -> ModelConfig:
-    """Our residual stream is theirs divided by the branches' factor, so no matrix has to change.
+    """Divide the residual stream by `residual_multiplier`, so that no matrix has to change.
 
-    Only norms read that stream, and they give the same results once their epsilon is scaled too.
+    Only norms read the stream, and they give the same results once their epsilon is scaled too.
     """
     for field in "residual_multiplier", "attention_multiplier", "logits_scaling":
         if not getattr(hf_config, field) > 0:
@@ -31,8 +31,9 @@ def describe(hf_config: HfConfig) -> ModelConfig:
 
 
 def fold(stored: Readers, hf_config: dict[str, Any]) -> Readers:
-    """The final norm divides the logits, as the head may be the embedding too."""
-    gain, divisor = stored["norm.weight"], hf_config.get("logits_scaling", 1)
+    """Fold `logits_scaling` into the final norm. The LM head cannot take it, as it may be tied."""
+    gain = stored["norm.weight"]
+    divisor = hf_config.get("logits_scaling", 1)
     return stored | {"norm.weight": lambda: gain().astype(np.float32) / divisor}
 
 

@@ -10,6 +10,7 @@ from trtgen.models.rope import read_rope
 def like_llama(
     hf_config: HfConfig, rope: Rope, act: str = "hidden_act", **differences: Any
 ) -> ModelConfig:
+    """Describe a Llama-like model. `differences` override fields; `act` names a config field."""
     bias = getattr(hf_config, "attention_bias", False)
     fields = usual_fields(hf_config)
     fields.update({"qkv_bias": bias, "out_bias": bias}, **differences)

@@ -1,4 +1,4 @@
-"""Ministral 3: Mistral, with queries that grow past the length that it was first trained for."""
+"""Ministral 3: Mistral, with queries that are scaled up past the original context length."""
 
 from dataclasses import replace
 
@@ -8,7 +8,8 @@ from trtgen.models.family import HfConfig
 
 
 def describe(hf_config: HfConfig) -> ModelConfig:
-    config, rope = mistral.describe(hf_config), hf_config.rope_parameters
+    config = mistral.describe(hf_config)
+    rope = hf_config.rope_parameters
     growth = rope.get("llama_4_scaling_beta")
     trained = rope.get("original_max_position_embeddings", config.max_positions)
     return replace(config, query_growth=growth, query_period=trained) if growth else config

@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with experts."""
+"""Mixtral: Mistral with a mixture of experts (MoE)."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""OLMo 2: a norm after each branch and none before, and one over all queries and over all keys."""
+"""OLMo 2: a norm after each branch and none before, and QK-norm across all heads."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""OLMo 3: OLMo 2 with sliding layers, which have a rotation of their own."""
+"""OLMo 3: OLMo 2 with sliding-window layers, which have a RoPE of their own."""
 
 from dataclasses import replace
 

@@ -27,7 +27,7 @@ def describe(hf_config: HfConfig) -> ModelConfig:
 
 
 def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
-    """Positions are counted from 2."""
+    """OPT's position embedding starts at its row 2."""
     return tensor[2:] if name == "position_embedding.weight" else tensor
 
 

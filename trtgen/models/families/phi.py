@@ -1,4 +1,4 @@
-"""Phi-1, Phi-1.5 and Phi-2: attention beside the MLP after one norm, and a head with a bias."""
+"""Phi-1, Phi-1.5 and Phi-2: attention in parallel with the MLP, and an LM head with a bias."""
 
 from trtgen.models.config import ModelConfig
 from trtgen.models.family import Family, HfConfig, activation, refuse, usual_fields

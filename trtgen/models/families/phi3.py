@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: Llama with fused matrices, a sliding window and partial rotation."""
+"""Phi-3 and Phi-4: Llama with fused matrices, a sliding window and partial RoPE."""
 
 from dataclasses import replace
 from typing import Any
@@ -19,6 +19,7 @@ def describe(hf_config: HfConfig) -> ModelConfig:
 
 
 def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
+    """Split `gate_up_proj` into its halves."""
     if ".gate." in name:
         return tensor[: config.intermediate]
     return tensor[config.intermediate :] if ".up." in name else tensor

@@ -1,4 +1,4 @@
-"""Qwen3: Llama with a norm over each head of the queries and keys."""
+"""Qwen3: Llama with QK-norm, a norm over each head of the queries and keys."""
 
 from dataclasses import replace
 

@@ -1,7 +1,7 @@
-"""Qwen3.5: most layers have the gated delta rule, and the others have attention with a gate.
+"""Qwen3.5: most layers are Gated DeltaNet (linear attention), and the others gated attention.
 
 Of a checkpoint that also takes images, this is the text model. A token of text has the same
-position on all three axes of their rotation, which is then the usual one.
+position on all three axes of M-RoPE, which makes it the usual RoPE.
 """
 
 from dataclasses import replace
@@ -60,7 +60,7 @@ def describe(hf_config: HfConfig, **differences: Any) -> ModelConfig:
 
 
 def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
-    """Each head's gate follows its query. Ours all follow the values."""
+    """The checkpoint has each head's gate after its query. We put all gates after the values."""
     if ".convolution." in name:
         return tensor.squeeze(1).T
     if ".qkv." not in name or config.layer(int(name.split(".")[1])).recurrent:
@@ -78,7 +78,7 @@ FAMILY = replace(
     ),
     describe=describe,
     arrange=arrange,
-    dtype="bfloat16",  # as it was trained. No real weights have shown that FP16 holds its values.
+    dtype="bfloat16",  # as it was trained; FP16 is untested with real weights
     prefixes=gemma3.FAMILY.prefixes,
     of_layer=lambda layer: DELTA if layer.recurrent else {},
     other_modules=("visual", "mtp"),

@@ -1,4 +1,4 @@
-"""Qwen3.5 with experts, and a shared one that has a gate."""
+"""Qwen3.5 with a mixture of experts (MoE), and a gated shared expert."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,8 @@ SHARED = in_layer(
 
 
 def describe(hf_config: HfConfig) -> ModelConfig:
-    refuse(text := hf_config.get_text_config(), "mlp_only_layers")
+    text = hf_config.get_text_config()
+    refuse(text, "mlp_only_layers")
     shared = text.shared_expert_intermediate_size
     experts = experts_of(text, intermediate=text.moe_intermediate_size, shared_gate=shared > 0)
     return qwen3_5.describe(hf_config, intermediate=shared, sparse=True, experts=experts)

@@ -1,4 +1,4 @@
-"""Qwen3 with experts, in all layers or in some."""
+"""Qwen3 with a mixture of experts (MoE), in all layers or in some."""
 
 from dataclasses import replace
 
@@ -41,7 +41,8 @@ def with_experts(config: ModelConfig, hf_config: HfConfig, renormalized: bool) -
     if step < 1:
         raise unsupported("decoder_sparse_step", step)
     sparse = [
-        n not in hf_config.mlp_only_layers and (n + 1) % step == 0 for n in range(config.layers)
+        index not in hf_config.mlp_only_layers and (index + 1) % step == 0
+        for index in range(config.layers)
     ]
     if not (hf_config.num_experts and any(sparse)):
         return config

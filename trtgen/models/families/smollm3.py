@@ -1,4 +1,4 @@
-"""SmolLM3: Llama in which some layers do not rotate their queries and keys."""
+"""SmolLM3: Llama in which some layers have no RoPE (NoPE)."""
 
 from dataclasses import replace
 
@@ -9,9 +9,10 @@ from trtgen.models.rope import read_rope
 
 
 def describe(hf_config: HfConfig) -> ModelConfig:
-    """Only sliding layers can have their own rotation, so those without one count as sliding.
+    """Describe NoPE layers as sliding-window layers whose RoPE has frequencies of zero.
 
-    They turn by angles of zero. Unless the config gives them a window, theirs is the whole context.
+    Only sliding-window layers can have a RoPE of their own. Unless the config gives these layers a
+    window, their window is the whole context.
     """
     rope = read_rope(hf_config)
     config = llama.like_llama(
@@ -19,14 +20,14 @@ def describe(hf_config: HfConfig) -> ModelConfig:
     )
     if len(hf_config.no_rope_layers) < config.layers:
         raise unsupported("no_rope_layers", hf_config.no_rope_layers)
-    still = [index for index in range(config.layers) if not hf_config.no_rope_layers[index]]
-    if not still:
+    nope_layers = [index for index in range(config.layers) if not hf_config.no_rope_layers[index]]
+    if not nope_layers:
         return config
-    if config.sliding_layers not in ([], still):
+    if config.sliding_layers not in ([], nope_layers):
         raise unsupported("layer_types", hf_config.layer_types)
     return replace(
         config,
-        sliding_layers=still,
+        sliding_layers=nope_layers,
         sliding_window=config.sliding_window if config.sliding_layers else config.max_positions,
         sliding_rope=Rope([0.0] * len(rope.frequencies)),
     )

@@ -1,1 +1,1 @@
-"""Quantized checkpoints. Each format is one file, which reads it as `Packed` matrices."""
+"""Reading quantized checkpoints. Each format has a file that reads it as `Packed` matrices."""

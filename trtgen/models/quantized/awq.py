@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from trtgen.models.quantized.arrays import Bytes, blocks, transposed, unpack
 from trtgen.models.quantized.format import Format, Parts, Settings, forbid, refusal, require
-from trtgen.models.quantized.packed import Packed, runs
+from trtgen.models.quantized.packed import Packed, group_indices
 
-LOW = 0x0F0F0F0F
+LOW_NIBBLES = 0x0F0F0F0F
 
 
 def check(settings: Settings) -> None:
@@ -27,23 +27,30 @@ def check(settings: Settings) -> None:
 
 def outline(parts: Parts, settings: Settings) -> Packed:
     scales = parts["scales"]
-    groups = runs(len(parts["qweight"]), len(scales), [settings.get("group_size", 128)])
-    return Packed.outline("uint4", scales.T, _by_output(parts["qzeros"]), groups)
+    groups = group_indices(len(parts["qweight"]), len(scales), [settings.get("group_size", 128)])
+    return Packed.outline("uint4", scales.T, _unpack_zeros(parts["qzeros"]), groups)
 
 
 def codes(parts: Parts) -> Bytes:
-    """The words of two inputs give two words with a byte for each output."""
+    """Transpose to [out, in], with the codes of two neighbouring inputs in each byte."""
     words = parts["qweight"].view(np.uint32)
-    result = np.empty((words.shape[1], 2, 2, 2, len(words) // 2), np.uint8)
-    for own in blocks(words.shape[1], len(words), times=2):
-        first, second = transposed(words[::2, own]), transposed(words[1::2, own])
-        pairs = first & LOW | (second & LOW) << 4, first >> 4 & LOW | (second >> 4 & LOW) << 4
-        for odd, byte in np.ndindex(2, 4):
-            result[own, byte % 2, odd, byte // 2] = pairs[odd] >> 8 * byte
-    return result.reshape(-1, len(words) // 2)
+    num_inputs, num_words = words.shape
+    # The three axes of length 2 are the bits of an output's index among the eight of its word.
+    result = np.empty((num_words, 2, 2, 2, num_inputs // 2), np.uint8)
+    for columns in blocks(num_words, num_inputs, times=2):
+        even_inputs = transposed(words[::2, columns])
+        odd_inputs = transposed(words[1::2, columns])
+        for nibble in range(2):
+            low = (even_inputs >> 4 * nibble) & LOW_NIBBLES
+            high = (odd_inputs >> 4 * nibble) & LOW_NIBBLES
+            pairs = low | (high << 4)
+            for byte in range(4):
+                result[columns, byte % 2, nibble, byte // 2] = pairs >> 8 * byte
+    return result.reshape(-1, num_inputs // 2)
 
 
-def _by_output(words: NDArray[Any]) -> Bytes:
+def _unpack_zeros(words: NDArray[Any]) -> Bytes:
+    """Return the zero points as [out, groups]."""
     halves = unpack(words, 4).reshape(len(words), -1, 2, 4)
     return halves.swapaxes(2, 3).reshape(len(words), -1).T
 

@@ -1,4 +1,4 @@
-"""The formats by `quant_method`, and a checkpoint's tensors as its format reads them."""
+"""The registry of quantization formats, and reading a checkpoint's tensors through its format."""
 
 import re
 from collections import defaultdict
@@ -25,37 +25,47 @@ FORMATS = {
     "gptq": gptq.FORMAT,
     "mxfp4": mxfp4.FORMAT,
 }
-# A tensor with a matrix for each expert is no module. Its parts have its name, and an ending.
-FUSED = re.compile(r".*\.experts\.[a-z_]+_proj")
-ENDINGS = {"": "weight", "_scale": "weight_scale", "_scale_inv": "weight_scale_inv"}
-ENDINGS |= {"_blocks": "blocks", "_scales": "scales"}
+# Fused experts, with a matrix for each expert in one tensor, are no module in the checkpoint. The
+# names of their scales and codes are the tensor's name with a suffix.
+FUSED_EXPERTS = re.compile(r".*\.experts\.[a-z_]+_proj")
+PART_BY_SUFFIX = {
+    "": "weight",
+    "_scale": "weight_scale",
+    "_scale_inv": "weight_scale_inv",
+    "_blocks": "blocks",
+    "_scales": "scales",
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """The reader of a quantized tensor. Calling it gives the tensor widened."""
+    """The reader of a quantized tensor. Calling it dequantizes the tensor."""
 
-    packed: Callable[[bool], Packed]  # with its codes, or as an outline
-    transposed: bool  # the tensor has the packed rows as its columns
-    stack: tuple[int, ...] = ()  # the number of experts, if it has an axis for them
+    packed: Callable[[bool], Packed]  # given False, it reads only the outline
+    transposed: bool  # the unquantized tensor is the transpose of the `Packed` matrix
+    stack: tuple[int, ...] = ()  # (num_experts,) for fused experts
 
     def __call__(self) -> NDArray[np.float32]:
         return self.as_stored(self.packed(True).widen())
 
     def as_stored(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """Give the rows of the `Packed` matrix the shape of the unquantized tensor."""
         tensor = rows.reshape(*self.stack, -1, rows.shape[1])
         return tensor.mT if self.transposed else tensor
 
 
 class Quantization:
+    """A checkpoint's quantization_config. An unsupported one is refused before any download."""
+
     def __init__(self, settings: Settings) -> None:
-        """Refuses what the settings show that we cannot read, before any weight is fetched."""
         try:
             self.method = str(settings.get("quant_method")).lower()
             if self.method not in FORMATS:
-                named = [str(settings[f]) for f in ("quant_method", "quant_algo") if f in settings]
+                fields = "quant_method", "quant_algo"
+                named = [str(settings[field]) for field in fields if field in settings]
                 raise refusal(" ".join(named) or f"{settings!r:.200}")
-            self._settings, self._format = settings, FORMATS[self.method]
+            self._settings = settings
+            self._format = FORMATS[self.method]
             self._format.check(settings)
         except (AttributeError, TypeError) as error:
             raise TrtgenError(
@@ -68,7 +78,7 @@ class Quantization:
             )
 
     def modules(self, stored: Readers) -> dict[str, Readers]:
-        """The tensors of each quantized module. Those that the quantizer skipped have no marks."""
+        """Group the tensors of each quantized module. Modules that were skipped are left out."""
         modules: dict[str, Readers] = defaultdict(dict)
         for name, read in stored.items():
             if name.endswith(".act.scales"):  # AutoAWQ adds them to GPT-NeoX and the StarCoders
@@ -78,17 +88,20 @@ class Quantization:
         return {name: parts for name, parts in modules.items() if parts.keys() & self._format.marks}
 
     def packed(self, module: str, parts: Readers, codes: bool = True) -> Packed:
-        def one(tensors: Parts) -> Packed:
+        """Read a quantized module. Fused experts become one matrix, stacked by rows."""
+
+        def read_matrix(tensors: Parts) -> Packed:
             outline = self._format.outline(tensors, self._settings)
             return replace(outline, codes=self._format.codes(tensors)) if codes else outline
 
         try:
             tensors = {part: read() for part, read in parts.items()}
-            if not FUSED.fullmatch(module):
-                return one(tensors)
-            each = zip(*tensors.values(), strict=True)
-            experts = Packed.stacked([one(dict(zip(tensors, own, strict=True))) for own in each])
-            assert experts  # their parts have the same sizes
+            if not FUSED_EXPERTS.fullmatch(module):
+                return read_matrix(tensors)
+            per_expert = zip(*tensors.values(), strict=True)
+            matrices = [read_matrix(dict(zip(tensors, each, strict=True))) for each in per_expert]
+            experts = Packed.stacked(matrices)
+            assert experts  # slices of the same tensors have the same sizes
             return experts
         except KeyError as error:
             raise TrtgenError(
@@ -100,36 +113,42 @@ class Quantization:
             ) from error
 
     def widened(self, stored: Readers, family: Family) -> Readers:
-        """The tensors as an unquantized checkpoint has them. Each is widened as it is read."""
-        modules, tensors = self.modules(stored), Readers()
+        """Return readers with the names and shapes that an unquantized checkpoint would have."""
+        modules = self.modules(stored)
+        tensors = Readers()
         for name, read in stored.items():
             module, part = _split(name)
             if module not in modules or part == "bias":
                 tensors[name] = read
+        by_output = self._format.by_output
         for module, parts in modules.items():
-            packed, by_output = partial(self.packed, module, parts), self._format.by_output
-            if FUSED.fullmatch(module):
-                tensors[module] = Quantized(packed, by_output, min(parts.items())[1]().shape[:1])
-                continue
-            transposed = family.fan_in_fan_out and family.bare(module) not in family.modules["head"]
-            tensors[f"{module}.weight"] = Quantized(packed, transposed and by_output)
+            packed = partial(self.packed, module, parts)
+            if FUSED_EXPERTS.fullmatch(module):
+                stack = parts[min(parts)]().shape[:1]
+                tensors[module] = Quantized(packed, transposed=by_output, stack=stack)
+            else:
+                is_head = family.bare(module) in family.modules["head"]
+                is_in_by_out = family.fan_in_fan_out and not is_head
+                tensors[f"{module}.weight"] = Quantized(packed, is_in_by_out and by_output)
         return tensors
 
 
 def _split(name: str) -> tuple[str, str]:
-    """A tensor's module, and its part in that."""
-    if (fused := FUSED.match(name)) and (part := ENDINGS.get(name[fused.end() :])):
+    """Split a tensor's name into its module and its part, such as "qweight"."""
+    fused = FUSED_EXPERTS.match(name)
+    if fused and (part := PART_BY_SUFFIX.get(name[fused.end() :])):
         return fused[0], part
     module, _, part = name.rpartition(".")
     return module, part
 
 
 def split_config(config: dict[str, Any]) -> tuple[dict[str, Any], Quantization | None]:
-    """The config of the unquantized model, and the quantization if there is one."""
+    """Split config.json into the unquantized model's config and its quantization, if any."""
     plain = dict(config)
     settings = plain.pop("quantization_config", None)
-    if isinstance(early := plain.pop("compression_config", None), dict) and early:
-        settings = settings or {"quant_method": "compressed-tensors"} | early
+    legacy = plain.pop("compression_config", None)  # from early versions of compressed-tensors
+    if legacy and isinstance(legacy, dict):
+        settings = settings or {"quant_method": "compressed-tensors"} | legacy
     if isinstance(plain.get("text_config"), dict):
         text = plain["text_config"] = dict(plain["text_config"])
         inner = text.pop("quantization_config", None)

@@ -1,7 +1,7 @@
 """compressed-tensors, which llm-compressor saves.
 
-A matrix is a `weight` of int8 or E4M3, or a `weight_packed`. That holds integers in 32-bit words,
-each raised by half of its range, or MXFP4 in bytes. Each module may have its own scheme.
+A matrix is a `weight` of int8 or E4M3, or a `weight_packed`. The latter holds MXFP4 in bytes,
+or integers in 32-bit words, offset by half of their range. Each module may have its own scheme.
 """
 
 from dataclasses import replace
@@ -23,7 +23,8 @@ LAYOUTS = (
 
 def check(settings: Settings) -> None:
     forbid(settings, "transform_config")
-    if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+    sparsity = (settings.get("sparsity_config") or {}).get("format", "dense")
+    if sparsity != "dense":
         raise refusal(f"the sparsity_config {sparsity!r:.80}")
     for scheme in _schemes(settings):
         require(scheme if scheme.get("format") else settings, "format", LAYOUTS)
@@ -34,9 +35,13 @@ def check(settings: Settings) -> None:
 
 def outline(parts: Parts, settings: Settings) -> Packed:
     schemes = [scheme["weights"] for scheme in _schemes(settings)]
-    sizes = [s.get("block_structure") or (1, s.get("group_size") or -1) for s in schemes]
-    rows, columns = (codes := _stored(parts)).shape
-    scales, zeros = parts["weight_scale"], parts.get("weight_zero_point")
+    sizes = [
+        scheme.get("block_structure") or (1, scheme.get("group_size") or -1) for scheme in schemes
+    ]
+    codes = _stored(parts)
+    rows, columns = codes.shape
+    scales = parts["weight_scale"]
+    zeros = parts.get("weight_zero_point")
     if codes.dtype == ml_dtypes.float8_e4m3fn:
         if zeros is not None and zeros.astype(np.float32).any():
             raise ValueError("it has zero points for FP8")
@@ -51,23 +56,31 @@ def outline(parts: Parts, settings: Settings) -> Packed:
     else:
         raise ValueError(f"its weight is {codes.dtype}, though it has a scale")
 
+    zeros = _unsigned_zero_points(zeros, schemes, bits, scales)
+    packed = Packed.from_tiles(UNSIGNED[bits], (rows, columns), scales, zeros, sizes)
+    order = parts.get("weight_g_idx")  # without act-order, it is all -1
+    return packed if order is None or order.max() < 0 else replace(packed, groups=order)
+
+
+def _unsigned_zero_points(
+    stored: NDArray[Any] | None, schemes: list[Settings], bits: int, scales: NDArray[Any]
+) -> NDArray[Any]:
+    """Offset the zero points by half of the range, as the codes are."""
     middle = 2 ** (bits - 1)
-    if zeros is None:
+    if stored is None:
         if not any(scheme.get("symmetric", True) for scheme in schemes):
             raise KeyError("weight_zero_point")
-        zeros = np.array(middle)
-    elif zeros.dtype == np.int32:  # packed as the codes are, but down the rows
-        zeros = unpack(zeros.T, bits).T[: len(scales)]
-    else:
-        zeros = zeros.astype(np.int16) + middle
-    packed = Packed.from_tiles(UNSIGNED[bits], (rows, columns), scales, zeros, sizes)
-    order = parts.get("weight_g_idx")  # it is all -1 unless activations decided the order
-    return packed if order is None or order.max() < 0 else replace(packed, groups=order)
+        return np.array(middle)
+    if stored.dtype == np.int32:  # already offset, and packed down the rows
+        return unpack(stored.T, bits).T[: len(scales)]
+    return stored.astype(np.int16) + middle
 
 
 def codes(parts: Parts) -> Bytes:
     stored = _stored(parts)
-    return as_bytes(stored ^ -128 if stored.dtype == np.int8 else stored)
+    if stored.dtype == np.int8:
+        stored = stored ^ -128  # flipping the sign bit adds 128
+    return as_bytes(stored)
 
 
 def _stored(parts: Parts) -> NDArray[Any]:
@@ -75,8 +88,9 @@ def _stored(parts: Parts) -> NDArray[Any]:
 
 
 def _schemes(settings: Settings) -> list[Settings]:
-    """Those that quantize weights. Activations stay in the engine's dtype."""
-    return [s for s in (settings.get("config_groups") or {}).values() if s.get("weights")]
+    """List the schemes that quantize weights. Activations stay in the engine's dtype."""
+    schemes = (settings.get("config_groups") or {}).values()
+    return [scheme for scheme in schemes if scheme.get("weights")]
 
 
 FORMAT = Format(check=check, marks=("weight_packed", "weight_scale"), outline=outline, codes=codes)

@@ -1,4 +1,4 @@
-"""What a format tells us about its checkpoints."""
+"""`Format`, the interface of a quantization format, and helpers for refusing its variants."""
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
@@ -23,9 +23,12 @@ INSTEAD = (
 class Format:
     check: Callable[[Settings], None]  # refuses the variants that we would get wrong
     marks: tuple[str, ...]  # a module with one of these tensors is quantized
-    outline: Callable[[Parts, Settings], Packed]  # of the codes it reads only the size
-    codes: Callable[[Parts], Bytes]
-    by_output: bool = False  # rows are outputs, even where the layer's own matrix is [in, out]
+    outline: Callable[
+        [Parts, Settings], Packed
+    ]  # reads scales, zero points and groups, but no codes
+    codes: Callable[[Parts], Bytes]  # reads the codes, in the layout of `Packed`
+    # True if the rows that it reads are outputs even where the model stores a matrix as [in, out].
+    by_output: bool = False
 
 
 def refusal(what: str) -> TrtgenError:
@@ -35,9 +38,10 @@ def refusal(what: str) -> TrtgenError:
 
 
 def require(settings: Settings, field: str, allowed: Container[Any]) -> None:
-    """Refuse any other value of a field. Names are compared in lower case."""
+    """Refuse a value that is not allowed. Text is compared in lower case, and false is None."""
     value = settings.get(field)
-    if (value.lower() if isinstance(value, str) else value or None) not in allowed:
+    normalized = value.lower() if isinstance(value, str) else value or None
+    if normalized not in allowed:
         raise refusal(f"{field}={value!r:.80}")
 
 

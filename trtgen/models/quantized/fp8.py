@@ -21,7 +21,8 @@ def outline(parts: Parts, settings: Settings) -> Packed:
     if codes.dtype != ml_dtypes.float8_e4m3fn:
         raise ValueError(f"its weight is {codes.dtype}, and not float8_e4m3fn")
     scales = parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"]
-    sizes = [block] if (block := settings.get("weight_block_size", (128, 128))) else []
+    block_size = settings.get("weight_block_size", (128, 128))
+    sizes = [block_size] if block_size else []
     return Packed.from_tiles("e4m3", codes.shape, scales, 0, sizes)
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from trtgen.models.quantized.arrays import Bytes, as_bytes, transposed, unpack
 from trtgen.models.quantized.format import Format, Parts, Settings, forbid, require
-from trtgen.models.quantized.packed import UNSIGNED, Packed, bits_of, runs
+from trtgen.models.quantized.packed import UNSIGNED, Packed, bits_of, group_indices
 
-ONES = {4: 0x11111111, 8: 0x01010101}
+ONES = {4: 0x11111111, 8: 0x01010101}  # a word with 1 in each code, by the bits of a code
 
 
 def check(settings: Settings) -> None:
@@ -22,13 +22,16 @@ def check(settings: Settings) -> None:
 
 
 def outline(parts: Parts, settings: Settings) -> Packed:
-    codes, scales, words = parts["qweight"], parts["scales"], parts["qzeros"].view(np.uint32)
+    codes = parts["qweight"]
+    scales = parts["scales"]
+    words = parts["qzeros"].view(np.uint32)
     groups = parts.get("g_idx", np.zeros(len(codes) * 32 // int(settings["bits"]), np.int32))
     if not groups.any():  # early checkpoints leave it out, or empty
-        groups = runs(len(groups), len(scales), [settings.get("group_size", 128)])
+        groups = group_indices(len(groups), len(scales), [settings.get("group_size", 128)])
     bits = bits_of(len(codes), len(groups))
-    if (settings.get("checkpoint_format") or settings.get("format") or "gptq").lower() == "gptq":
-        # The first format stores each zero point less one, and a 0 borrows from its neighbour.
+    version = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+    if version.lower() == "gptq":
+        # Version 1 subtracts ONES from each whole word of zero points, so add it to whole words.
         words = words + np.uint32(ONES[bits])
     zeros = unpack(words, bits)[:, : scales.shape[1]]
     return Packed.outline(UNSIGNED[bits], scales.T, zeros.T, groups)

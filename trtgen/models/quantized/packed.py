@@ -1,4 +1,4 @@
-"""The one form of a quantized matrix, whichever format it came from."""
+"""`Packed`, the common representation that every quantization format is read into."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from trtgen.models.quantized.arrays import Bytes, blocks, cast, unpack
 Kind = Literal["uint4", "uint8", "e2m1", "e4m3"]
 
 UNSIGNED: dict[int, Kind] = {4: "uint4", 8: "uint8"}
-# What each code stands for.
+# The value of each code, for each kind of code.
 VALUES: dict[Kind, NDArray[np.float32]] = {
     "uint4": np.arange(16, dtype=np.float32),
     "uint8": np.arange(256, dtype=np.float32),
@@ -24,21 +24,23 @@ VALUES: dict[Kind, NDArray[np.float32]] = {
 
 @dataclass(frozen=True)
 class Packed:
-    """A weight is (its code's value - zero point) * scale, by its row and its column's group.
+    """A quantized matrix: weight = (value of the code - zero point) * scale.
 
-    An outline has rows of no bytes for its codes. That is enough to choose a layout.
+    A weight's row and its column's group select the scale and the zero point. An outline is a
+    `Packed` whose `codes` have no columns. It is cheap to read, and enough to choose a packing.
     """
 
     kind: Kind
     codes: Bytes  # [rows, bytes]; of two 4-bit codes, the earlier column has the low bits
     scales: NDArray[np.float32]  # [rows, groups]
     zeros: Bytes  # [rows, groups]
-    groups: NDArray[np.int32]  # [columns]; not in order if the quantizer sorted by activation
+    groups: NDArray[np.int32]  # [columns]: each column's group, which act-order scatters
 
     def __post_init__(self) -> None:
         rows, groups = self.scales.shape
-        spare = self.codes.shape[1] * 8 - len(self.groups) * self.bits  # rows end at whole words
-        fits = 0 <= spare < 32 or not self.codes.size
+        # A row may be padded to a whole 32-bit word.
+        spare_bits = self.codes.shape[1] * 8 - len(self.groups) * self.bits
+        fits = 0 <= spare_bits < 32 or not self.codes.size
         if len(self.codes) != rows or not fits or self.zeros.shape != (rows, groups):
             raise ValueError("its codes, scales and zero points differ in size")
         if not 0 <= self.groups.min() <= self.groups.max() < groups:
@@ -46,49 +48,60 @@ class Packed:
 
     @classmethod
     def outline(cls, kind: Kind, scales: NDArray[Any], zeros: Bytes, groups: NDArray[Any]) -> Self:
-        nothing = np.empty((len(scales), 0), np.uint8)
-        return cls(kind, nothing, cast(scales), zeros, groups.astype(np.int32))
+        no_codes = np.empty((len(scales), 0), np.uint8)
+        return cls(kind, no_codes, cast(scales), zeros, groups.astype(np.int32))
 
     @classmethod
     def from_tiles(
         cls,
         kind: Kind,
-        size: tuple[int, ...],
+        shape: tuple[int, ...],
         scales: NDArray[Any],
         zeros: NDArray[Any] | int,
-        sizes: Iterable[tuple[int, int]],
+        tile_shapes: Iterable[tuple[int, int]],
     ) -> Self:
-        """An outline with a scale for the tensor, each row, or each tile of one of `sizes`."""
-        if scales.dtype == np.uint8:  # exponents
+        """Make an outline from scales for the tensor, for each row, or for each tile.
+
+        `tile_shapes` has the tiles that the config allows, and the shape of `scales` picks one.
+        """
+        if scales.dtype == np.uint8:  # MXFP4 stores only exponents
             scales = scales.view(ml_dtypes.float8_e8m0fnu)
         scales = scales if scales.ndim == 2 else scales.reshape(-1, 1)
         zeros = np.asarray(zeros).astype(np.uint8)
         zeros = zeros.reshape(scales.shape) if zeros.ndim else np.full(scales.shape, zeros)
-        rows = runs(size[0], scales.shape[0], [height for height, _ in sizes])
-        groups = runs(size[1], scales.shape[1], [width for _, width in sizes])
+        rows = group_indices(shape[0], scales.shape[0], [height for height, _ in tile_shapes])
+        groups = group_indices(shape[1], scales.shape[1], [width for _, width in tile_shapes])
         return cls.outline(kind, cast(scales)[rows], zeros[rows], groups)
 
     @classmethod
     def stacked(cls, parts: Sequence[Self]) -> Self | None:
-        """The rows of one after another, if they agree in their kind and their groups."""
+        """Stack matrices by rows. Return None if they differ in their kind or their groups."""
         first, *others = parts
-        forms = {(p.kind, p.codes.shape[1], p.scales.shape[1], p.groups.tobytes()) for p in parts}
-        if len(forms) > 1 or not others:
-            return None if others else first
+        if not others:
+            return first
+        layouts = {
+            (part.kind, part.codes.shape[1], part.scales.shape[1], part.groups.tobytes())
+            for part in parts
+        }
+        if len(layouts) > 1:
+            return None
         arrays = zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
         codes, scales, zeros = map(np.concatenate, arrays)
         return cls(first.kind, codes, scales, zeros, first.groups)
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
-        codes, scales, zeros = self.codes[rows], self.scales[rows], self.zeros[rows]
-        return replace(self, codes=codes, scales=scales, zeros=zeros)
+        return replace(
+            self, codes=self.codes[rows], scales=self.scales[rows], zeros=self.zeros[rows]
+        )
 
     @property
     def bits(self) -> int:
         return 4 if len(VALUES[self.kind]) == 16 else 8
 
     def widen(self) -> NDArray[np.float32]:
-        weights = np.empty((len(self.codes), columns := len(self.groups)), np.float32)
+        """Dequantize the matrix to FP32."""
+        columns = len(self.groups)
+        weights = np.empty((len(self.codes), columns), np.float32)
         for rows in blocks(*weights.shape):
             block = weights[rows]
             block[:] = VALUES[self.kind].take(unpack(self.codes[rows], self.bits)[:, :columns])
@@ -97,8 +110,11 @@ class Packed:
         return weights
 
 
-def runs(length: int, count: int, sizes: Iterable[int]) -> NDArray[np.int32]:
-    """For each of `length` places, which of `count` runs it is in. The last may be short."""
+def group_indices(length: int, count: int, sizes: Iterable[int]) -> NDArray[np.int32]:
+    """Return the group of each of `length` indices, for `count` groups of one of the `sizes`.
+
+    The last group may be short.
+    """
     fitting = {size for size in sizes if size > 0 and -(-length // size) == count}
     if count in (1, length):
         fitting = {length // count}
@@ -108,7 +124,8 @@ def runs(length: int, count: int, sizes: Iterable[int]) -> NDArray[np.int32]:
 
 
 def bits_of(words: int, count: int) -> int:
-    """The width of `count` codes in so many 32-bit words. Each module may have its own."""
-    if (bits := 32 * words // count) not in UNSIGNED:
+    """Infer the bits of a code from `count` codes in 32-bit words. Modules may differ in this."""
+    bits = 32 * words // count
+    if bits not in UNSIGNED:
         raise ValueError(f"its codes have {bits} bits, and trtgen reads 4 and 8")
     return bits

@@ -1,12 +1,11 @@
-"""Finding the models that the benchmarks run."""
+"""From a model's name on the command line to its sizes and its files."""
 
 import json
 import math
-import re
 import shutil
-import tomllib
 from pathlib import Path
 
+from trtgen import TrtgenError
 from trtgen.engine.locations import default_folder
 from trtgen.host import default_root
 from trtgen.kernels.layers import layers_of
@@ -18,103 +17,137 @@ from trtgen.models.quantized.catalog import split_config
 from trtgen.step.layer_cache import cache_for
 
 from harness import Row
-from harness.models import Model
-from harness.random_weights import packing, write_random_checkpoint
+from harness.draft_heads import head_config, tensor_shapes, write_random_head
+from harness.models import DraftHead, Model
+from harness.random_weights import quantization_of, write_random_checkpoint
+from harness.shapes import LLAMA_LIKE, SHAPES, shape
 
 WORK = default_root() / "benchmarks"
-SHAPES = tomllib.loads(Path(__file__).with_name("shapes.toml").read_text())
-TWIN = "llama-like-"
 HUB_IDS = {
     "gpt2": "openai-community/gpt2",
     "distilgpt2": "distilbert/distilgpt2",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-NAMES = f"{', '.join([*HUB_IDS, *SHAPES])}, SHAPE-8-layers, {TWIN}SHAPE, hub ids or folders"
-
-
-def shape(name: str) -> Row | None:
-    """The config of a model with random weights: a step takes the same time whatever they are."""
-    if name.startswith(TWIN) and (config := shape(name.removeprefix(TWIN))):
-        _, model_config = describe(config)
-        width = (
-            model_config.intermediate
-            if model_config.gated
-            else 256 * round(model_config.intermediate * 2 / 3 / 256)
-        )
-        return SHAPES["llama-8b"] | {
-            "vocab_size": model_config.vocabulary,
-            "num_hidden_layers": model_config.layers,
-            "hidden_size": model_config.hidden,
-            "intermediate_size": width,
-            "num_attention_heads": model_config.heads,
-            "num_key_value_heads": model_config.kv_heads,
-            "head_dim": model_config.head_dim,
-            "tie_word_embeddings": model_config.tied,
-            "dtype": config.get("dtype", "float16"),
-        }
-    if (cut := re.fullmatch(r"(.+)-(\d+)-layers", name)) and (config := shape(cut[1])):
-        layers = {"n_layer" if "n_layer" in config else "num_hidden_layers": int(cut[2])}
-        text = config.get("text_config")
-        return config | ({"text_config": text | layers} if text else layers)
-    config = dict(SHAPES.get(name, {}))
-    return SHAPES.get(config.pop("like", None), {}) | config or None
+MODEL_NAMES = (
+    f"{', '.join([*HUB_IDS, *SHAPES])}, SHAPE-8-layers, {LLAMA_LIKE}SHAPE, hub ids or folders"
+)
+BITS_PER_WEIGHT = {"int4": 4.125, "mxfp4": 4.25, "fp8": 8}  # These include the scales.
+NUM_DRAFTS = {"dflash": 15, "eagle3": 3, "mtp": 3}  # These are usual for the published heads.
 
 
 def find_model(name: str, dtype: str | None, device: str, usual_dtype: str = "float16") -> Model:
-    """A shape has its files only after `provide`."""
+    """Describe a model. A shape has no files until `provide` writes them."""
     if config := shape(name):
-        folder, (family, model_config) = WORK / name, describe(split_config(config)[0])
+        folder = WORK / name
+        family, sizes = describe(split_config(config)[0])
     else:
-        checkpoint = Checkpoint(source := HUB_IDS.get(name, name))
+        source = HUB_IDS.get(name, name)
+        checkpoint = Checkpoint(source)
         folder = Path(source if Path(source).is_dir() else checkpoint.folder)
-        family, model_config, config = checkpoint.family, checkpoint.config, {}
-    dtype = dtype or ("float32" if device == "cpu" else config.get("dtype", usual_dtype))
-    item = 4 if device == "cpu" or dtype == "float32" else 2
-    caches = [cache_for(layer) for layer in layers_of(model_config)]
-    full = sum(cache.block_bytes(item) for cache in caches if not cache.hybrid)
-    recent = sum(cache.block_bytes(item) for cache in caches if cache.hybrid)
+        family, sizes = checkpoint.family, checkpoint.config
+        config = {}
+    if dtype is None:
+        dtype = "float32" if device == "cpu" else config.get("dtype", usual_dtype)
+
+    item_bytes = _item_bytes(dtype, device)
+    weight_bytes, step_bytes = _weight_bytes(sizes, quantization_of(config), item_bytes)
+    caches = [cache_for(layer) for layer in layers_of(sizes)]
+    block_bytes = sum(cache.block_bytes(item_bytes) for cache in caches if not cache.hybrid)
+    hybrid_block_bytes = sum(cache.block_bytes(item_bytes) for cache in caches if cache.hybrid)
+    num_hybrid_blocks = 2 * blocks_for(sizes.sliding_window or 0) + 2
     return Model(
-        Path(name).name,
-        str(folder.resolve()),
-        dtype,
-        device,
-        model_config.max_positions,
-        sum(map(math.prod, model_config.weight_shapes().values())),
-        *_weight_bytes(model_config, packing(config), item),
-        token_bytes=full // BLOCK_SIZE,
-        sequence_bytes=recent * (2 * blocks_for(model_config.sliding_window or 0) + 2),
-        window=model_config.sliding_window,
+        name=Path(name).name,
+        source=str(folder.resolve()),
+        dtype=dtype,
+        device=device,
+        max_positions=sizes.max_positions,
+        num_parameters=sum(map(math.prod, sizes.weight_shapes().values())),
+        weight_bytes=weight_bytes,
+        step_bytes=step_bytes,
+        token_bytes=block_bytes // BLOCK_SIZE,
+        sequence_bytes=hybrid_block_bytes * num_hybrid_blocks,
+        sliding_window=sizes.sliding_window,
         settings={} if dtype == family.dtype else {"dtype": dtype},
         config=config,
     )
 
 
+def with_head(model: Model, head_name: str) -> Model:
+    """Give a model a random draft head, which is named like "dflash" or "dflash-adaptive"."""
+    method = head_name.removesuffix("-adaptive")
+    if method not in NUM_DRAFTS:
+        raise TrtgenError(f"{head_name!r} is none of the draft heads {', '.join(NUM_DRAFTS)}.")
+    # An MTP layer has about the sizes of an EAGLE-3 head.
+    kind = "eagle3" if method == "mtp" else method
+    config = head_config(kind, _config_json(model))
+    item_bytes = _item_bytes(model.dtype, model.device)
+    num_weights = sum(math.prod(sizes) for _, sizes in tensor_shapes(kind, config))
+    num_weights += config["vocab_size"] * config["hidden_size"]  # It may copy the LM head.
+    kv_width = 2 * config["num_key_value_heads"] * config["head_dim"]
+    head = DraftHead(
+        method=method,
+        folder=None if method == "mtp" else str(WORK / f"{model.name}+{method}"),
+        num_drafts=NUM_DRAFTS[method],
+        adaptive=head_name != method,
+    )
+    return model._replace(
+        name=f"{model.name}+{head_name}",
+        weight_bytes=model.weight_bytes + num_weights * item_bytes,
+        token_bytes=model.token_bytes + config["num_hidden_layers"] * kv_width * item_bytes,
+        head=head,
+    )
+
+
 def provide(model: Model) -> Model:
-    saved = Path(model.source, "config.json")
-    if model.config and not (saved.exists() and json.loads(saved.read_text()) == model.config):
-        write_random_checkpoint(model.config, saved.parent)
+    """Write the random weights of a shape and of a draft head, unless they are there already."""
+    if model.config and not _has_config(model.source, model.config):
+        write_random_checkpoint(model.config, Path(model.source))
+    if (head := model.head) and head.folder:
+        target = _config_json(model)
+        if not _has_config(head.folder, head_config(head.method, target)):
+            write_random_head(head.method, target, Path(head.folder))
     return model
 
 
 def discard(model: Model) -> None:
-    """Deletes a shape's files and engines. Those of a real model stay."""
-    if model.config:
-        engine = default_folder(model.source)
-        for folder in (model.source, *engine.parent.glob(f"{engine.name}*")):
+    """Delete the files and engines of a shape and its heads. Those of a real model stay."""
+    if not model.config:
+        return
+    checkpoint = Path(model.source)
+    for source in [checkpoint, *WORK.glob(f"{checkpoint.name}+*")]:
+        engine = default_folder(str(source.resolve()))
+        for folder in [source, *engine.parent.glob(f"{engine.name}*")]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _weight_bytes(model_config: ModelConfig, packed: str | None, item: int) -> tuple[int, int]:
-    """All of them, and those that a lone token's step reads."""
-    head = "embedding.weight" if model_config.tied else "head.weight"
-    bits, held, read = {"int4": 4.125, "mxfp4": 4.25, "fp8": 8}.get(packed), 0.0, 0.0
-    for name, sizes in model_config.weight_shapes().items():
-        expert = ".experts_" in name
-        is_packed = len(sizes) == 2 and (expert if packed == "mxfp4" else "layers." in name)
-        held += (size := math.prod(sizes) * (bits / 8 if bits and is_packed else item))
-        looked_up = name.endswith("embedding.weight") and name != head
-        share = (
-            model_config.experts.chosen / model_config.experts.count if expert else not looked_up
-        )
-        read += size * share
-    return round(held), round(read)
+def _config_json(model: Model) -> Row:
+    return model.config or json.loads(Path(model.source, "config.json").read_text())
+
+
+def _has_config(folder: str, config: Row) -> bool:
+    path = Path(folder, "config.json")
+    return path.exists() and json.loads(path.read_text()) == config
+
+
+def _item_bytes(dtype: str, device: str) -> int:
+    return 4 if device == "cpu" or dtype == "float32" else 2
+
+
+def _weight_bytes(sizes: ModelConfig, quantization: str | None, item_bytes: int) -> tuple[int, int]:
+    """Return the bytes of all weights, and of those that a step of one token reads."""
+    lm_head = "embedding.weight" if sizes.tied else "head.weight"
+    total_bytes = 0.0
+    step_bytes = 0.0
+    for name, weight_shape in sizes.weight_shapes().items():
+        is_expert = ".experts_" in name
+        may_be_quantized = is_expert if quantization == "mxfp4" else "layers." in name
+        if quantization and may_be_quantized and len(weight_shape) == 2:
+            num_bytes = math.prod(weight_shape) * BITS_PER_WEIGHT[quantization] / 8
+        else:
+            num_bytes = math.prod(weight_shape) * item_bytes
+        total_bytes += num_bytes
+        if is_expert:
+            step_bytes += num_bytes * sizes.experts.chosen / sizes.experts.count
+        elif name == lm_head or not name.endswith("embedding.weight"):  # Others are looked up.
+            step_bytes += num_bytes
+    return round(total_bytes), round(step_bytes)

@@ -1,4 +1,4 @@
-"""A model as the peers get it, and its prompts."""
+"""A model as the peers get it, and random prompts for it."""
 
 from typing import NamedTuple
 
@@ -6,25 +6,36 @@ import numpy as np
 
 from harness import Row
 
-PROMPT_IDS = 200  # prompts are drawn from the first ids, which every vocabulary has
+NUM_PROMPT_IDS = 200  # Prompts are drawn from the first token ids, which every vocabulary has.
 GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+class DraftHead(NamedTuple):
+    """A head for speculative decoding."""
+
+    method: str  # "dflash", "eagle3" or "mtp".
+    folder: str | None  # An MTP layer has none, as it is part of its model's checkpoint.
+    num_drafts: int
+    adaptive: bool  # trtgen chooses the number of drafts for each step.
 
 
 class Model(NamedTuple):
     name: str
-    source: str  # the checkpoint's folder
+    source: str  # The checkpoint's folder.
     dtype: str
     device: str
-    positions: int
-    parameters: int
+    max_positions: int
+    num_parameters: int
     weight_bytes: int
-    step_bytes: int  # the weights that one token meets
-    token_bytes: int  # in the KV cache
-    sequence_bytes: int  # there too, for sliding windows and recurrent states
-    window: int | None  # of its sliding layers
-    settings: Row  # for trtgen: none if `dtype` is its default, so that one engine serves all
-    config: Row  # if its weights are random
+    step_bytes: int  # The bytes of the weights that a step of one token reads.
+    token_bytes: int  # The bytes of KV cache for each token.
+    sequence_bytes: int  # The bytes of sliding-window blocks or recurrent states for each sequence.
+    sliding_window: int | None
+    # The settings for trtgen. A default dtype is left out, so that all benchmarks share one engine.
+    settings: Row
+    config: Row  # The config.json of a model with random weights. It is empty for a real model.
+    head: DraftHead | None = None
 
 
 def random_prompt(length: int, seed: int | tuple[int, ...] = 0) -> list[int]:
-    return np.random.default_rng(seed).integers(PROMPT_IDS, size=length).tolist()
+    return np.random.default_rng(seed).integers(NUM_PROMPT_IDS, size=length).tolist()

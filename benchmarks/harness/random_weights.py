@@ -35,7 +35,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def packing(config: Row) -> str | None:
+def quantization_of(config: Row) -> str | None:
     settings = config.get("quantization_config", {})
     formats = {"pack-quantized": "int4", "float-quantized": "fp8"}
     return formats.get(settings.get("format"), settings.get("quant_method"))
@@ -81,7 +81,7 @@ def _tensors(config: Row) -> Iterator[Tensor]:
     shapes |= {name: (1,) for name in model.state_dict() if name.endswith("layer_scalar")}
     if text["model_type"] == "gpt_neox" and "lm_head.weight" in shapes:
         shapes["embed_out.weight"] = shapes.pop("lm_head.weight")
-    kind, packed = "BF16" if config.get("dtype") == "bfloat16" else "F16", packing(config)
+    kind, packed = "BF16" if config.get("dtype") == "bfloat16" else "F16", quantization_of(config)
     sparse, usual = any(".experts." in name for name in shapes), (0, 0.02)
     for name, shape in shapes.items():
         if "text_config" in config:

@@ -13,64 +13,74 @@ from typing import NamedTuple
 import numpy as np
 
 from harness import Row
-from harness.models import PROMPT_IDS
+from harness.models import NUM_PROMPT_IDS
 
-GRACE = 0.5  # seconds that requests may run on after the last has arrived
+GRACE_SECONDS = 0.5  # Requests may run on for this long after the last one has arrived.
+MAX_REQUEST_SECONDS = 600
 
 
 class Request(NamedTuple):
     prompt: list[int]
-    new_tokens: int
-    options: Row | None = None  # beyond greedy decoding
-    leaves_after: int | None = None  # tokens
+    num_new_tokens: int
+    options: Row | None = None  # These override greedy decoding.
+    leaves_after: int | None = None  # The client disconnects after this many tokens.
 
 
 class Traffic(NamedTuple):
-    """Requests whose lengths are drawn from the given ones. Each name gives other prompts."""
+    """Random requests, each with one of the given lengths of prompt and of answer."""
 
-    name: str
-    prompt_tokens: Sequence[int]
-    new_tokens: Sequence[int]
+    name: str  # The name is the seed, so each name gives other prompts.
+    prompt_lengths: Sequence[int]
+    answer_lengths: Sequence[int]
     options: Row | None = None
-    requests: int | None = None  # by default, without end
+    num_requests: int | None = None  # By default there is no end.
 
-    def generate(self) -> Iterator[Request]:
-        random = np.random.default_rng(zlib.crc32(self.name.encode()))
-        for _ in islice(count(), self.requests):
-            prompt, new = (
-                n[random.integers(len(n))] for n in (self.prompt_tokens, self.new_tokens)
-            )
-            yield Request(random.integers(PROMPT_IDS, size=prompt).tolist(), new, self.options)
+    @property
+    def seed(self) -> int:
+        return zlib.crc32(self.name.encode())
+
+    def requests(self) -> Iterator[Request]:
+        random = np.random.default_rng(self.seed)
+        for _ in islice(count(), self.num_requests):
+            prompt_length = self.prompt_lengths[random.integers(len(self.prompt_lengths))]
+            answer_length = self.answer_lengths[random.integers(len(self.answer_lengths))]
+            prompt = random.integers(NUM_PROMPT_IDS, size=prompt_length).tolist()
+            yield Request(prompt, answer_length, self.options)
 
 
 @dataclass
 class Outcome:
+    """What a client saw of one request. All times are from `time.perf_counter`."""
+
     sent: float
     ended: float = 0
-    times: list[float] = field(default_factory=list)  # of its tokens
+    token_times: list[float] = field(default_factory=list)
     tokens: list[int | None] = field(default_factory=list)
+    # A finish reason, "cancelled" or "refused". A correct server gives each request exactly one.
     endings: list[str] = field(default_factory=list)
 
 
 class Refused(Exception):
-    pass
+    """The server answered a request with an error status, or dropped the connection."""
 
 
-# Yields each token's id, if it is known, and its finish reason.
-Send = Callable[[Request], AsyncGenerator[tuple[int | None, str | None], None]]
+# Each item is a token's id, which is None over HTTP, and its finish reason, if it is the last.
+TokenStream = AsyncGenerator[tuple[int | None, str | None], None]
+Send = Callable[[Request], TokenStream]
 
 
-async def perform(send: Send, request: Request, end: float = math.inf) -> Outcome:
-    """The client leaves at `end`, if the answer takes that long."""
-    outcome = Outcome(time.perf_counter())
+async def perform(send: Send, request: Request, deadline: float = math.inf) -> Outcome:
+    """Send one request and read its answer. At the deadline, the client leaves."""
+    outcome = Outcome(sent=time.perf_counter())
+    timeout = min(deadline - outcome.sent, MAX_REQUEST_SECONDS)
     try:
-        async with asyncio.timeout(min(end - outcome.sent, 600)), aclosing(send(request)) as tokens:
-            async for token, reason in tokens:
-                outcome.times.append(time.perf_counter())
+        async with asyncio.timeout(timeout), aclosing(send(request)) as tokens:
+            async for token, finish_reason in tokens:
+                outcome.token_times.append(time.perf_counter())
                 outcome.tokens.append(token)
-                if reason:
-                    outcome.endings.append(reason)
-                elif len(outcome.times) == request.leaves_after:
+                if finish_reason:
+                    outcome.endings.append(finish_reason)
+                elif len(outcome.tokens) == request.leaves_after:
                     raise TimeoutError
     except TimeoutError:
         outcome.endings.append("cancelled")
@@ -80,66 +90,62 @@ async def perform(send: Send, request: Request, end: float = math.inf) -> Outcom
     return outcome
 
 
-async def clients(
-    send: Send, source: Iterator[Request], streams: int, seconds: float = math.inf
+async def closed_loop(
+    send: Send, requests: Iterator[Request], num_clients: int, seconds: float = math.inf
 ) -> list[Outcome]:
-    """Each of `streams` clients sends its next request when its last has ended."""
-    end = time.perf_counter() + seconds
+    """Let each client send the next request as soon as its last one has ended."""
+    deadline = time.perf_counter() + seconds
 
     async def client() -> list[Outcome]:
-        in_time = takewhile(lambda _: time.perf_counter() < end, source)
-        return [await perform(send, request, end) for request in in_time]
+        in_time = takewhile(lambda _: time.perf_counter() < deadline, requests)
+        return [await perform(send, request, deadline) for request in in_time]
 
-    parts = await asyncio.gather(*(client() for _ in range(streams)))
-    return [outcome for part in parts for outcome in part]
+    by_client = await asyncio.gather(*(client() for _ in range(num_clients)))
+    return [outcome for outcomes in by_client for outcome in outcomes]
 
 
 async def poisson(send: Send, traffic: Traffic, rate: float, seconds: float) -> list[Outcome]:
-    """Requests arrive whether or not the earlier ones have ended."""
-    random = np.random.default_rng(zlib.crc32(traffic.name.encode()) + 1)
-    times = np.sort(random.uniform(0, seconds, max(1, round(rate * seconds)))).tolist()
-    requests, tasks = list(islice(traffic.generate(), len(times))), []
+    """Send `rate` requests a second at random times, whether or not earlier ones have ended."""
+    num_requests = max(1, round(rate * seconds))
+    random = np.random.default_rng(traffic.seed + 1)
+    offsets = np.sort(random.uniform(0, seconds, num_requests)).tolist()
+    requests = list(islice(traffic.requests(), num_requests))
     started = time.perf_counter()
-    for due, request in zip(times, requests, strict=True):
-        if (early := started + due - time.perf_counter()) > 0:
-            await asyncio.sleep(early)
-        tasks.append(asyncio.create_task(perform(send, request, started + seconds + GRACE)))
+    deadline = started + seconds + GRACE_SECONDS
+    tasks = []
+    for offset, request in zip(offsets, requests, strict=True):
+        seconds_early = started + offset - time.perf_counter()
+        if seconds_early > 0:
+            await asyncio.sleep(seconds_early)
+        tasks.append(asyncio.create_task(perform(send, request, deadline)))
     return await asyncio.gather(*tasks)
 
 
 def summarize(outcomes: list[Outcome]) -> Row:
-    """In ms, over the pooled raw gaps. A request without a token counts with the time it waited."""
-    taken = [o for o in outcomes if o.times or o.endings != ["refused"]]
-    failed = sum(o.endings in (["refused"], ["error"]) for o in outcomes)
-    row: Row = {"requests": len(outcomes), "failed": failed or None}
-    if not any(outcome.times for outcome in taken):
+    """Return the throughput, and in ms the time to first token and the inter-token latency (ITL).
+
+    The gaps of all requests are pooled. A request without a token counts with the time it waited.
+    """
+    num_failed = sum(outcome.endings in (["refused"], ["error"]) for outcome in outcomes)
+    row: Row = {"requests": len(outcomes), "failed": num_failed or None}
+    admitted = [each for each in outcomes if each.token_times or each.endings != ["refused"]]
+    answered = [each for each in admitted if each.token_times]
+    if not answered:
         return row | {"error": f"None of {len(outcomes)} requests got a token."}
-    seconds = max(o.ended for o in taken) - min(o.sent for o in taken)
-    row["tokens/s"] = sum(len(o.times) for o in taken) / seconds
-    firsts = [((o.times or [o.ended])[0] - o.sent) * 1e3 for o in taken]
-    row |= zip(("TTFT p50", "TTFT p99"), np.percentile(firsts, [50, 99]).tolist(), strict=True)
-    if len(gaps := np.concatenate([np.diff(o.times) for o in taken]) * 1e3):
-        row |= zip(("ITL p50", "ITL p99"), np.percentile(gaps, [50, 99]).tolist(), strict=True)
-        stalls = (o.ended - o.times[-1] for o in taken if o.times)  # that the client left in
-        row["ITL max"] = max(float(gaps.max()), max(stalls) * 1e3)
+
+    seconds = max(each.ended for each in admitted) - min(each.sent for each in admitted)
+    row["tokens/s"] = sum(len(each.token_times) for each in answered) / seconds
+    waits = [_first_token_time(each) - each.sent for each in admitted]
+    row["TTFT p50"], row["TTFT p99"] = (np.percentile(waits, [50, 99]) * 1e3).tolist()
+
+    gaps = np.concatenate([np.diff(each.token_times) for each in answered])
+    if len(gaps):
+        row["ITL p50"], row["ITL p99"] = (np.percentile(gaps, [50, 99]) * 1e3).tolist()
+        # A stall has no gap if the client left during it.
+        last_stall = max(each.ended - each.token_times[-1] for each in answered)
+        row["ITL max"] = max(float(gaps.max()), last_stall) * 1e3
     return row
 
 
-def highest_rate(
-    name: str, positions: int, lone: Row, send_at: Callable[[Traffic, float], list[Outcome]]
-) -> Row:
-    """The most requests a second with an ITL p99 of three lone steps and a TTFT p99 of 500 ms.
-
-    Five bisections of a range of 128 times find it to within a sixth.
-    """
-    prompts = [n for n in (16, 16, 64, 64, 128, 256, 512, 896) if n + 128 <= positions]
-    low, high, best, probes = 5 / lone["ITL p50"], 640 / lone["ITL p50"], {"rate": 0.0}, []
-    for index in range(5):
-        rate, traffic = math.sqrt(low * high), Traffic(f"{name} {index}", prompts, range(32, 129))
-        probes.append(row := {"rate": rate} | summarize(send_at(traffic, rate)))
-        steady = row.get("ITL p99", math.inf) < 3 * lone["ITL p50"]
-        if steady and row["TTFT p99"] < 500 and not row["failed"]:
-            low, best = rate, row
-        else:
-            high = rate
-    return best | {"probes": probes}
+def _first_token_time(outcome: Outcome) -> float:
+    return outcome.token_times[0] if outcome.token_times else outcome.ended

@@ -2,60 +2,57 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TypeVar
+from contextlib import ExitStack
+from typing import Generic, NamedTuple, TypeVar
 
-import psutil
-
-from harness.worker import Worker, process_tree
+from harness.processes import suspended
+from harness.worker import Worker
 
 Job = TypeVar("Job")
 
 
+class Turn(NamedTuple, Generic[Job]):
+    job: Job
+    worker: Worker
+    load_seconds: float  # This leaves out the time for which the worker was stopped.
+
+
 def take_turns(
-    needs: Mapping[Job, float], memory: float, start: Callable[[Job], Worker | None], limit: float
-) -> Iterator[tuple[Job, Worker, float]]:
-    """Yields each worker and its seconds of loading, once it has answered or passed the `limit`.
+    bytes_needed: Mapping[Job, float],
+    free_bytes: float,
+    start: Callable[[Job], Worker | None],
+    load_timeout: float,
+) -> Iterator[Turn[Job]]:
+    """Start each job once its memory is free. Yield it when it has loaded, or has timed out.
 
-    Until the next is asked for, all others are stopped, and that time does not count for them.
-    Jobs start in their order, whenever what they need of the `memory` is free.
+    All other workers are stopped until the caller asks for the next turn, which ends this worker.
     """
-
-    def clock() -> float:
-        return time.perf_counter() - paused
-
-    waiting, loading, paused = list(needs), {}, 0.0
+    waiting = list(bytes_needed)
+    loading: dict[Job, Worker] = {}
+    start_times: dict[Job, float] = {}
     with ExitStack() as workers:
         while waiting or loading:
             for job in list(waiting):
-                if not loading or needs[job] + sum(needs[other] for other in loading) <= memory:
-                    waiting.remove(job)
-                    if worker := start(job):
-                        loading[job] = workers.enter_context(worker), clock()
-            for job, (worker, started) in list(loading.items()):
-                if (seconds := clock() - started) > limit or worker.has_answered():
-                    del loading[job]
-                    began = time.perf_counter()
-                    with _stopped([other for other, _ in loading.values()]), worker:
-                        yield job, worker, seconds
-                    paused += time.perf_counter() - began
-                    break
-            else:
+                bytes_in_use = sum(bytes_needed[other] for other in loading)
+                if loading and bytes_in_use + bytes_needed[job] > free_bytes:
+                    continue
+                waiting.remove(job)
+                if worker := start(job):
+                    loading[job] = workers.enter_context(worker)
+                    start_times[job] = time.perf_counter()
+
+            now = time.perf_counter()
+            due = [
+                job
+                for job, worker in loading.items()
+                if worker.has_answered() or now - start_times[job] > load_timeout
+            ]
+            if not due:
                 time.sleep(0.05)
-
-
-@contextmanager
-def _stopped(workers: list[Worker]) -> Iterator[None]:
-    """With their children, also those that start meanwhile."""
-    stopped: set[psutil.Process] = set()
-    try:
-        while new := {p for worker in workers for p in process_tree(worker.process.pid)} - stopped:
-            stopped |= new
-            for process in new:
-                with suppress(psutil.Error):
-                    process.suspend()
-        yield
-    finally:
-        for process in stopped:
-            with suppress(psutil.Error):
-                process.resume()
+                continue
+            job = due[0]
+            worker = loading.pop(job)
+            with suspended(other.process.pid for other in loading.values()), worker:
+                yield Turn(job, worker, now - start_times[job])
+            for other in loading:
+                start_times[other] += time.perf_counter() - now

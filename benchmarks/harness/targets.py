@@ -1,0 +1,168 @@
+"""The project's targets, and what each of trtgen's figures is compared with."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from harness import Row
+from harness.figures import MAIN_MODELS, Figures
+from harness.shapes import LLAMA_LIKE
+
+HYBRID_AND_MOE_MODELS = ("qwen3.5-4b", "qwen3-30b-a3b", "gpt-oss-20b")
+
+# The figure that counts, by how the case's name begins. The first match wins.
+METRICS = {
+    "lone": "ITL p50",
+    "sustained": "ITL mean",
+    "step": "step",
+    "draft": "step",
+    "mixed": "tokens/s",
+    "ttft": "TTFT p50",
+    "arrivals": "ITL p99",
+    "those arrivals": "served",
+    "chats": "tokens/s",
+    "http-lone": "ITL p50",
+    "http": "rate",
+    "first start": "seconds",
+    "later start": "seconds",
+}
+HIGHER_IS_BETTER = ("tokens/s", "rate", "served")
+
+# Each target in these two tables is trtgen's figure over vLLM's. The first has one for each of
+# the MAIN_MODELS.
+MAIN_AGAINST_VLLM = {
+    "lone": (0.2, 0.7, 0.9),
+    "sustained": (None, None, 0.92),
+    "arrivals": (0.33, 0.33, 0.5),
+    "those arrivals": (1, 1, 1),
+    **dict.fromkeys(["mixed", "mixed-short", "mixed-long"], (3.0, 1.5, 0.9)),
+    **dict.fromkeys(["ttft-128", "ttft-512", "ttft-1000", "ttft-2000"], (0.3, 0.9, 1.1)),
+    **dict.fromkeys(["ttft-8000", "ttft-30000"], (None, 1.25, 1.25)),
+    **dict.fromkeys(["first start", "later start"], (0.4, 0.5, 0.7)),
+}
+OTHERS_AGAINST_VLLM = {
+    "llama-8b-int4": {"lone": 0.7},
+    "llama-8b-fp8": {"lone": 0.85},
+    "qwen3.5-4b": {"lone": 0.8, "mixed": 1.0},
+    "llama-1b+dflash": {"draft-1": 0.5, "draft-8": 0.6},
+    "llama-1b+eagle3": {"draft-1": 0.5, "draft-8": 0.6},
+    "llama-8b-int4+dflash": {"draft-1": 0.65, "draft-8": 0.9},
+    "llama-8b-fp8+dflash": {"draft-1": 0.9, "draft-8": 1.0},
+    "llama-8b+dflash": {"draft-1": 1.0, "draft-8": 1.1},
+    "llama-8b+eagle3": {"draft-1": 0.95, "draft-8": 1.0},
+    "qwen3.5-4b+mtp": {"draft-1": 0.8, "draft-8": 0.8},
+}
+HYBRID_AND_MOE_AGAINST_VLLM = {"lone": 0.8, "mixed": 0.8}
+
+SPEED_UP_OVER_FP16 = {
+    "int4": {"step-1": 1.8, "step-8": 1.6, "step-32": 1.2},
+    "fp8": {"step-1": 1.55, "step-8": 1.3, "step-32": 1.15},
+}
+SPEED_UP_IN_OTHER_CASES = 0.85
+AGAINST_A_LLAMA = 1.1
+AGAINST_THE_FLOOR = 2  # This is for hybrid and MoE models that vLLM did not run.
+P99_OVER_P50 = 1.05
+BESIDE_A_THREAD = 1.1
+WITH_A_USELESS_HEAD = 0.97
+IDLE_MICROSECONDS = 10
+
+
+class Comparison(NamedTuple):
+    title: str  # Comparisons with one title share a table.
+    metric: str
+    against: float | None
+    target: float | None  # This bounds the ratio.
+    is_speed_up: bool = False  # The ratio is then the other time over trtgen's.
+    more_columns: Row | None = None
+
+    def row(self, ours: float) -> Row:
+        ratio = None
+        if self.against:
+            ratio = self.against / ours if self.is_speed_up else ours / self.against
+        row = {"figure": self.metric, "trtgen": ours, "against": self.against, "ratio": ratio}
+        if self.target:
+            is_minimum = self.is_speed_up or self.metric in HIGHER_IS_BETTER
+            row["target"] = f"{'at least' if is_minimum else 'at most'} {self.target}"
+            if ratio is not None:
+                is_met = ratio >= self.target if is_minimum else ratio <= self.target
+                row["met"] = "yes" if is_met else "**no**"
+        return row | (self.more_columns or {})
+
+
+def compare_all(figures: Figures) -> Iterator[tuple[str, Row]]:
+    """Yield a row for each comparison, with the title of its table."""
+    for model, case in figures.cases:
+        if model.startswith(LLAMA_LIKE):  # These only serve as yardsticks.
+            continue
+        for compare in (_with_a_peer, _with_fp16, _of_a_lone_stream, _of_speculation):
+            for comparison in compare(figures, model, case):
+                ours = figures.get(model, case, comparison.metric)
+                if ours is not None:
+                    yield comparison.title, {"model": model, "case": case} | comparison.row(ours)
+
+
+def _metric_of(case: str) -> str | None:
+    return next((metric for start, metric in METRICS.items() if case.startswith(start)), None)
+
+
+def _target_against_vllm(model: str, case: str) -> float | None:
+    if model in MAIN_MODELS and case in MAIN_AGAINST_VLLM:
+        return MAIN_AGAINST_VLLM[case][MAIN_MODELS.index(model)]
+    if model in OTHERS_AGAINST_VLLM:
+        return OTHERS_AGAINST_VLLM[model].get(case)
+    if model.startswith(HYBRID_AND_MOE_MODELS):
+        return HYBRID_AND_MOE_AGAINST_VLLM.get(case)
+    return None
+
+
+def _with_a_peer(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
+    metric = _metric_of(case)
+    if not metric:
+        return
+    if llama := figures.get(LLAMA_LIKE + model, case, metric):
+        yield Comparison("Against a Llama of the same size", metric, llama, AGAINST_A_LLAMA)
+    else:
+        vllm = figures.get(model, case, metric, "vllm")
+        yield Comparison("Against vLLM", metric, vllm, _target_against_vllm(model, case))
+
+
+def _with_fp16(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
+    fp16_model, _, quantization = model.rpartition("-")
+    metric = _metric_of(case)
+    if quantization not in SPEED_UP_OVER_FP16 or metric not in ("step", "TTFT p50"):
+        return
+    vllm_fp16 = figures.get(fp16_model, case, metric, "vllm")
+    vllm_quantized = figures.get(model, case, metric, "vllm")
+    yield Comparison(
+        "Speed-up over FP16",
+        metric,
+        against=figures.get(fp16_model, case, metric),
+        target=SPEED_UP_OVER_FP16[quantization].get(case, SPEED_UP_IN_OTHER_CASES),
+        is_speed_up=True,
+        more_columns={"vLLM's": vllm_fp16 and vllm_quantized and vllm_fp16 / vllm_quantized},
+    )
+
+
+def _of_a_lone_stream(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
+    if case not in ("lone", "sustained") or figures.get(LLAMA_LIKE + model, case, "ITL p50"):
+        return
+    has_head = "+" in model
+    is_hybrid_or_moe = model.startswith(HYBRID_AND_MOE_MODELS)
+    if case == "lone" and not has_head:
+        floor = figures.get(model, "load", "floor (ms)")
+        has_target = is_hybrid_or_moe and not figures.get(model, case, "ITL p50", "vllm")
+        target = AGAINST_THE_FLOOR if has_target else None
+        yield Comparison("A lone stream against the floor", "ITL p50", floor, target)
+    target = P99_OVER_P50 if has_head or is_hybrid_or_moe or case == "sustained" else None
+    p50 = figures.get(model, case, "ITL p50")
+    yield Comparison("A lone stream's p99 against its p50", "ITL p99", p50, target)
+
+
+def _of_speculation(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
+    if case == "thread":
+        quiet = figures.get(model, case, "quiet request")
+        yield Comparison("Beside a thread that computes", "request", quiet, BESIDE_A_THREAD)
+    elif case == "idle":
+        yield Comparison("The GPU's idle time between steps", "idle p50 (us)", IDLE_MICROSECONDS, 1)
+    elif case.startswith("throughput") and model.endswith("-adaptive"):
+        without = figures.get(model.partition("+")[0], case, "tokens/s")
+        yield Comparison("A useless head against none", "tokens/s", without, WITH_A_USELESS_HEAD)

@@ -1,0 +1,44 @@
+"""trtgen, through `Generator.astream`."""
+
+from contextlib import aclosing
+
+from trtgen import Generator
+
+from harness import Row
+from harness.models import GREEDY, Model
+from harness.traffic import Request, TokenStream
+from peers import DraftCounts
+
+
+class AsyncTrtgen:
+    NUM_WARM_UP_REQUESTS = 4
+    COMPILES_LATE = False
+    new_event_loop = None  # This stands for asyncio's own.
+
+    def __init__(self, model: Model, settings: Row) -> None:
+        if head := model.head:
+            speculation = {"speculate": head.folder or head.method}
+            if not head.adaptive:
+                speculation["num_draft_tokens"] = head.num_drafts
+            settings = speculation | settings
+        self.generator = Generator(model.source, model.device, **settings)
+
+    def describe(self) -> Row:
+        generator = self.generator
+        return {"settings": f"max_context={generator.max_context} max_batch={generator.max_batch}"}
+
+    async def send(self, request: Request) -> TokenStream:
+        options = GREEDY | (request.options or {})
+        chunks = self.generator.astream(
+            request.prompt, max_new_tokens=request.num_new_tokens, **options
+        )
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk.token_id, chunk.finish_reason
+
+    def draft_counts(self) -> DraftCounts:
+        from trtgen.generator import core_of
+
+        loop, _ = core_of(self.generator)
+        stats = loop.stats()
+        return DraftCounts(stats.num_draft_tokens, stats.num_accepted_tokens)

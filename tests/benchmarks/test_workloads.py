@@ -1,0 +1,94 @@
+import subprocess
+import sys
+import time
+
+import psutil
+
+from tests.checkpoints import LLAMA
+
+import workloads
+from harness.cases import plan_for
+from harness.checkpoints import find_model, with_head
+from harness.gpu_idle import Kernel, summarize_idle_time
+from harness.processes import Python
+from harness.random_weights import write_random_checkpoint
+from harness.turns import take_turns
+from harness.worker import Worker
+from peers import DraftCounts
+from peers.async_vllm import engine_arguments
+
+
+def test_workloads_run_small_and_a_peer_that_fails_costs_only_its_rows(run, llama):
+    cases = "lone,step-8,mixed,mixed-long,ttft-512,ttft-8000,arrivals,chats,sweep,http"
+    flags = f"--seconds 0.1 --requests 3 --side-by-side --vllm {sys.executable}"
+    rows = run("workloads", f"{llama}:{cases}", f'{flags} --vllm-settings {{"unknown":1}}')
+    assert [row["peer"] for row in rows if "error" in row] == ["vllm"]
+    rows = {row["case"]: row for row in rows if "case" in row}
+    assert len(rows) == 11 and "ttft-8000" not in rows and rows["step-8"]["step"] > 0
+    assert [rows[case]["requests"] for case in ("mixed", "chats")] == [3, 15]
+    assert len(rows["http"]["probes"]) == 5
+
+
+def test_a_random_head_is_timed_with_all_its_drafts(run, tmp_path):
+    llama = tmp_path / "llama"
+    config = {"model_type": "llama", "vocab_size": 300, **LLAMA, "num_hidden_layers": 4}
+    write_random_checkpoint(config, llama)
+    models = f"{llama}+eagle3:draft-8 {llama}+dflash-adaptive:throughput-1,sustained,thread"
+    rows = run("workloads", models, "--seconds 0.001")
+    assert not [row for row in rows if "error" in row]
+    rows = {row["case"]: row for row in rows if "case" in row}
+    assert rows["draft-8"]["step"] > 0 and rows["draft-8"]["drafts/step"] > 2
+    assert rows["throughput-1"]["drafts/step"] < 15 and rows["sustained"]["ITL mean"] > 0
+    assert rows["thread"]["request"] > 0 and rows["thread"]["quiet request"] > 0
+
+
+def test_vllm_gets_the_same_head_and_number_of_drafts():
+    def speculative_config(name, head):
+        plan = plan_for(with_head(find_model(name, None, "cuda"), head), ["drafts"], 1, None)
+        arguments = engine_arguments(plan.model, workloads.vllm_settings(plan))
+        assert arguments["max_num_seqs"] == 8
+        return arguments["speculative_config"]
+
+    dflash = speculative_config("llama-8b", "dflash")
+    assert dflash["model"].endswith("llama-8b+dflash") and dflash["num_speculative_tokens"] == 15
+    assert speculative_config("qwen3.5-4b", "mtp") == {"method": "mtp", "num_speculative_tokens": 3}
+
+
+def test_accepted_drafts_do_not_count_as_steps():
+    counts = DraftCounts(num_verified=130, num_accepted=65)
+    per_step = counts.per_step(DraftCounts(num_verified=10, num_accepted=5), num_tokens=100)
+    assert per_step == {"tokens/step": 2.5, "drafts/step": 3}
+
+
+def test_idle_time_begins_when_the_longest_kernel_of_a_step_ends():
+    kernels = []
+    for start in range(0, 2000, 100):
+        kernels += [
+            Kernel(start, 2, "prepare"),
+            Kernel(start + 2, 95, "a"),
+            Kernel(start + 9, 5, "b"),
+        ]
+    row = summarize_idle_time(kernels)
+    assert (row["idle p50 (us)"], row["profiled step"], row["kernels"][0][0]) == (3, 0.1, "a")
+    assert "error" in summarize_idle_time([])
+
+
+def test_workers_load_together_if_they_fit_and_are_stopped_in_the_turns_of_others():
+    def start(seconds):
+        workers[seconds] = Worker("subprocess:call", ["sleep", str(seconds)])
+        return workers[seconds]
+
+    workers, turns = {}, take_turns({600: 1, 0.5: 1, 0: 1}, 2, start, load_timeout=3)
+    assert next(turns)[0] == 0.5 and 0 not in workers
+    slow = psutil.Process(workers[600].process.pid)
+    time.sleep(0.2)
+    assert {p.status() for p in (slow, *slow.children())} == {psutil.STATUS_STOPPED}
+    assert [(job, worker.has_answered()) for job, worker, _ in turns] == [(0, True), (600, False)]
+    assert not slow.is_running()
+
+
+def test_what_runs_beside_vllm_needs_no_trtgen():
+    script = "import sys, harness.peer_process, harness.scenarios, peers.async_vllm"
+    script += "; sys.modules['trtgen']"
+    child = Python().start("-c", script, stderr=subprocess.PIPE)
+    assert b"KeyError: 'trtgen'" in child.communicate()[1]

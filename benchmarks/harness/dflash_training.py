@@ -133,14 +133,14 @@ class Trainer:
         gains = [weight for weight in self.head.parameters() if weight.ndim == 1]
         groups = [{"params": matrices, "weight_decay": 0.2}, {"params": gains, "weight_decay": 0}]
         optimizer = torch.optim.AdamW(groups, lr=0, betas=(0.9, 0.95), fused=True)
-        self._loss(batch_size).backward()  # The first step loads kernels, which is not counted.
+        self.loss(batch_size).backward()  # The first step loads kernels, which is not counted.
         started = time.perf_counter()
         losses = []
         while (progress := (time.perf_counter() - started) / seconds) < 1:
             for group in optimizer.param_groups:
                 group["lr"] = LEARNING_RATE * min(progress / WARM_UP, 1 - progress)
             optimizer.zero_grad()
-            loss = self._loss(batch_size)
+            loss = self.loss(batch_size)
             loss.backward()
             nn.utils.clip_grad_norm_(self.head.parameters(), 1.0)
             optimizer.step()
@@ -179,7 +179,7 @@ class Trainer:
         starts = torch.tensor([len(prompt) for prompt, _ in pairs], device=self.device)
         return Texts(tokens, starts, torch.tensor(lengths, device=self.device), states)
 
-    def _loss(self, batch_size: int) -> Tensor:
+    def loss(self, batch_size: int) -> Tensor:
         """Draft blocks at random places in some answers, and score them against what follows."""
         chosen = torch.randint(len(self.texts.tokens), (batch_size,), device=self.device)
         tokens, starts, lengths, states = (tensor[chosen] for tensor in self.texts)

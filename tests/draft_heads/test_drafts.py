@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import random_tokens
-from tests.draft_heads.checkpoints import CASES, NUM_DRAFTS
+from tests.draft_heads.checkpoints import CASES, HEADS, NUM_DRAFTS, write_head, write_target
 from tests.draft_heads.expected import (
     ANSWER_LENGTH,
     PROMPT_LENGTH,
@@ -15,7 +15,7 @@ from tests.draft_heads.expected import (
     prompt,
 )
 from tests.loaders import each_way, opened, running_ahead
-from trtgen import Generator
+from trtgen import Generator, build
 from trtgen.config import LoadConfig
 from trtgen.diagnostics.verify_head import draft_logits, proposals
 from trtgen.engine import draft_head
@@ -25,6 +25,7 @@ from trtgen.step.drafters.catalog import open_draft_engine
 
 ONE_OF_EACH = ["dflash", "dflash2", "eagle3", "mtp"]
 FLOOR = -1000  # It stands for the log-probability of a token that the head cannot choose.
+SMALL_CACHE = 1_100_000  # These bytes hold fewer blocks than three sequences need.
 
 
 def compared(loader, folder, speculate, case):
@@ -126,3 +127,22 @@ def test_sampled_text_is_that_of_plain_decoding(speculating, device):
         results = generator.generate(prompts, **options)
         assert results == plain.generate(prompts, **options)
     assert any(result.timings.acceptance_rate for result in results)
+
+
+@pytest.mark.parametrize("case", ["dflash-sliding", "eagle3"])
+def test_a_head_drafts_alike_after_preemption_beside_sliding_windows(case, tmp_path):
+    layers = {"num_hidden_layers": 8, "layer_types": ["sliding_attention", "full_attention"] * 4}
+    checkpoint = write_target(tmp_path / "target", "qwen2", **layers)
+    folder = build(checkpoint, tmp_path / "engine", dtype="float32", max_context=192, max_batch=3)
+    head = write_head(tmp_path / "head", HEADS[case])
+    prompts = [random_tokens(length, length) for length in (50, 55, 60)]
+    with Generator(folder, "cpu") as plain:
+        wanted = plain.generate(prompts, max_new_tokens=100)
+    settings = {"speculate": head, "num_draft_tokens": NUM_DRAFTS}
+    with running_ahead(folder, "cpu", **settings) as roomy:
+        rates = [r.timings.acceptance_rate for r in roomy.generate(prompts, max_new_tokens=100)]
+    with running_ahead(folder, "cpu", kv_cache_memory=SMALL_CACHE, **settings) as tight:
+        results = tight.generate(prompts, max_new_tokens=100)
+        assert tight._loop.stats().num_preemptions
+    assert results == wanted and min(rates) > 0
+    np.testing.assert_allclose([r.timings.acceptance_rate for r in results], rates, atol=0.05)

@@ -28,7 +28,7 @@ class OriginalHead(Protocol):
         """
 
 
-def makers_package(method: Method, folder: Path) -> str:
+def _makers_package(method: Method, folder: Path) -> str:
     is_original_dflash = method == "dflash" and not is_speculators_format(
         read_json(folder / CONFIG)
     )
@@ -37,14 +37,17 @@ def makers_package(method: Method, folder: Path) -> str:
 
 def load_original_head(method: Method, folder: Path, target: Any, checkpoint: Path) -> OriginalHead:
     """`target` is transformers' model of `checkpoint`."""
-    package = makers_package(method, folder)
+    target.requires_grad_(False)
+    package = _makers_package(method, folder)
     if importlib.util.find_spec(package) is None:
         raise TrtgenError(f"Running the original head needs {package}. Run: pip install {package}")
     try:
         if package == "dflash":
             return _DFlash(folder, target)
-        kind = {"dflash": _SpeculatorsDFlash, "eagle3": _Eagle3, "mtp": _Mtp}[method]
-        return kind(_load_speculator(method, folder, checkpoint), target)
+        head = _load_speculator(method, folder, checkpoint)
+        if method == "dflash":
+            return _SpeculatorsDFlash(head, target)
+        return _Eagle3(head, target) if method == "eagle3" else _Mtp(head, target)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         raise TrtgenError(f"{package} cannot load {folder}: {error}") from error
 
@@ -55,10 +58,9 @@ class _DFlash:
 
         is_second = "DFlash2DraftModel" in read_json(folder / CONFIG).get("architectures", ())
         kind = DFlash2DraftModel if is_second else DFlashDraftModel
-        self._head = kind.from_pretrained(folder, dtype=torch.float32).eval()
+        self._head = kind.from_pretrained(folder, dtype=torch.float32).eval().requires_grad_(False)
         self._target = target
 
-    @torch.no_grad()
     def logits(self, tokens: list[int], drafts: list[int]) -> Floats:
         from dflash.model import extract_context_feature
 
@@ -85,7 +87,7 @@ class _DFlash:
 
 class _Speculator:
     def __init__(self, head: Any, target: Any) -> None:
-        self._head = head
+        self._head = head.requires_grad_(False)
         self._target = target
 
     def _states(self, tokens: list[int], length: int) -> torch.Tensor:
@@ -106,7 +108,6 @@ class _Speculator:
 
 
 class _SpeculatorsDFlash(_Speculator):
-    @torch.no_grad()
     def logits(self, tokens: list[int], drafts: list[int]) -> Floats:
         head = self._head
         for module in head.modules():
@@ -132,7 +133,6 @@ class _SpeculatorsDFlash(_Speculator):
 
 
 class _Eagle3(_Speculator):
-    @torch.no_grad()
     def logits(self, tokens: list[int], drafts: list[int]) -> Floats:
         # Training unrolls the head at every position, and we keep the row of the last token.
         input_ids = torch.tensor([tokens[1:] + drafts])
@@ -152,7 +152,6 @@ class _Eagle3(_Speculator):
 
 
 class _Mtp(_Speculator):
-    @torch.no_grad()
     def logits(self, tokens: list[int], drafts: list[int]) -> Floats:
         head = self._head
         hidden = self._target.get_decoder()(torch.tensor([tokens[:-1]])).last_hidden_state

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.checkpoints import assert_greedy, edit_json, save, tiny_model
+from tests.engine.generating import assert_generates
 from trtgen import Generator, TrtgenError, build
 from trtgen.engine import load
 from trtgen.engine.folder import Engine
@@ -28,11 +29,6 @@ def engine(tiny_engine, tmp_path):
 @pytest.fixture
 def other(tmp_path):
     return save(tiny_model("gpt2"), tmp_path / "other")
-
-
-def assert_generates(location, model):
-    with Generator(location, "cpu") as generator:
-        assert_greedy(model, [3, 4], generator.generate([3, 4], max_new_tokens=5).token_ids)
 
 
 def test_a_failed_build_leaves_the_engine_as_it_was(engine, model, other, monkeypatch):

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from tests.checkpoints import edit_json, save, tiny_model
+from tests.engine.generating import assert_generates
 from tests.engine.released import FORMAT_1
-from tests.engine.test_build import assert_generates
 from trtgen import build
 from trtgen.engine.load import open_engine
 from trtgen.engine.locations import default_folder

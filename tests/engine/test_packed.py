@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from tests.checkpoints import logits_of, save, tiny_model
 from tests.loaders import LOADERS, each_way, opened
-from tests.models.test_adapter import SMALL, adapt, assert_runs_as
+from tests.models.adapters import SMALL, adapt, assert_runs_as
 from tests.quantizing import quantized
 from trtgen import build
 from trtgen.diagnostics.original import load_original

@@ -9,7 +9,7 @@ import pytest
 from onnx import helper
 
 from tests.checkpoints import CONFIGS, H100, assert_greedy, tiny_model
-from tests.models.test_special_families import VARIANTS as SPECIAL_VARIANTS
+from tests.models.special_variants import VARIANTS as SPECIAL_VARIANTS
 from trtgen import Generator, TrtgenError, build
 from trtgen.backends import tensorrt
 from trtgen.engine import compiler
@@ -31,7 +31,7 @@ from trtgen.models.catalog import describe
 pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX has no build for this platform")
 
 
-build_plan = cache(tensorrt.build_plan)  # many families have pieces in common
+build_plan = cache(tensorrt.build_plan)  # many families have subgraphs in common
 
 
 def described(family, dtype=None, quantized=False, **options):
@@ -40,8 +40,8 @@ def described(family, dtype=None, quantized=False, **options):
     return config, Precision(DTYPES[dtype], rounded_packings(config, dtype, quantize))
 
 
-def graph_of(family, piece, dtype=None):
-    return lower_subgraph(*described(family, dtype), piece).steps[0]
+def graph_of(family, subgraph, dtype=None):
+    return lower_subgraph(*described(family, dtype), subgraph).steps[0]
 
 
 def recipe(dtype=None):
@@ -51,8 +51,8 @@ def recipe(dtype=None):
 def loaded(folder, recipe, target=H100):
     """The cache after a load, and the plan that it gave."""
     plans, cache = {}, PlanCache(folder, target, children=0)
-    cache.load({"piece": recipe}, plans.__setitem__)
-    return cache, tuple(plans["piece"])
+    cache.load({"subgraph": recipe}, plans.__setitem__)
+    return cache, tuple(plans["subgraph"])
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def folder(checkpoint, tmp_path):
         ("llama", None, True),
     ],
 )
-def test_every_kind_of_piece_builds(family, dtype, quantized):
+def test_every_kind_of_subgraph_builds(family, dtype, quantized):
     config, precision = described(family, dtype, quantized)
     assert_builds(config, precision, [1, 8] if dtype else [1, 8, MAX_TOKENS])
 
@@ -80,16 +80,21 @@ def test_every_kind_of_piece_builds(family, dtype, quantized):
         *("gemma4-experts", "olmo2", "ministral3"),
     ],
 )
-def test_the_pieces_of_special_families_build(variant):
+def test_the_subgraphs_of_special_families_build(variant):
     family, options = SPECIAL_VARIANTS.get(variant, (variant, {}))
     assert_builds(*described(family, **options), [1, 8])
 
 
 def assert_builds(config, precision, tokens):
     sizes = product(tokens, set(layer_kinds(config, precision)))
-    pieces = [Subgraph(kind, *size) for size in sizes for kind in ("embedding", "qkv", "mlp")]
-    for piece in [*pieces, Subgraph("final_norm", 1), Subgraph("head", 1), Subgraph("head", 8)]:
-        for step in lower_subgraph(config, precision, piece).steps:
+    subgraphs = [Subgraph(kind, *size) for size in sizes for kind in ("embedding", "qkv", "mlp")]
+    for subgraph in [
+        *subgraphs,
+        Subgraph("final_norm", 1),
+        Subgraph("head", 1),
+        Subgraph("head", 8),
+    ]:
+        for step in lower_subgraph(config, precision, subgraph).steps:
             assert isinstance(step, Call) or build_plan(step.SerializeToString())
 
 
@@ -125,8 +130,8 @@ def test_a_saved_plan_that_does_not_load_is_built_again(tmp_path, own_plans):
         if built[1] == b"for another driver":
             raise TrtgenError("It does not load.")
 
-    loaded(tmp_path, recipe())[0].save({"piece": lambda: b"for another driver"})
-    (cache := PlanCache(tmp_path, H100, children=0)).load({"piece": recipe()}, use)
+    loaded(tmp_path, recipe())[0].save({"subgraph": lambda: b"for another driver"})
+    (cache := PlanCache(tmp_path, H100, children=0)).load({"subgraph": recipe()}, use)
     assert cache.is_new
 
 

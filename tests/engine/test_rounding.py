@@ -4,7 +4,7 @@ import pytest
 
 from tests.checkpoints import save, tiny_model
 from tests.loaders import LOADERS
-from tests.models.test_adapter import adapt
+from tests.models.adapters import adapt
 from trtgen import TrtgenError, build
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine

@@ -1,6 +1,5 @@
 """Every kind of step of every family gives the logits that transformers gives."""
 
-from array import array
 from itertools import product
 
 import numpy as np
@@ -19,25 +18,26 @@ from tests.checkpoints import (
     save,
     tiny_model,
 )
-from tests.loaders import FEW_SIZES, each_way, opened
+from tests.loaders import each_way
+from tests.models.comparing import (
+    TOLERANCE,
+    TRAINED,
+    assert_matches,
+    assert_same_logits,
+)
 from trtgen import Generator, TrtgenError, build
 from trtgen.diagnostics.verify import verify
 from trtgen.engine.folder import Engine
-from trtgen.executor.checks import relative_error, replay, run
+from trtgen.executor.checks import relative_error
 from trtgen.executor.limits import BUCKETS
-from trtgen.kernels.span import Span, blocks_for
 from trtgen.loading import Loader
 from trtgen.models.catalog import FAMILIES, describe
-
-CONTEXT = 200  # four blocks
-TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 
 
 def rope(**parameters):
     return "llama", {"rope_parameters": {"rope_theta": 500.0, **parameters}}
 
 
-TRAINED = {"original_max_position_embeddings": 32}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1 + n / 4 for n in range(8)]}
 LONGROPE["long_factor"] = [9.0] * 8
 VARIANTS = {
@@ -154,40 +154,6 @@ LIKE_OTHERS = {"linear", "dynamic", "llama3", "yarn-mscale", "longrope", "qwen2-
 LIKE_OTHERS |= {"mistral-plain", "phi3-plain"}
 
 
-def side_by_side(executor, texts):
-    """Two texts share each step, in blocks that are out of order. One decodes, then the other."""
-    blocks, done = blocks_for(len(texts[0])), [0, 0]
-    tables = [array("i", range(2 * blocks - 1 - n, -1, -2)) for n in range(2)]
-    for counts in [(40, 24), (23, 40), (1, 1), (1, 62), (1, 1), (62, 1), (1, 1), (1, 1)]:
-        spans = [
-            Span(text[start : start + count], start, table, count)
-            for text, start, table, count in zip(texts, done, tables, counts, strict=True)
-        ]
-        owners = [0] * counts[0] + [1] * counts[1]
-        yield from zip(owners, run(executor, spans), strict=True)
-        done = np.add(done, counts).tolist()
-
-
-def assert_matches(model, folder, loader, dtype, sizes=FEW_SIZES, max_context=CONTEXT, max_batch=2):
-    limits = {"max_context": max_context, "max_batch": max_batch}
-    engine = Engine(build(save(model, folder / "model"), folder / "engine", dtype=dtype, **limits))
-    texts = [random_tokens(max_context, seed) for seed in range(2)]
-    expected, tolerance = [logits_of(model, t) for t in texts], TOLERANCE[engine.manifest.dtype]
-
-    def check(step, text, position, logits):
-        assert relative_error(logits, expected[text][position]) < tolerance, (step, position)
-        assert abs(logits.mean() - expected[text][position].mean()) < tolerance
-
-    with opened(loader, engine, sizes) as executor:
-        for step, replayed in replay(executor, texts[0]):
-            if engine.config.delta and step != "text":  # a state cannot go back to any position
-                break
-            for position, logits in replayed:
-                check(step, 0, position, logits)
-        for text, (position, logits) in side_by_side(executor, texts):
-            check("side by side", text, position, logits)
-
-
 @pytest.mark.parametrize(
     ("loader", "family", "dtype"),
     each_way(
@@ -231,8 +197,8 @@ def test_many_queries_for_one_key_in_a_large_batch(loader, batch, tmp_path):
     ),
 )
 def test_rows_that_are_long_enough_to_be_cut(loader, family, dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr("trtgen.graph.writer.WIDE", 256)
-    monkeypatch.setattr("trtgen.graph.modules.LARGE", 0)
+    monkeypatch.setattr("trtgen.graph.writer.SEPARATE_LOOKUP_WIDTH", 256)
+    monkeypatch.setattr("trtgen.graph.modules.LARGE_MATRIX", 0)
     wide = {"ffn_dim" if family == "opt" else "intermediate_size": 8192}
     model = tiny_model(family, std=0.04, hidden_size=256, **wide)
     assert_matches(model, tmp_path, loader, dtype, max_context=132)
@@ -283,12 +249,6 @@ def test_config_options(loader, variant, tmp_path):
 def test_config_options_of_derived_families(loader, variant, tmp_path):
     family, options = DERIVED_VARIANTS[variant]
     assert_matches(tiny_model(family, **options), tmp_path, loader, "float32")
-
-
-def assert_same_logits(folder, model):
-    tokens = random_tokens(70)
-    with Generator(build(folder, dtype="float32", max_context=70, max_batch=1), "cpu") as generator:
-        assert relative_error(generator.logits(tokens), logits_of(model, tokens)) < 1e-4
 
 
 @pytest.mark.parametrize(("family", "tied"), [("ministral3", True), ("mistral", False)])

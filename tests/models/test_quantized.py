@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import edit_json, save, tiny_model
-from tests.models.test_adapter import SMALL, adapt, assert_runs_as
+from tests.models.adapters import SMALL, adapt, assert_runs_as
 from trtgen import Generator, TrtgenError, build
 from trtgen.engine.folder import Engine
 from trtgen.models.checkpoint import Checkpoint

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.checkpoints import edit_json, rename_shards, save, tiny_model, with_tokenizer
-from tests.models.test_adapter import adapt, assert_runs_as
+from tests.models.adapters import adapt, assert_runs_as
 from trtgen import TrtgenError, build
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.source import fingerprint, locate_checkpoint

@@ -19,7 +19,7 @@ from trtgen.models.catalog import describe
 from trtgen.models.quantized.catalog import Quantized, split_config
 from trtgen.models.quantized.format import refusal
 from trtgen.models.quantized.packed import Packed
-from trtgen.models.tensors import only_floats, stored_tensors
+from trtgen.models.tensors import Readers, only_floats, stored_tensors
 
 
 class Checkpoint:
@@ -29,6 +29,8 @@ class Checkpoint:
     tensors, which have the checkpoint's own names. `folder` holds the configs and the tokenizer for
     as long as this object lives.
     """
+
+    _stored: Readers  # by the checkpoint's names, without their prefix
 
     def __init__(self, model: str) -> None:
         # The configs come first, so that a model we cannot run is refused before its download.

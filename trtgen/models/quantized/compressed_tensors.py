@@ -73,7 +73,7 @@ def _unsigned_zero_points(
         return np.array(middle)
     if stored.dtype == np.int32:  # already offset, and packed down the rows
         return unpack(stored.T, bits).T[: len(scales)]
-    return stored.astype(np.int16) + middle
+    return np.asarray(stored.astype(np.int16) + middle)
 
 
 def codes(parts: Parts) -> Bytes:

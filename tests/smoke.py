@@ -21,6 +21,9 @@ SMOKE_SET = [
     r"test_special_families.py::test_the_default_dtype\[cuda-qwen3_5_text",
     r"test_cuda.py::test_a_full_queue_of_scoring_steps",
     r"test_a_merged_onnx_file_without_positions_on_the_gpu",
+    # New weights, sleeping, and the embedding in host memory.
+    r"test_live_weights.py::test_derived_tables_and_a_host_embedding",
+    r"test_live_weights.py::test_a_sleeping_generator",
     # Speculative decoding, and the server.
     r"test_drafters.py::test_mixed_requests_get_the_plain_tokens\[cuda-\w+-4",
     r"test_drafters.py::test_the_device_matches_ngrams",

@@ -21,8 +21,10 @@ from trtgen.executor.devices import choose_gpu
 from trtgen.inputs.chat_template import ChatIds
 from trtgen.inputs.processor import InputProcessor, ModelInfo, Options, PromptOptions, own_options
 from trtgen.inputs.tokenizer import Messages, Prompt, is_batch
+from trtgen.live_weights import LiveWeights
 from trtgen.loading import Loader
 from trtgen.models.conventions import read_template
+from trtgen.models.state_dict import NamedTensors
 from trtgen.option_values import CONSTRAINTS
 from trtgen.outputs import Chunk, Result
 from trtgen.parsing.output_processor import LogitsCollector, OutputProcessor
@@ -76,6 +78,7 @@ class Generator:
         self._vocabulary = executor.vocabulary
         self._loop = Loop(executor, config.gap_budget, config.reuse_cache)
         self._streams = Streams(self._loop, spins=gpu is not None and config.wait == "spin")
+        self._live_weights = LiveWeights(self._loop, loaded.manifest)
 
         # An open stream holds `_streams`, so the device lives on until the stream is done.
         cleanup = ExitStack()
@@ -166,6 +169,22 @@ class Generator:
         )
         (collector,) = self._streams.run([Job(LogitsCollector(request, self._vocabulary))])
         return collector.result()
+
+    def update_weights(self, tensors: NamedTensors) -> None:
+        """Replace weights in place, from a state dict or from pairs of a name and a tensor.
+
+        The names are those of transformers, and the tensors are from torch or NumPy, on any device.
+        Running requests finish first, with the old weights. A refused tensor changes nothing.
+        """
+        self._live_weights.update(tensors)
+
+    def sleep(self) -> None:
+        """Finish the running requests, and free the device's memory until `wake`."""
+        self._live_weights.sleep()
+
+    def wake(self) -> None:
+        """Take the memory back after `sleep`. If too little is free, this can be tried again."""
+        self._live_weights.wake()
 
     def close(self) -> None:
         """Free the device. Requests that are still running end with an error."""

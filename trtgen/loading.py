@@ -8,10 +8,11 @@ from trtgen.config import LoadConfig
 from trtgen.engine.draft_head import DraftHeadEngine, use_draft_head
 from trtgen.engine.folder import Engine
 from trtgen.engine.load import load_engine, use_engine
-from trtgen.engine.manifest import Settings
+from trtgen.engine.manifest import Manifest, Settings
 from trtgen.errors import ArgumentError
-from trtgen.executor.cpu.engine_runner import CpuEngineRunner, weights_for_cpu
+from trtgen.executor.cpu.engine_runner import CpuEngineRunner
 from trtgen.executor.cpu.executor import CpuExecutor
+from trtgen.executor.cpu.weights import weights_for_cpu
 from trtgen.executor.limits import Limits
 from trtgen.executor.protocol import Executor
 from trtgen.executor.sizing import Sizing
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 class Loaded(NamedTuple):
     conventions: Conventions
     executor: Executor
+    manifest: Manifest | None = None  # An export has none.
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class Loader:
 
     def _load_engine(self, engine: Engine) -> Loaded:
         def load(draft: DraftEngine | None) -> Loaded:
-            return Loaded(engine.conventions, self.executor(engine, draft=draft))
+            return Loaded(engine.conventions, self.executor(engine, draft=draft), engine.manifest)
 
         speculate = self.config.speculate
         draft = None if speculate is None else open_draft_engine(speculate, engine)

@@ -1,6 +1,5 @@
 """The defaults on small cards, computed from the configs of real models."""
 
-from contextlib import closing, contextmanager
 from functools import cache
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 
 from tests.checkpoints import logits_of, random_tokens, save, tiny_model
 from tests.loaders import LOADERS, opened
+from tests.small_card import small_card
 from trtgen import TrtgenError, build
 from trtgen.engine.folder import Engine
 from trtgen.executor.checks import replay
@@ -126,18 +126,6 @@ def test_a_refusal_shows_them_too(free, chosen, message):
     stages = stages_of("qwen3-8b")
     with pytest.raises(TrtgenError, match=message):
         Sizing(None).fit_gpu(stages, Limits.of_model(stages.target.config, **chosen), free * GIB)
-
-
-@contextmanager
-def small_card(num_free_bytes):
-    """Allocate all of the GPU's memory but this much."""
-    from trtgen.executor.cuda.driver import Gpu
-
-    with closing(Gpu(0)) as gpu:
-        with gpu:
-            gpu.zeros(gpu.free_bytes() - num_free_bytes)
-            gpu.synchronize()
-        yield
 
 
 @pytest.mark.gpu

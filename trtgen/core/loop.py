@@ -14,7 +14,8 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from time import perf_counter
 
@@ -66,6 +67,11 @@ class Loop:
         self._freed = False
         self._pid = os.getpid()
 
+        self.refusal: str | None = None  # If it is set, every request gets this error.
+        self._pause_lock = threading.Lock()
+        self._pauser: int | None = None  # The thread that has asked for a pause.
+        self._held: dict[int, Sequence] = {}  # These requests wait for the end of the pause.
+
         self._lateness = Lateness()
         has_alarm = executor.device != "cpu" and sys.platform == "linux"
         self._alarm = Alarm(self._step_in) if has_alarm else None
@@ -73,7 +79,7 @@ class Loop:
     @property
     def num_requests(self) -> int:
         """The number of requests that are waiting or running."""
-        return len(self._sequences)
+        return len(self._sequences) + len(self._held)
 
     def stats(self) -> LoopStats:
         num_running = sum(not sequence.finished for sequence in self.scheduler.running)
@@ -94,11 +100,17 @@ class Loop:
             return
         sequence = Sequence(request, receiver, guide)
         with self._lock:
-            self._sequences[request.id] = sequence
-            self.scheduler.waiting.add(sequence)
+            if self._pauser is None:
+                self._sequences[request.id] = sequence
+                self.scheduler.waiting.add(sequence)
+            else:
+                self._held[request.id] = sequence
 
     def abort_request(self, request_id: int) -> None:
         """End a request without a last output. An unknown or finished request is ignored."""
+        if self._held:
+            with self._lock:
+                self._held.pop(request_id, None)
         if sequence := self._sequences.get(request_id):
             sequence.finished = True
             self._sequences.pop(request_id, None)
@@ -127,14 +139,41 @@ class Loop:
         """Advance without waiting for the device, unless another thread is driving."""
         try:
             with self._lock:
-                if self._driver is not None:
+                if self._driver is not None or (self._pauser and self._is_pausers_turn()):
                     return
                 self._driver = threading.get_ident()
             self._advance(wait=False)
         finally:
             self._end_turn()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Finish the requests that have begun, and give this thread the idle executor.
+
+        New requests wait for the end of the pause, and then start with an empty prefix cache.
+        """
+        self.check_not_closed()
+        with self._pause_lock:
+            try:
+                with self._lock:
+                    self._pauser = threading.get_ident()
+                if not self.refusal:
+                    self.wait_until(lambda: not self._sequences)
+                self._take_turn(lambda: False)
+                self.check_not_closed()
+                self._interrupted = True
+                self._restart()
+                self._interrupted = False
+                yield
+            finally:
+                self._end_pause()
+
     def check_open(self) -> None:
+        self.check_not_closed()
+        if self.refusal:
+            raise TrtgenError(self.refusal)
+
+    def check_not_closed(self) -> None:
         self._check_process()
         if self._closed:
             raise TrtgenError("This Generator is closed.")
@@ -257,7 +296,7 @@ class Loop:
         """
         with self._lock:
             while not ready():
-                if self._driver is None:
+                if self._driver is None and not (self._pauser and self._is_pausers_turn()):
                     self._driver = threading.get_ident()
                     return True
                 num_turns = self._num_turns
@@ -265,6 +304,19 @@ class Loop:
                 if self._num_turns != num_turns:
                     self._changed.notify()
             return False
+
+    def _is_pausers_turn(self) -> bool:
+        """Tell whether this thread must leave the loop to another, which has asked for a pause."""
+        return not self._sequences and self._pauser != threading.get_ident()
+
+    def _end_pause(self) -> None:
+        with self._lock:
+            self._pauser = None
+            for request_id, sequence in list(self._held.items()):
+                self._sequences[request_id] = sequence
+                self.scheduler.waiting.add(sequence)
+            self._held.clear()
+            self._end_turn()
 
     def _end_turn(self) -> None:
         with self._lock:

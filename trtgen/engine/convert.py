@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,7 @@ from trtgen.engine.rounding import rounded
 from trtgen.engine.weights import layout
 from trtgen.errors import TrtgenError
 from trtgen.graph.packing import Packing, Tensors
-from trtgen.models.checkpoint import Checkpoint
-from trtgen.models.draft_heads.checkpoint import DraftHeadCheckpoint
+from trtgen.models.config import ModelConfig
 from trtgen.models.quantized.arrays import Floats, blocks, cast
 from trtgen.models.quantized.packed import Packed
 from trtgen.reporting import in_parallel
@@ -23,36 +22,52 @@ from trtgen.reporting import in_parallel
 MAX_TENSORS_IN_MEMORY = 8
 BLOCKS_PER_WRITE = 8  # a thread converts this many blocks of rows, and then writes them at once
 
+# It gets a stored tensor's name, a byte offset in that tensor, and the values that belong there.
+Store = Callable[[str, int, NDArray[Any]], None]
 
-def write_weights(
-    path: Path, checkpoint: Checkpoint | DraftHeadCheckpoint, choice: Choice
-) -> dict[str, int]:
+
+class WeightSource(Protocol):
+    """A checkpoint, or the new tensors of a loaded model."""
+
+    @property
+    def config(self) -> ModelConfig: ...
+
+    def read(self, name: str) -> NDArray[Any]: ...
+
+    def packed(self, name: str) -> Packed | None: ...
+
+
+def write_weights(path: Path, checkpoint: WeightSource, choice: Choice) -> dict[str, int]:
     """Write the weights file, and return the offset of each tensor in it."""
     offsets, size = layout(checkpoint.config, choice.precision)
     with path.open("wb") as file:
         file.truncate(size)
+
+    def store(name: str, offset: int, values: NDArray[Any]) -> None:
+        with path.open("r+b") as file:
+            file.seek(offsets[name] + offset)
+            file.write(values.view(np.uint8).data)
+
     with ThreadPoolExecutor(host.threads()) as pool:
-        writer = _Writer(path, offsets, checkpoint, choice, pool)
+        converter = Converter(checkpoint, choice, pool, store)
         names = list(checkpoint.config.weight_shapes())
-        in_parallel(writer.write, names, "Writing weights", MAX_TENSORS_IN_MEMORY)
+        in_parallel(converter.write, names, "Writing weights", MAX_TENSORS_IN_MEMORY)
     return offsets
 
 
-class _Writer:
-    """Writes tensors at their offsets, from several threads and a few rows at a time."""
+def lm_head_name(config: ModelConfig) -> str:
+    return "embedding.weight" if config.tied else "head.weight"
+
+
+class Converter:
+    """Converts tensors and stores them, from several threads and a few rows at a time."""
 
     def __init__(
-        self,
-        path: Path,
-        offsets: dict[str, int],
-        checkpoint: Checkpoint | DraftHeadCheckpoint,
-        choice: Choice,
-        pool: Executor,
+        self, checkpoint: WeightSource, choice: Choice, pool: Executor, store: Store
     ) -> None:
-        self._path = path
-        self._offsets = offsets
         self._checkpoint = checkpoint
         self._pool = pool
+        self._store_values = store
         self._dtype = choice.precision.dtype
         self._packings = choice.precision.packings
         self._kept = choice.kept
@@ -83,7 +98,7 @@ class _Writer:
         tensor = self._checkpoint.read(name)
         row_size = tensor[:1].size
         mean_row = column_scales = None
-        if name == ("embedding.weight" if self._checkpoint.config.tied else "head.weight"):
+        if name == lm_head_name(self._checkpoint.config):
             mean_row, column_scales = self._write_lm_head_statistics(name, tensor)
 
         @np.errstate(all="ignore")
@@ -114,12 +129,10 @@ class _Writer:
         list(self._pool.map(write, blocks(num_rows, row_size, times=BLOCKS_PER_WRITE)))
 
     def _store(self, module: str, tensors: Tensors, first_row: int = 0) -> None:
-        with self._path.open("r+b") as file:
-            for part, values in tensors.items():
-                # All rows share one "order".
-                row_offset = 0 if part == "order" else first_row * values[:1].nbytes
-                file.seek(self._offsets[f"{module}.{part}"] + row_offset)
-                file.write(values.view(np.uint8).data)
+        for part, values in tensors.items():
+            # All rows share one "order".
+            offset = 0 if part == "order" else first_row * values[:1].nbytes
+            self._store_values(f"{module}.{part}", offset, values)
 
     def _write_lm_head_statistics(
         self, name: str, head: NDArray[Any]
@@ -152,13 +165,13 @@ class _Writer:
         return converted
 
     def _refuse_overflow(self, name: str, values: NDArray[Any], result: NDArray[Any]) -> None:
-        if not _is_finite(result):
+        if not is_finite(result):
             _require_finite(name, values)
             raise TrtgenError(f"{name} overflows {self._dtype}. Build with dtype bfloat16.")
 
 
 def _require_finite(name: str, values: NDArray[Any]) -> None:
-    if not _is_finite(values):
+    if not is_finite(values):
         raise _damaged(name)
 
 
@@ -166,7 +179,7 @@ def _damaged(name: str) -> TrtgenError:
     return TrtgenError(f"The checkpoint is damaged: {name} holds NaN or infinity.")
 
 
-def _is_finite(values: NDArray[Any]) -> bool:
+def is_finite(values: NDArray[Any]) -> bool:
     """Compare bit patterns, as `np.isfinite` is ten times slower on 16-bit floats."""
     unsigned = f"u{values.itemsize}"
     infinity = np.array(np.inf, values.dtype).view(unsigned)

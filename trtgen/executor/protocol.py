@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+from trtgen.engine.update import WeightUpdate
 from trtgen.executor.limits import Limits
 from trtgen.kernels.layers import BlockBytes
 from trtgen.kernels.sampling.sampler import Masks
@@ -97,3 +98,19 @@ class Runner(Protocol):
 
     def check(self, executor: Executor) -> None:
         """Refuse to go on if the logits are wrong."""
+
+
+class LiveRunner(Protocol):
+    """What the runner of an engine folder can do while no step is queued."""
+
+    def write_weights(self, update: WeightUpdate) -> None:
+        """Overwrite the target's weights and all that is derived from them, also during sleep."""
+
+    def prepare_to_sleep(self) -> None:
+        """Do all that can fail before `sleep`. After an error, the model still runs."""
+
+    def sleep(self) -> None:
+        """Free the device's memory, and with it the KV cache. A second call changes nothing."""
+
+    def wake(self) -> None:
+        """Take the memory back. After an error, the model is still asleep."""

@@ -3,7 +3,7 @@
 `Modules._gemvs_with_fused_norm` has the formula.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import product
 from typing import Any
 
@@ -18,6 +18,8 @@ from trtgen.models.config import ModelConfig
 # Above this hidden size, a fused LayerNorm gains too little for the time that its tables take at
 # load, and an INT8 GEMV has no time to spare for the norm's sums.
 MAX_FUSED_NORM_WIDTH = 2048
+
+Vector = NDArray[np.float32]
 
 
 def fuses_norm(config: ModelConfig, packing: Packing | None) -> bool:
@@ -35,9 +37,15 @@ def norm_table_names(module: str) -> tuple[str, str]:
 
 
 def norm_tables(
-    config: ModelConfig, precision: Precision, weights: Mapping[str, NDArray[Any]]
-) -> dict[str, NDArray[np.float32]]:
-    """Compute the tables of every fused LayerNorm. They are further inputs of the subgraphs."""
+    config: ModelConfig,
+    precision: Precision,
+    weights: Mapping[str, NDArray[Any]],
+    shortcut: Callable[[str, list[Vector]], list[Vector] | None] | None = None,
+) -> dict[str, Vector]:
+    """Compute the tables of every fused LayerNorm. They are further inputs of the subgraphs.
+
+    `shortcut` may multiply a named matrix by vectors, so that the matrix is not read on the host.
+    """
     if config.norm != "layer":
         return {}
     norm_before = {"qkv": "attention_norm", "up": "mlp_norm"}
@@ -55,10 +63,13 @@ def norm_tables(
         if config.norm_gain == "one_plus_weight":
             gain += 1
         bias = weights.get(f"{norm}.bias", np.zeros(config.hidden)).astype(np.float32)
-        matrix = weights[f"{module}.weight"]
-        if packing:
-            matrix = int8.unpack(matrix, weights[f"{module}.scales"])
-        matrix = matrix.astype(np.float32, copy=False)
-        for table, vector in zip(norm_table_names(module), (gain, bias), strict=True):
-            tables[table] = np.einsum("nk,k->n", matrix, vector)  # `@` would start a thread pool
+        products = shortcut(f"{module}.weight", [gain, bias]) if shortcut else None
+        if products is None:
+            matrix = weights[f"{module}.weight"]
+            if packing:
+                matrix = int8.unpack(matrix, weights[f"{module}.scales"])
+            matrix = matrix.astype(np.float32, copy=False)
+            # `@` would start a thread pool.
+            products = [np.einsum("nk,k->n", matrix, vector) for vector in (gain, bias)]
+        tables.update(zip(norm_table_names(module), products, strict=True))
     return tables

@@ -43,13 +43,15 @@ class Family:
     of_layer: Callable[[ModelConfig], Names] = lambda layer: {}
     other_layouts: tuple[Names, ...] = ()  # alternative names that some checkpoints have
     # Given our name for a weight and its stacked tensors, returns it in our layout. A matrix that
-    # is stored as [out, in] may be quantized, so only its whole rows may move.
+    # is stored as [out, in] may be quantized, so only its whole rows may move. `update_weights`
+    # passes torch tensors too, so this may use only what both libraries have.
     arrange: Callable[[str, NDArray[Any], ModelConfig], NDArray[Any]] = (
         lambda name, tensor, config: tensor
     )
     # Folds arithmetic that `ModelConfig` cannot express into the stored tensors. It gets them after
     # any adapter is merged, with the content of config.json.
     fold: Callable[[Readers, dict[str, Any]], Readers] = lambda stored, hf_config: stored
+    folded: tuple[str, ...] = ()  # the tensors whose values `fold` changes or uses
     fan_in_fan_out: bool = False  # the layers store their matrices as [in, out]
     other_modules: tuple[str, ...] = ()  # modules that generating text does not use
 

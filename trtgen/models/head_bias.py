@@ -11,6 +11,10 @@ from trtgen.models.tensors import Readers
 SHIFT = 0.25  # a larger value loses digits of the head's input, and a smaller one of its matrix
 
 
+def folded_names(norm: str, head: str) -> tuple[str, ...]:
+    return tuple(f"{module}.{kind}" for module in (norm, head) for kind in ("weight", "bias"))
+
+
 def fold_head_bias(stored: Readers, norm: str, head: str) -> Readers:
     """Move the head's bias, and the gain and bias of the LayerNorm before it, into its matrix.
 
@@ -19,7 +23,7 @@ def fold_head_bias(stored: Readers, norm: str, head: str) -> Readers:
     SHIFT times the row's sum to the logit. So each row gets the constant that makes this term equal
     to its bias.
     """
-    names = [f"{module}.{kind}" for module in (norm, head) for kind in ("weight", "bias")]
+    names = folded_names(norm, head)
     if missing := [name for name in names if name not in stored]:
         raise TrtgenError(f"The checkpoint lacks the tensor {missing[0]}.")
 

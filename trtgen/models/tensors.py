@@ -90,6 +90,15 @@ def read_once(read: Reader) -> Reader:
     return locked
 
 
+def torch_to_numpy(tensor: Any) -> NDArray[Any]:
+    """View a host tensor by its bytes, as torch itself gives NumPy only NumPy's own types."""
+    import torch
+
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    bits = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
+    return np.asarray(bits.numpy().view(dtype))
+
+
 def _open_safetensors(path: Path) -> Readers:
     """Map the file. The safetensors library would copy tensors under the GIL, and has no FP8."""
     # A map keeps the file open, so all live views share one, and it closes with the last of them.
@@ -124,13 +133,10 @@ def _open_bin(path: Path) -> Readers:
         raise TrtgenError(f"A torch before 2.6 cannot read {path} safely. Upgrade torch.")
 
     def read(name: str) -> NDArray[Any]:
-        tensor = tensors[name].detach()
-        try:  # torch cannot hand BF16 or FP8 to NumPy, so the bits pass as integers
-            dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+        try:
+            return torch_to_numpy(tensors[name].detach())
         except TypeError as error:
-            raise refusal(f"{tensor.dtype} in {name}") from error
-        bits = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
-        return np.asarray(bits.numpy().view(dtype))
+            raise refusal(f"{tensors[name].dtype} in {name}") from error
 
     try:
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

@@ -2,28 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen import host
-from trtgen.engine.draft_head import DraftHeadEngine
 from trtgen.engine.folder import Engine
-from trtgen.engine.weights import layout
-from trtgen.errors import TrtgenError
+from trtgen.engine.update import WeightUpdate
 from trtgen.executor.checks import check_engine
 from trtgen.executor.cpu.executor import SIZES
 from trtgen.executor.cpu.memory import CpuMemory
-from trtgen.executor.kv_cache_size import gib
+from trtgen.executor.cpu.weights import write_update
 from trtgen.executor.limits import Limits
 from trtgen.executor.protocol import Executor
 from trtgen.graph.builder import FLOAT32
-from trtgen.graph.inputs import Precision, aliases, stored_tensors
 from trtgen.kernels.span import Span
-from trtgen.models.quantized.arrays import blocks
 from trtgen.step.batch import Batch
-from trtgen.step.model import ModelWeights
 from trtgen.step.ops import ModelOp, Op
 from trtgen.step.shape import StepShape, shape_of
 from trtgen.step.stages import Stage, StepStages
@@ -71,43 +64,18 @@ class CpuEngineRunner:
     def check(self, executor: Executor) -> None:
         check_engine(executor, self._engine, new_plans=False)
 
+    def write_weights(self, update: WeightUpdate) -> None:
+        target = self._stages.target
+        write_update(target, self._engine.precision, update)
+        if target.static_shapes:
+            for name, table in update.norm_tables(target.weights).items():
+                self.memory.arrays[name][:] = table
 
-def weights_for_cpu(engine: Engine | DraftHeadEngine, gpu_lowering: bool) -> ModelWeights:
-    """Read the weights, and widen them to FP32 if memory allows, as a CPU multiplies in FP32.
+    def prepare_to_sleep(self) -> None:
+        """The weights are in host memory already, and stay there."""
 
-    With `gpu_lowering` they stay as they are, and run in the very graphs that TensorRT gets.
-    """
-    free = host.free_memory()
-    if engine.weights.size > free:
-        raise TrtgenError(
-            f"The weights take {gib(engine.weights.size)}, and only {gib(free)} are free. "
-            'Try quantize="int4" or "int8", or a smaller model.'
-        )
-    stored = engine.weights.load()
-    fp32 = Precision(FLOAT32)
-    if gpu_lowering or engine.precision == fp32 or layout(engine.config, fp32)[1] >= free / 2:
-        return ModelWeights(engine.config, engine.precision, stored, static_shapes=gpu_lowering)
-    return ModelWeights(engine.config, fp32, _widened(engine, stored), static_shapes=False)
+    def sleep(self) -> None:
+        self.memory.free_caches()
 
-
-def _widened(
-    engine: Engine | DraftHeadEngine, stored: dict[str, NDArray[Any]]
-) -> dict[str, NDArray[Any]]:
-    """Return the same weights, laid out as those of an FP32 engine."""
-    config = engine.config
-    fp32 = Precision(FLOAT32)
-    offsets, num_bytes = layout(config, fp32)
-    content = np.empty(num_bytes, np.uint8)
-    arrays: dict[str, NDArray[Any]] = {}
-    for name, (_, shape) in stored_tensors(config, fp32).items():
-        arrays[name] = np.ndarray(shape, FLOAT32, content, offsets[name])
-        module = name.removesuffix(".weight")
-        if packing := engine.precision.packings.get(module):
-            parts = {part: stored[f"{module}.{part}"] for part in packing.tensors(*shape)}
-            for rows in blocks(*shape, times=8):
-                arrays[name][rows] = packing.dequantize(parts, shape[1], rows)
-        else:
-            arrays[name][:] = stored[name]
-    if "head" in engine.precision.packings:
-        arrays["embedding.weight" if config.tied else "head.weight"] *= stored["head.column_scales"]
-    return arrays | {alias: arrays[name] for alias, (name, _) in aliases(config, fp32).items()}
+    def wake(self) -> None:
+        """The KV cache takes its memory again as it is written."""

@@ -64,6 +64,12 @@ class CpuMemory:
 
         op.run_reference(find, spans)
 
+    def free_caches(self) -> None:
+        """Replace each layer's cache by untouched zeros. Each step looks it up by name."""
+        for name, array in self.arrays.items():
+            if name.endswith(".cache"):
+                self.arrays[name] = np.zeros(array.shape, array.dtype)
+
     def rows_of(self, name: str, num_rows: int, width: int) -> NDArray[np.float32]:
         """View the first rows of an FP32 buffer. The next step overwrites them."""
         return np.ndarray((num_rows, width), FLOAT32, self.arrays[name])

@@ -77,6 +77,8 @@ class Gpu:
     `with gpu:` makes the context current, and then gives the thread back the one it had.
     """
 
+    has_virtual_memory = False
+
     def __init__(self, ordinal: int) -> None:
         with device_errors(f"Opening GPU {ordinal}"):
             device = Device(ordinal)
@@ -91,6 +93,7 @@ class Gpu:
             exclusive=bool(properties.compute_mode),
         )
         self.largest_hint: int = properties.max_access_policy_window_size
+        self.has_virtual_memory = bool(properties.virtual_memory_management_supported)
         self._context = int(call(cu.cuDevicePrimaryCtxRetain, self.handle))
         self._cleanup = ExitStack()
         self.on_close = self._cleanup.callback

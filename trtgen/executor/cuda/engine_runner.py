@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.engine.folder import Engine
+from trtgen.engine.update import WeightUpdate
 from trtgen.executor.checks import check_engine
 from trtgen.executor.cuda.capture import CudaGraph, capture, join
 from trtgen.executor.cuda.driver import Gpu
 from trtgen.executor.cuda.lowering import Lowering
-from trtgen.executor.cuda.memory import GpuMemory, stored_weights
+from trtgen.executor.cuda.memory import GpuMemory
 from trtgen.executor.cuda.programs import Programs
 from trtgen.executor.cuda.runner import step_recipes
 from trtgen.executor.cuda.sampler import CudaSampler
@@ -23,6 +24,7 @@ from trtgen.executor.cuda.shapes import PaddedShapes
 from trtgen.executor.cuda.speculation import SpeculationKernels
 from trtgen.executor.cuda.staging import StagingBuffer
 from trtgen.executor.cuda.step_inputs import InputPacker
+from trtgen.executor.cuda.weights import stored_weights
 from trtgen.executor.limits import Limits
 from trtgen.executor.memory_plan import scores_bytes
 from trtgen.executor.protocol import Executor, drafter_info
@@ -132,6 +134,18 @@ class CudaEngineRunner:
     def check(self, executor: Executor) -> None:
         check_engine(executor, self._engine, self.programs.cache.is_new)
         self.programs.save()
+
+    def write_weights(self, update: WeightUpdate) -> None:
+        self.memory.write_weights(update)
+
+    def prepare_to_sleep(self) -> None:
+        self.memory.prepare_to_sleep()
+
+    def sleep(self) -> None:
+        self.memory.sleep()
+
+    def wake(self) -> None:
+        self.memory.wake()
 
     def _lower_all_steps(self) -> Lowering:
         lowering = Lowering(self._gpu.target)

@@ -2,23 +2,18 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
-from trtgen.engine.weights import Bytes, Weights
-from trtgen.executor.cuda.driver import Gpu
+from trtgen.engine.update import WeightUpdate
+from trtgen.errors import TrtgenError
+from trtgen.executor.cuda.driver import Gpu, OutOfMemory
 from trtgen.executor.cuda.staging import WORD
+from trtgen.executor.cuda.virtual_memory import Region
+from trtgen.executor.cuda.weights import GpuWeights
+from trtgen.executor.kv_cache_size import gib
 from trtgen.executor.limits import Limits
-from trtgen.executor.memory_plan import embedding_bytes
 from trtgen.graph.inputs import ALIGNMENT
 from trtgen.kernels.span import BLOCK_SIZE
 from trtgen.step.model import DRAFTER, PROPOSAL, TOKEN_CACHE, Model
 from trtgen.step.stages import StepStages
-
-
-def stored_weights(model: Model) -> Weights:
-    """On a GPU, a model runs on its engine's weights file as it is."""
-    assert isinstance(model.weights, Weights)
-    return model.weights
 
 
 class GpuMemory:
@@ -30,6 +25,8 @@ class GpuMemory:
         self._stages = stages
         self.addresses: dict[str, int] = {}
         self.matrices: list[range] = []  # The addresses of each model's weight matrices.
+        self._weights: list[GpuWeights] = []
+        self._regions: list[Region] = []  # `sleep` frees these.
         for model in stages.models:
             self._upload_weights(model, limits.host_embedding and model is stages.target)
 
@@ -59,29 +56,59 @@ class GpuMemory:
             offsets[TOKEN_CACHE] = sum(sizes)
             sizes.append(limits.blocks * BLOCK_SIZE * WORD)
 
-        start = self._gpu.zeros(sum(sizes))
+        region = Region(self._gpu, sum(sizes))
+        self._regions.append(region)
+        start = region.address
         self.kv_cache = range(start, start + sum(sizes))
         self.addresses |= {name: start + offset for name, offset in offsets.items()}
 
+    def write_weights(self, update: WeightUpdate) -> None:
+        weights = self._weights[0]  # These are the target's, whose names have no prefix.
+        weights.write(update.blocks())
+        tables = update.norm_tables(weights)
+        with self._gpu:
+            for name, table in tables.items():
+                self._gpu.upload(self.addresses[name], table)
+            self._gpu.synchronize()
+
+    def prepare_to_sleep(self) -> None:
+        if not self._gpu.has_virtual_memory:
+            raise TrtgenError(
+                f"sleep needs CUDA's virtual memory management, which this {self._gpu.target.name} "
+                "lacks."
+            )
+        for weights in self._weights:
+            weights.allocate_backup()
+
+    def sleep(self) -> None:
+        """Free the weights' memory and the KV cache. The small buffers and tables stay."""
+        for weights in self._weights:
+            weights.move_to_backup()
+        with self._gpu:
+            for region in self._regions:
+                region.release()
+
+    def wake(self) -> None:
+        try:
+            with self._gpu:
+                for region in self._regions:
+                    region.acquire()
+        except OutOfMemory:
+            self.sleep()
+            with self._gpu:
+                free = self._gpu.free_bytes()
+            needed = sum(region.size for region in self._regions)
+            raise TrtgenError(
+                f"wake needs {gib(needed)} for the weights and the KV cache, and the GPU has "
+                f"{gib(free)} free. Free more, as with torch.cuda.empty_cache(), and try again."
+            ) from None
+        for weights in self._weights:
+            weights.restore()
+
     def _upload_weights(self, model: Model, host_embedding: bool) -> None:
-        """With `host_embedding`, the start of the weights file goes to pinned memory instead."""
-        weights = stored_weights(model)
-        num_host_bytes = embedding_bytes(model) if host_embedding else 0
-        host_address, host_bytes = self._gpu.pinned(num_host_bytes) if host_embedding else (0, b"")
-        on_host = np.frombuffer(host_bytes, np.uint8)
-        start = self._gpu.zeros(weights.size - num_host_bytes)
-        origin = start - num_host_bytes  # A tensor on the GPU lies at this address plus its offset.
-
-        def upload(offset: int, chunk: Bytes) -> None:
-            split = min(max(num_host_bytes - offset, 0), chunk.size)
-            if split:
-                on_host[offset : offset + split] = chunk[:split]
-            if split < chunk.size:
-                with self._gpu:  # This runs on one of the threads that read the file.
-                    self._gpu.upload(origin + offset + split, chunk[split:])
-
-        weights.read(upload)
-        self.matrices.append(range(start, origin + weights.matrix_bytes))
-        for name, offset in weights.offsets.items():
-            base = host_address if offset < num_host_bytes else origin
-            self.addresses[model.prefix + name] = base + offset
+        weights = GpuWeights(self._gpu, model, host_embedding)
+        self._weights.append(weights)
+        self._regions.append(weights.region)
+        self.matrices.append(weights.matrices)
+        for name, address in weights.addresses.items():
+            self.addresses[model.prefix + name] = address

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from trtgen.models.config import ModelConfig, Rope
 from trtgen.models.family import Family, HfConfig, activation, refuse, unsupported, usual_fields
-from trtgen.models.head_bias import fold_head_bias
+from trtgen.models.head_bias import fold_head_bias, folded_names
 
 
 def describe(hf_config: HfConfig) -> ModelConfig:
@@ -36,9 +36,9 @@ def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any
     if ".qkv." not in name or config.rope is None:
         return tensor
     rotary = 2 * len(config.rope.frequencies)
-    heads = tensor.reshape(3, config.heads, config.head_dim, -1).copy()
-    heads[:2, :, :rotary] = heads[:2, :, np.r_[0:rotary:2, 1:rotary:2]]
-    return heads.reshape(tensor.shape)
+    rows = np.arange(len(tensor)).reshape(3, config.heads, config.head_dim)
+    rows[:2, :, :rotary] = rows[:2, :, np.r_[0:rotary:2, 1:rotary:2]]
+    return tensor[rows.ravel()]
 
 
 FAMILY = Family(
@@ -46,6 +46,7 @@ FAMILY = Family(
     describe=describe,
     arrange=arrange,
     fold=lambda stored, hf_config: fold_head_bias(stored, "ln_f", "lm_head"),
+    folded=folded_names("ln_f", "lm_head"),
     prefixes=("transformer.",),
     modules={
         "embedding": ["wte"],

@@ -38,5 +38,9 @@ def fold(stored: Readers, hf_config: dict[str, Any]) -> Readers:
 
 
 FAMILY = replace(
-    llama.FAMILY, architectures=("GraniteForCausalLM", "GraniteModel"), describe=describe, fold=fold
+    llama.FAMILY,
+    architectures=("GraniteForCausalLM", "GraniteModel"),
+    describe=describe,
+    fold=fold,
+    folded=("norm.weight",),
 )

@@ -2,7 +2,7 @@
 
 from trtgen.models.config import ModelConfig
 from trtgen.models.family import Family, HfConfig, activation, refuse, usual_fields
-from trtgen.models.head_bias import fold_head_bias
+from trtgen.models.head_bias import fold_head_bias, folded_names
 from trtgen.models.rope import read_rope
 
 
@@ -27,6 +27,7 @@ FAMILY = Family(
     architectures=("PhiForCausalLM",),
     describe=describe,
     fold=lambda stored, hf_config: fold_head_bias(stored, "final_layernorm", "lm_head"),
+    folded=folded_names("final_layernorm", "lm_head"),
     prefixes=("model.",),
     modules={
         "embedding": ["embed_tokens"],

@@ -65,9 +65,9 @@ def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any
         return tensor.squeeze(1).T
     if ".qkv." not in name or config.layer(int(name.split(".")[1])).recurrent:
         return tensor
-    both, rest = np.split(tensor, [2 * config.heads * config.head_dim])
-    queries, gates = both.reshape(config.heads, 2, config.head_dim, *rest.shape[1:]).swapaxes(0, 1)
-    return np.concatenate([*queries, rest, *gates])
+    both, rest = np.split(np.arange(len(tensor)), [2 * config.heads * config.head_dim])
+    queries, gates = both.reshape(config.heads, 2, config.head_dim).swapaxes(0, 1)
+    return tensor[np.concatenate([*queries, rest, *gates])]
 
 
 FAMILY = replace(

@@ -1,0 +1,83 @@
+"""Changing a loaded model between requests: new weights, sleeping and waking."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import cast
+
+from trtgen.core.loop import Loop
+from trtgen.engine.manifest import Manifest
+from trtgen.engine.update import WeightUpdate
+from trtgen.errors import TrtgenError
+from trtgen.executor.protocol import LiveRunner
+from trtgen.models.state_dict import NamedTensors, Naming, StateDict
+
+ASLEEP = "This Generator is asleep. Call wake() first."
+HALF_WRITTEN = (
+    "An update of this Generator's weights was cut short, so they are half written. "
+    "Call update_weights with those tensors again."
+)
+
+
+class LiveWeights:
+    def __init__(self, loop: Loop, manifest: Manifest | None) -> None:
+        """An export has no manifest."""
+        self._loop = loop
+        self._manifest = manifest
+        self._is_asleep = False
+        self._half_written: set[str] = set()
+
+    def update(self, tensors: NamedTensors) -> None:
+        self._loop.check_not_closed()
+        manifest = self._require_engine()
+        state = StateDict(tensors, self._naming, manifest.spec)
+        update = WeightUpdate(state, manifest)  # Requests go on during this.
+        with self._paused() as runner:
+            self._half_written.update(update.names)
+            runner.write_weights(update)
+            self._half_written.difference_update(update.names)
+
+    def sleep(self) -> None:
+        with self._paused() as runner:
+            if not self._is_asleep:
+                runner.prepare_to_sleep()
+            self._is_asleep = True
+            runner.sleep()
+
+    def wake(self) -> None:
+        self._loop.check_not_closed()
+        if self._is_asleep:
+            with self._paused() as runner:
+                runner.wake()
+                self._is_asleep = False
+
+    def _require_engine(self) -> Manifest:
+        if self._manifest is None:
+            raise TrtgenError(
+                "update_weights and sleep are for checkpoints and engine folders, not exports."
+            )
+        return self._manifest
+
+    @cached_property
+    def _naming(self) -> Naming:
+        source = self._require_engine().source
+        try:
+            return Naming.of_checkpoint(source)
+        except TrtgenError as error:
+            raise TrtgenError(
+                f"update_weights reads the config.json of the engine's checkpoint, "
+                f"{source}. {error}"
+            ) from error
+
+    @contextmanager
+    def _paused(self) -> Iterator[LiveRunner]:
+        """Pause the loop. Afterwards it refuses requests if the model is in no state to answer."""
+        self._require_engine()
+        with self._loop.paused():
+            try:
+                yield cast(LiveRunner, self._loop.executor.model)  # type: ignore[attr-defined]
+            finally:
+                if self._is_asleep:
+                    self._loop.refusal = ASLEEP
+                else:
+                    self._loop.refusal = HALF_WRITTEN if self._half_written else None

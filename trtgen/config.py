@@ -98,6 +98,10 @@ class LoadConfig:
             generation_only=True,
         ),
     ] = None
+    images: Annotated[
+        bool | None,
+        Setting("Load the model's vision encoder, so that chats may have images."),
+    ] = None
     tokenizer: Annotated[
         str | Any | None,  # In Python it may be a path, or a tokenizer of transformers.
         Setting("For your own export: a hub id or a folder.", generation_only=True),
@@ -110,6 +114,8 @@ class LoadConfig:
     def __post_init__(self) -> None:
         if self.wait not in get_args(Wait):
             raise ArgumentError(f'wait must be "spin" or "sleep", not {self.wait!r:.80}.')
+        if not isinstance(self.images, bool | None):
+            raise ArgumentError(f"images must be True or False, not {self.images!r:.80}.")
         if self.gap_budget is not None:
             _check_gap_budget(self.gap_budget)
         if self.kv_cache_memory is not None:
@@ -133,6 +139,7 @@ class LoadSettings(TypedDict, total=False):
     reuse_cache: bool
     speculate: str | PathLike[str] | None
     num_draft_tokens: int | None
+    images: bool | None
     tokenizer: str | Any | None
     chat_template: str | PathLike[str] | None
 

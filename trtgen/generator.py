@@ -54,6 +54,8 @@ class Generator:
     draft tokens at once, where that pays. Only rounding differs, and tokens come in bursts.
     `num_draft_tokens` fixes their number, which otherwise follows the batch and the acceptance.
 
+    `images=False` leaves a model's vision encoder out, and `images=True` insists on it.
+
     `chat_template` is a Jinja file that replaces the checkpoint's template.
 
     `engine` may also be your own export: an ONNX file, a plan file or an ICudaEngine. Only then
@@ -87,7 +89,7 @@ class Generator:
 
         conventions = loaded.conventions.with_template(template)
         model = ModelInfo(conventions, self._vocabulary, self.max_context, self.max_batch)
-        self._inputs = InputProcessor(model)
+        self._inputs = InputProcessor(model, opens_files=True)
         self._tokenizer = self._inputs.tokenizer
         cleanup.callback(self._inputs.grammars.close)
 
@@ -162,8 +164,10 @@ class Generator:
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """Return the logits after each token of one prompt, as float32 [tokens, vocabulary]."""
         self._loop.check_open()
+        tokens = self._tokenizer.encode(prompt)
         request = Request(
-            prompt=list(self._tokenizer.encode(prompt)),
+            prompt=list(tokens),
+            crops=self._inputs.crops_of(tokens, needs_every_row=True),
             params=SamplingParams(max_new_tokens=0),
             returns_logits=True,
         )
@@ -236,7 +240,7 @@ def check_prompt(generator: Generator, prompt: Prompt, options: Mapping[str, Any
     """Return one prompt's token ids, or raise the error that `generate` would raise for it."""
     first = generator._inputs.process(prompt, options, streamed=False)[0]
     tokens = first.request.prompt
-    return ChatIds(tokens, first.answer) if first.is_chat else tokens
+    return ChatIds(tokens, first.answer, first.request.crops) if first.is_chat else tokens
 
 
 def outcomes_of(generator: Generator, prompts: Iterable[Prompt]) -> Iterator[Result | TrtgenError]:

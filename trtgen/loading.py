@@ -22,6 +22,7 @@ from trtgen.graph.builder import FLOAT32
 from trtgen.models.conventions import Conventions
 from trtgen.reporting import log
 from trtgen.step.drafters.catalog import DraftEngine, make_drafter, open_draft_engine
+from trtgen.step.encoder import Encoder
 from trtgen.step.model import Model, ModelWeights
 from trtgen.step.stages import StepStages
 
@@ -29,6 +30,13 @@ if TYPE_CHECKING:
     from trtgen.executor.cuda.driver import Gpu
     from trtgen.executor.cuda.executor import CudaExecutor
     from trtgen.executor.cuda.runner import CudaRunner
+
+
+# Whether a GPU loads a vision encoder without `images=True`. The CPU always does.
+IMAGES_ON_GPU_BY_DEFAULT = False
+NO_ENCODER = (
+    "this engine has no vision encoder. If docs/images.md lists its model, build the engine again"
+)
 
 
 class Loaded(NamedTuple):
@@ -63,6 +71,8 @@ class Loader:
             raise ArgumentError(
                 "speculate, dtype and quantize are for checkpoints and engine folders, not exports."
             )
+        if self.config.images:
+            raise ArgumentError("images is for checkpoints and engine folders, not exports.")
         export = Export(model, self.config.tokenizer, settings.max_context, settings.max_batch)
         return Loaded(export.conventions, self.executor(export))
 
@@ -97,9 +107,28 @@ class Loader:
                 raise
         return executor
 
+    def conventions(self, engine: Engine, executor: Executor) -> Conventions:
+        """Add the vision encoder that the executor has loaded, or else the reason for its lack."""
+        if executor.encoder:
+            return engine.conventions._replace(encoder=executor.encoder.config)
+        if engine.manifest.encoder is None:
+            reason = NO_ENCODER
+        elif self._wants_images:
+            reason = "the vision encoder did not fit on the GPU. To insist on it, pass images=True"
+        else:
+            reason = "the model was loaded without its vision encoder. Pass images=True or --images"
+        return engine.conventions._replace(without_encoder=reason)
+
+    @property
+    def _wants_images(self) -> bool:
+        if self.config.images is None:
+            return self.gpu is None or IMAGES_ON_GPU_BY_DEFAULT
+        return self.config.images
+
     def _load_engine(self, engine: Engine) -> Loaded:
         def load(draft: DraftEngine | None) -> Loaded:
-            return Loaded(engine.conventions, self.executor(engine, draft=draft), engine.manifest)
+            executor = self.executor(engine, draft=draft)
+            return Loaded(self.conventions(engine, executor), executor, engine.manifest)
 
         speculate = self.config.speculate
         draft = None if speculate is None else open_draft_engine(speculate, engine)
@@ -120,7 +149,7 @@ class Loader:
             limits = limits or self.limits(model, draft)
             stages = self._stages(model, draft)
             sizing.note_cpu(stages)
-            return CpuExecutor(CpuEngineRunner(model, stages, limits))
+            return CpuExecutor(CpuEngineRunner(model, stages, _for_encoder(limits, stages)))
 
         # These imports need cuda-python, which not every platform has.
         from trtgen.executor.cuda.engine_runner import CudaEngineRunner
@@ -132,22 +161,47 @@ class Loader:
                 return ExportOnGpu(gpu, model)
             stages = self._stages(model, draft)
             wanted = limits or self.limits(model, draft)
-            fitting = sizing.fit_gpu(stages, wanted, gpu.free_bytes())
+            free = gpu.free_bytes()
+            if self.config.images is None:
+                stages = sizing.without_encoder_if_short(stages, _for_encoder(wanted, stages), free)
+            fitting = sizing.fit_gpu(stages, _for_encoder(wanted, stages), free)
             return CudaEngineRunner(gpu, model, stages, fitting)
 
         return CudaExecutor(load, self.gpu, self.config.wait)
 
     def _stages(self, engine: Engine, draft: DraftEngine | None) -> StepStages:
         target = Model(self._weights(engine))
+        encoder = self._encoder(engine)
         if self.config.speculate is None:
-            return StepStages(target)
+            return StepStages(target, encoder=encoder)
         draft_weights = self._weights(draft) if draft else None
-        return StepStages(target, make_drafter(target, draft_weights, self.config.num_draft_tokens))
+        drafter = make_drafter(target, draft_weights, self.config.num_draft_tokens)
+        return StepStages(target, drafter, encoder)
+
+    def _encoder(self, engine: Engine) -> Encoder | None:
+        config = engine.manifest.encoder
+        if config is None and self.config.images:
+            raise ArgumentError(f"images is True, and {NO_ENCODER}.")
+        if config is None or engine.encoder_weights is None or not self._wants_images:
+            return None
+        if self.gpu is not None:
+            return Encoder(config, engine.dtype, engine.encoder_weights)
+        weights = engine.encoder_weights.load()
+        if self.gpu_lowering:
+            return Encoder(config, engine.dtype, weights)
+        widened = {name: array.astype(FLOAT32, copy=False) for name, array in weights.items()}
+        return Encoder(config, FLOAT32, widened)
 
     def _weights(self, engine: Engine | DraftHeadEngine) -> ModelWeights:
         if self.gpu is None:
             return weights_for_cpu(engine, self.gpu_lowering)
         return ModelWeights(engine.config, engine.precision, engine.weights)
+
+
+def _for_encoder(limits: Limits, stages: StepStages) -> Limits:
+    if stages.encoder is None:
+        return limits
+    return replace(limits, unsplit_tokens=stages.encoder.config.unsplit_tokens)
 
 
 def _within_draft(limits: Limits, draft: DraftEngine) -> Limits:

@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from trtgen.kernels.sampling.sampler import Sample
+from trtgen.models.encoders.crop import Crop
 from trtgen.sampling_params import SamplingParams
 
 Ending = Literal[
@@ -32,6 +33,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     id: int = msgspec.field(default_factory=new_request_id)
     prompt: list[int]
     params: SamplingParams
+    crops: tuple[Crop, ...] = ()  # The prompt's images, in their order.
     streamed: bool = False  # Someone sees each token as it comes, so the gap budget applies.
     repeatable: bool = False  # The request samples with a seed that the caller chose.
     returns_logits: bool = False  # The request wants its prompt's logits, and no new tokens.

@@ -13,6 +13,8 @@ SPECIAL = ["<pad>", "<|im_start|>", "<|im_end|>", "<image>", "<start>", "<end>"]
 SPECIAL += ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 IMAGE, START, END = 3, 4, 5
 VOCABULARY = 272
+# In an answer, an image token would make transformers look for a further image.
+GREEDY = {"temperature": 0, "logit_bias": {IMAGE: -100}}
 TEXT = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 TEXT["max_position_embeddings"] = 1024
 
@@ -136,3 +138,18 @@ def save(case, model, folder):
     for part in model, tokenizer(case), image_processor(case):
         part.save_pretrained(folder)
     return folder
+
+
+@torch.no_grad()
+def logits_of(case, model, tokens, pictures):
+    """Run transformers on our token ids, with the pictures from its own image processor."""
+    inputs = {"input_ids": torch.tensor([list(tokens)])}
+    if pictures:
+        nested = [pictures] if case == "idefics3" else pictures
+        inputs |= image_processor(case)(nested, return_tensors="pt")
+        for unused in "num_crops", "num_soft_tokens_per_image":
+            inputs.pop(unused, None)
+        if case != "idefics3":
+            name = "token_type_ids" if case == "gemma3" else "mm_token_type_ids"
+            inputs[name] = (inputs["input_ids"] == IMAGE).long()
+    return model(**inputs, use_cache=False).logits[0].numpy()

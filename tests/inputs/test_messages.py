@@ -81,7 +81,6 @@ def test_what_would_run_as_something_else_is_refused(prompt, message):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"content": [{"type": "text", "text": "a"}, {"type": "image"}]}, "the type 'image'"),
         ({"content": [{"type": "input_audio", "input_audio": {}}]}, "the type 'input_audio'"),
         ({"content": [{"type": "video", "video": "a.mp4", "text": "a"}]}, "the type 'video'"),
         ({"content": [{"image": "a.png"}]}, "the part {'image'"),
@@ -89,9 +88,15 @@ def test_what_would_run_as_something_else_is_refused(prompt, message):
         ({"audio": np.zeros(2)}, "the field audio"),
     ],
 )
-def test_only_text_is_taken(fields, words):
+def test_only_text_and_images_are_taken(fields, words):
     with pytest.raises(TrtgenError, match=f"{words}.* only text"):
         model_of().input([HI[0] | fields])
+
+
+def test_an_image_needs_an_encoder():
+    content = [{"type": "text", "text": "a"}, {"type": "image"}]
+    with pytest.raises(TrtgenError, match=r"has an image, and .* no vision encoder"):
+        model_of().input([HI[0] | {"content": content}])
 
 
 def test_parts_of_text_are_joined():

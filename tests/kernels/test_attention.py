@@ -166,6 +166,27 @@ def test_verifying_in_the_interpreter(name, in_interpreter):
     assert np.isfinite(expected).all()
 
 
+@pytest.mark.parametrize("name", ["grouped", "sliding"])
+def test_the_tokens_of_an_image_see_each_other(name, in_interpreter):
+    step = Step(CONFIGS[name], "float32", [(5, 1), (40, 110)])
+    layer = step.layer
+    last_keys = np.zeros(step.num_tokens, np.int32)
+    last_keys[4:90] = 128  # An image has the positions from 43 to 128.
+    planner = PagedAttention(layer.config, step.dtype, in_interpreter.target)
+    launches = planner.launches(layer, step.num_tokens, 2, "mixed", causal=False)
+
+    def runner(arrays, launches):
+        return in_interpreter(arrays | {"last_keys": last_keys}, launches)
+
+    results = step.run(runner, planner, launches, "mixed")
+    expected = attend(layer, step.spans, step.qkv, step.cos_sin, step.cache, last_keys=last_keys)
+    step.assert_close(results["attended"], expected)
+    causal = attend(layer, step.spans, step.qkv, step.cos_sin, step.cache)
+    assert np.flatnonzero(abs(expected - causal).max(axis=(1, 2)) > 1e-4).tolist() == [
+        *range(4, 89)
+    ]
+
+
 @pytest.mark.parametrize("name", ["sinks-and-gate", "sliding", "shared"])
 def test_a_span_can_see_itself_both_ways(name, in_interpreter, monkeypatch):
     monkeypatch.setattr(in_interpreter, "target", SMALL_GPU._replace(multiprocessors=16))

@@ -27,6 +27,7 @@ class PrefillBudget:
         self._num_spare_rows = 0  # Rows past `max_rows`, which only scored chunks may take.
         self._logprobs: int | None = None  # The largest `prompt_logprobs` among the scored chunks.
         self._max_seconds: float | None = None
+        self._encodes = False  # The vision encoder has taken some of the time.
         if any(sequence.request.streamed for sequence in step.sequences):
             decoding_seconds = executor.seconds(step.num_decoding)
             if gap_budget is None:
@@ -51,10 +52,28 @@ class PrefillBudget:
             self._logprobs = max(self._logprobs or 0, wanted)
             if not (batch.masked or batch.returns_logits):
                 self._num_spare_rows = self._executor.spare_rows()
-        num_tokens = self._max_tokens(sequence.num_computed) - self._step.num_tokens
-        if scored or sequence.request.returns_logits or self._free_rows < 1:
-            return min(num_tokens, self._free_rows)
-        return num_tokens
+        return self._room(sequence, scored, self._max_tokens(sequence.num_computed))
+
+    def max_lone_chunk(self, sequence: Sequence, scored: bool) -> int:
+        """Return the most tokens for a chunk that cannot be cut, and so may pass the gap budget.
+
+        Within a gap budget, the step must have no other prompt work.
+        """
+        if self._max_seconds is not None and self._has_prompt_work:
+            return 0
+        return self._room(sequence, scored, self._limits.max_tokens)
+
+    def take_layers(self, num_wanted: int, layer_seconds: float) -> int:
+        """Account for as many of the vision encoder's layers as fit, and return their number."""
+        if self._max_seconds is None:
+            return num_wanted
+        step = self._step
+        spare = self._max_seconds - self._executor.seconds(step.num_tokens, step.num_pairs)
+        least = 0 if self._has_prompt_work else 1
+        num_layers = int(min(max(spare / layer_seconds, least), num_wanted))
+        self._max_seconds -= num_layers * layer_seconds
+        self._encodes |= num_layers > 0
+        return num_layers
 
     def charge(self) -> None:
         """Account for the chunk that was just added to the step."""
@@ -64,6 +83,16 @@ class PrefillBudget:
         if span.targets:
             step.batch.scores_in_passes = self._num_rows > self._limits.max_rows
             step.seconds = self._executor.scoring_seconds(self._num_rows, self._logprobs or 0)
+
+    def _room(self, sequence: Sequence, scored: bool, max_tokens: int) -> int:
+        num_tokens = max_tokens - self._step.num_tokens
+        if scored or sequence.request.returns_logits or self._free_rows < 1:
+            return min(num_tokens, self._free_rows)
+        return num_tokens
+
+    @property
+    def _has_prompt_work(self) -> bool:
+        return self._encodes or len(self._step.sequences) > self._step.num_decoding
 
     @property
     def _free_rows(self) -> int:
@@ -78,6 +107,8 @@ class PrefillBudget:
         smallest = bucket_for(min(num_decoding + MIN_PROMPT_TOKENS, buckets[-1]), buckets)
         if self._logprobs is not None:  # A second pass of the LM head must fit the budget.
             smallest = min(smallest, self._limits.max_rows)
+        if self._encodes:  # The step makes progress without a chunk.
+            smallest = bucket_for(num_decoding, buckets)
         for size in reversed(buckets):
             if size == smallest:
                 break

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from trtgen.core.chunked_prefill import PrefillBudget
 from trtgen.core.drafts import DraftScheduler
+from trtgen.core.images import ImageScheduler
 from trtgen.core.kv_cache.hybrid import kv_cache_manager
 from trtgen.core.sequence import Sequence
 from trtgen.core.step import Step
@@ -46,6 +47,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # The oldest comes first.
         self._free_slots = list(reversed(range(executor.limits.max_batch)))
+        self._images = ImageScheduler(executor)
         self._drafts = None
         if executor.drafter:
             self._drafts = DraftScheduler(executor, executor.drafter, self.cache)
@@ -65,6 +67,8 @@ class Scheduler:
         step.seconds += self._executor.seconds(step.num_tokens, step.num_pairs)
         if self._drafts:
             self._drafts.add_drafts(step, num_running=len(self.running))
+        if self._images.encodes:
+            self._images.add_encodes(step)
         return step
 
     def update(self, step: Step, output: StepOutput) -> list[Sequence]:
@@ -147,12 +151,13 @@ class Scheduler:
             self._preempt(sequence)
         return decoding, prefilling
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Preempt the newest sequences until one more token fits. False if this one had to go.
+    def _make_room(self, sequence: Sequence, end: int | None = None) -> bool:
+        """Preempt the newest sequences until one more token fits, or all tokens up to `end`.
 
-        The KV cache holds a lone sequence of any length, so the oldest never has to.
+        Return False if this sequence had to go. The KV cache holds a lone sequence of any length,
+        so the oldest never has to.
         """
-        while not self.cache.grow(sequence, sequence.num_computed + 1):
+        while not self.cache.grow(sequence, end or sequence.num_computed + 1):
             newest = self.running[-1]
             self._preempt(newest)
             if newest is sequence:
@@ -173,15 +178,22 @@ class Scheduler:
             if split and start < split:
                 goal = split
             end = min(goal, start + budget.max_chunk(sequence, scored))
+            if sequence.request.crops and end > start:
+                end = self._images.prepare_chunk(step, budget, sequence, end, scored)
             if end <= start:
                 return
             end = self.cache.reserve(sequence, end)
+            unsplit = self._images.unsplit_crop(sequence, end)
+            if unsplit:
+                end = max(start, unsplit.start)
             if end == start:
                 # Without a decoding sequence, no blocks would ever be freed for the next call.
                 if not step.sequences and all(other.is_prefilling for other in self.running):
-                    self._make_room(sequence)
+                    self._make_room(sequence, unsplit.end if unsplit else None)
                 return
             step.add_chunk(sequence, end, scored)
+            if sequence.request.crops:
+                self._images.describe_chunk(step, sequence)
             budget.charge()
             if end - start > 1:  # Later chunks of this step may then share these blocks.
                 self.cache.cache_full_blocks(sequence, end)
@@ -199,7 +211,8 @@ class Scheduler:
             return None
         if request.num_scores or not self.cache.prefix_caching:
             return None
-        return self.cache.max_prefix_blocks(sequence) * BLOCK_SIZE
+        split = self.cache.max_prefix_blocks(sequence) * BLOCK_SIZE
+        return None if self._images.unsplit_crop(sequence, split) else split
 
     def _in_prefill_order(self, prefilling: list[Sequence]) -> Iterator[Sequence]:
         """Yield the sequences that may get a chunk, admitting new ones as they are asked for.

@@ -61,6 +61,7 @@ class Sequence:
         self.blocks = SequenceBlocks()
         self.slot = 0
         self.in_slot = [~0]  # The tokens of a one-token span that is in its slot.
+        self.rope_offset = 0  # With M-RoPE, images take fewer positions than they have tokens.
         self.is_prefilling = True  # No step has sampled for the sequence since its admission.
         # The positions that submitted steps fill if no draft in flight is accepted: a lower bound.
         self.num_computed = 0

@@ -34,6 +34,7 @@ class Step:
             span = Span(tokens, start, blocks.table, 1, sequence.slot, sequence.sampler)
             span.long_rope = blocks.long_rope
             span.hybrid_table = blocks.hybrid_table
+            span.rope_offset = sequence.rope_offset
             spans.append(span)
             sequence.num_computed += 1
             sequence.num_pending += 1

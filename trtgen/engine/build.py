@@ -7,6 +7,7 @@ import numpy as np
 from trtgen.child import with_transformers
 from trtgen.engine.checksums import checksums_of
 from trtgen.engine.convert import write_weights
+from trtgen.engine.encoder import write_encoder
 from trtgen.engine.folder import REFERENCE, TOKENIZER, WEIGHTS
 from trtgen.engine.locations import Location, canonical, default_folder
 from trtgen.engine.manifest import MANIFEST, Manifest, Settings
@@ -66,6 +67,7 @@ def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Se
         (data / REFERENCE).write_bytes(reference.to_bytes())
         if conventions.tokenizer is not None:
             (data / TOKENIZER).write_bytes(conventions.tokenizer)
+        encoder = write_encoder(data, checkpoint, precision.dtype)
         files = sorted(path for path in data.iterdir() if path.name != MANIFEST)
         return Manifest(
             source=source,
@@ -77,6 +79,7 @@ def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Se
             max_context=max_context,
             max_batch=max_batch,
             spec=config,
+            encoder=encoder,
             generation=conventions.generation,
             chat_template=conventions.chat_template,
             special_tokens=conventions.special_tokens,

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from trtgen.engine.checksums import read_checked
+from trtgen.engine.encoder import open_encoder
 from trtgen.engine.manifest import MANIFEST, Manifest
 from trtgen.engine.reference import Reference
 from trtgen.engine.weights import Weights
@@ -71,6 +72,9 @@ class Engine:
         self.weights = Weights(
             self.data / WEIGHTS, self.config, self.precision, checksums.get(WEIGHTS)
         )
+        self.encoder_weights = None
+        if manifest.encoder:
+            self.encoder_weights = open_encoder(self.data, manifest.encoder, self.dtype, checksums)
         self.reference = _read_reference(
             self.data / REFERENCE, checksums.get(REFERENCE), self.vocabulary
         )

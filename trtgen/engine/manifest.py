@@ -19,6 +19,7 @@ from trtgen.graph.inputs import Precision
 from trtgen.graph.packing import Packing
 from trtgen.models.config import ModelConfig
 from trtgen.models.draft_heads.config import DraftHeadConfig
+from trtgen.models.encoders.config import EncoderConfig
 
 MANIFEST = "trtgen.json"
 FORMAT = 2
@@ -66,6 +67,7 @@ class Manifest:
     max_context: int | None  # None unless the user set it, though format 1 always has both
     max_batch: int | None
     spec: ModelConfig  # the architecture; it has nothing to do with speculation
+    encoder: EncoderConfig | None = None  # the vision encoder; stored only if there is one
     generation: dict[str, Any]  # the checkpoint's generation config
     chat_template: str | None
     special_tokens: dict[str, Any]  # such as bos_token, for the chat template
@@ -107,12 +109,16 @@ class Manifest:
         try:
             if record := fields.get("packings"):
                 fields["packings"] = {module: Packing(**entry) for module, entry in record.items()}
+            if encoder := fields.get("encoder"):
+                fields["encoder"] = EncoderConfig(**encoder)
             return cls(spec=config_class.from_json(fields.pop("spec")), **fields)
         except TypeError:
             return None
 
     def to_bytes(self) -> bytes:
         fields = json.loads(json.dumps(asdict(self)))  # as `read` will see them
+        if self.encoder is None:  # earlier releases refuse a field that they do not know
+            del fields["encoder"]
         header = {"format": FORMAT, "checksum": _checksum_of(fields)}
         return json.dumps(header | fields, indent=1).encode()
 

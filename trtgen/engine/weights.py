@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from trtgen.engine.checksums import CHUNK, checksum, reading
 from trtgen.errors import DamagedEngine
 from trtgen.graph.inputs import ALIGNMENT, Precision, aliases, stored_tensors
-from trtgen.graph.packing import round_up
+from trtgen.graph.packing import Stored, round_up
 from trtgen.models.config import ModelConfig
 
 NUM_READERS = 8
@@ -22,22 +22,17 @@ NUM_READERS = 8
 Bytes = NDArray[np.uint8]
 
 
-class Weights(Mapping[str, NDArray[Any]]):
+class TensorFile(Mapping[str, NDArray[Any]]):
     """A weights file, held open. Looking up a name reads that tensor.
 
     Every read gives a copy that has passed its checksum, so later changes to the file do no harm.
     """
 
-    def __init__(
-        self, path: Path, config: ModelConfig, precision: Precision, checksums: list[str] | None
-    ) -> None:
+    def __init__(self, path: Path, tensors: dict[str, Stored], checksums: list[str] | None) -> None:
         self._path = path
         self._checksums = checksums
-        self._tensors = stored_tensors(config, precision)
-        self.offsets, self.size = layout(config, precision)
-        for alias, (name, tensor) in aliases(config, precision).items():
-            self.offsets[alias] = self.offsets[name]
-            self._tensors[alias] = tensor
+        self._tensors = tensors
+        self.offsets, self.size = offsets_of(tensors)
 
         # Each reader takes a handle of its own, as Windows has no `pread`.
         self._files: SimpleQueue[Any] = SimpleQueue()
@@ -129,11 +124,27 @@ class Weights(Mapping[str, NDArray[Any]]):
             )
 
 
+class Weights(TensorFile):
+    """A decoder's weights file. It also has the names that are views of its tensors."""
+
+    def __init__(
+        self, path: Path, config: ModelConfig, precision: Precision, checksums: list[str] | None
+    ) -> None:
+        super().__init__(path, stored_tensors(config, precision), checksums)
+        for alias, (name, tensor) in aliases(config, precision).items():
+            self.offsets[alias] = self.offsets[name]
+            self._tensors[alias] = tensor
+
+
 def layout(config: ModelConfig, precision: Precision) -> tuple[dict[str, int], int]:
+    return offsets_of(stored_tensors(config, precision))
+
+
+def offsets_of(tensors: Mapping[str, Stored]) -> tuple[dict[str, int], int]:
     """Return the offset of each tensor, and the size of the file."""
     offsets = {}
     end = 0
-    for name, tensor in stored_tensors(config, precision).items():
+    for name, tensor in tensors.items():
         offsets[name] = round_up(end, ALIGNMENT)
         end = offsets[name] + tensor.size
     return offsets, end

@@ -77,7 +77,8 @@ def blocks_for_context(limits: Limits, context: int) -> NumBlocks:
     """Return the fewest blocks with which one sequence can reach this length."""
     num_full = blocks_for(context)
     if not limits.recurrent:
-        return NumBlocks(num_full, min(num_full, limits.window_blocks + blocks_for(MIN_CHUNK)))
+        chunk_blocks = blocks_for(max(MIN_CHUNK, limits.unsplit_tokens))
+        return NumBlocks(num_full, min(num_full, limits.window_blocks + chunk_blocks))
     # The check of the largest step may need several sequences, each with a state.
     num_checked = min(-(-limits.max_tokens // context), limits.max_batch, MAX_CHUNKS)
     return NumBlocks(num_full, MAX_STATES + num_checked)

@@ -32,6 +32,7 @@ class Limits:
     recurrent: bool = False  # The hybrid blocks hold recurrent states, and the window is 2.
     batch_may_shrink: bool = False  # The user did not choose `max_batch`.
     host_embedding: bool = False  # A GPU reads the input embedding from pinned host memory.
+    unsplit_tokens: int = 0  # The tokens of an image may need a prompt chunk of this size.
 
     @classmethod
     def of_model(

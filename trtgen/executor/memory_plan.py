@@ -41,6 +41,7 @@ class Footprint(NamedTuple):
     sampler: int = 0
     step_buffers: int = 0  # This includes TensorRT's workspace.
     programs: int = 0  # These are the plans, the kernels and the CUDA graphs.
+    encoder: int = 0  # The vision encoder, with its buffers and its feature cache.
 
 
 class MemoryPlan(NamedTuple):
@@ -80,6 +81,22 @@ def plan_memory(
     return plan
 
 
+def has_room_for_encoder(
+    stages: StepStages, limits: Limits, kv_cache_memory: float | None, free: int
+) -> bool:
+    """Tell whether the load reaches its context with the vision encoder.
+
+    A default context may fall to `MIN_CONTEXT`, or to what the KV cache would hold in any case.
+    """
+    plan = plan_memory(stages, limits, kv_cache_memory, free)
+    try:
+        context = plan.with_kv_cache(stages, kv_cache_memory, free).max_context
+    except TrtgenError:
+        return False
+    without = plan.with_kv_cache(stages, kv_cache_memory, free + plan.footprint.encoder)
+    return context >= min(without.max_context, MIN_CONTEXT)
+
+
 def embedding_bytes(model: Model) -> int:
     """Return the bytes of the input embedding's matrix, with which a weights file starts."""
     matrix = stored_tensors(model.config, model.precision)["embedding.weight"]
@@ -99,8 +116,8 @@ def _candidates(limits: Limits, config: ModelConfig) -> Iterator[Limits]:
             max_batch = limits.max_batch
             if limits.batch_may_shrink:
                 max_batch = min(max_batch, default_batch)
-            wanted = min(max(max_tokens, power_of_two(max_batch)), limits.sizes[-1])
-            largest = bucket_for(wanted, limits.sizes)
+            wanted = max(max_tokens, power_of_two(max_batch), limits.unsplit_tokens + max_batch)
+            largest = bucket_for(min(wanted, limits.sizes[-1]), limits.sizes)
             yield replace(
                 limits,
                 max_batch=max_batch,
@@ -126,6 +143,7 @@ def _plan(stages: StepStages, limits: Limits, weight_bytes: int) -> MemoryPlan:
         sampler=logits_bytes + limits.max_batch * vocabulary * PENALTY_BYTES,
         step_buffers=between_layers + within_layer + workspace,
         programs=PROGRAM_BYTES + graph_bytes,
+        encoder=stages.encoder.num_bytes if stages.encoder else 0,
     )
     return MemoryPlan(limits, footprint, Margins(MIN_CONTEXT, graph_bytes))
 

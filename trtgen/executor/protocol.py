@@ -1,12 +1,14 @@
 """What the core asks of a device."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from trtgen.engine.update import WeightUpdate
 from trtgen.executor.limits import Limits
 from trtgen.kernels.layers import BlockBytes
 from trtgen.kernels.sampling.sampler import Masks
-from trtgen.step.batch import Batch, StepOutput
+from trtgen.models.encoders.config import EncoderConfig
+from trtgen.step.batch import Batch, Encode, StepOutput
 from trtgen.step.drafters.drafter import Drafter
 
 
@@ -31,6 +33,19 @@ def drafter_info(drafter: Drafter | None, limits: Limits) -> DrafterInfo | None:
     return DrafterInfo(choices, drafter.lookahead, drafter.looks_up) if choices else None
 
 
+class EncoderRunner(Protocol):
+    """A vision encoder on a device."""
+
+    config: EncoderConfig
+    num_feature_rows: int  # The size of its feature cache, in tokens.
+
+    def layer_seconds(self, num_patches: int) -> float:
+        """Estimate the time of one layer for a crop."""
+
+    def encode(self, encodes: Sequence[Encode]) -> None:
+        """Run or queue a step's `encode` stage. Only the executor calls this."""
+
+
 class Executor(Protocol):
     """A model and its KV cache on a device. Batches run in the order of their submission."""
 
@@ -38,6 +53,7 @@ class Executor(Protocol):
     vocabulary: int
     limits: Limits
     drafter: DrafterInfo | None
+    encoder: EncoderRunner | None
     depth: int  # This many batches may be submitted and not yet collected.
 
     def submit(self, batch: Batch) -> None:
@@ -95,6 +111,7 @@ class Runner(Protocol):
     limits: Limits  # These are the limits that were asked for, until the KV cache has its size.
     block_bytes: BlockBytes
     drafter: Drafter | None
+    encoder: EncoderRunner | None
 
     def check(self, executor: Executor) -> None:
         """Refuse to go on if the logits are wrong."""

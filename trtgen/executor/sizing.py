@@ -7,7 +7,7 @@ from trtgen.engine.weights import layout
 from trtgen.errors import TrtgenError
 from trtgen.executor.kv_cache_size import Margins, NumBlocks, gib, with_kv_cache
 from trtgen.executor.limits import Limits
-from trtgen.executor.memory_plan import SMALLER_STEPS, Footprint, plan_memory
+from trtgen.executor.memory_plan import SMALLER_STEPS, Footprint, has_room_for_encoder, plan_memory
 from trtgen.kernels.layers import BlockBytes
 from trtgen.reporting import log
 from trtgen.step.stages import StepStages
@@ -17,6 +17,7 @@ PARTS = {
     "sampler": "sampler",
     "step_buffers": "step buffers",
     "programs": "plans and CUDA graphs",
+    "encoder": "vision encoder",
 }
 
 
@@ -43,6 +44,16 @@ class Sizing:
         self._stages = stages
         sizes = [layout(model.config, model.precision)[1] for model in stages.models]
         self._footprint = Footprint(weights=sum(sizes))
+
+    def without_encoder_if_short(self, stages: StepStages, wanted: Limits, free: int) -> StepStages:
+        """Leave a vision encoder out, with a notice, if the text model needs its memory."""
+        if not stages.encoder or has_room_for_encoder(stages, wanted, self._kv_cache_memory, free):
+            return stages
+        log.warning(
+            f"To fit the memory, the vision encoder of {gib(stages.encoder.num_bytes)} is left "
+            "out, so images are refused. images=True loads it all the same."
+        )
+        return StepStages(stages.target, stages.drafter)
 
     def fit_gpu(self, stages: StepStages, wanted: Limits, free: int) -> Limits:
         """Lower the defaults as far as needed. Refuse what cannot fit before any plan is built."""
@@ -114,6 +125,8 @@ class Sizing:
                 yield 'quantize="int4" or "int8"'
             if len(self._stages.models) > 1:
                 yield "leaving speculate out"
+            if self._stages.encoder:
+                yield "images=False"
         yield "more free memory, or a smaller model"
 
 

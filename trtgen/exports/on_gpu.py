@@ -20,7 +20,7 @@ from trtgen.executor.cuda.runner import step_recipes
 from trtgen.executor.cuda.sampler import CudaSampler
 from trtgen.executor.cuda.staging import StagingBuffer, StepInputs
 from trtgen.executor.limits import Limits, bucket_for
-from trtgen.executor.protocol import Executor
+from trtgen.executor.protocol import EncoderRunner, Executor
 from trtgen.exports.bound_plan import BoundPlan
 from trtgen.exports.exact_length_check import require_chunks, wrong_shapes
 from trtgen.exports.export import Export
@@ -80,6 +80,7 @@ class ExportOnGpu:
     """Each pass of a step is a graph if its shape has one, and one more graph samples."""
 
     drafter: Drafter | None = None
+    encoder: EncoderRunner | None = None
     attention_share = 0.0  # A pass takes about as long at any length.
 
     def __init__(self, gpu: Gpu, export: Export) -> None:

@@ -9,10 +9,13 @@ from typing import Any
 import tokenizers
 
 from trtgen.errors import ArgumentError, PromptTooLong
+from trtgen.inputs.content_parts import IMAGE, ContentParts
 from trtgen.inputs.control_tokens import ControlTokens, Disguise
+from trtgen.inputs.image_tokens import ImageTokens
 from trtgen.inputs.messages import Chat, normalize_message
 from trtgen.inputs.template_quirks import TemplateQuirks, simplified_tool
 from trtgen.models.conventions import Conventions
+from trtgen.models.encoders.crop import Crop
 from trtgen.parsing.answer_format import AnswerFormat, ModelFormats
 from trtgen.parsing.tool_formats.base import Message
 
@@ -20,9 +23,15 @@ from trtgen.parsing.tool_formats.base import Message
 class ChatIds(list[int]):
     """The token ids of a conversation. The answer is a text of its own, not a continuation."""
 
-    def __init__(self, ids: Iterable[int] = (), answer: AnswerFormat | None = None) -> None:
+    def __init__(
+        self,
+        ids: Iterable[int] = (),
+        answer: AnswerFormat | None = None,
+        crops: tuple[Crop, ...] = (),
+    ) -> None:
         super().__init__(ids)
         self.answer = answer  # This says how to parse the answer, unless it is plain text.
+        self.crops = crops  # These are the conversation's images.
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class ChatTemplate:
         backend: tokenizers.Tokenizer | None,
         formats: ModelFormats,
         check_text: Callable[[str], None],
+        images: ImageTokens | None = None,
     ) -> None:
         if backend is None or conventions.chat_template is None:
             raise ArgumentError(
@@ -60,13 +70,18 @@ class ChatTemplate:
         self._formats = formats
         self._check_text = check_text
         self._source = conventions.source
+        self._images = images
+        self._without_encoder = conventions.without_encoder
         self._template = conventions.chat_template
         self._tool_template = conventions.generation.get("tool_use_template", self._template)
         self._quirks = cache(lambda text: TemplateQuirks(text, partial(self._probe, text)))
+        marker = images.marker if images else None
+        self._parts = cache(lambda text: ContentParts(text, partial(self._try_as_is, text), marker))
+        declared = conventions.generation.get("chat_control_tokens", ())
         self._control_tokens = ControlTokens(
             backend,
             template=self._template + self._tool_template,
-            declared=conventions.generation.get("chat_control_tokens", ()),
+            declared=[*declared, *(images.control_tokens if images else ())],
         )
         # transformers only renders the text, so its tokenizer needs no vocabulary.
         self._renderer = PreTrainedTokenizerFast(
@@ -79,7 +94,10 @@ class ChatTemplate:
     def encode(self, given: list[Any], chat: Chat) -> ChatIds:
         if reserved := self._reserved_names & chat.variables.keys():
             raise ArgumentError(f"chat_template_kwargs cannot set {min(reserved)}.")
-        messages = [normalize_message(message) for message in given]
+        image_parts: list[Mapping[str, Any]] = []
+        messages = [normalize_message(message, image_parts) for message in given]
+        if image_parts and not self._images:
+            raise ArgumentError(f"A message has an image, and {self._without_encoder}.")
         has_calls = any("tool_calls" in message for message in messages)
         template = self._tool_template if chat.tools or has_calls else self._template
         quirks = self._quirks(template)
@@ -92,12 +110,17 @@ class ChatTemplate:
 
         rendering, text, disguise = self._render_somehow(rendering)
         self._check_nothing_is_dropped(rendering, text, messages)
-        ids = (
-            self._control_tokens.encode(text, disguise) if disguise else self._ids(rendering, text)
-        )
+        source, disguise = (text, disguise) if disguise else self._safe_text(rendering, text)
+        crops: tuple[Crop, ...] = ()
+        if self._images and image_parts:
+            images = self._images.prepare(image_parts)
+            ids = self._ids(self._images.expand_markers(source, images), disguise)
+            ids, crops = self._images.place_crops(ids, images)
+        else:
+            ids = self._ids(source, disguise)
         continued = messages[-1]["content"] if chat.continue_final_message else None
         thinking_is_off = quirks.thinking_is_off(chat.variables)
-        return ChatIds(ids, self._formats.after_prompt(text, continued, thinking_is_off))
+        return ChatIds(ids, self._formats.after_prompt(text, continued, thinking_is_off), crops)
 
     def _template_that_writes_calls(self, template: str) -> str:
         if "tool_calls" in template:
@@ -144,6 +167,7 @@ class ChatTemplate:
         if tool_format := self._formats.tool_format:
             messages = tool_format.adapt_messages(messages)
             variables = tool_format.adapt_variables(variables)
+        messages = self._parts(rendering.template).fit(messages)
         try:
             text: str = self._renderer.apply_chat_template(
                 messages,
@@ -156,7 +180,15 @@ class ChatTemplate:
         except Exception as error:  # A template can raise anything.
             raise ArgumentError(f"The chat template refused the messages: {error}") from error
         self._check_text(text)
-        return text
+        return text.replace(IMAGE, self._images.template_text) if self._images else text
+
+    def _try_as_is(self, template: str, messages: list[Message]) -> str | None:
+        try:
+            return str(
+                self._renderer.apply_chat_template(messages, chat_template=template, tokenize=False)
+            )
+        except Exception:  # A template can raise anything.
+            return None
 
     def _try_render(self, rendering: _Rendering) -> str | None:
         try:
@@ -186,8 +218,8 @@ class ChatTemplate:
                 what = f"message {number}, which has the role {message['role']!r:.80}"
                 raise self._dropped(what, "Move its text into another message")
 
-    def _ids(self, rendering: _Rendering, text: str) -> list[int]:
-        """Tokenize a rendered prompt, with only the template's own markers as control tokens.
+    def _safe_text(self, rendering: _Rendering, text: str) -> tuple[str, Disguise | None]:
+        """Return a rendered prompt with only the template's own markers, and any disguise for that.
 
         The prompt is rendered again with its inputs in disguise. However the template trims or
         joins those texts, the markers that remain are its own.
@@ -209,7 +241,12 @@ class ChatTemplate:
                 with_plain_answers = self._render(replace(disguised, messages=messages))
                 if control_tokens.names_in(with_plain_answers) == own_markers:
                     safe_text = with_plain_answers
-                return control_tokens.encode(safe_text, disguise)
+                return safe_text, disguise
+        return text, None
+
+    def _ids(self, text: str, disguise: Disguise | None) -> list[int]:
+        if disguise:
+            return self._control_tokens.encode(text, disguise)
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return list(encoding.ids)
 

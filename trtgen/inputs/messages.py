@@ -3,11 +3,14 @@
 import json
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
+from itertools import groupby
 from typing import Any, NamedTuple, Self, TypedDict
 
 import jiter
 
 from trtgen.errors import ArgumentError
+from trtgen.inputs.content_parts import IMAGE
+from trtgen.inputs.images import PART_TYPES
 from trtgen.parsing.tools import Tools, checked_tools, function_of
 
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
@@ -58,16 +61,22 @@ def check_conversation(messages: Any) -> None:
         )
 
 
-def normalize_message(message: Any) -> dict[str, Any]:
+def normalize_message(message: Any, images: list[Mapping[str, Any]]) -> dict[str, Any]:
     """Return a message with its content as one text, and the arguments of its calls as dicts.
 
+    Its image parts are appended to `images`, and leave `IMAGE` in the text.
     Fields that are None are dropped, because templates test whether a field is there.
     """
     given = message if isinstance(message, Mapping) else {}
     fields = {key: value for key, value in given.items() if value is not None}
     refuse_media(fields, MEDIA_FIELDS, "A message")
     if isinstance(fields.get("content"), list | tuple):
-        fields["content"] = "\n".join(map(_text_of_part, fields["content"]))
+        fields["content"] = _joined(fields["content"], images)
+        if IMAGE in fields["content"] and fields.get("role") not in ("user", "tool"):
+            raise ArgumentError(
+                f"A message with the role {fields.get('role')!r:.80} has an image. "
+                "Only a user's message and a tool's result may have one."
+            )
     calls = fields.pop("tool_calls", None)
     if calls:
         if not isinstance(calls, list | tuple):
@@ -89,6 +98,23 @@ def refuse_media(fields: Mapping[str, Any], names: Sequence[str], owner: str) ->
             raise _not_text(f"the field {name}", owner)
 
 
+def _joined(parts: Sequence[Any], images: list[Mapping[str, Any]]) -> str:
+    """Join the parts, with a line end only between two texts."""
+    runs = []
+    for is_image, run in groupby(parts, key=_is_image):
+        if is_image:
+            own = list(run)
+            images += own
+            runs.append(IMAGE * len(own))
+        else:
+            runs.append("\n".join(map(_text_of_part, run)))
+    return "".join(runs)
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in PART_TYPES
+
+
 def _text_of_part(part: Any) -> str:
     match part:
         case {"type": "text", "text": str(text)}:
@@ -100,7 +126,8 @@ def _text_of_part(part: Any) -> str:
 
 def _not_text(what: str, owner: str = "A message") -> ArgumentError:
     return ArgumentError(
-        f"{owner} has {what}, and trtgen takes only text, also for a model with vision or audio."
+        f"{owner} has {what}, and trtgen takes only text and images, with no video or audio. "
+        'An image is a part of a message\'s content, such as {"type": "image", "image": ...}.'
     )
 
 

@@ -9,11 +9,13 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from trtgen.errors import ArgumentError, whole_number
+from trtgen.executor.limits import MIN_ROWS
 from trtgen.inputs import infill
 from trtgen.inputs.chat_template import ChatIds
 from trtgen.inputs.messages import Chat, ChatOptions, check_conversation
 from trtgen.inputs.tokenizer import Prompt, Tokenizer, has_options
 from trtgen.models.conventions import Conventions
+from trtgen.models.encoders.crop import Crop
 from trtgen.parsing.answer_format import AnswerFormat
 from trtgen.parsing.answer_grammar import STRUCTURE, answer_grammar
 from trtgen.parsing.detokenizer import Detokenizer
@@ -48,8 +50,8 @@ class ModelInfo(NamedTuple):
     max_context: int
     max_batch: int
 
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.conventions, self.vocabulary, self.max_context)
+    def tokenizer(self, opens_files: bool = False) -> Tokenizer:
+        return Tokenizer(self.conventions, self.vocabulary, self.max_context, opens_files)
 
 
 class Input(NamedTuple):
@@ -81,11 +83,16 @@ class Input(NamedTuple):
 
 
 class InputProcessor:
-    """`disposable` says that this process may be killed if a grammar takes too long to compile."""
+    """`disposable` says that this process may be killed if a grammar takes too long to compile.
 
-    def __init__(self, model: ModelInfo, disposable: bool = False) -> None:
+    `opens_files` lets a prompt name an image by its path, which a server must not allow.
+    """
+
+    def __init__(
+        self, model: ModelInfo, disposable: bool = False, opens_files: bool = False
+    ) -> None:
         self.model = model
-        self.tokenizer = model.tokenizer()
+        self.tokenizer = model.tokenizer(opens_files)
         self.grammars = GrammarCompiler(model.conventions, model.vocabulary, disposable)
 
     def process(
@@ -117,6 +124,30 @@ class InputProcessor:
             name = next(name for name in ChatOptions.__annotations__ if given.get(name) is not None)
             raise ArgumentError(f"{name} needs chat messages as the prompt.")
         return tokens, chat
+
+    def crops_of(self, tokens: list[int], needs_every_row: bool) -> tuple[Crop, ...]:
+        """Return a prompt's images. Refuse to score one whose rows of logits do not fit a step."""
+        encoder = self.model.conventions.encoder
+        crops = tokens.crops if isinstance(tokens, ChatIds) else ()
+        if not crops:
+            return ()
+        if encoder is None:
+            raise ArgumentError(
+                f"The prompt has an image, and {self.model.conventions.without_encoder}."
+            )
+        if any(set(tokens[crop.start : crop.end]) != {encoder.image_token} for crop in crops):
+            raise ArgumentError("These token ids were changed after their images were placed.")
+        largest = max(crop.num_tokens for crop in crops)
+        if (
+            needs_every_row
+            and encoder.unsplit_tokens
+            and largest > max(MIN_ROWS, self.model.max_batch)
+        ):
+            raise ArgumentError(
+                f"This model reads an image's {largest} tokens in one step, so their logits or "
+                f"prompt_logprobs need max_batch={largest} or more."
+            )
+        return crops
 
     def _params(self, given: Mapping[str, Any]) -> SamplingParams:
         """Check the sampling options, and add the stop tokens that only the tokenizer knows."""
@@ -152,6 +183,7 @@ class InputProcessor:
                 raise ArgumentError("max_reasoning_tokens needs chat messages as the prompt.")
             params = self._with_reasoning_limit(params, params.max_reasoning_tokens, answer)
 
+        crops = self.crops_of(tokens, needs_every_row=params.prompt_logprobs is not None)
         tokens = list(tokens)
         is_seeded = bool(params.temperature) and given.get("seed") is not None
         if is_seeded:
@@ -162,7 +194,12 @@ class InputProcessor:
             each_params = [params] * n
         for own in each_params:
             request = Request(
-                prompt=tokens, params=own, streamed=streamed, repeatable=is_seeded, client=client
+                prompt=tokens,
+                params=own,
+                crops=crops,
+                streamed=streamed,
+                repeatable=is_seeded,
+                client=client,
             )
             yield Input(request, is_chat, answer, schemas)
 

@@ -12,6 +12,7 @@ import tokenizers
 
 from trtgen.errors import ArgumentError, PromptTooLong, TrtgenError, whole_number
 from trtgen.inputs.chat_template import ChatIds, ChatTemplate
+from trtgen.inputs.image_tokens import ImageTokens
 from trtgen.inputs.messages import Chat, refuse_media
 from trtgen.inputs.padding import is_encoding, refuse_padding, unpadded
 from trtgen.models.conventions import Conventions
@@ -35,9 +36,15 @@ BYTE_OF_CHARACTER |= {chr(256 + index): byte for index, byte in enumerate(INVISI
 
 
 class Tokenizer:
-    """An engine's tokenizer and chat template. Without a tokenizer, it takes only token ids."""
+    """An engine's tokenizer and chat template. Without a tokenizer, it takes only token ids.
 
-    def __init__(self, conventions: Conventions, vocabulary: int, max_context: int) -> None:
+    With `opens_files`, an image may be a path. That must stay off for the prompts of a server.
+    """
+
+    def __init__(
+        self, conventions: Conventions, vocabulary: int, max_context: int, opens_files: bool = False
+    ) -> None:
+        self._opens_files = opens_files
         self._conventions = conventions
         self._vocabulary = vocabulary
         self._max_context = max_context
@@ -150,7 +157,13 @@ class Tokenizer:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self._conventions, self._backend, self.formats, self._check_text)
+        encoder = self._conventions.encoder
+        images = None
+        if encoder and self._backend:
+            images = ImageTokens(encoder, self._backend, self._max_context, self._opens_files)
+        return ChatTemplate(
+            self._conventions, self._backend, self.formats, self._check_text, images
+        )
 
     @cached_property
     def _some_word(self) -> list[int]:
@@ -170,7 +183,8 @@ class Tokenizer:
         # Nearly every prompt passes this quick test, and needs no Python call for each token.
         if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) <= last_id:
             return tokens
-        return [whole_number("A token id", token, 0, last_id) for token in tokens]
+        tokens[:] = [whole_number("A token id", token, 0, last_id) for token in tokens]
+        return tokens
 
     def _check_text(self, text: str) -> None:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_context:
@@ -198,7 +212,7 @@ def as_lists(prompt: Prompt) -> Any:
         mask = as_lists(prompt.get("attention_mask"))
         return ids if mask is None else unpadded(ids, mask)
     if isinstance(prompt, ChatIds):
-        return ChatIds(prompt, prompt.answer)
+        return ChatIds(prompt, prompt.answer, prompt.crops)
     if hasattr(prompt, "tolist"):
         return prompt.tolist()
     return list(prompt) if isinstance(prompt, list | tuple | range) else prompt

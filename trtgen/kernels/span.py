@@ -46,6 +46,7 @@ class Span(msgspec.Struct, gc=False):
     hybrid_table: "array[int] | None" = None
     proposes: bool = False  # The drafter leaves `Batch.num_drafts` new draft tokens in the slot.
     next_token: int = -1  # For a chunk that ends inside its prompt: the token that follows it.
+    rope_offset: int = 0  # With M-RoPE, a token's row of the RoPE table is its position plus this.
 
     @property
     def in_slot(self) -> bool:

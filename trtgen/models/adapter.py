@@ -55,6 +55,11 @@ class Adapter:
         if not self._modules:
             raise TrtgenError(f"{path} holds no tensors.")
 
+    def changes_other_modules(self, family: Family) -> bool:
+        """Tell whether the adapter changes a module outside the text model."""
+        names = (module.removeprefix("model.") for module in self._modules)
+        return any(name.startswith(family.other_modules) for name in names)
+
     def merged(self, base: Readers, family: Family, tied: bool) -> Readers:
         """Return the tensors of `base` with the adapter applied. Names have no family prefix."""
         embedding_and_head = [

@@ -43,6 +43,8 @@ class Checkpoint:
         hf_config = source.read_json(source.locate(base_name, source.CONFIGS) / source.CONFIG)
         hf_config, self.quantization = split_config(hf_config)
         self.family, self.config = describe(hf_config)
+        self.hf_config = hf_config
+        self.adapts_other_modules = bool(adapter and adapter.changes_other_modules(self.family))
 
         self._base = source.locate_checkpoint(base_name)
         named_folder = adapter_folder or self._base
@@ -56,6 +58,11 @@ class Checkpoint:
         for name in self.config.weight_shapes():
             self._stored_names(name)  # this reports a missing tensor
         self._stored = self.family.fold(self._stored, hf_config)
+
+    @property
+    def stored(self) -> Readers:
+        """A reader for each stored tensor, by its name without the family's prefix."""
+        return self._stored
 
     def read(self, name: str) -> NDArray[Any]:
         """Read a weight in its stored dtype, or in FP32 if it is adapted or dequantized."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trtgen.errors import ArgumentError, TrtgenError
+from trtgen.models.encoders.config import EncoderConfig
 from trtgen.models.generation import read_generation
 from trtgen.models.source import read_json
 from trtgen.models.tokenizer import load_tokenizer, tokenizer_settings
@@ -26,6 +27,8 @@ class Conventions(NamedTuple):
     tokenizer: bytes | None  # This is the content of a tokenizer.json.
     chat_template: str | None
     special_tokens: dict[str, str]  # The chat template gets these, such as bos_token.
+    encoder: EncoderConfig | None = None  # This is the vision encoder, once it has been loaded.
+    without_encoder: str = "an export has no vision encoder"  # Otherwise this is the reason.
 
     def with_template(self, template: str | None) -> "Conventions":
         """Replace the chat template, also the one for tools, if `template` is given."""

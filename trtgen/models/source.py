@@ -19,7 +19,15 @@ ADAPTER_CONFIG = "adapter_config.json"
 CONFIGS = CONFIG, ADAPTER_CONFIG
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
-SMALL_FILES = [CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES]  # patterns for all but the weights
+IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
+PROCESSOR_CONFIG = "processor_config.json"
+PROCESSOR_CONFIGS = IMAGE_PROCESSOR_CONFIG, PROCESSOR_CONFIG
+SMALL_FILES = [
+    CONFIG,
+    GENERATION_CONFIG,
+    *PROCESSOR_CONFIGS,
+    *TOKENIZER_FILES,
+]  # patterns for all but the weights
 
 # The first of these files that exists is read, as in transformers and PEFT.
 WEIGHT_NAMES = (

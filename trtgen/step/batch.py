@@ -1,5 +1,6 @@
 """What goes into a step, and what comes out of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,6 +9,15 @@ from numpy.typing import NDArray
 
 from trtgen.kernels.sampling.sampler import Penalties, Sample
 from trtgen.kernels.span import Span
+from trtgen.models.encoders.crop import Crop
+
+
+class Encode(NamedTuple):
+    """Some of the vision encoder's layers for a crop. No other crop may run before its last."""
+
+    crop: Crop
+    layers: range
+    feature_row: int | None  # With the last layer, the features go to the cache from this row on.
 
 
 @dataclass(slots=True)
@@ -42,6 +52,13 @@ class Batch:
     # `1 + num_drafts` positions past its end. `(1 + num_drafts)` times the number of these spans is
     # at most `max_rows`.
     num_drafts: int = 0
+
+    encodes: Sequence[Encode] = ()  # This is the `encode` stage, which runs before all others.
+    # These describe the step's tokens in int32 words, up to the last that needs them:
+    #   feature_rows     1 + the token's row of the feature cache, or 0 for text
+    #   mrope_positions  its three positions, if its span points at the RoPE table's spare rows
+    #   last_keys        the last position of its crop, or 0 for text
+    image_inputs: dict[str, bytes] = field(default_factory=dict)
 
 
 class StepOutput(NamedTuple):

@@ -83,7 +83,8 @@ class FullAttentionCache(LayerCache):
             self.cos_sin(find),
             self.keys_and_values(find),
             _widened(find("layer.sinks.weight")) if self.config.sinks else None,
-            causal=causal,
+            causal=causal or mode == "mixed",
+            last_keys=find("last_keys") if mode == "mixed" and not causal else None,
         )
 
     def cos_sin(self, find: Lookup) -> Floats | None:

@@ -8,12 +8,13 @@ kernel uses local names, such as `layer.qkv.weight`, so that all layers can shar
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.graph.calls import Lowered
 from trtgen.graph.inputs import Precision
 from trtgen.graph.packing import Stored
-from trtgen.graph.subgraphs import Subgraph, activation_rows, layer_kinds
+from trtgen.graph.subgraphs import MAX_TOKENS, Subgraph, activation_rows, layer_kinds
 from trtgen.graph.tables import norm_tables
 from trtgen.graph.writer import lower_subgraph
 from trtgen.kernels.compile import Target
@@ -54,6 +55,7 @@ class Model:
         self.caches = [cache_for(layer) for layer in layers_of(self.config)]
         self.layer_kinds = layer_kinds(self.config, self.precision)
         self._longrope_threshold = self.config.longrope_threshold
+        self.mrope_axes: list[int] = []  # A vision encoder sets these. See `EncoderConfig`.
         self._kept_outputs: set[int] = set()
         self._planners: dict[Hashable, Planner] = {}
 
@@ -70,7 +72,10 @@ class Model:
 
     def constants(self, max_context: int) -> Arrays:
         """Compute the inputs that follow from the weights and the config."""
-        tables = rope_tables(self.config, max_context)
+        tables: dict[str, NDArray[Any]] = rope_tables(self.config, max_context)
+        if self.mrope_axes:  # Each token of a step gets a spare row behind those of the positions.
+            tables["rope"] = np.pad(tables["rope"], [(0, MAX_TOKENS), (0, 0)])
+            tables["mrope_axes"] = np.array([*self.mrope_axes * 2, max_context], np.int32)
         if self.static_shapes:
             tables |= norm_tables(self.config, self.precision, self.weights)
         return tables

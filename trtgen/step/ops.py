@@ -69,7 +69,8 @@ class KernelOp(ModelOp, ABC):
 class Attend(KernelOp):
     """Paged attention, or the gated delta rule in a recurrent layer. Both update the cache."""
 
-    causal: bool = True  # If not, the tokens of a span see each other both ways.
+    # If not, tokens see each other both ways: those of a span, or in a mixed step those of a crop.
+    causal: bool = True
 
     def launches(self, gpu: Target) -> list[Launch]:
         options: dict[str, Any] = {} if self.causal else {"causal": False}

@@ -60,7 +60,7 @@ def shape_of(batch: Batch, pad_tokens: Padding = int, pad_rows: Padding = int) -
     if batch.verifies:
         num_rows = pad_rows(len(spans) * (1 + batch.num_drafts))
         forward = PassShape.of_blocks(num_rows, batch.num_drafts)
-    elif num_tokens == num_rows == len(spans):
+    elif num_tokens == num_rows == len(spans) and not batch.image_inputs:
         num_rows = pad_rows(num_rows)
         forward = PassShape("decode", num_rows, max_spans=num_rows)
     else:

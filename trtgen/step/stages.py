@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple
 from trtgen.kernels.layers import BlockBytes
 from trtgen.kernels.span import BLOCK_SIZE
 from trtgen.step.drafters.drafter import Drafter
+from trtgen.step.encoder import Encoder
 from trtgen.step.forward import decoder_layer, embed, lm_head
+from trtgen.step.image_ops import image_ops, is_bidirectional
 from trtgen.step.model import Model
 from trtgen.step.ops import Accept, Op, Prepare, SampleTokens
 from trtgen.step.shape import PassShape, ProposalShape, StepShape
@@ -25,11 +27,18 @@ def stage(name: StageName, ops: Iterable[Op]) -> Stage:
 
 
 class StepStages:
-    """The stages of every step of one target model, with its drafter if it has one."""
+    """The stages of every step of one target model, with its drafter and encoder if it has them.
 
-    def __init__(self, target: Model, drafter: Drafter | None = None) -> None:
+    The `encode` stage has no fixed size, so it is not in the list. See `Batch.encodes`.
+    """
+
+    def __init__(
+        self, target: Model, drafter: Drafter | None = None, encoder: Encoder | None = None
+    ) -> None:
         self.target = target
         self.drafter = drafter
+        self.encoder = encoder
+        target.mrope_axes = encoder.config.mrope_axes if encoder else []
         self.models = [target, drafter.model] if drafter and drafter.model else [target]
         # Many shapes have these stages in common.
         self._layers = lru_cache(maxsize=64)(self._make_layers)
@@ -40,7 +49,7 @@ class StepStages:
         forward = shape.forward
         stages = [
             stage("prepare", [Prepare()]),
-            stage("embed", embed(self.target, forward)),
+            stage("embed", embed(self.target, forward) + self._image_ops(-1, forward)),
             *self._layers(forward),
             stage("lm_head", lm_head(self.target, shape.num_rows, select=forward.mode == "mixed")),
             stage("sample", [SampleTokens(shape.num_rows)]),
@@ -68,8 +77,18 @@ class StepStages:
         return sizes
 
     def _make_layers(self, shape: PassShape) -> list[Stage]:
-        layers = range(self.target.config.layers)
-        return [stage("layer", decoder_layer(self.target, layer, shape)) for layer in layers]
+        encoder = self.encoder if shape.mode == "mixed" else None
+        stages = []
+        for layer in range(self.target.config.layers):
+            causal = not (encoder and is_bidirectional(encoder.config, self.target, layer))
+            ops = decoder_layer(self.target, layer, shape, causal)
+            stages.append(stage("layer", ops + self._image_ops(layer, shape)))
+        return stages
+
+    def _image_ops(self, layer: int, shape: PassShape) -> list[Op]:
+        if self.encoder is None or shape.mode != "mixed":
+            return []
+        return image_ops(self.encoder.config, self.target, layer, shape)
 
     def _make_accept(self, shape: PassShape) -> Stage:
         """Settle the drafts that were verified, and let the drafter read the step's tokens."""

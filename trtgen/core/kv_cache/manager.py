@@ -137,8 +137,12 @@ class KVCacheManager:
         if index == len(hashes):
             parent = hashes[-1] if hashes else _root_hash(sequence)
             start = index * BLOCK_SIZE
-            tokens = sequence.tokens[start : start + BLOCK_SIZE + self._hash_lookahead]
-            hashes.append(sha256(parent + array("i", tokens).tobytes()).digest())
+            end = start + BLOCK_SIZE + self._hash_lookahead
+            block_hash = sha256(parent + array("i", sequence.tokens[start:end]).tobytes())
+            for crop in sequence.request.crops:  # All images have the same token ids.
+                if crop.start < end and start < crop.end:
+                    block_hash.update(crop.digest + crop.start.to_bytes(4))
+            hashes.append(block_hash.digest())
         return hashes[index]
 
 

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from trtgen.engine.folder import Engine
 from trtgen.engine.update import WeightUpdate
 from trtgen.executor.checks import check_engine
+from trtgen.executor.cpu.encoder import CpuEncoder
 from trtgen.executor.cpu.executor import SIZES
 from trtgen.executor.cpu.memory import CpuMemory
 from trtgen.executor.cpu.weights import write_update
 from trtgen.executor.limits import Limits
-from trtgen.executor.protocol import Executor
+from trtgen.executor.protocol import EncoderRunner, Executor
 from trtgen.graph.builder import FLOAT32
 from trtgen.kernels.span import Span
 from trtgen.step.batch import Batch
@@ -27,6 +28,8 @@ class CpuEngineRunner:
         self._engine = engine
         self._stages = stages
         self.drafter = stages.drafter
+        self._encoder = CpuEncoder(stages.encoder) if stages.encoder else None
+        self.encoder: EncoderRunner | None = self._encoder
         self.vocabulary = engine.config.vocabulary
         self.limits = replace(limits, sizes=SIZES)
         self.block_bytes = stages.block_bytes(FLOAT32.itemsize)
@@ -35,6 +38,8 @@ class CpuEngineRunner:
         self.memory = CpuMemory(
             self._stages, limits.max_context, limits.blocks, limits.num_hybrid_blocks
         )
+        if self._encoder:
+            self.memory.arrays |= self._encoder.feature_cache
 
     def stages(self, shape: StepShape) -> list[Stage]:
         return self._stages.of(shape)

@@ -28,6 +28,7 @@ class CpuExecutor:
         self.model = model
         self.vocabulary = model.vocabulary
         self.limits = model.limits
+        self.encoder = model.encoder
         self._slots: defaultdict[int, Slot] = defaultdict(Slot)
         self._outputs: deque[StepOutput] = deque()
         # The step that is running, and the stages that it has left.
@@ -49,6 +50,8 @@ class CpuExecutor:
     def submit(self, batch: Batch) -> None:
         for slot, penalties in batch.penalties.items():
             self._slots[slot].penalties = PenaltyState(self.vocabulary, penalties)
+        if self.encoder:
+            self.encoder.encode(batch.encodes)
         shape = shape_of(batch)
         self._step = StepInterpreter(batch, self.model, self._slots)
         self._stages = deque(self.model.stages(shape))
@@ -103,6 +106,7 @@ class CpuExecutor:
     def close(self) -> None:
         self._step = None
         self._stages.clear()
+        self.encoder = None
         vars(self).pop("model", None)
 
     def _run_stages(self, stop_before: str | None = None) -> None:

@@ -57,6 +57,9 @@ class StepInterpreter:
             self._slots[span.slot].resolve(span) if span.in_slot else span for span in self._spans
         ]
         self._runner.prepare(self._spans)
+        for name, content in self._batch.image_inputs.items():
+            words = np.frombuffer(content, np.int32)
+            self._memory.arrays[name][: len(words)] = words
 
     def _sample(self) -> None:
         logits = self._runner.logits(sum(span.num_samples for span in self._spans))
@@ -162,7 +165,7 @@ class StepInterpreter:
 
     @property
     def _memory(self) -> CpuMemory:
-        """Only an engine folder can have a drafter."""
+        """Only an engine folder can have a drafter or an encoder."""
         return cast("CpuEngineRunner", self._runner).memory
 
     @property

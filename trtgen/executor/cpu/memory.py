@@ -12,6 +12,7 @@ from trtgen.executor.cpu.subgraphs import CpuSubgraph
 from trtgen.graph.builder import FLOAT32
 from trtgen.graph.subgraphs import MAX_TOKENS
 from trtgen.kernels.span import BLOCK_SIZE, Span, flatten
+from trtgen.step.image_ops import image_input_words
 from trtgen.step.model import DRAFTER, PROPOSAL, TOKEN_CACHE, Model
 from trtgen.step.ops import KernelOp, ModelOp, RunSubgraph
 from trtgen.step.stages import StepStages
@@ -34,6 +35,9 @@ class CpuMemory:
             self.arrays[PROPOSAL + name] = np.zeros(MAX_TOKENS, np.int32)
         self.arrays[DRAFTER + "tokens"] = np.zeros(MAX_TOKENS, np.int32)
         self.arrays[TOKEN_CACHE] = np.zeros((num_blocks, BLOCK_SIZE), np.int32)
+        self._image_inputs = image_input_words(stages.encoder.config) if stages.encoder else {}
+        for name, num_words in self._image_inputs.items():
+            self.arrays[name] = np.zeros(MAX_TOKENS * num_words, np.int32)
 
         self._subgraph = cache(CpuSubgraph)
         num_layers = sum(len(model.caches) for model in stages.models)
@@ -46,6 +50,8 @@ class CpuMemory:
         self.arrays[prefix + "positions"][: len(flat.positions)] = flat.positions
         if not prefix:  # `accept` writes the rows of a proposal.
             self.arrays["rows"][: len(flat.rows)] = flat.rows
+            for name in self._image_inputs:
+                self.arrays[name].fill(0)
 
     def run(self, op: ModelOp, spans: Sequence[Span]) -> None:
         if isinstance(op, RunSubgraph):
@@ -53,8 +59,10 @@ class CpuMemory:
                 part()
             return
         assert isinstance(op, KernelOp)
-        if op.model.target:  # A drafter keeps every position, in the main block table.
-            spans = [replace(span, hybrid_table=None) for span in spans]
+        if (
+            op.model.target
+        ):  # A drafter keeps every position, in the main block table, with plain RoPE.
+            spans = [replace(span, hybrid_table=None, rope_offset=0) for span in spans]
         num_tokens = sum(len(span.tokens) for span in spans)
 
         def find(name: str) -> NDArray[Any]:
@@ -95,7 +103,7 @@ class CpuMemory:
 
     def _rope_rows(self, op: ModelOp, spans: Sequence[Span]) -> NDArray[Any]:
         offset = op.model.longrope_offset(self._max_context)
-        offsets = [offset if span.long_rope else 0 for span in spans]
+        offsets = [offset if span.long_rope else span.rope_offset for span in spans]
         lengths = [len(span.tokens) for span in spans]
         positions = self.arrays[op.resolve("positions")][: sum(lengths)]
         return np.asarray(positions + np.repeat(offsets, lengths))

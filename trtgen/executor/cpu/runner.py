@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.executor.limits import Limits
-from trtgen.executor.protocol import Runner
+from trtgen.executor.protocol import EncoderRunner, Runner
 from trtgen.kernels.span import Span
 from trtgen.step.drafters.drafter import Drafter
 from trtgen.step.ops import Op, Prepare, RunExport, SampleTokens
@@ -36,6 +36,7 @@ class OpaqueRunner(ABC):
     """A base for models whose whole forward pass is one call, such as a user's ONNX file."""
 
     drafter: Drafter | None = None
+    encoder: EncoderRunner | None = None
 
     @abstractmethod
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:

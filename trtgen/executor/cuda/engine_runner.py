@@ -15,6 +15,7 @@ from trtgen.engine.update import WeightUpdate
 from trtgen.executor.checks import check_engine
 from trtgen.executor.cuda.capture import CudaGraph, capture, join
 from trtgen.executor.cuda.driver import Gpu
+from trtgen.executor.cuda.encoder import CudaEncoder
 from trtgen.executor.cuda.lowering import Lowering
 from trtgen.executor.cuda.memory import GpuMemory
 from trtgen.executor.cuda.programs import Programs
@@ -27,7 +28,7 @@ from trtgen.executor.cuda.step_inputs import InputPacker
 from trtgen.executor.cuda.weights import stored_weights
 from trtgen.executor.limits import Limits
 from trtgen.executor.memory_plan import scores_bytes
-from trtgen.executor.protocol import Executor, drafter_info
+from trtgen.executor.protocol import EncoderRunner, Executor, drafter_info
 from trtgen.kernels.slots.source import speculation_source
 from trtgen.kernels.span import Span
 from trtgen.step.batch import Batch
@@ -43,6 +44,8 @@ class CudaEngineRunner:
         self._stages = stages
         self.limits = limits
         self.drafter = stages.drafter
+        self._encoder = CudaEncoder(gpu, stages.encoder) if stages.encoder else None
+        self.encoder: EncoderRunner | None = self._encoder
         self.vocabulary = engine.config.vocabulary
         self.block_bytes = stages.block_bytes()
         self.attention_share = _attention_share(stages)
@@ -54,9 +57,13 @@ class CudaEngineRunner:
         recipes = step_recipes(self.vocabulary) | self._lowering.recipes
         if self.drafter:
             recipes["speculation"] = speculation_source(self.vocabulary, self.drafter.vocabulary)
+        if self._encoder:
+            recipes |= self._encoder.recipes()
         self.programs = Programs(gpu, engine.plans, weight_bytes)
         self.programs.load(recipes)
         self.memory = GpuMemory(gpu, stages, limits, self._lowering.scratch_bytes)
+        if self._encoder:
+            self.memory.addresses |= self._encoder.allocate()
         # The plans and the sampler never run at once, so they share their working memory.
         sizes = [plan.scratch_bytes for plan in self.programs.plans.values()]
         self.workspace = gpu.zeros(max(*sizes, scores_bytes(limits, self.vocabulary)))
@@ -87,6 +94,8 @@ class CudaEngineRunner:
         for shape in self._shapes.to_capture(drafter_info(self.drafter, limits)):
             self._capture_step(shape)
         self._prepare = capture(self._gpu, staging.prepare)
+        if self._encoder:
+            self._encoder.capture(self.programs, self.workspace)
 
     def launch(self, batch: Batch, sample_rows: bytes) -> None:
         shape = self._send(batch, sample_rows)
@@ -133,6 +142,9 @@ class CudaEngineRunner:
 
     def check(self, executor: Executor) -> None:
         check_engine(executor, self._engine, self.programs.cache.is_new)
+        if self._encoder and self.programs.cache.is_new:
+            with self._gpu:
+                self._encoder.check()
         self.programs.save()
 
     def write_weights(self, update: WeightUpdate) -> None:
@@ -201,17 +213,7 @@ class CudaEngineRunner:
             return self.memory.addresses[op.resolve(name)]
 
         for task in self._lowering.tasks(op):
-            if isinstance(task, str):
-                context = self.programs.contexts[task]
-                context.bind(address, self.workspace)
-                context.enqueue(self._gpu.stream)
-            else:
-                values = {
-                    parameter: address(value) if isinstance(value, str) else value
-                    for parameter, value in task.arguments.items()
-                }
-                module = self.programs.modules[task.kernel.name]
-                module.launch_triton(task.kernel.function, task.grid, values)
+            self.programs.enqueue(task, address, self.workspace)
 
     def _send(self, batch: Batch, sample_rows: bytes) -> StepShape:
         shape = self._shapes.of(batch)

@@ -96,6 +96,9 @@ class CudaExecutor:
             for slot, penalties in batch.penalties.items():
                 self._staging.send(self._sampler.penalty_inputs(slot, penalties))
                 self._store_penalties.launch()
+            if batch.encodes:
+                assert self.encoder
+                self.encoder.encode(batch.encodes)
             if batch.masked or batch.returns_logits or batch.scores_in_passes:
                 self._launch_with_pause(batch, sample_rows, step)
             else:
@@ -162,6 +165,7 @@ class CudaExecutor:
         """Make what every model needs: the staging buffer, the sampler and the events."""
         model = self.model
         self.vocabulary = model.vocabulary
+        self.encoder = model.encoder
         self.limits = limits = model.limits
         self._staged = model if isinstance(model, StagedRunner) else None
         self.depth = min(MAX_DEPTH, MAX_QUEUED_SAMPLES // limits.max_rows)

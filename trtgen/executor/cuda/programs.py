@@ -1,7 +1,7 @@
 """Plans and kernels on a GPU, from the plan cache."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from trtgen.engine.compiler import Built, PlanRecipe, Recipe
 from trtgen.engine.plan_cache import PlanCache
 from trtgen.executor.cuda.capture import start_early
 from trtgen.executor.cuda.driver import Gpu, call, device_errors
-from trtgen.kernels.compile import Binary
+from trtgen.kernels.compile import Binary, Launch
 
 SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 SCALARS = {"i32": np.int32, "fp32": np.float32}
@@ -84,6 +84,19 @@ class Programs:
         self.plans[name] = loaded = Loaded(plan, self._gpu.target.ordinal)
         self._gpu.on_close(loaded.close)
         return loaded
+
+    def enqueue(self, task: str | Launch, address: Callable[[str], int], workspace: int) -> None:
+        """Queue a plan by its name, or a Triton kernel. `address` finds the memory it names."""
+        if isinstance(task, str):
+            context = self.contexts[task]
+            context.bind(address, workspace)
+            context.enqueue(self._gpu.stream)
+            return
+        values = {
+            parameter: address(value) if isinstance(value, str) else value
+            for parameter, value in task.arguments.items()
+        }
+        self.modules[task.kernel.name].launch_triton(task.kernel.function, task.grid, values)
 
     def save(self) -> None:
         with self._gpu:

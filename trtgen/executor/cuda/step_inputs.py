@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from trtgen.executor.cuda.speculation import speculation_input_sizes, speculation_inputs
 from trtgen.executor.cuda.staging import StepInputs
 from trtgen.executor.limits import Limits
 from trtgen.kernels.compile import Target
 from trtgen.kernels.span import Span, blocks_for, flatten
 from trtgen.step.batch import Batch
+from trtgen.step.image_ops import image_input_words
 from trtgen.step.model import PROPOSAL, Model
 from trtgen.step.shape import PassShape, ProposalShape, StepShape
 from trtgen.step.stages import StepStages
@@ -17,6 +20,7 @@ class InputPacker:
     def __init__(self, stages: StepStages, gpu: Target) -> None:
         self._target = stages.target
         self._drafter = stages.drafter
+        self._image_inputs = image_input_words(stages.encoder.config) if stages.encoder else {}
         self._planners = {model: model.planners(gpu) for model in stages.models}
         self._has_hybrid_tables = stages.block_bytes().hybrid > 0
 
@@ -27,6 +31,7 @@ class InputPacker:
         sizes |= {"count": 1, "block_tables": table_words}
         if self._has_hybrid_tables:
             sizes["hybrid_tables"] = table_words
+        sizes |= {name: words * limits.max_tokens for name, words in self._image_inputs.items()}
         for model, planners in self._planners.items():
             for planner in planners:
                 for name, size in planner.input_sizes(limits.max_tokens, limits.max_rows).items():
@@ -50,11 +55,15 @@ class InputPacker:
         }
         if self._has_hybrid_tables:
             inputs["hybrid_tables"] = b"".join([span.hybrid_blocks for span in spans])
+        if batch.image_inputs:
+            inputs |= batch.image_inputs
         inputs |= self._work_lists(self._target, spans, shape.forward, max_context)
         if batch.updates_drafter:
             assert self._drafter
             inputs |= speculation_inputs(batch)
             if self._drafter.model:
+                if self._target.mrope_axes:  # A drafter has plain RoPE, and no spare rows.
+                    spans = [replace(s, rope_offset=0) if s.rope_offset else s for s in spans]
                 inputs |= self._work_lists(self._drafter.model, spans, shape.forward, max_context)
                 if shape.proposal:
                     inputs |= self._proposal_inputs(spans, shape.proposal, max_context)

@@ -159,7 +159,7 @@ def verify(
 @triton.jit
 def prefill(
     queries, out, key_cache, value_cache, sinks, tiles, positions, block_tables, partials, arrivals,
-    scale, window,
+    scale, window, last_keys,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     SOFTCAP: tl.constexpr, HAS_SINKS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -180,9 +180,13 @@ def prefill(
         cache = key_cache, value_cache, block_tables + table_offset, kv_head
         last_visible = position + row_tokens
         first_visible = last_visible - window + 1
+        tile_end = position + num_tokens
+        if last_keys is not None:  # The tokens of an image see the keys up to that image's end.
+            last_of_image = tl.load(last_keys + token + row_tokens, row_tokens < num_tokens, 0)
+            last_visible = tl.maximum(last_visible, last_of_image)
+            tile_end = tl.maximum(tile_end, tl.max(last_of_image) + 1)
 
         # Unless a sliding window hides some, all rows see the keys before the tile without a mask.
-        tile_end = position + num_tokens
         begin, end = split_range(position - window + 1, tile_end, split, num_splits, BLOCK_N)
         unmasked_end = tl.where(tile_end <= window, position // BLOCK_N * BLOCK_N, 0)
         unmasked_end = tl.minimum(tl.maximum(unmasked_end, begin), end)

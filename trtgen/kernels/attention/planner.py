@@ -174,7 +174,7 @@ class PagedAttention:
         token = table_offset = 0
         for span in spans:
             num_tokens = len(span.tokens)
-            rope_offset = longrope_offset if span.long_rope else 0
+            rope_offset = longrope_offset if span.long_rope else span.rope_offset
             if num_tokens == 1 or verifies:
                 decode_tiles.append((span.start, token, num_tokens, table_offset, rope_offset))
             else:
@@ -199,8 +199,12 @@ class PagedAttention:
         span_tokens: int = MAX_SPAN_TOKENS,
         causal: bool = True,
     ) -> list[Launch]:
-        """Return a layer's launches. Without `causal`, all tokens of a span see each other."""
-        assert causal or mode == "verify"
+        """Return a layer's launches.
+
+        Without `causal`, all tokens of a span that verifies see each other. A token of a prompt
+        chunk then sees the keys up to its entry in "last_keys", if those reach past its own.
+        """
+        assert causal or mode != "decode"
         num_spans = min(num_tokens, max_spans)
         launches = []
         if mode == "mixed":
@@ -210,6 +214,8 @@ class PagedAttention:
                 kernel = self._kernel(name, self.prefill, layer)
                 launch = self._launch(kernel, self.prefill, layer, self._prefill_list, num_entries)
                 launches.append(launch._replace(scratch={**launch.scratch, **queries}))
+            if not causal:
+                launches[-1] = _with_last_keys(launches[-1])
         if mode == "verify":
             tiling = self.verify(num_spans, span_tokens)
             kernel = self._kernel("paged_attention.verify", tiling, layer, CAUSAL=causal)
@@ -317,6 +323,7 @@ class PagedAttention:
             "MERGE_ROWS": tiling.merge_rows,
             "MERGE_SPLITS": max(1, min(16, 8192 // (tiling.merge_rows * self._block_d))),
             "USE_TMA": tiling.use_tma,
+            "last_keys": None,  # As a constant, it is no argument of the compiled kernel.
             **overrides,
         }
         module, function = f"{__package__}.{name}".rsplit(".", 1)
@@ -329,6 +336,15 @@ class PagedAttention:
             tiling.num_stages,
             tiling.max_registers,
         )
+
+
+def _with_last_keys(launch: Launch) -> Launch:
+    kernel = launch.kernel
+    constants = {name: value for name, value in kernel.constants.items() if name != "last_keys"}
+    return launch._replace(
+        kernel=kernel._replace(types={**kernel.types, "last_keys": "*i32"}, constants=constants),
+        arguments={**launch.arguments, "last_keys": "last_keys"},
+    )
 
 
 def _cache_arguments(layer: Layer) -> Arguments:

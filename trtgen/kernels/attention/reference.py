@@ -23,10 +23,12 @@ def attend(
     cache: Floats,  # [2, kv_heads, blocks, BLOCK_SIZE, head_dim]
     sinks: Floats | None = None,  # [heads]
     causal: bool = True,
+    last_keys: NDArray[np.int32] | None = None,  # [tokens or more]
 ) -> Floats:
     """Store the keys and values of all spans in the cache, and then attend for their queries.
 
-    Without `causal`, all tokens of a span see each other.
+    Without `causal`, all tokens of a span see each other. With `last_keys`, a token also sees the
+    later keys up to that position.
     """
     config = layer.config
     if not config.shares_kv:
@@ -38,11 +40,17 @@ def attend(
         end = span.start + len(span.tokens)
         first_block = max(0, span.start - layer.window + 1) // BLOCK_SIZE
         cached = _gather(cache, layer.table(span)[first_block : blocks_for(end)])
-        tile_tokens = TILE_TOKENS if causal else len(span.tokens)
-        for start in range(span.start, end, tile_tokens):
-            tile = slice(token, token + min(tile_tokens, end - start))
-            offset = start - first_block * BLOCK_SIZE
-            out[tile] = _attend_tile(layer, queries[tile], offset, cached, sinks, causal)
+        origin = first_block * BLOCK_SIZE
+        for start in range(span.start, end, TILE_TOKENS):
+            tile = slice(token, token + min(TILE_TOKENS, end - start))
+            last = np.arange(start, start + tile.stop - token)
+            if not causal:
+                last[:] = end - 1
+            if last_keys is not None:
+                last = np.maximum(last, last_keys[tile])
+            out[tile] = _attend_tile(
+                layer, queries[tile], start - origin, last - origin, cached, sinks
+            )
             token = tile.stop
     return out
 
@@ -97,21 +105,25 @@ def _gather(cache: Floats, blocks: Sequence[int]) -> Floats:
 
 
 def _attend_tile(
-    layer: Layer, queries: Floats, start: int, cached: Floats, sinks: Floats | None, causal: bool
+    layer: Layer,
+    queries: Floats,
+    start: int,
+    last_visible: NDArray[np.int64],
+    cached: Floats,
+    sinks: Floats | None,
 ) -> Floats:
     """Attend for queries [tokens, heads, head_dim], whose own keys are from `start` in `cached`."""
     num_tokens, num_heads, head_dim = queries.shape
     first = max(0, start - layer.window + 1)
-    end = start + num_tokens
+    end = last_visible.max() + 1
     keys, values = cached[:, :, first:end]
     scores = queries.swapaxes(0, 1).reshape(len(keys), -1, head_dim) @ keys.swapaxes(1, 2)
     if softcap := layer.config.attention_cap:
         scores = np.tanh(scores / softcap) * softcap
     if num_tokens > 1:
-        distances = np.arange(start, end)[:, None] - np.arange(first, end)
-        hidden = distances >= layer.window
-        if causal:
-            hidden |= distances < 0
+        key_positions = np.arange(first, end)
+        hidden = np.arange(start, start + num_tokens)[:, None] - key_positions >= layer.window
+        hidden |= key_positions > last_visible[:, None]
         np.copyto(scores.reshape(num_heads, num_tokens, -1), -np.inf, where=hidden)
     row_max = scores.max(axis=2, keepdims=True)
     scores -= row_max

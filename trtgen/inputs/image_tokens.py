@@ -1,0 +1,172 @@
+"""Turning images into crops for the vision encoder, and giving them their places in a prompt.
+
+A chat template writes one marker for each image. That marker is replaced by the text which the
+model expects around the image, with one image token for each crop. After tokenizing, each of those
+tokens is repeated as often as its crop has tokens.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import tokenizers
+from msgspec.structs import replace
+
+from trtgen.errors import ArgumentError, PromptTooLong
+from trtgen.inputs.images import read_images
+from trtgen.models.encoders.config import CHANNELS, EncoderConfig
+from trtgen.models.encoders.crop import Crop, crop_of, crop_of_patches
+from trtgen.models.encoders.qwen import MAX_ASPECT_RATIO
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+PROCESSOR_CLASSES = {
+    "gemma3": "Gemma3ImageProcessorPil",
+    "gemma4": "Gemma4ImageProcessorPil",
+    "idefics3": "Idefics3ImageProcessorPil",
+    "qwen": "Qwen2VLImageProcessorPil",
+}
+IDEFICS3_BORDER = "<fake_token_around_image>"
+
+
+class PreparedImage(NamedTuple):
+    text: str  # This replaces the template's marker.
+    crops: list[Crop]
+
+
+class ImageTokens:
+    """`opens_files` allows paths as images, which a server must not."""
+
+    def __init__(
+        self,
+        config: EncoderConfig,
+        backend: tokenizers.Tokenizer,
+        max_context: int,
+        opens_files: bool,
+    ) -> None:
+        self._config = config
+        self._max_context = max_context
+        self._opens_files = opens_files
+        ids = config.image_token, config.start_token, config.end_token
+        self._token, self._start, self._end = (
+            "" if token is None else backend.id_to_token(token) or "" for token in ids
+        )
+        self.control_tokens = [name for name in (self._token, self._start, self._end) if name]
+        self.marker: str = self._start if config.processor == "gemma3" else self._token
+        # This is all that a template writes for an image. Qwen's surrounds the marker itself.
+        self.template_text = self.marker
+        if config.processor == "qwen":
+            self.template_text = self._start + self.marker + self._end
+
+    def prepare(self, parts: Sequence[Mapping[str, Any]]) -> list[PreparedImage]:
+        """Decode and resize the images, and stop as soon as they are too many for the context."""
+        if not (self.marker and self._token):
+            raise ArgumentError("The model's tokenizer lacks the tokens that stand for an image.")
+        prepared = []
+        num_tokens = 0
+        for picture in read_images(parts, self._opens_files):
+            prepared.append(getattr(self, f"_for_{self._config.processor}")(picture))
+            num_tokens += sum(crop.num_tokens for crop in prepared[-1].crops)
+            if num_tokens > self._max_context:
+                raise PromptTooLong(
+                    f"Up to image {len(prepared)}, the images take {num_tokens} tokens, and the "
+                    f"engine's max_context is {self._max_context}. Send fewer or smaller images."
+                )
+        return prepared
+
+    def expand_markers(self, text: str, images: list[PreparedImage]) -> str:
+        """Replace each marker. The text must hold none that the template has not written."""
+        first, *rest = text.split(self.marker)
+        if len(rest) != len(images):
+            raise ArgumentError(
+                f"The chat template wrote {len(rest)} markers for {len(images)} images. "
+                "Move the images into a user message, or pass another chat template."
+            )
+        return first + "".join(
+            image.text + after for image, after in zip(images, rest, strict=True)
+        )
+
+    def place_crops(
+        self, ids: list[int], images: list[PreparedImage]
+    ) -> tuple[list[int], tuple[Crop, ...]]:
+        """Repeat each image token for its crop. Return the ids, and the crops with their starts."""
+        crops = [crop for image in images for crop in image.crops]
+        places = [index for index, token in enumerate(ids) if token == self._config.image_token]
+        if len(places) != len(crops):
+            raise ArgumentError(f"The model's tokenizer does not keep {self._token} as one token.")
+        counts = np.ones(len(ids), np.int64)
+        counts[places] = [crop.num_tokens for crop in crops]
+        starts = (np.cumsum(counts) - counts)[places].tolist()
+        placed = (replace(crop, start=start) for crop, start in zip(crops, starts, strict=True))
+        return np.repeat(ids, counts).tolist(), tuple(placed)
+
+    def _for_qwen(self, picture: "Image") -> PreparedImage:
+        output = self._process(_within_aspect_ratio(picture))
+        rows, columns = map(int, output["image_grid_thw"][0, 1:] // self._config.merge_size)
+        patches = output["pixel_values"].astype(np.uint8)
+        if len(patches) > self._config.max_patches:
+            raise ArgumentError(f"An image of {picture.width} x {picture.height} is too narrow.")
+        return PreparedImage(self._token, [crop_of_patches(self._config, patches, rows, columns)])
+
+    def _for_idefics3(self, picture: "Image") -> PreparedImage:
+        """A large image is a grid of crops, and then one more crop that shows all of it."""
+        output = self._process(picture, return_row_col_info=True)
+        text = ""
+        for row in range(1, output["rows"][0][0] + 1):
+            for column in range(1, output["cols"][0][0] + 1):
+                text += f"{IDEFICS3_BORDER}<row_{row}_col_{column}>{self._token}"
+            text += "\n"
+        if text:
+            text += "\n"
+        text += f"{IDEFICS3_BORDER}<global-img>{self._token}{IDEFICS3_BORDER}"
+        squares = output["pixel_values"][0].astype(np.uint8)
+        return PreparedImage(text, [crop_of(self._config, square) for square in squares])
+
+    def _for_gemma3(self, picture: "Image") -> PreparedImage:
+        square = self._process(picture)["pixel_values"][0].astype(np.uint8)
+        text = f"\n\n{self._start}{self._token}{self._end}\n\n"
+        return PreparedImage(text, [crop_of(self._config, square)])
+
+    def _for_gemma4(self, picture: "Image") -> PreparedImage:
+        """The processor gives patches row by row, with their channels last, and then padding."""
+        output = self._process(picture)
+        size = self._config.patch_size
+        width, height = output["image_position_ids"][0].max(axis=0) + 1
+        patches = output["pixel_values"][0, : width * height].astype(np.uint8)
+        grid = patches.reshape(height, width, size, size, CHANNELS).transpose(4, 0, 2, 1, 3)
+        crop = crop_of(self._config, grid.reshape(CHANNELS, height * size, width * size))
+        return PreparedImage(self._start + self._token + self._end, [crop])
+
+    def _process(self, picture: "Image", **options: Any) -> Any:
+        """Resize as the model expects. The pixels stay bytes, as the encoder normalizes them."""
+        return self._processor(
+            [picture], do_rescale=False, do_normalize=False, return_tensors="np", **options
+        )
+
+    @cached_property
+    def _processor(self) -> Any:
+        import transformers
+
+        processor_class = getattr(transformers, PROCESSOR_CLASSES[self._config.processor])
+        return processor_class.from_dict(self._config.processor_settings)
+
+
+def _within_aspect_ratio(picture: "Image") -> "Image":
+    """Widen a very long picture with white. Scaling it down first bounds the memory for that."""
+    from PIL import ImageOps
+
+    longer = max(picture.size)
+    if longer <= MAX_ASPECT_RATIO * min(picture.size):
+        return picture
+    shorter = min(-(-longer // MAX_ASPECT_RATIO), 256)
+    longer = min(longer, MAX_ASPECT_RATIO * shorter)
+    is_tall = picture.height > picture.width
+    scale = longer / max(picture.size)
+    picture = picture.resize(
+        (max(1, int(picture.width * scale)), max(1, int(picture.height * scale)))
+    )
+    size = (shorter, longer) if is_tall else (longer, shorter)
+    border = 0, 0, size[0] - picture.width, size[1] - picture.height
+    return ImageOps.expand(picture, border, fill="white")

@@ -24,6 +24,10 @@ SMOKE_SET = [
     # New weights, sleeping, and the embedding in host memory.
     r"test_live_weights.py::test_derived_tables_and_a_host_embedding",
     r"test_live_weights.py::test_a_sleeping_generator",
+    # LoRA adapters.
+    r"test_lora.py::test_lora_on_the_gpu\[own-code-float16",
+    r"test_logits.py::test_prompts_and_lone_tokens\[cuda-llama",
+    r"adapters/test_generation.py::test_mixed_batches\[cuda-1",
     # Speculative decoding, and the server.
     r"test_drafters.py::test_mixed_requests_get_the_plain_tokens\[cuda-\w+-4",
     r"test_drafters.py::test_the_device_matches_ngrams",

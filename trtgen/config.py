@@ -3,6 +3,7 @@
 `Generator`, the commands' flags and the server all take their settings from `LoadConfig`.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Real
 from os import PathLike
@@ -11,6 +12,8 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args
 from trtgen.errors import ArgumentError, whole_number
 
 MAX_DRAFT_TOKENS = 15
+MAX_ADAPTERS = 256
+MAX_ADAPTER_RANK = 256
 
 Wait = Literal["spin", "sleep"]
 
@@ -102,6 +105,30 @@ class LoadConfig:
         bool | None,
         Setting("Load the model's vision encoder, so that chats may have images."),
     ] = None
+    adapters: Annotated[
+        Mapping[str, str | PathLike[str]] | None,
+        Setting(
+            "A LoRA adapter to serve, from a folder or a hub id. May be repeated.",
+            vllm_name="lora_modules",
+            generation_only=True,
+        ),
+    ] = None
+    max_adapters: Annotated[
+        int | None,
+        Setting(
+            "The most adapters on the device at once. Default: all, but from 4 to 16.",
+            vllm_name="max_loras",
+            generation_only=True,
+        ),
+    ] = None
+    max_adapter_rank: Annotated[
+        int | None,
+        Setting(
+            "The largest rank of an adapter. Default: that of the given ones, and at least 16.",
+            vllm_name="max_lora_rank",
+            generation_only=True,
+        ),
+    ] = None
     tokenizer: Annotated[
         str | Any | None,  # In Python it may be a path, or a tokenizer of transformers.
         Setting("For your own export: a hub id or a folder.", generation_only=True),
@@ -124,6 +151,23 @@ class LoadConfig:
             whole_number("num_draft_tokens", self.num_draft_tokens, 1, MAX_DRAFT_TOKENS)
             if self.speculate is None:
                 raise ArgumentError("num_draft_tokens needs speculate, which proposes the tokens.")
+        self._check_adapters()
+
+    @property
+    def serves_adapters(self) -> bool:
+        return (self.adapters, self.max_adapters, self.max_adapter_rank) != (None, None, None)
+
+    def _check_adapters(self) -> None:
+        if not isinstance(self.adapters, Mapping | None):
+            raise ArgumentError(
+                f"adapters must map names to folders or hub ids, not be {self.adapters!r:.80}."
+            )
+        for name, source in (self.adapters or {}).items():
+            check_adapter(name, source)
+        if self.max_adapters is not None:
+            whole_number("max_adapters", self.max_adapters, 1, MAX_ADAPTERS)
+        if self.max_adapter_rank is not None:
+            whole_number("max_adapter_rank", self.max_adapter_rank, 1, MAX_ADAPTER_RANK)
 
 
 class LoadSettings(TypedDict, total=False):
@@ -140,6 +184,9 @@ class LoadSettings(TypedDict, total=False):
     speculate: str | PathLike[str] | None
     num_draft_tokens: int | None
     images: bool | None
+    adapters: Mapping[str, str | PathLike[str]] | None
+    max_adapters: int | None
+    max_adapter_rank: int | None
     tokenizer: str | Any | None
     chat_template: str | PathLike[str] | None
 
@@ -153,6 +200,15 @@ def _declared_settings() -> dict[str, Setting]:
 
 
 SETTINGS = _declared_settings()
+
+
+def check_adapter(name: object, source: object) -> None:
+    if not (isinstance(name, str) and name and name.isprintable()):
+        raise ArgumentError(f"An adapter's name must be a line of text, not {name!r:.80}.")
+    if not (isinstance(source, str | PathLike) and source):
+        raise ArgumentError(
+            f"The adapter {name!r:.80} needs a folder or a hub id, not {source!r:.80}."
+        )
 
 
 def _check_gap_budget(seconds: object) -> None:

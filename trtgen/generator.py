@@ -7,14 +7,17 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequenc
 from collections.abc import Generator as Stream
 from contextlib import ExitStack
 from functools import partial
+from os import PathLike
 from typing import Any, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.adapters import Adapters, require_adapters
 from trtgen.config import LoadConfig, LoadSettings
 from trtgen.core.loop import Loop
 from trtgen.core.streams import Job, Streams
+from trtgen.engine.adapter import LoraAdapter
 from trtgen.engine.locations import Location
 from trtgen.errors import ArgumentError, BatchError, TrtgenError, whole_number
 from trtgen.executor.devices import choose_gpu
@@ -56,6 +59,9 @@ class Generator:
 
     `images=False` leaves a model's vision encoder out, and `images=True` insists on it.
 
+    `adapters` maps names to LoRA adapters, which a request picks with the option `adapter`. The
+    device holds `max_adapters` of them at once, each of a rank up to `max_adapter_rank`.
+
     `chat_template` is a Jinja file that replaces the checkpoint's template.
 
     `engine` may also be your own export: an ONNX file, a plan file or an ICudaEngine. Only then
@@ -78,6 +84,7 @@ class Generator:
         self.max_context = executor.limits.max_context
         self.max_batch = executor.limits.max_batch
         self._vocabulary = executor.vocabulary
+        self._adapters = loaded.adapters
         self._loop = Loop(executor, config.gap_budget, config.reuse_cache)
         self._streams = Streams(self._loop, spins=gpu is not None and config.wait == "spin")
         self._live_weights = LiveWeights(self._loop, loaded.manifest)
@@ -161,7 +168,7 @@ class Generator:
         last = self._vocabulary - 1
         return self._tokenizer.token_bytes(whole_number("A token id", token_id, 0, last))
 
-    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+    def logits(self, prompt: Prompt, *, adapter: str | None = None) -> NDArray[np.float32]:
         """Return the logits after each token of one prompt, as float32 [tokens, vocabulary]."""
         self._loop.check_open()
         tokens = self._tokenizer.encode(prompt)
@@ -171,7 +178,8 @@ class Generator:
             params=SamplingParams(max_new_tokens=0),
             returns_logits=True,
         )
-        (collector,) = self._streams.run([Job(LogitsCollector(request, self._vocabulary))])
+        job = Job(LogitsCollector(request, self._vocabulary), adapter=self._find_adapter(adapter))
+        (collector,) = self._streams.run([job])
         return collector.result()
 
     def update_weights(self, tensors: NamedTensors) -> None:
@@ -190,6 +198,23 @@ class Generator:
         """Take the memory back after `sleep`. If too little is free, this can be tried again."""
         self._live_weights.wake()
 
+    @property
+    def adapters(self) -> list[str]:
+        """The names of the loaded LoRA adapters."""
+        return list(self._adapters or ())
+
+    def load_adapter(self, name: str, source: str | PathLike[str]) -> None:
+        """Read a LoRA adapter from a folder or a hub id. It replaces any adapter of that name.
+
+        Requests that were made before keep the adapter that they had.
+        """
+        self._loop.check_not_closed()
+        require_adapters(self._adapters).load(name, source)
+
+    def unload_adapter(self, name: str) -> None:
+        """Forget a LoRA adapter. Requests that were made before finish with it."""
+        require_adapters(self._adapters).unload(name)
+
     def close(self) -> None:
         """Free the device. Requests that are still running end with an error."""
         self._finalizer()
@@ -199,6 +224,9 @@ class Generator:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _find_adapter(self, name: str | None) -> LoraAdapter | None:
+        return None if name is None else require_adapters(self._adapters).find(name)
 
     async def _ajobs(
         self, prompt: Prompt, given: Mapping[str, Any], streamed: bool = False
@@ -226,6 +254,7 @@ class Generator:
                 reader=each.output_processor(self._tokenizer, started),
                 guide=self._inputs.grammars.guide(each.request.params),
                 sandbox=self._inputs.grammars.sandbox,
+                adapter=self._find_adapter(each.request.params.adapter),
             )
             for each in inputs
         ]
@@ -236,9 +265,14 @@ def core_of(generator: Generator) -> tuple[Loop, ModelInfo]:
     return generator._loop, generator._inputs.model
 
 
+def adapters_of(generator: Generator) -> Adapters | None:
+    return generator._adapters
+
+
 def check_prompt(generator: Generator, prompt: Prompt, options: Mapping[str, Any]) -> list[int]:
     """Return one prompt's token ids, or raise the error that `generate` would raise for it."""
     first = generator._inputs.process(prompt, options, streamed=False)[0]
+    generator._find_adapter(first.params.adapter)
     tokens = first.request.prompt
     return ChatIds(tokens, first.answer, first.request.crops) if first.is_chat else tokens
 

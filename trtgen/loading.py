@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from trtgen.adapters import Adapters
 from trtgen.backends import tensorrt
 from trtgen.config import LoadConfig
 from trtgen.engine.draft_head import DraftHeadEngine, use_draft_head
@@ -18,6 +19,7 @@ from trtgen.executor.protocol import Executor
 from trtgen.executor.sizing import Sizing
 from trtgen.exports.export import Export, is_export
 from trtgen.exports.on_cpu import ExportOnCpu
+from trtgen.graph.adapter_pool import AdapterPool, PageLayout, pages_for
 from trtgen.graph.builder import FLOAT32
 from trtgen.models.conventions import Conventions
 from trtgen.reporting import log
@@ -43,6 +45,7 @@ class Loaded(NamedTuple):
     conventions: Conventions
     executor: Executor
     manifest: Manifest | None = None  # An export has none.
+    adapters: Adapters | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ class Loader:
             )
         if self.config.images:
             raise ArgumentError("images is for checkpoints and engine folders, not exports.")
+        if self.config.serves_adapters:
+            raise ArgumentError("Adapters are for checkpoints and engine folders, not exports.")
         export = Export(model, self.config.tokenizer, settings.max_context, settings.max_batch)
         return Loaded(export.conventions, self.executor(export))
 
@@ -126,15 +131,28 @@ class Loader:
         return self.config.images
 
     def _load_engine(self, engine: Engine) -> Loaded:
+        # A bad adapter is refused before the plans are built.
+        adapters = None
+        if self.config.serves_adapters:
+            has_encoder = engine.manifest.encoder is not None and self._wants_images
+            adapters = Adapters(engine, self.config, has_encoder)
+        loader = self._with_room_for(adapters) if adapters else self
+
         def load(draft: DraftEngine | None) -> Loaded:
-            executor = self.executor(engine, draft=draft)
-            return Loaded(self.conventions(engine, executor), executor, engine.manifest)
+            executor = loader.executor(engine, draft=draft)
+            return Loaded(self.conventions(engine, executor), executor, engine.manifest, adapters)
 
         speculate = self.config.speculate
         draft = None if speculate is None else open_draft_engine(speculate, engine)
         if isinstance(draft, DraftHeadEngine):
             return use_draft_head(draft, engine, load)
         return use_engine(draft, load) if draft else load(None)
+
+    def _with_room_for(self, adapters: Adapters) -> "Loader":
+        config = replace(
+            self.config, max_adapters=adapters.num_slots, max_adapter_rank=adapters.max_rank
+        )
+        return replace(self, config=config)
 
     def _open(
         self,
@@ -172,6 +190,13 @@ class Loader:
     def _stages(self, engine: Engine, draft: DraftEngine | None) -> StepStages:
         target = Model(self._weights(engine))
         encoder = self._encoder(engine)
+        if self.config.max_adapters and self.config.max_adapter_rank:
+            target.adapter_pool = AdapterPool(
+                layout=PageLayout(engine.config),
+                dtype=target.precision.dtype,
+                num_slots=self.config.max_adapters,
+                pages_per_slot=pages_for(self.config.max_adapter_rank),
+            )
         if self.config.speculate is None:
             return StepStages(target, encoder=encoder)
         draft_weights = self._weights(draft) if draft else None

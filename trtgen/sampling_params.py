@@ -76,6 +76,7 @@ class SamplingParams:
     cache_salt: Annotated[
         str | None, Option("Share cached prefixes only under the same salt.", flag=False)
     ] = None
+    adapter: Annotated[str | None, Option("The name of the LoRA adapter to answer with.")] = None
 
     # The fields below are not options. `resolve` derives them from the options and the checkpoint.
 
@@ -170,6 +171,7 @@ class GivenParams(TypedDict, total=False):
     choices: Sequence[str] | None
     bad_words: str | Sequence[str] | None
     cache_salt: str | None
+    adapter: str | None
     # As in transformers.
     do_sample: bool | None
     eos_token_id: int | Sequence[int] | None

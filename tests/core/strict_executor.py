@@ -73,6 +73,7 @@ class StrictExecutor:
         self.limits = limits
         self.depth = depth
         self.drafter = drafter
+        self.adapters = None
         self.step = step
         self.acceptance = 0.75
         self.hit_rate = 0.7

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NewType, Union, get_args, get_origin
 from typer import Argument, Option
 
 from trtgen.config import SETTINGS
+from trtgen.errors import ArgumentError
 from trtgen.sampling_params import OPTIONS
 
 Model = Annotated[
@@ -39,9 +40,11 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     signature = inspect.signature(command)
     parameters = []
     groups = {}
+    kinds = {}
     for parameter in signature.parameters.values():
         if parameter.annotation in GROUPS:
             groups[parameter.name] = GROUPS[parameter.annotation]
+            kinds[parameter.name] = parameter.annotation
         else:
             parameters.append(parameter)
     for flags in groups.values():
@@ -55,11 +58,29 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
         for group, flags in groups.items():
             given = {name: values.pop(name) for name in flags}
             values[group] = {name: value for name, value in given.items() if value is not None}
+        _settle_adapters({kind: values[name] for name, kind in kinds.items()})
         command(**values)
 
     run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _settle_adapters(given: dict[object, dict[str, Any]]) -> None:
+    """Parse each NAME=SOURCE. With only one adapter, a command that generates answers with it."""
+    settings = given.get(LoadSettings, {})
+    adapters: dict[str, str] = {}
+    for text in settings.pop("adapters", ()):
+        name, equals, source = text.partition("=")
+        if not equals:
+            raise ArgumentError(f"--adapter takes NAME=SOURCE, such as mine={text:.80}.")
+        if name in adapters:
+            raise ArgumentError(f"--adapter gives the name {name!r:.80} twice.")
+        adapters[name] = source
+    if adapters:
+        settings["adapters"] = adapters
+    if len(adapters) == 1 and SamplingFlags in given:
+        given[SamplingFlags].setdefault("adapter", next(iter(adapters)))
 
 
 def _dashed(name: str) -> str:
@@ -73,6 +94,9 @@ def _setting_flag(name: str) -> Any:
     if get_origin(kind) in (Union, UnionType):
         kind = get_args(kind)[0]
     names = [name, setting.vllm_name] if setting.vllm_name else [name]
+    if name == "adapters":
+        spellings = ["--adapter", *map(_dashed, names[1:])]
+        return Annotated[list[str], Option(*spellings, help=setting.help, metavar="NAME=SOURCE")]
     if kind is bool:
         spellings = [f"{_dashed(each)}/{_dashed('no_' + each)}" for each in names]
     else:
@@ -84,6 +108,8 @@ def _option_flag(name: str) -> Any:
     """Make the flag of a sampling option. One that takes several texts may be repeated."""
     option = OPTIONS[name]
     spellings = [_dashed(name), *OTHER_OPTION_NAMES.get(name, ())]
+    if name == "adapter":  # --adapter is the flag that loads one.
+        spellings = ["--use-adapter"]
     if option.type == tuple[str, ...]:
         text = rf"{option.help} \n is a line break. May be repeated."
         flag = Option(*spellings, help=text, callback=_unescape)

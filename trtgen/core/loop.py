@@ -23,6 +23,7 @@ from trtgen.core.scheduler import Scheduler, Totals
 from trtgen.core.sequence import Sequence
 from trtgen.core.stalls import MIN_QUEUE_SECONDS, Alarm, Lateness
 from trtgen.core.step import Step
+from trtgen.engine.adapter import LoraAdapter
 from trtgen.errors import TrtgenError
 from trtgen.executor.protocol import Executor
 from trtgen.reporting import log
@@ -92,13 +93,22 @@ class Loop:
             num_accepted_tokens=self._totals.num_accepted_tokens,
         )
 
-    def add_request(self, request: Request, receiver: Receiver, guide: Guide | None = None) -> None:
-        """Queue a request, whose outputs go to `receiver`. A masked request needs its `guide`."""
+    def add_request(
+        self,
+        request: Request,
+        receiver: Receiver,
+        guide: Guide | None = None,
+        adapter: LoraAdapter | None = None,
+    ) -> None:
+        """Queue a request, whose outputs go to `receiver`.
+
+        A masked request needs its `guide`, and one that names an adapter needs that `adapter`.
+        """
         self.check_open()
         if request.is_empty:
             receiver(RequestOutput(request.id, 0, (), perf_counter(), RequestStats(), "length"))
             return
-        sequence = Sequence(request, receiver, guide)
+        sequence = Sequence(request, receiver, guide, adapter)
         with self._lock:
             if self._pauser is None:
                 self._sequences[request.id] = sequence

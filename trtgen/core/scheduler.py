@@ -7,6 +7,7 @@ from time import perf_counter
 
 from msgspec.structs import replace
 
+from trtgen.core.adapter_slots import AdapterSlots
 from trtgen.core.chunked_prefill import PrefillBudget
 from trtgen.core.drafts import DraftScheduler
 from trtgen.core.images import ImageScheduler
@@ -51,6 +52,7 @@ class Scheduler:
         self._drafts = None
         if executor.drafter:
             self._drafts = DraftScheduler(executor, executor.drafter, self.cache)
+        self._adapters = AdapterSlots(executor.adapters) if executor.adapters else None
 
     def schedule(self) -> Step | None:
         """Return the next step, or None if no sequence can take one now."""
@@ -69,6 +71,8 @@ class Scheduler:
             self._drafts.add_drafts(step, num_running=len(self.running))
         if self._images.encodes:
             self._images.add_encodes(step)
+        if self._adapters:
+            self._adapters.assign(step)
         return step
 
     def update(self, step: Step, output: StepOutput) -> list[Sequence]:
@@ -167,6 +171,8 @@ class Scheduler:
     def _add_prompts(self, step: Step, prefilling: list[Sequence]) -> None:
         """Fill the step with chunks: of the prompts that have begun, and then of new ones."""
         self.waiting.take_arrivals()
+        if self._adapters:
+            self._adapters.may_block = all(each.is_prefilling for each in self.running)
         budget = PrefillBudget(self._executor, step, self._gap_budget, self.waiting.num_streamed)
         sequences = self._in_prefill_order(prefilling)
         while budget.has_room() and (sequence := next(sequences, None)):
@@ -237,12 +243,16 @@ class Scheduler:
             yield from last_chunks
 
     def _admit(self) -> Sequence | None:
-        """Start the next waiting sequence, if there is a free slot and the KV cache has room."""
+        """Start the next waiting sequence, if it can have a slot, its adapter and its blocks."""
         sequence = self.waiting.peek() if self._free_slots else None
         if not sequence or sequence.num_pending:  # A preempted sequence waits for its samples.
             return None
+        if self._adapters and not self._adapters.make_resident(sequence):
+            return None
         if not self.cache.admit(sequence, num_running=len(self.running)):
             return None
+        if self._adapters:
+            self._adapters.acquire(sequence)
         self.waiting.admit(sequence)
         self.running.append(sequence)
         sequence.start(self._free_slots.pop())
@@ -278,6 +288,8 @@ class Scheduler:
         self.running.remove(sequence)
         self.waiting.release(sequence)
         self._free_slots.append(sequence.slot)
+        if self._adapters:
+            self._adapters.release(sequence)
         self.cache.release(sequence, invalid=sequence.ending == "not_finite")
         if sequence.guide and sequence.finished:  # The grammar's matcher is large.
             sequence.guide.forget()

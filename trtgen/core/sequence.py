@@ -7,6 +7,7 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.engine.adapter import LoraAdapter
 from trtgen.kernels.sampling.sampler import DEAD_END, NOT_FINITE, TOO_COMPLEX, Sample, Sampler
 from trtgen.request import Ending, Receiver, Request, RequestOutput, RequestStats
 from trtgen.structured.guide import Guide
@@ -42,8 +43,15 @@ class Sequence:
     restart of the loop. The second group describes the device, and is rebuilt from the first.
     """
 
-    def __init__(self, request: Request, receiver: Receiver, guide: Guide | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        receiver: Receiver,
+        guide: Guide | None,
+        adapter: LoraAdapter | None = None,
+    ) -> None:
         self.request = request
+        self.adapter = adapter
         self.guide = guide  # The source of grammar masks, if the request is masked.
         self.sampler = Sampler.of(request.params)
         self.max_length = len(request.prompt) + request.params.max_new_tokens

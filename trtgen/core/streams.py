@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 from trtgen.core.async_loop import AsyncLoop, burst_among
 from trtgen.core.loop import Loop
 from trtgen.core.pacing import Pacer
+from trtgen.engine.adapter import LoraAdapter
 from trtgen.errors import TrtgenError
 from trtgen.outputs import Chunk
 from trtgen.parsing.output_processor import LogitsCollector, OutputProcessor
@@ -28,6 +29,7 @@ class Job(NamedTuple, Generic[Reader]):
     reader: Reader
     guide: Guide | None = None
     sandbox: Sandbox | None = None  # It validates the answer, if the request has a schema.
+    adapter: LoraAdapter | None = None
 
 
 class Streams:
@@ -141,7 +143,7 @@ class Streams:
 
     def _submit(self, job: Job[Reader]) -> None:
         self._open.add(job.reader.request.id)
-        self._loop.add_request(job.reader.request, job.reader.add, job.guide)
+        self._loop.add_request(job.reader.request, job.reader.add, job.guide, job.adapter)
 
     def _close(self, reader: OutputProcessor | LogitsCollector) -> None:
         """Abort the reader's request, which may still be running after a stop string."""

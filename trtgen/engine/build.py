@@ -72,6 +72,7 @@ def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Se
         return Manifest(
             source=source,
             fingerprint=checkpoint.fingerprint,
+            model_type=checkpoint.hf_config["model_type"],
             dtype=dtype,
             dtype_chosen=settings.dtype is not None,
             quantize=settings.quantize,

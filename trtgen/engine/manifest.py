@@ -59,6 +59,7 @@ class Manifest:
 
     source: str  # the checkpoint: a hub id or an absolute path
     fingerprint: str  # a hash of the content of the checkpoint's files
+    model_type: str | None = None  # from the checkpoint's config.json; older engines lack it
     dtype: str
     dtype_chosen: bool = False  # True if the user gave the dtype
     quantize: str | None = None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from trtgen.errors import DamagedEngine, TrtgenError
 from trtgen.executor.cpu.prompt_logits import prompt_logits
 from trtgen.executor.known_text import STEPS, Steps, known_text
 from trtgen.executor.protocol import Executor
-from trtgen.kernels.span import Span
+from trtgen.kernels.span import AdapterPages, Span
 from trtgen.step.batch import Batch
 from trtgen.step.model import ModelWeights
 
@@ -32,6 +33,31 @@ def check_engine(executor: Executor, engine: Engine, new_plans: bool) -> None:
     """
     if engine.checksummed and not new_plans:
         return
+    _check_steps(executor, engine, all_kinds=new_plans)
+    if new_plans and executor.adapters:
+        _check_steps(cast(Executor, _WithEmptyAdapter(executor)), engine, all_kinds=True)
+
+
+class _WithEmptyAdapter:
+    """An executor that gives each span the pool's first page, which is all zeros during a load.
+
+    Its steps run the plans and kernels for adapters, and must give the plain model's logits.
+    """
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._executor, name)
+
+    def submit(self, batch: Batch) -> None:
+        batch.has_adapters = True
+        for span in batch.spans:
+            span.adapter = AdapterPages(first=0, num_pages=1)
+        self._executor.submit(batch)
+
+
+def _check_steps(executor: Executor, engine: Engine, all_kinds: bool) -> None:
     tokens = engine.reference.tokens.tolist()
     tolerance = PLAN_TOLERANCE[engine.manifest.dtype]
     # Two of a step's few positions may be outliers by chance. A fault shows at other positions too.
@@ -43,7 +69,7 @@ def check_engine(executor: Executor, engine: Engine, new_plans: bool) -> None:
             error = _error_against_reference(second_try, engine)
         if not error <= tolerance:  # This also holds for NaN.
             raise _explain_failure(engine, step, error)
-        if not new_plans:
+        if not all_kinds:
             return
 
 

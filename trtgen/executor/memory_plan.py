@@ -29,6 +29,7 @@ SMALLER_STEPS = ((128, 1024), (64, 1024), (32, 512))
 PROGRAM_BYTES = 192 * 2**20
 GRAPH_BYTES = 32 * 2**20
 GRAPH_BYTES_PER_LAYER = 4 * 2**20
+ADAPTER_GRAPH_FACTOR = 2  # Steps with adapters have graphs of their own, with twice the kernels.
 
 LOGIT_BYTES = 4
 PENALTY_BYTES = 8  # This is `struct TokenPenalty` in choose.cuh.
@@ -42,6 +43,7 @@ class Footprint(NamedTuple):
     step_buffers: int = 0  # This includes TensorRT's workspace.
     programs: int = 0  # These are the plans, the kernels and the CUDA graphs.
     encoder: int = 0  # The vision encoder, with its buffers and its feature cache.
+    adapters: int = 0
 
 
 class MemoryPlan(NamedTuple):
@@ -132,6 +134,9 @@ def _plan(stages: StepStages, limits: Limits, weight_bytes: int) -> MemoryPlan:
     vocabulary = stages.target.config.vocabulary
     logits_bytes = scores_bytes(limits, vocabulary)
     num_layers = sum(model.config.layers for model in stages.models)
+    pool = stages.target.adapter_pool
+    if pool:
+        num_layers += ADAPTER_GRAPH_FACTOR * stages.target.config.layers
     graph_bytes = GRAPH_BYTES + num_layers * GRAPH_BYTES_PER_LAYER
 
     rows = stages.buffer_row_bytes()
@@ -144,6 +149,7 @@ def _plan(stages: StepStages, limits: Limits, weight_bytes: int) -> MemoryPlan:
         step_buffers=between_layers + within_layer + workspace,
         programs=PROGRAM_BYTES + graph_bytes,
         encoder=stages.encoder.num_bytes if stages.encoder else 0,
+        adapters=pool.num_bytes + within_layer if pool else 0,  # The deltas have buffers too.
     )
     return MemoryPlan(limits, footprint, Margins(MIN_CONTEXT, graph_bytes))
 

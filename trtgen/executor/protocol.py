@@ -1,10 +1,14 @@
 """What the core asks of a device."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
 
 from trtgen.engine.update import WeightUpdate
 from trtgen.executor.limits import Limits
+from trtgen.graph.adapter_pool import AdapterPool
 from trtgen.kernels.layers import BlockBytes
 from trtgen.kernels.sampling.sampler import Masks
 from trtgen.models.encoders.config import EncoderConfig
@@ -46,6 +50,18 @@ class EncoderRunner(Protocol):
         """Run or queue a step's `encode` stage. Only the executor calls this."""
 
 
+class AdapterMemory(Protocol):
+    """The device's memory for LoRA adapters. It starts as zeros."""
+
+    pool: AdapterPool
+
+    def upload(self, first_page: int, pages: NDArray[Any]) -> Future[None]:
+        """Start to overwrite pages, after the steps that were submitted and beside later ones.
+
+        Uploads end in the order of their start. A step may use the pages once the future is done.
+        """
+
+
 class Executor(Protocol):
     """A model and its KV cache on a device. Batches run in the order of their submission."""
 
@@ -55,6 +71,10 @@ class Executor(Protocol):
     drafter: DrafterInfo | None
     encoder: EncoderRunner | None
     depth: int  # This many batches may be submitted and not yet collected.
+
+    @property
+    def adapters(self) -> AdapterMemory | None:
+        """This is None if the model was loaded without adapters."""
 
     def submit(self, batch: Batch) -> None:
         """Queue a step. The batch is not read again after this."""
@@ -112,6 +132,9 @@ class Runner(Protocol):
     block_bytes: BlockBytes
     drafter: Drafter | None
     encoder: EncoderRunner | None
+
+    @property
+    def adapters(self) -> AdapterMemory | None: ...
 
     def check(self, executor: Executor) -> None:
         """Refuse to go on if the logits are wrong."""

@@ -18,6 +18,7 @@ PARTS = {
     "step_buffers": "step buffers",
     "programs": "plans and CUDA graphs",
     "encoder": "vision encoder",
+    "adapters": "adapters",
 }
 
 
@@ -65,6 +66,8 @@ class Sizing:
 
         # The other parts are estimates, on which no load is refused.
         left = free - plan.footprint.weights - plan.footprint.sampler
+        if pool := stages.target.adapter_pool:
+            left -= pool.num_bytes
         if left < 0:
             raise TrtgenError(f"The model does not fit on the GPU. {self._explanation()}")
         self._with_kv_cache(plan.limits, stages.block_bytes(), left)
@@ -127,6 +130,8 @@ class Sizing:
                 yield "leaving speculate out"
             if self._stages.encoder:
                 yield "images=False"
+            if self._stages.target.adapter_pool:
+                yield "a lower max_adapters or max_adapter_rank"
         yield "more free memory, or a smaller model"
 
 

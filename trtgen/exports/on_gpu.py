@@ -81,6 +81,7 @@ class ExportOnGpu:
 
     drafter: Drafter | None = None
     encoder: EncoderRunner | None = None
+    adapters = None
     attention_share = 0.0  # A pass takes about as long at any length.
 
     def __init__(self, gpu: Gpu, export: Export) -> None:

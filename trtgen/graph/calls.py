@@ -11,7 +11,7 @@ from typing import NamedTuple
 import onnx
 from onnx import TensorProto, helper
 
-from trtgen.graph.builder import Graph
+from trtgen.graph.builder import DType, Graph
 from trtgen.graph.packing import Packing, Stored
 from trtgen.models.config import Experts
 
@@ -44,10 +44,26 @@ class Route(NamedTuple):
     experts: Experts
 
 
+class Lora(NamedTuple):
+    """Computes `out = (x @ a.T) @ b`, where each token has the `a` and `b` of its own adapter.
+
+    If the call has the tensor "gain", an RMSNorm with that gain is applied to `x` first.
+    """
+
+    in_features: int
+    segments: tuple[int, ...]  # the outputs come in parts of these sizes, each with its own `a`
+    dtype: DType  # of `x` and `out`
+    norm_epsilon: float
+    gain_offset: int  # this is added to the gain
+
+
+Operation = Matmul | Route | Lora
+
+
 class Call(NamedTuple):
     """One launch of our own kernels, with the tensors that it reads and writes."""
 
-    operation: Matmul | Route
+    operation: Operation
     tensors: Mapping[str, str]  # the tensor's name for each argument; the result goes to "out"
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from operator import add
 
 from trtgen.graph.builder import FLOAT32, DType, Value
-from trtgen.graph.calls import Call, Matmul, Route
+from trtgen.graph.calls import Call, Matmul, Operation
 from trtgen.graph.matmuls import Gemv, MatmulLowering, fusion_barrier, row_sums
 from trtgen.graph.matrix import Matrix
 from trtgen.graph.packing import INT8
@@ -152,7 +152,7 @@ class Modules:
         return y if headroom == 1 else y * headroom
 
     def call_kernel(
-        self, operation: Matmul | Route, x: Value, width: int, tensors: dict[str, str]
+        self, operation: Operation, x: Value, width: int, tensors: dict[str, str]
     ) -> Value:
         """Record a kernel call on `x`. Its result, of `width` columns, is a new graph input."""
         out = x.graph.input(f"result{len(self.calls)}", x.dtype, [self.tokens, width])

@@ -20,9 +20,11 @@ class Subgraph(NamedTuple):
     kind: str
     tokens: int | None  # With None it takes any number, in the plain lowering that suits a CPU.
     layer: int = 0  # The first layer of the kind that this subgraph is for.
+    has_adapters: bool = False  # Its linear layers add each token's LoRA delta.
 
     def __str__(self) -> str:
-        return f"{self.kind}-{self.tokens}" + (f"-{self.layer}" if self.layer else "")
+        kind = f"{self.kind}-lora" if self.has_adapters else self.kind
+        return f"{kind}-{self.tokens}" + (f"-{self.layer}" if self.layer else "")
 
 
 def layer_kinds(config: ModelConfig, precision: Precision) -> list[int]:

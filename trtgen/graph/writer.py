@@ -10,10 +10,12 @@ The executors bind that prefix, and two others, to the weights of a layer:
 from dataclasses import replace
 from operator import add
 
+from trtgen.graph.adapter_pool import adapted_matrices
 from trtgen.graph.attention import apply_output_gate, delta_gates, normalize_qkv
 from trtgen.graph.builder import FLOAT32, Graph, Value
 from trtgen.graph.calls import Lowered, cut_at_calls
 from trtgen.graph.inputs import Precision, can_merge_gate_up, matrix_shapes, stored_tensors
+from trtgen.graph.lora import LoraModules
 from trtgen.graph.matmuls import SMALL_BATCH, Gemm, Gemv, fusion_barrier
 from trtgen.graph.matrix import Matrix
 from trtgen.graph.mlp import mlp, per_layer_input
@@ -61,6 +63,11 @@ class Lowering:
             matmul=Gemv() if uses_gemv else Gemm(subgraph.tokens),
             tokens=subgraph.tokens or "tokens",
         )
+        if subgraph.has_adapters:
+            adapted = {
+                f"layer.{name}": each for name, each in adapted_matrices(self.config).items()
+            }
+            self.modules = LoraModules(**vars(self.modules), adapted=adapted)
 
     def embedding(self) -> None:
         """Turn token ids into the first residual stream."""

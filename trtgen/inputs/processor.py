@@ -49,6 +49,7 @@ class ModelInfo(NamedTuple):
     vocabulary: int
     max_context: int
     max_batch: int
+    adapters: tuple[str, ...] = ()  # The names of a server's LoRA adapters.
 
     def tokenizer(self, opens_files: bool = False) -> Tokenizer:
         return Tokenizer(self.conventions, self.vocabulary, self.max_context, opens_files)

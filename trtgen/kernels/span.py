@@ -24,6 +24,16 @@ def blocks_for(positions: int) -> int:
     return -(-positions // BLOCK_SIZE)
 
 
+class AdapterPages(NamedTuple):
+    """Where a LoRA adapter lies in the device's pool. See graph/adapter_pool.py."""
+
+    first: int
+    num_pages: int
+
+
+NO_ADAPTER = AdapterPages(first=0, num_pages=0)
+
+
 class Span(msgspec.Struct, gc=False):
     """One sequence's tokens in a step: a token to decode, a prompt chunk, or drafts to verify.
 
@@ -47,6 +57,7 @@ class Span(msgspec.Struct, gc=False):
     proposes: bool = False  # The drafter leaves `Batch.num_drafts` new draft tokens in the slot.
     next_token: int = -1  # For a chunk that ends inside its prompt: the token that follows it.
     rope_offset: int = 0  # With M-RoPE, a token's row of the RoPE table is its position plus this.
+    adapter: AdapterPages = NO_ADAPTER  # Only a batch that `has_adapters` applies it.
 
     @property
     def in_slot(self) -> bool:

@@ -1,4 +1,4 @@
-"""Merging a LoRA adapter that PEFT saved into the base model's tensors, as those are read."""
+"""Reading a LoRA adapter that PEFT saved, to merge it into its base or to serve it beside that."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,12 +31,20 @@ PLAIN_SETTINGS = {
 # Other initializations, such as PiSSA, change the base's weights in a way that is not saved.
 PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "nora")
 MERGE_YOURSELF = "If PEFT's merge_and_unload() takes this adapter, save its result."
+MERGE_INSTEAD = "To merge the adapter into an engine of its own, give it as the model."
 
 # A saved tensor's name is a module and then the tensor's role in it, such as "lora_A.weight".
 SAVED_NAME = re.compile(
     r"(?:base_model\.model\.)?(.*?)\."
     r"((?:lora_\w+|base_layer|original_module|modules_to_save)\b.*|\w+)"
 )
+
+
+class LowRank(NamedTuple):
+    """An adapter adds `b @ a` to a matrix of [out, in]."""
+
+    a: Floats
+    b: Floats  # It includes LoRA's scale.
 
 
 class Adapter:
@@ -71,7 +80,7 @@ class Adapter:
         for module, tensors in self._modules.items():
             if module.removeprefix("model.").startswith(family.other_modules):
                 continue
-            bare = family.modules["head"][0] if module == "lm_head" else family.bare(module)
+            bare = self._bare(module, family)
             unused = dict(tensors)
             for kind in "weight", "bias":
                 name = f"{bare}.{kind}"
@@ -91,6 +100,37 @@ class Adapter:
         for name, private_copy, update in changes:
             merged[name] = partial(self._read, name, private_copy or merged[name], update)
         return merged
+
+    def low_rank_factors(self, family: Family) -> dict[str, LowRank]:
+        """Return the factors by the name of the base's tensor. Refuse any other kind of change."""
+        factors = {}
+        for module, tensors in self._modules.items():
+            if module.removeprefix("model.").startswith(family.other_modules):
+                continue
+            if others := tensors.keys() - {"lora_A.weight", "lora_B.weight"}:
+                is_saved = self._is_module_to_save(module)
+                cause = "is in modules_to_save" if is_saved else "is no LoRA matrix of a layer"
+                raise TrtgenError(
+                    f"{self._path} cannot be served, as its {module}.{min(others)} {cause}. "
+                    f"{MERGE_INSTEAD}"
+                )
+            if len(tensors) == 1:
+                raise TrtgenError(f"{self._path} has only one of lora_A and lora_B for {module}.")
+            name = f"{self._bare(module, family)}.weight"
+            factors[name] = self._factors(
+                module, tensors["lora_A.weight"], tensors["lora_B.weight"]
+            )
+        if not factors:
+            raise TrtgenError(f"{self._path} changes nothing in the model's text decoder.")
+        return factors
+
+    def _bare(self, module: str, family: Family) -> str:
+        return family.modules["head"][0] if module == "lm_head" else family.bare(module)
+
+    def _is_module_to_save(self, module: str) -> bool:
+        """Tell whether modules_to_save names the module, or one that contains it."""
+        names = self._settings.get("modules_to_save") or ()
+        return any(f"{name}." in f"{module}." for name in names)
 
     def _take_replacements(
         self, module: str, kind: str, tensors: Readers
@@ -129,22 +169,26 @@ class Adapter:
             return None
 
         def update() -> Floats:
-            down = read_a()
-            up = read_b()
-            rank = self._setting(module, "r", "rank_pattern")
-            if down.ndim > 2:
-                raise TrtgenError(
-                    f"{self._path} adapts {module}, which is no linear layer. {MERGE_YOURSELF}"
-                )
-            if not down.shape[:-1] == up.shape[1:] == (rank,):
-                raise TrtgenError(
-                    f"{self._config} gives {module} the rank {rank:g}, which does not fit its "
-                    f"tensors, {list(down.shape)} and {list(up.shape)}."
-                )
-            change: Floats = self._scale(module) * up.astype(np.float32) @ down.astype(np.float32)
-            return change.T if transposed else change
+            factors = self._factors(module, read_a, read_b)
+            product: Floats = factors.b @ factors.a
+            return product.T if transposed else product
 
         return update
+
+    def _factors(self, module: str, read_a: Reader, read_b: Reader) -> LowRank:
+        a = read_a()
+        b = read_b()
+        rank = self._setting(module, "r", "rank_pattern")
+        if a.ndim > 2:
+            raise TrtgenError(
+                f"{self._path} adapts {module}, which is no linear layer. {MERGE_YOURSELF}"
+            )
+        if not a.shape[:-1] == b.shape[1:] == (rank,):
+            raise TrtgenError(
+                f"{self._config} gives {module} the rank {rank:g}, which does not fit its "
+                f"tensors, {list(a.shape)} and {list(b.shape)}."
+            )
+        return LowRank(a.astype(np.float32), self._scale(module) * b.astype(np.float32))
 
     def _read(self, name: str, read: Reader, update: Callable[[], Floats] | None) -> Floats:
         tensor = read().astype(np.float32)

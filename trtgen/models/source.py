@@ -87,6 +87,16 @@ def locate_checkpoint(model: str) -> Path:
     return folder
 
 
+def locate_adapter(adapter: str) -> Path:
+    """Return the folder of a PEFT adapter. From the hub, only the adapter's files are fetched."""
+    folder = locate(adapter, [*CONFIGS, ADAPTER_NAMES[0]])
+    if not has_adapter(folder):
+        raise TrtgenError(f"{adapter} is no LoRA adapter: it has no {ADAPTER_CONFIG}.")
+    if first_of(folder, ADAPTER_NAMES):
+        return folder
+    return locate(adapter, [*CONFIGS, *ADAPTER_NAMES])
+
+
 def has_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).exists()
 

@@ -112,14 +112,18 @@ def _stored_response_routes(state: ServerState) -> list[Route]:
 
 
 def _information_routes(state: ServerState) -> list[Route]:
-    model = _describe_model(state.config.name, state.model_info.max_context)
+    base = state.config.name
+    max_context = state.model_info.max_context
+    models = {base: _describe_model(base, max_context)}
+    for adapter in state.model_info.adapters:
+        models[adapter] = _describe_model(adapter, max_context) | {"parent": base}
 
     def list_models(http: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [model], "has_more": False})
+        return JSONResponse({"object": "list", "data": list(models.values()), "has_more": False})
 
     def get_model(http: Request) -> Response:
-        check_model(http.path_params["name"], state.config.name)
-        return JSONResponse(model)
+        check_model(http.path_params["name"], *models)
+        return JSONResponse(models[http.path_params["name"]])
 
     def describe_tokenizer(http: Request) -> Response:
         conventions = state.model_info.conventions

@@ -55,7 +55,8 @@ def openai_error_body(error: ApiError) -> dict[str, Any]:
     }
 
 
-def check_model(name: str, served_name: str) -> None:
-    if name != served_name:
-        message = f"There is no model {name!r:.80} here, only {served_name!r}."
+def check_model(name: str, *served_names: str) -> None:
+    if name not in served_names:
+        served = ", ".join(map(repr, served_names))
+        message = f"There is no model {name!r:.80} here, only {served:.800}."
         raise ApiError(404, message, "model", "model_not_found")

@@ -113,7 +113,8 @@ class RequestHandler(Response):
         state.check_health()
         assert self._endpoint.builder_type
         with state.admission.admit(self._client.queue_key, len(prepared.inputs)):
-            generation = Generation(state.config.name, prepared, state.tokenizer, state.spellings)
+            model_name = prepared.inputs[0].params.adapter or state.config.name
+            generation = Generation(model_name, prepared, state.tokenizer, state.spellings)
             builder = self._endpoint.builder_type(generation)
             self._generation = generation
             self._builder = builder

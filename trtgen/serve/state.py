@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from starlette.requests import HTTPConnection
 
 from trtgen import host
+from trtgen.errors import ArgumentError
 from trtgen.reporting import log
 from trtgen.serve import limits
 from trtgen.serve.admission import Admission, MemoryBudget
@@ -45,6 +46,8 @@ class ServerState:
 
     async def start(self, load_arguments: Mapping[str, Any]) -> None:
         """Load the model with Generator's arguments, and start the workers."""
+        if self.config.name in (load_arguments.get("adapters") or ()):
+            raise ArgumentError(f"The model and an adapter are both called {self.config.name!r}.")
         # This gets its result, the cause, when the server cannot go on.
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         child = await Child.start(model_process.main)

@@ -41,6 +41,8 @@ class Batch:
     # The step scores prompts, and has more than `max_rows` samples. The samples past that number
     # all have targets. Such a step has no masks and returns no logits.
     scores_in_passes: bool = False
+    # Some span has a LoRA adapter. A step without one runs the graphs of a plain model.
+    has_adapters: bool = False
 
     # The step verifies drafts. Every span is then in its slot, has a sample for each token, and has
     # at most `1 + num_drafts` tokens. `(1 + num_drafts) * len(spans)` is at most `max_rows`.

@@ -11,9 +11,9 @@ def embed(model: Model, shape: PassShape) -> list[Op]:
 
 def decoder_layer(model: Model, layer: int, shape: PassShape, causal: bool = True) -> list[Op]:
     return [
-        _dense(model, "qkv", shape.num_tokens, layer, shape.proposal),
+        _dense(model, "qkv", shape.num_tokens, layer, shape.proposal, shape.has_adapters),
         Attend(model=model, layer=layer, proposal=shape.proposal, shape=shape, causal=causal),
-        _dense(model, "mlp", shape.num_tokens, layer, shape.proposal),
+        _dense(model, "mlp", shape.num_tokens, layer, shape.proposal, shape.has_adapters),
     ]
 
 
@@ -38,12 +38,14 @@ def lm_head(model: Model, num_rows: int, select: bool, proposal: bool = False) -
     return ops
 
 
-def _dense(model: Model, kind: str, num_tokens: int, layer: int, proposal: bool) -> RunSubgraph:
+def _dense(
+    model: Model, kind: str, num_tokens: int, layer: int, proposal: bool, has_adapters: bool = False
+) -> RunSubgraph:
     own_layer = layer if layer in range(model.config.layers) else 0
     return RunSubgraph(
         model=model,
         layer=layer,
         proposal=proposal,
-        subgraph=model.subgraph(kind, num_tokens, own_layer),
+        subgraph=model.subgraph(kind, num_tokens, own_layer)._replace(has_adapters=has_adapters),
         num_tokens=num_tokens,
     )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.graph.adapter_pool import AdapterPool
 from trtgen.graph.calls import Lowered
 from trtgen.graph.inputs import Precision
 from trtgen.graph.packing import Stored
@@ -28,7 +29,15 @@ DRAFTER = "drafter."  # This is the prefix of the drafter's global names. The ta
 PROPOSAL = "proposal."  # This is the prefix of the inputs of a pass that proposes drafts.
 TOKEN_CACHE = DRAFTER + "token_cache"  # The n-gram drafter keeps token ids in paged blocks.
 # These describe the tokens of a pass, and belong to no model. "count" is their number.
-PASS_INPUTS = {"tokens", "positions", "rows", "count", "block_tables", "hybrid_tables"}
+PASS_INPUTS = {
+    "tokens",
+    "positions",
+    "rows",
+    "count",
+    "block_tables",
+    "hybrid_tables",
+    "adapter_tiles",
+}
 
 
 class ModelWeights(NamedTuple):
@@ -54,6 +63,7 @@ class Model:
         self.prefix = DRAFTER if target else ""
         self.caches = [cache_for(layer) for layer in layers_of(self.config)]
         self.layer_kinds = layer_kinds(self.config, self.precision)
+        self.adapter_pool: AdapterPool | None = None  # A target that serves LoRA adapters has one.
         self._longrope_threshold = self.config.longrope_threshold
         self.mrope_axes: list[int] = []  # A vision encoder sets these. See `EncoderConfig`.
         self._kept_outputs: set[int] = set()

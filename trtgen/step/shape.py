@@ -19,6 +19,7 @@ class PassShape(NamedTuple):
     span_tokens: int = 1  # In the mode "verify": the most tokens in a span, as a power of two.
     # The pass proposes drafts. Its inputs are then the proposing sequences, not the step's spans.
     proposal: bool = False
+    has_adapters: bool = False  # The target applies each span's LoRA adapter. A drafter never does.
 
     @classmethod
     def of_blocks(cls, num_tokens: int, num_drafts: int, proposal: bool = False) -> "PassShape":
@@ -48,6 +49,9 @@ class StepShape(NamedTuple):
     updates_drafter: bool = False
     proposal: ProposalShape | None = None
 
+    def with_adapters(self) -> "StepShape":
+        return self._replace(forward=self.forward._replace(has_adapters=True))
+
 
 def shape_of(batch: Batch, pad_tokens: Padding = int, pad_rows: Padding = int) -> StepShape:
     """Find the shape that runs a batch. By default nothing is padded."""
@@ -71,4 +75,5 @@ def shape_of(batch: Batch, pad_tokens: Padding = int, pad_rows: Padding = int) -
     proposal = None
     if batch.num_drafts and (num_proposing := sum(span.proposes for span in spans)):
         proposal = ProposalShape.padded(num_proposing, batch.num_drafts, pad_rows)
-    return StepShape(forward, num_rows, batch.updates_drafter, proposal)
+    shape = StepShape(forward, num_rows, batch.updates_drafter, proposal)
+    return shape.with_adapters() if batch.has_adapters else shape

@@ -55,7 +55,7 @@ class StepStages:
             stage("sample", [SampleTokens(shape.num_rows)]),
         ]
         if shape.updates_drafter:
-            stages.append(self._accept(forward))
+            stages.append(self._accept(forward._replace(has_adapters=False)))
         if shape.proposal:
             stages.append(self._draft(shape.proposal))
         return stages

@@ -147,5 +147,6 @@ class KVCacheManager:
 
 
 def _root_hash(sequence: Sequence) -> bytes:
-    scope = sequence.request.params.cache_salt, sequence.blocks.long_rope
+    adapter = sequence.adapter.digest if sequence.adapter else None
+    scope = sequence.request.params.cache_salt, sequence.blocks.long_rope, adapter
     return sha256(repr(scope).encode()).digest()

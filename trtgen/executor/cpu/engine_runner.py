@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from trtgen.engine.folder import Engine
 from trtgen.engine.update import WeightUpdate
 from trtgen.executor.checks import check_engine
+from trtgen.executor.cpu.adapters import CpuAdapterMemory
 from trtgen.executor.cpu.encoder import CpuEncoder
 from trtgen.executor.cpu.executor import SIZES
 from trtgen.executor.cpu.memory import CpuMemory
@@ -33,6 +34,8 @@ class CpuEngineRunner:
         self.vocabulary = engine.config.vocabulary
         self.limits = replace(limits, sizes=SIZES)
         self.block_bytes = stages.block_bytes(FLOAT32.itemsize)
+        pool = stages.target.adapter_pool
+        self.adapters = CpuAdapterMemory(pool) if pool else None
 
     def allocate(self, limits: Limits) -> None:
         self.memory = CpuMemory(
@@ -40,6 +43,8 @@ class CpuEngineRunner:
         )
         if self._encoder:
             self.memory.arrays |= self._encoder.feature_cache
+        if self.adapters:
+            self.memory.arrays |= self.adapters.arrays
 
     def stages(self, shape: StepShape) -> list[Stage]:
         return self._stages.of(shape)

@@ -29,6 +29,7 @@ class CpuExecutor:
         self.vocabulary = model.vocabulary
         self.limits = model.limits
         self.encoder = model.encoder
+        self.adapters = model.adapters
         self._slots: defaultdict[int, Slot] = defaultdict(Slot)
         self._outputs: deque[StepOutput] = deque()
         # The step that is running, and the stages that it has left.
@@ -107,6 +108,7 @@ class CpuExecutor:
         self._step = None
         self._stages.clear()
         self.encoder = None
+        self.adapters = None
         vars(self).pop("model", None)
 
     def _run_stages(self, stop_before: str | None = None) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from trtgen.executor.cpu.subgraphs import CpuSubgraph
 from trtgen.graph.builder import FLOAT32
 from trtgen.graph.subgraphs import MAX_TOKENS
+from trtgen.kernels.lora.tiles import TILE_WORDS, adapter_tiles, max_tiles
 from trtgen.kernels.span import BLOCK_SIZE, Span, flatten
 from trtgen.step.image_ops import image_input_words
 from trtgen.step.model import DRAFTER, PROPOSAL, TOKEN_CACHE, Model
@@ -38,6 +39,9 @@ class CpuMemory:
         self._image_inputs = image_input_words(stages.encoder.config) if stages.encoder else {}
         for name, num_words in self._image_inputs.items():
             self.arrays[name] = np.zeros(MAX_TOKENS * num_words, np.int32)
+        if pool := stages.target.adapter_pool:
+            num_words = max_tiles(MAX_TOKENS, pool.num_slots) * TILE_WORDS
+            self.arrays["adapter_tiles"] = np.zeros(num_words, np.int32)
 
         self._subgraph = cache(CpuSubgraph)
         num_layers = sum(len(model.caches) for model in stages.models)
@@ -52,6 +56,10 @@ class CpuMemory:
             self.arrays["rows"][: len(flat.rows)] = flat.rows
             for name in self._image_inputs:
                 self.arrays[name].fill(0)
+        if not prefix and "adapter_tiles" in self.arrays:
+            words = adapter_tiles(spans)
+            self.arrays["adapter_tiles"][: len(words)] = words
+            self.arrays["adapter_tiles"][len(words) :] = 0
 
     def run(self, op: ModelOp, spans: Sequence[Span]) -> None:
         if isinstance(op, RunSubgraph):

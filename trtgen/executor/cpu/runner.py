@@ -37,6 +37,7 @@ class OpaqueRunner(ABC):
 
     drafter: Drafter | None = None
     encoder: EncoderRunner | None = None
+    adapters = None
 
     @abstractmethod
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:

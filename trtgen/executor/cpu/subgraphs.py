@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from trtgen.backends.ort import Session
 from trtgen.graph.builder import FLOAT32
-from trtgen.graph.calls import Call, Route
+from trtgen.graph.calls import Call, Lora, Route
 from trtgen.graph.subgraphs import MAX_TOKENS, Subgraph
+from trtgen.kernels.lora.reference import lora_delta
 from trtgen.kernels.matmul.reference import multiply, route
 from trtgen.step.layer_cache import Lookup
 from trtgen.step.model import Model
@@ -47,6 +48,8 @@ class CpuSubgraph:
         x = arrays["x"].astype(FLOAT32, copy=False)
         if isinstance(call.operation, Route):
             self._chosen_experts, result = route(call.operation.experts, x, arrays.get("scales"))
+        elif isinstance(call.operation, Lora):
+            result = lora_delta(call.operation, x, arrays)
         else:
             result = multiply(call.operation, x, arrays, self._chosen_experts)
         arrays["out"][:] = result

@@ -98,9 +98,7 @@ class Gpu:
         self._cleanup = ExitStack()
         self.on_close = self._cleanup.callback
         with self:
-            stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-            self.on_close(cu.cuStreamDestroy, stream)
-        self.stream = int(stream)
+            self.stream = self.new_stream()
 
     def __enter__(self) -> None:
         call_holding_gil("cuCtxPushCurrent", self._context)
@@ -135,6 +133,11 @@ class Gpu:
         self.on_close(cu.cuMemFreeHost, address)
         ctypes.memset(int(address), 0, size)
         return int(address), memoryview((ctypes.c_char * size).from_address(int(address))).cast("B")
+
+    def new_stream(self) -> int:
+        stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self.on_close(cu.cuStreamDestroy, stream)
+        return int(stream)
 
     def event(self, blocking: bool) -> int:
         sleeping = cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC if blocking else 0

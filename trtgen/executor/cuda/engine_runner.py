@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from trtgen.engine.folder import Engine
 from trtgen.engine.update import WeightUpdate
 from trtgen.executor.checks import check_engine
+from trtgen.executor.cuda.adapters import CudaAdapterMemory
 from trtgen.executor.cuda.capture import CudaGraph, capture, join
 from trtgen.executor.cuda.driver import Gpu
 from trtgen.executor.cuda.encoder import CudaEncoder
@@ -64,6 +65,10 @@ class CudaEngineRunner:
         self.memory = GpuMemory(gpu, stages, limits, self._lowering.scratch_bytes)
         if self._encoder:
             self.memory.addresses |= self._encoder.allocate()
+        pool = stages.target.adapter_pool
+        self.adapters = CudaAdapterMemory(gpu, pool) if pool else None
+        if self.adapters:
+            self.memory.addresses |= self.adapters.addresses
         # The plans and the sampler never run at once, so they share their working memory.
         sizes = [plan.scratch_bytes for plan in self.programs.plans.values()]
         self.workspace = gpu.zeros(max(*sizes, scores_bytes(limits, self.vocabulary)))
@@ -91,7 +96,7 @@ class CudaEngineRunner:
         self._draft: dict[ProposalShape, CudaGraph] = {}
         self._whole_step: dict[StepShape, CudaGraph] = {}
         self._graph = cache(self._capture_stages)
-        for shape in self._shapes.to_capture(drafter_info(self.drafter, limits)):
+        for shape in self._all_shapes():
             self._capture_step(shape)
         self._prepare = capture(self._gpu, staging.prepare)
         if self._encoder:
@@ -159,9 +164,15 @@ class CudaEngineRunner:
     def wake(self) -> None:
         self.memory.wake()
 
+    def _all_shapes(self) -> list[StepShape]:
+        shapes = list(PaddedShapes(self.limits).to_capture(drafter_info(self.drafter, self.limits)))
+        if self._stages.target.adapter_pool:
+            shapes += [shape.with_adapters() for shape in shapes]
+        return shapes
+
     def _lower_all_steps(self) -> Lowering:
         lowering = Lowering(self._gpu.target)
-        shapes = PaddedShapes(self.limits).to_capture(drafter_info(self.drafter, self.limits))
+        shapes = self._all_shapes()
         for stage in dict.fromkeys(each for shape in shapes for each in self._stages.of(shape)):
             for op in stage.ops:
                 if isinstance(op, ModelOp):

@@ -154,6 +154,8 @@ class CudaExecutor:
         return num_passes * (fastest + (slowest - fastest) * logprobs / MAX_LOGPROBS)
 
     def reset(self) -> None:
+        if self.adapters:
+            self.adapters.wait_for_uploads()
         with self.gpu:
             self._staging.reset()
         self._in_flight.clear()
@@ -166,6 +168,7 @@ class CudaExecutor:
         model = self.model
         self.vocabulary = model.vocabulary
         self.encoder = model.encoder
+        self.adapters = model.adapters
         self.limits = limits = model.limits
         self._staged = model if isinstance(model, StagedRunner) else None
         self.depth = min(MAX_DEPTH, MAX_QUEUED_SAMPLES // limits.max_rows)

@@ -5,9 +5,10 @@ from functools import cache
 from hashlib import sha256
 
 from trtgen.engine.compiler import PlanRecipe, Recipe
-from trtgen.graph.calls import Call
+from trtgen.graph.calls import Call, Lora
 from trtgen.graph.subgraphs import Subgraph
 from trtgen.kernels.compile import Launch, Target
+from trtgen.kernels.lora.planner import lora_launches
 from trtgen.kernels.matmul.planner import launch_for
 from trtgen.step.model import Model
 from trtgen.step.ops import KernelOp, ModelOp, RunSubgraph
@@ -38,7 +39,11 @@ class Lowering:
         self._reserve(model, {name: row.size * subgraph.tokens for name, row in work_rows.items()})
         tasks: list[Task] = []
         for index, part in enumerate(parts):
-            if isinstance(part, Call):
+            if isinstance(part, Call) and isinstance(part.operation, Lora):
+                assert model.adapter_pool
+                launches = lora_launches(part, subgraph.tokens, model.adapter_pool, self._gpu)
+                tasks += [self._add_launch(model, launch) for launch in launches]
+            elif isinstance(part, Call):
                 launch = launch_for(part, subgraph.tokens, model.precision.dtype, self._gpu)
                 tasks.append(self._add_launch(model, launch))
             else:

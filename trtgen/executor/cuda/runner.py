@@ -3,6 +3,7 @@
 from typing import Protocol, runtime_checkable
 
 from trtgen.engine.compiler import Recipe
+from trtgen.executor.cuda.adapters import CudaAdapterMemory
 from trtgen.executor.cuda.programs import Programs
 from trtgen.executor.cuda.sampler import CudaSampler
 from trtgen.executor.cuda.staging import StagingBuffer
@@ -24,6 +25,9 @@ class CudaRunner(Runner, Protocol):
     programs: Programs
     input_sizes: dict[str, int]
     attention_share: float  # What a pair of a query and a key costs, as a share of a token.
+
+    @property
+    def adapters(self) -> CudaAdapterMemory | None: ...
 
     def capture(self, limits: Limits, staging: StagingBuffer, sampler: CudaSampler) -> None:
         """Make the KV cache, and the graphs of all steps."""

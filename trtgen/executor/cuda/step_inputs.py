@@ -8,6 +8,7 @@ from trtgen.executor.cuda.speculation import speculation_input_sizes, speculatio
 from trtgen.executor.cuda.staging import StepInputs
 from trtgen.executor.limits import Limits
 from trtgen.kernels.compile import Target
+from trtgen.kernels.lora.tiles import TILE_WORDS, adapter_tiles, max_tiles
 from trtgen.kernels.span import Span, blocks_for, flatten
 from trtgen.step.batch import Batch
 from trtgen.step.image_ops import image_input_words
@@ -32,6 +33,8 @@ class InputPacker:
         if self._has_hybrid_tables:
             sizes["hybrid_tables"] = table_words
         sizes |= {name: words * limits.max_tokens for name, words in self._image_inputs.items()}
+        if pool := self._target.adapter_pool:
+            sizes["adapter_tiles"] = max_tiles(limits.max_tokens, pool.num_slots) * TILE_WORDS
         for model, planners in self._planners.items():
             for planner in planners:
                 for name, size in planner.input_sizes(limits.max_tokens, limits.max_rows).items():
@@ -57,6 +60,8 @@ class InputPacker:
             inputs["hybrid_tables"] = b"".join([span.hybrid_blocks for span in spans])
         if batch.image_inputs:
             inputs |= batch.image_inputs
+        if batch.has_adapters:
+            inputs["adapter_tiles"] = adapter_tiles(spans)
         inputs |= self._work_lists(self._target, spans, shape.forward, max_context)
         if batch.updates_drafter:
             assert self._drafter

@@ -28,6 +28,7 @@ def launch_for(call: Call, num_tokens: int, dtype: DType, target: Target) -> Lau
     """Plan the launch that serves a call in every step of up to `num_tokens` tokens."""
     if isinstance(call.operation, Route):
         return _routing_launch(call, call.operation.experts, num_tokens, dtype, target)
+    assert isinstance(call.operation, Matmul)
     tiling = choose_tiling(call.operation, num_tokens, dtype, target)
     return _matmul_launch(call, call.operation, num_tokens, dtype, tiling)
 

@@ -69,7 +69,7 @@ class PrepareJob(NamedTuple):
     def run(self, processor: InputProcessor) -> PreparedRequest | StoredIds | bytes:
         body = self.body_type.parse(self.body)
         if body.model is not None:
-            check_model(body.model, self.model_name)
+            check_model(body.model, self.model_name, *processor.model.adapters)
         if isinstance(body, TokenizerBody):
             return _encode_answer(body, processor)
         if self.stored:
@@ -84,6 +84,8 @@ class PrepareJob(NamedTuple):
             raise ApiError(400, f"The prompts times n may be at most {limits.MAX_CHOICES}.", "n")
         streamed = bool(body.stream)
         options = body.options(processor.model.max_context)
+        if body.model != self.model_name:
+            options["adapter"] = body.model
         labels = body.prompt_cache_key, body.user
         options["cache_salt"] = self.client.cache_salt(body.cache_salt, labels)
 

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from trtgen.adapters import Adapters, require_adapters
 from trtgen.child import Parent
 from trtgen.core.loop import Loop
 from trtgen.errors import TrtgenError
 from trtgen.executor.devices import choose_gpu
 from trtgen.executor.kv_cache_size import LARGEST_SHARE
-from trtgen.generator import Generator, core_of
+from trtgen.generator import Generator, adapters_of, core_of
 from trtgen.reporting import log
 from trtgen.request import LoopStats, Request, RequestOutput, RequestStats
 from trtgen.serve.processes.channel import connect_to_front_end
@@ -60,9 +61,9 @@ def main(*channel: str) -> None:
     with suppress(TrtgenError):  # The workers then refuse the requests that need a grammar.
         grammars.prepare()
     _stop_full_collections()
-    parent.send(pickle.dumps(model_info))
+    parent.send(pickle.dumps(model_info._replace(adapters=tuple(generator.adapters))))
     try:
-        LoopRunner(loop, parent, grammars).run()
+        LoopRunner(loop, parent, grammars, adapters_of(generator)).run()
     except Exception as error:
         if not isinstance(error, TrtgenError):
             log.exception("The engine loop failed.")
@@ -88,10 +89,17 @@ def _stop_full_collections() -> None:
 class LoopRunner:
     """Passes the front end's requests to the engine loop, and the loop's outputs back."""
 
-    def __init__(self, loop: Loop, parent: Parent, grammars: GrammarCompiler) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        parent: Parent,
+        grammars: GrammarCompiler,
+        adapters: Adapters | None = None,
+    ) -> None:
         self._loop = loop
         self._parent = parent
         self._grammars = grammars
+        self._adapters = adapters
         self._compiler_threads = ThreadPoolExecutor(NUM_COMPILER_THREADS)
         self._compiling_ids: set[int] = set()  # An id leaves this set if its request is aborted.
         self._compiled = deque[Future[list[tuple[Request, Guide | None]]]]()
@@ -135,7 +143,7 @@ class LoopRunner:
             compiling.add_done_callback(self._hand_over)
         else:
             for request in command.add:
-                self._loop.add_request(request, self._outputs.append)
+                self._add(request)
 
     def _compile(self, requests: tuple[Request, ...]) -> list[tuple[Request, Guide | None]]:
         """Make the requests' guides. This runs in another thread, while the steps go on."""
@@ -161,7 +169,12 @@ class LoopRunner:
             failed = RequestOutput(request.id, 0, (), now, RequestStats(), ending="too_complex")
             self._outputs.append(failed)
         else:
-            self._loop.add_request(request, self._outputs.append, guide)
+            self._add(request, guide)
+
+    def _add(self, request: Request, guide: Guide | None = None) -> None:
+        name = request.params.adapter  # A worker has checked it.
+        adapter = None if name is None else require_adapters(self._adapters).find(name)
+        self._loop.add_request(request, self._outputs.append, guide, adapter)
 
     def _stats_if_due(self) -> LoopStats | None:
         now = time.perf_counter()

@@ -43,6 +43,7 @@ NEUTRAL_VALUES: Json = {
     # The fields of vLLM, SGLang, llama.cpp and Qwen's own service.
     **dict.fromkeys(("chat_template", "continue_final_message", "documents", "prompt_embeds")),
     **dict.fromkeys(("use_beam_search", "allowed_token_ids", "lora", "lora_path", "lora_request")),
+    "adapter": None,  # The field `model` picks one.
     **dict.fromkeys(("truncate_prompt_tokens", "include_stop_str_in_output")),
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids")),
     **dict.fromkeys(("thinking_budget", "reasoning_budget")),

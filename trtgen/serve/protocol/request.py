@@ -23,7 +23,7 @@ StopString = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGT
 StopStrings = Annotated[list[StopString], Field(max_length=limits.MAX_STOP_STRINGS)]
 
 # Each option of a request is a field under its own name. The APIs have their own fields for these.
-API_SPECIFIC_OPTIONS = "max_new_tokens", "logprobs", "prompt_logprobs"
+API_SPECIFIC_OPTIONS = "max_new_tokens", "logprobs", "prompt_logprobs", "adapter"
 OPTION_FIELDS: dict[str, Any] = {
     name: (GivenParams.__annotations__[name], Field(None, ge=option.low, le=option.high))
     for name, option in OPTIONS.items()

@@ -1,0 +1,1 @@
+"""The kernels for served LoRA adapters: shrink (`A @ x`), and then expand (`B @` that)."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -37,6 +38,7 @@ FORMATS = {
     "uint8-rows": ("uint8", 2**20, "float32", True),
     "e2m1": ("e2m1", 32, "bfloat16", False),
     "e4m3-blocks": ("e4m3", 128, "float32", False),
+    "nvfp4": ("e2m1", 16, "float8_e4m3fn", False),
 }
 
 
@@ -54,7 +56,19 @@ def random_packed(num_rows, num_columns, kind, group_size, scale_dtype, has_zero
     groups = np.arange(num_columns, dtype="i4") // group_size
     if shuffled:
         groups = random.permutation(groups)
-    return Packed(kind, codes, scales.astype(scale_dtype).astype("f4"), zeros.astype("u1"), groups)
+    packed = Packed(
+        kind, codes, scales.astype(scale_dtype).astype("f4"), zeros.astype("u1"), groups
+    )
+    return as_nvfp4(packed) if scale_dtype == "float8_e4m3fn" else packed
+
+
+def as_nvfp4(packed):
+    """Give each row a few neighbouring E4M3 scales, so that the rows together use all of them."""
+    random = np.random.default_rng(0)
+    largest = np.linspace(1, 126, len(packed.scales), dtype=int)[:, None]
+    scales = VALUES["e4m3"][np.maximum(largest - random.integers(12, size=packed.scales.shape), 0)]
+    tensor_scales = random.uniform(0.3, 0.6, largest.shape) / VALUES["e4m3"][largest]
+    return replace(packed, scales=scales, tensor_scales=tensor_scales.astype("f4"))
 
 
 def random_matrix(name, num_rows, num_columns, dtype):
@@ -115,8 +129,9 @@ def kernel_for(matmul, num_tokens, dtype, target):
     return launch_for(Call(matmul, {}), num_tokens, DTYPES[dtype], target).kernel
 
 
-@pytest.mark.parametrize("shuffled", [False, True])
-@pytest.mark.parametrize("name", list(FORMATS)[2:])
+@pytest.mark.parametrize(
+    ("name", "shuffled"), [*product(list(FORMATS)[2:-1], [False, True]), ("nvfp4", False)]
+)
 def test_packing_keeps_every_value(name, shuffled):
     packed = random_packed(6, 200, *FORMATS[name], shuffled)
     packing = Packing.for_matrix(packed)
@@ -129,9 +144,15 @@ def test_matmuls_in_the_interpreter(name, dtype, tokens, bucket, in_interpreter)
     compare(in_interpreter, name, dtype, 70, 1000, tokens, bucket)
 
 
+@pytest.mark.parametrize("k", [1024, 2880])
+def test_nvfp4_for_one_token_in_the_interpreter(k, in_interpreter):
+    compare(in_interpreter, "nvfp4", "float16", 70, k, 1, 1)
+
+
 EXPERTS = {
     "plain": Experts(count=6, chosen=2, intermediate=1, renormalized=False),
     "e2m1": Experts(count=33, chosen=4, intermediate=1, scaled=True),
+    "nvfp4": Experts(count=5, chosen=3, intermediate=1),
 }
 
 
@@ -151,6 +172,12 @@ def test_matmuls_on_the_gpu(name, on_gpu):
 
 
 @pytest.mark.gpu
+def test_nvfp4_for_one_token_on_the_gpu(on_gpu):
+    compare(on_gpu, "nvfp4", "float16", 1024, 4096, 1, 1)
+    compare(on_gpu, "nvfp4", "bfloat16", 200, 2880, 1, 1)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("tokens", "bucket"), [(1, 1), (50, 64), (2000, 2048)])
 @pytest.mark.parametrize("name", EXPERTS)
 def test_experts_on_the_gpu(name, tokens, bucket, on_gpu):
@@ -159,7 +186,8 @@ def test_experts_on_the_gpu(name, tokens, bucket, on_gpu):
 
 
 @pytest.mark.parametrize(
-    ("capability", "name", "tokens"), [(80, "e4m3-blocks", 8), (120, "e2m1", 512)]
+    ("capability", "name", "tokens"),
+    [(80, "e4m3-blocks", 8), (120, "e2m1", 512), (120, "nvfp4", 1)],
 )
 def test_the_kernels_compile_without_a_gpu(capability, name, tokens):
     target = SMALL_GPU._replace(capability=capability)

@@ -69,6 +69,7 @@ def stored_tensors(config: ModelConfig, precision: Precision) -> dict[str, Store
         | of_all_matrices("scales")
         | of_all_matrices("zeros")
         | of_all_matrices("order")
+        | of_all_matrices("tensor_scales")
     )
 
 

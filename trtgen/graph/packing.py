@@ -3,26 +3,26 @@
 Each weight is stored as a code of 4 or 8 bits, and codes are packed into 16-bit words. A row is cut
 into as many equal slices as a word has codes, and word `i` holds code `i` of every slice. So one
 shift turns a tile of words into a tile of neighbouring columns. The kind "int8" has 32-bit words,
-and int8.py describes it.
+and int8.py describes it. nvfp4.py describes the bits of the kind "nvfp4".
 """
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.graph import int8
+from trtgen.graph import int8, nvfp4
 from trtgen.graph.builder import DTYPES, DType
 from trtgen.models.quantized.arrays import Bytes, blocks, cast, unpack
 from trtgen.models.quantized.packed import VALUES, Kind, Packed
 
 COLUMN_ALIGNMENT = 32  # the length of a group and of a slice is a multiple of this
-CODES_PER_WORD = {"int8": int8.PER_WORD, "uint4": 4, "e2m1": 4, "uint8": 2, "e4m3": 2}
+CODES_PER_WORD = {"int8": int8.PER_WORD, "uint4": 4, "e2m1": 4, "nvfp4": 4, "uint8": 2, "e4m3": 2}
 
-Tensors = Mapping[str, NDArray[Any]]  # one matrix's "weight", "scales", "zeros" and "order"
+Tensors = Mapping[str, NDArray[Any]]  # one matrix's, as `Packing.tensors` lists them
 
 
 class Stored(NamedTuple):
@@ -41,11 +41,11 @@ class Stored(NamedTuple):
 class Packing:
     """The quantization format of one matrix: weight = (value of the code - zero point) * scale.
 
-    The matrix is stored as the tensors "weight" and "scales", and if it needs them "zeros" and
-    "order". Manifests store these fields by name.
+    The matrix is stored as the tensors "weight" and "scales", and if it needs them "zeros",
+    "order" and "tensor_scales". Manifests store these fields by name.
     """
 
-    kind: Kind | Literal["int8"]  # the type of the codes
+    kind: Kind | Literal["int8", "nvfp4"]  # the type of the codes
     group: int = 0  # the number of columns that share a scale; 0 means one scale for each row
     scales: str = "float32"  # the dtype of the scales
     zero: int | None = 0  # the zero point; None means that "zeros" has one for each group
@@ -55,8 +55,10 @@ class Packing:
     ordered: int = 0
 
     @classmethod
-    def for_matrix(cls, matrix: Packed) -> Self:
+    def for_matrix(cls, matrix: Packed) -> "Packing":
         """Choose the smallest packing that keeps every value of a checkpoint's matrix exactly."""
+        if matrix.tensor_scales is not None:
+            return NVFP4
         lowest_zero = int(matrix.zeros.min())
         zero = lowest_zero if lowest_zero == matrix.zeros.max() else None
         group_sizes = np.bincount(matrix.groups)
@@ -76,6 +78,8 @@ class Packing:
         """Check fields that were read from a manifest, for a matrix of this width."""
         if self.kind == "int8":
             return self == INT8 and num_columns % self.codes_per_word == 0
+        if self.kind == "nvfp4":
+            return self == NVFP4
         valid_zeros = [None, *range(len(VALUES[self.kind]))] if self._has_zero_point else [0]
         if self.zero not in valid_zeros:
             return False
@@ -104,18 +108,23 @@ class Packing:
         return padded // self.codes_per_word
 
     def groups_per_row(self, num_columns: int) -> int:
+        """Count the entries in a row of the tensor "scales". NVFP4 has four scales in each."""
         if not self.group:
             return 1
+        if self.kind == "nvfp4":
+            return self.words_per_row(num_columns) // self.group
         return math.ceil(self.words_per_row(num_columns) * self.codes_per_word / self.group)
 
     def tensors(self, num_rows: int, num_columns: int) -> dict[str, Stored]:
         """List the tensors that store a matrix of this shape."""
         word = np.dtype("int32" if self.kind == "int8" else "int16")
         scales_shape = num_rows, self.groups_per_row(num_columns)
-        tensors = {
-            "weight": Stored(word, (num_rows, self.words_per_row(num_columns))),
-            "scales": Stored(DTYPES[self.scales], scales_shape),
-        }
+        tensors = {"weight": Stored(word, (num_rows, self.words_per_row(num_columns)))}
+        if self.kind == "nvfp4":
+            tensors["scales"] = Stored(np.dtype(np.int32), scales_shape)
+            tensors["tensor_scales"] = Stored(np.dtype(np.float32), (num_rows, 1))
+        else:
+            tensors["scales"] = Stored(DTYPES[self.scales], scales_shape)
         if self.zero is None:
             tensors["zeros"] = Stored(np.dtype(np.uint8), scales_shape)
         if self.ordered:
@@ -128,6 +137,9 @@ class Packing:
         scales = matrix.scales[:, :num_groups]
         zeros = matrix.zeros[:, :num_groups]
         codes = unpack(matrix.codes, matrix.bits)[:, : len(matrix.groups)]
+        if matrix.tensor_scales is not None:
+            words, scale_words = nvfp4.pack(codes, scales, self.words_per_row(codes.shape[1]))
+            return {"weight": words, "scales": scale_words, "tensor_scales": matrix.tensor_scales}
         if not self.ordered:
             return self.pack_codes(codes, scales, zeros)
         order, is_padding = _columns_sorted_by_group(matrix.groups, self.group)
@@ -171,6 +183,8 @@ class Packing:
     def dequantize_as_stored(self, tensors: Tensors, rows: slice) -> NDArray[np.float32]:
         """Return rows of the matrix in FP32, with the columns sorted and padded as stored."""
         words = tensors["weight"][rows]
+        if self.kind == "nvfp4":
+            return nvfp4.unpack(words, tensors["scales"][rows], tensors["tensor_scales"][rows])
         scales = cast(tensors["scales"][rows])
         if self.kind == "int8":
             return int8.unpack(words, scales)
@@ -197,6 +211,7 @@ class Packing:
 
 
 INT8 = Packing("int8")
+NVFP4 = Packing("nvfp4", group=nvfp4.GROUP, scales="float8_e4m3fn")
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -2,6 +2,7 @@
 
     quantized_moe_matmul.py   the Triton kernel for both
     dequantize.py             its conversion of codes to floats
+    nvfp4.py                  its loops for NVFP4
     moe_routing.py            the Triton kernel that picks each token's top-k experts
     tiling.py, planner.py     the tile sizes, and the launches that use them
     reference.py              the same results in NumPy

@@ -42,7 +42,7 @@ def _decode_integer(words, zero_point, INDEX: tl.constexpr, BITS: tl.constexpr, 
     """Put the code into the mantissa of a power of two, and subtract that power. This is exact."""
     MANTISSA_BITS: tl.constexpr = HALF.fp_mantissa_width
     POWER_OF_TWO: tl.constexpr = HALF.exponent_bias + MANTISSA_BITS << MANTISSA_BITS  # its bits
-    bits = _shift_mask_or(words, BITS * INDEX, 2**BITS - 1, POWER_OF_TWO)
+    bits = shift_mask_or(words, BITS * INDEX, 2**BITS - 1, POWER_OF_TWO)
     return bits.to(HALF, bitcast=True) - (tl.cast(zero_point, HALF) + 2**MANTISSA_BITS)
 
 
@@ -57,8 +57,8 @@ def _decode_float(
     MAGNITUDE_MASK: tl.constexpr = 2 ** (BITS - 1) - 1 << LOWEST_BIT
     EXPONENT_BIAS: tl.constexpr = 2 ** (EXPONENT_BITS - 1) - 1
     FACTOR: tl.constexpr = 2.0 ** (HALF.exponent_bias - EXPONENT_BIAS)
-    sign = _shift_mask_or(words, BITS * (INDEX + 1) - 16, -0x8000, 0)
-    bits = _shift_mask_or(words, BITS * INDEX - LOWEST_BIT, MAGNITUDE_MASK, sign)
+    sign = shift_mask_or(words, BITS * (INDEX + 1) - 16, -0x8000, 0)
+    bits = shift_mask_or(words, BITS * INDEX - LOWEST_BIT, MAGNITUDE_MASK, sign)
     return bits.to(HALF, bitcast=True) * tl.full([], FACTOR, HALF)
 
 
@@ -79,7 +79,7 @@ def _int32_to_float32(integers):
 
 
 @triton.jit
-def _shift_mask_or(words, RIGHT: tl.constexpr, MASK: tl.constexpr, others):
+def shift_mask_or(words, RIGHT: tl.constexpr, MASK: tl.constexpr, others):
     """Compute `(words >> RIGHT) & MASK | others` for the two words in a register at once.
 
     A negative RIGHT shifts left.

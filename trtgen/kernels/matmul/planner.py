@@ -70,11 +70,14 @@ def _matmul_kernel(matmul: Matmul, dtype: DType, tiling: Tiling) -> TritonKernel
     if matmul.packing:
         stored = matmul.packing.tensors(matmul.out_features, matmul.in_features)
         types |= {part: POINTERS[stored[part].dtype.name] for part in ("weight", "scales")}
+        if "tensor_scales" in stored:
+            types["tensor_scales"] = "*fp32"
     outputs_per_input = 1
     if matmul.experts and not matmul.applies_routing_weights:
         outputs_per_input = matmul.experts.chosen
     constants = {
         **_format_constants(matmul),
+        "tensor_scales": None,  # unless it has a type, the kernel has no such parameter
         "N": matmul.out_features,
         "K": matmul.in_features,
         "BIAS_SCALE": matmul.bias_scale,

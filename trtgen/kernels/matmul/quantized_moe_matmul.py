@@ -12,12 +12,13 @@ import triton
 import triton.language as tl
 
 from trtgen.kernels.matmul.dequantize import apply_scales, decode
+from trtgen.kernels.matmul.nvfp4 import sum_for_one_token, sum_for_tokens
 
 
 @triton.jit
 def quantized_moe_matmul(
     x, out, weight, scales, zeros, bias, routing_weights, num_tokens_ptr, expert_rows, tiles,
-    partial_sums, num_finished, max_m_tiles,
+    partial_sums, num_finished, max_m_tiles, tensor_scales,
     N: tl.constexpr, K: tl.constexpr, BIAS_SCALE: tl.constexpr,
     # The weight's format. ZERO_POINT is -1 if `zeros` has one for each group.
     KIND: tl.constexpr, CODES_PER_WORD: tl.constexpr, WORDS_PER_ROW: tl.constexpr,
@@ -73,32 +74,49 @@ def quantized_moe_matmul(
         x_ptrs = x + (rows // OUTPUTS_PER_INPUT)[None, :] * K + k_offsets[:, None]
         accumulator = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
         end_word = tl.minimum((split + 1) * WORDS_PER_SPLIT, WORDS_PER_ROW)
-        for word in range(first_word, end_word, BLOCK_WORDS):
-            if WORDS_PER_ROW % BLOCK_WORDS == 0:
-                words = tl.load(word_ptrs + word)
+        if KIND == "nvfp4":
+            scale_rows = scales + weight_rows * GROUPS_PER_ROW
+            if SCALE_AFTER_DOT:
+                row = tl.max(rows) // OUTPUTS_PER_INPUT if IS_MOE else 0
+                accumulator = sum_for_one_token(
+                    word_ptrs, scale_rows, x + row * K, first_word, end_word,
+                    K, WORDS_PER_ROW, BLOCK_N, BLOCK_WORDS,
+                )  # fmt: skip
             else:
-                words = tl.load(word_ptrs + word, (word + k_offsets < WORDS_PER_ROW)[None, :], 0)
-            group_scales, zero_points = _load_scales_and_zeros(
-                scales, zeros, weight_rows, word,
-                CODES_PER_WORD, WORDS_PER_ROW, GROUP_SIZE, GROUPS_PER_ROW, ZERO_POINT,
-            )  # fmt: skip
-
-            # Code number `index` of word `w` belongs to column `index * WORDS_PER_ROW + w`.
-            for index in tl.static_range(CODES_PER_WORD):
-                mask = m_mask[None, :]
-                if CODES_PER_WORD * WORDS_PER_ROW > K or WORDS_PER_ROW % BLOCK_WORDS:
-                    in_row = word + k_offsets < min(WORDS_PER_ROW, K - index * WORDS_PER_ROW)
-                    mask &= in_row[:, None]
-                inputs = tl.load(x_ptrs + index * WORDS_PER_ROW + word, mask, 0.0)
-                values = decode(words, zero_points[index], index, KIND, DTYPE)
-                if GROUP_SIZE and SCALE_AFTER_DOT:
-                    sums = tl.dot(values.to(DTYPE), inputs, input_precision="ieee")
-                    accumulator += sums * group_scales[index].to(tl.float32)
+                accumulator = sum_for_tokens(
+                    word_ptrs, scale_rows, x_ptrs, m_mask, first_word, end_word,
+                    K, WORDS_PER_ROW, BLOCK_N, BLOCK_WORDS,
+                )  # fmt: skip
+            accumulator *= tl.load(tensor_scales + weight_rows)[:, None]
+        else:
+            for word in range(first_word, end_word, BLOCK_WORDS):
+                if WORDS_PER_ROW % BLOCK_WORDS == 0:
+                    words = tl.load(word_ptrs + word)
                 else:
-                    if GROUP_SIZE:
-                        values = apply_scales(values, group_scales[index], DTYPE)
-                    values = values.to(DTYPE)
-                    accumulator = tl.dot(values, inputs, accumulator, input_precision="ieee")
+                    words = tl.load(
+                        word_ptrs + word, (word + k_offsets < WORDS_PER_ROW)[None, :], 0
+                    )
+                group_scales, zero_points = _load_scales_and_zeros(
+                    scales, zeros, weight_rows, word,
+                    CODES_PER_WORD, WORDS_PER_ROW, GROUP_SIZE, GROUPS_PER_ROW, ZERO_POINT,
+                )  # fmt: skip
+
+                # Code number `index` of word `w` belongs to column `index * WORDS_PER_ROW + w`.
+                for index in tl.static_range(CODES_PER_WORD):
+                    mask = m_mask[None, :]
+                    if CODES_PER_WORD * WORDS_PER_ROW > K or WORDS_PER_ROW % BLOCK_WORDS:
+                        in_row = word + k_offsets < min(WORDS_PER_ROW, K - index * WORDS_PER_ROW)
+                        mask &= in_row[:, None]
+                    inputs = tl.load(x_ptrs + index * WORDS_PER_ROW + word, mask, 0.0)
+                    values = decode(words, zero_points[index], index, KIND, DTYPE)
+                    if GROUP_SIZE and SCALE_AFTER_DOT:
+                        sums = tl.dot(values.to(DTYPE), inputs, input_precision="ieee")
+                        accumulator += sums * group_scales[index].to(tl.float32)
+                    else:
+                        if GROUP_SIZE:
+                            values = apply_scales(values, group_scales[index], DTYPE)
+                        values = values.to(DTYPE)
+                        accumulator = tl.dot(values, inputs, accumulator, input_precision="ieee")
 
         # With split-K, the last program of a tile to finish adds up the partial sums. It adds them
         # in a fixed order, so that results repeat to the bit.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from trtgen.graph.builder import DType
 from trtgen.graph.calls import Matmul
+from trtgen.graph.packing import NVFP4
 from trtgen.kernels.compile import HOPPER, TMEM_COLUMNS, Target, power_of_two
 from trtgen.models.config import Experts
 
@@ -52,7 +53,10 @@ def choose_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Target)
         num_stages = 3
     if dtype.itemsize == 4:
         block_words = min(block_words, 32)
-    if group_size:  # one turn of the loop must stay within one group
+    scale_after_dot = block_m <= 16
+    if matmul.packing == NVFP4:  # a turn takes several groups; see nvfp4.py
+        scale_after_dot = num_tokens == 1 and block_words == block_m * group_size
+    elif group_size:  # one turn of the loop must stay within one group
         block_words = math.gcd(block_words, group_size, words_per_row)
     has_small_groups = matmul.experts is not None and 0 < group_size <= 32  # as MXFP4 has
     if has_small_groups and block_m == 128:  # fewer stages leave the scales more of the L1 cache
@@ -73,7 +77,7 @@ def choose_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Target)
         block_m=block_m,
         block_words=block_words,
         split_k=split_k,
-        scale_after_dot=block_m <= 16,
+        scale_after_dot=scale_after_dot,
         prefetch_lines=_prefetch_lines(matmul, block_m),
         num_warps=block_n // 16,
         num_stages=num_stages,

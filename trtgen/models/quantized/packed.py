@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.models.quantized.arrays import Bytes, blocks, cast, unpack
+from trtgen.models.quantized.arrays import Bytes, Floats, blocks, cast, unpack
 
 Kind = Literal["uint4", "uint8", "e2m1", "e4m3"]
 
@@ -35,6 +35,8 @@ class Packed:
     scales: NDArray[np.float32]  # [rows, groups]
     zeros: Bytes  # [rows, groups]
     groups: NDArray[np.int32]  # [columns]: each column's group, which act-order scatters
+    # [rows, 1]: NVFP4's second factor for each scale. It is one number for each stored tensor.
+    tensor_scales: Floats | None = None
 
     def __post_init__(self) -> None:
         rows, groups = self.scales.shape
@@ -83,15 +85,21 @@ class Packed:
             (part.kind, part.codes.shape[1], part.scales.shape[1], part.groups.tobytes())
             for part in parts
         }
-        if len(layouts) > 1:
+        tensor_scales = [part.tensor_scales for part in parts if part.tensor_scales is not None]
+        if len(layouts) > 1 or len(tensor_scales) not in (0, len(parts)):
             return None
         arrays = zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
         codes, scales, zeros = map(np.concatenate, arrays)
-        return cls(first.kind, codes, scales, zeros, first.groups)
+        stack = cls(first.kind, codes, scales, zeros, first.groups)
+        return replace(stack, tensor_scales=np.vstack(tensor_scales)) if tensor_scales else stack
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
         return replace(
-            self, codes=self.codes[rows], scales=self.scales[rows], zeros=self.zeros[rows]
+            self,
+            codes=self.codes[rows],
+            scales=self.scales[rows],
+            zeros=self.zeros[rows],
+            tensor_scales=None if self.tensor_scales is None else self.tensor_scales[rows],
         )
 
     @property
@@ -106,7 +114,10 @@ class Packed:
             block = weights[rows]
             block[:] = VALUES[self.kind].take(unpack(self.codes[rows], self.bits)[:, :columns])
             block -= self.zeros[rows].take(self.groups, axis=1)
-            block *= self.scales[rows].take(self.groups, axis=1)
+            scales = self.scales[rows]
+            if self.tensor_scales is not None:
+                scales = scales * self.tensor_scales[rows]
+            block *= scales.take(self.groups, axis=1)
         return weights
 
 

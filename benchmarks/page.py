@@ -40,6 +40,8 @@ PARTS = {
         llama-1b:throughput llama-1b+dflash-adaptive:throughput
         llama-8b-int4+dflash llama-8b-fp8+dflash llama-8b+dflash:speculation llama-8b+eagle3
         qwen3.5-4b+mtp""",
+    "adapters": """workloads.py --side-by-side --discard --models
+        llama-8b:lone llama-8b+lora1:lone llama-1b:mixed llama-1b+lora16:mixed""",
     "families": """workloads.py --side-by-side --discard --peers trtgen --cases lone ttft-128
         --trtgen-settings {"max_context":384,"max_batch":1} --models """
     + " ".join(FAMILIES),

@@ -12,7 +12,7 @@ from trtgen import TrtgenError, host
 
 from harness import Row, peer_process
 from harness.cases import GROUPS, TRTGEN_ONLY, Plan, plan_for
-from harness.checkpoints import MODEL_NAMES, NUM_DRAFTS, discard, provide, with_head
+from harness.checkpoints import MODEL_NAMES, NUM_DRAFTS, discard, provide, with_adapters, with_head
 from harness.command import Command
 from harness.http_clients import ClientPool, client_pool
 from harness.machine import bandwidth, free_bytes, restore_fast_launches
@@ -32,7 +32,8 @@ WORKLOADS = Table(
 LOADS = Table("The peers, with whatever their caches held at the start", keys=("model", "peer"))
 MODELS_HELP = (
     f"{MODEL_NAMES}. MODEL+HEAD adds a random draft head ({', '.join(NUM_DRAFTS)}), and with "
-    "MODEL+HEAD-adaptive trtgen chooses the number of drafts. MODEL:CASE,CASE sets a model's cases"
+    "MODEL+HEAD-adaptive trtgen chooses the number of drafts. MODEL+loraN spreads requests "
+    "over N random adapters of rank 16. MODEL:CASE,CASE sets a model's cases"
 )
 GIB = 2**30
 CASE_TIMEOUT = 90  # This is in seconds.
@@ -170,7 +171,9 @@ def plan_model(command: Command, text: str) -> Plan:
         command.parser.error(f"{min(unknown)!r} is none of the cases {', '.join(GROUPS)}")
     name, _, head_name = name.partition("+")
     model = command.find(name)
-    if head_name:
+    if head_name.startswith("lora"):
+        model = with_adapters(model, head_name)
+    elif head_name:
         model = with_head(model, head_name)
     model = model._replace(
         settings=model.settings | arguments.trtgen_settings,

@@ -94,6 +94,9 @@ class Generator:
         cleanup.callback(self._loop.close)
         self._finalizer = weakref.finalize(self._streams, cleanup.close)
 
+        if self._adapters and (slots := self._loop.scheduler.adapters):
+            slots.preload(map(self._adapters.find, self._adapters))
+
         conventions = loaded.conventions.with_template(template)
         model = ModelInfo(conventions, self._vocabulary, self.max_context, self.max_batch)
         self._inputs = InputProcessor(model, opens_files=True)

@@ -17,6 +17,7 @@ from trtgen.models.quantized.catalog import split_config
 from trtgen.step.layer_cache import cache_for
 
 from harness import Row
+from harness.adapters import ADAPTER_CONFIG, num_adapter_weights, write_random_adapter
 from harness.draft_heads import head_config, tensor_shapes, write_random_head
 from harness.models import DraftHead, Model
 from harness.random_weights import quantization_of, write_random_checkpoint
@@ -98,14 +99,32 @@ def with_head(model: Model, head_name: str) -> Model:
     )
 
 
+def with_adapters(model: Model, name: str) -> Model:
+    """Give a model random LoRA adapters. A name such as "lora16" has their number."""
+    count = name.removeprefix("lora")
+    config = _config_json(model)
+    if not (count.isdecimal() and int(count)) or config.get("model_type") != "llama":
+        raise TrtgenError("Adapters need a Llama and their number, as in llama-1b+lora16.")
+    adapter_bytes = num_adapter_weights(config) * _item_bytes(model.dtype, model.device)
+    return model._replace(
+        name=f"{model.name}+{name}",
+        weight_bytes=model.weight_bytes + int(count) * adapter_bytes,
+        step_bytes=model.step_bytes + adapter_bytes,
+        adapters=tuple(str(WORK / f"{model.name}+lora" / str(n)) for n in range(int(count))),
+    )
+
+
 def provide(model: Model) -> Model:
-    """Write the random weights of a shape and of a draft head, unless they are there already."""
+    """Write the random weights of a shape, a draft head and adapters, unless they are there."""
     if model.config and not _has_config(model.source, model.config):
         write_random_checkpoint(model.config, Path(model.source))
     if (head := model.head) and head.folder:
         target = _config_json(model)
         if not _has_config(head.folder, head_config(head.method, target)):
             write_random_head(head.method, target, Path(head.folder))
+    for seed, folder in enumerate(map(Path, model.adapters)):
+        if not (folder / ADAPTER_CONFIG).exists():
+            write_random_adapter(_config_json(model), folder, seed)
     return model
 
 

@@ -35,6 +35,11 @@ class Model(NamedTuple):
     settings: Row
     config: Row  # The config.json of a model with random weights. It is empty for a real model.
     head: DraftHead | None = None
+    adapters: tuple[str, ...] = ()  # The folders of the LoRA adapters that its requests use.
+
+    def adapter_for(self, prompt: list[int]) -> int:
+        """Spread random prompts over the adapters, in the same way for every peer."""
+        return sum(prompt[:16]) % len(self.adapters)
 
 
 def random_prompt(length: int, seed: int | tuple[int, ...] = 0) -> list[int]:

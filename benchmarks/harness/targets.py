@@ -49,6 +49,8 @@ OTHERS_AGAINST_VLLM = {
     "llama-8b-fp8+dflash": {"draft-1": 0.9, "draft-8": 1.0},
     "llama-8b+dflash": {"draft-1": 1.0, "draft-8": 1.1},
     "llama-8b+eagle3": {"draft-1": 0.95, "draft-8": 1.0},
+    "llama-8b+lora1": {"lone": 1.0},
+    "llama-1b+lora16": {"mixed": 1.5},
     "qwen3.5-4b+mtp": {"draft-1": 0.8, "draft-8": 0.8},
 }
 HYBRID_AND_MOE_AGAINST_VLLM = {"lone": 0.8, "mixed": 0.8}
@@ -64,6 +66,7 @@ P99_OVER_P50 = 1.05
 BESIDE_A_THREAD = 1.1
 WITH_A_USELESS_HEAD = 0.97
 IDLE_MICROSECONDS = 10
+AGAINST_NO_ADAPTER = {("llama-8b+lora1", "lone"): 1.15}
 
 
 class Comparison(NamedTuple):
@@ -93,7 +96,7 @@ def compare_all(figures: Figures) -> Iterator[tuple[str, Row]]:
     for model, case in figures.cases:
         if model.startswith(LLAMA_LIKE):  # These only serve as yardsticks.
             continue
-        for compare in (_with_a_peer, _with_fp16, _of_a_lone_stream, _of_speculation):
+        for compare in (_with_a_peer, _with_fp16, _of_a_lone_stream, _of_speculation, _of_adapters):
             for comparison in compare(figures, model, case):
                 ours = figures.get(model, case, comparison.metric)
                 if ours is not None:
@@ -145,7 +148,7 @@ def _with_fp16(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
 def _of_a_lone_stream(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
     if case not in ("lone", "sustained") or figures.get(LLAMA_LIKE + model, case, "ITL p50"):
         return
-    has_head = "+" in model
+    has_head = "+" in model and "+lora" not in model
     is_hybrid_or_moe = model.startswith(HYBRID_AND_MOE_MODELS)
     if case == "lone" and not has_head:
         floor = figures.get(model, "load", "floor (ms)")
@@ -166,3 +169,13 @@ def _of_speculation(figures: Figures, model: str, case: str) -> Iterator[Compari
     elif case.startswith("throughput") and model.endswith("-adaptive"):
         without = figures.get(model.partition("+")[0], case, "tokens/s")
         yield Comparison("A useless head against none", "tokens/s", without, WITH_A_USELESS_HEAD)
+
+
+def _of_adapters(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
+    base, has_adapters, _ = model.partition("+lora")
+    metric = _metric_of(case)
+    if has_adapters and metric:
+        plain = figures.get(base, case, metric)
+        yield Comparison(
+            "Adapters against none", metric, plain, AGAINST_NO_ADAPTER.get((model, case))
+        )

@@ -21,6 +21,10 @@ class AsyncTrtgen:
             if not head.adaptive:
                 speculation["num_draft_tokens"] = head.num_drafts
             settings = speculation | settings
+        if model.adapters:
+            adapters = {str(index): folder for index, folder in enumerate(model.adapters)}
+            settings = {"adapters": adapters, "max_adapters": len(adapters)} | settings
+        self._model = model
         self.generator = Generator(model.source, model.device, **settings)
 
     def describe(self) -> Row:
@@ -29,6 +33,8 @@ class AsyncTrtgen:
 
     async def send(self, request: Request) -> TokenStream:
         options = GREEDY | (request.options or {})
+        if self._model.adapters:
+            options["adapter"] = str(self._model.adapter_for(request.prompt))
         chunks = self.generator.astream(
             request.prompt, max_new_tokens=request.num_new_tokens, **options
         )

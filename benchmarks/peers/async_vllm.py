@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from harness import Row
+from harness.adapters import RANK
 from harness.models import GREEDY, Model
 from harness.traffic import Request, TokenStream
 from peers import DraftCounts
@@ -47,6 +48,8 @@ def engine_arguments(model: Model, settings: Row) -> Row:
         if head.folder:
             speculation["model"] = head.folder
         arguments["speculative_config"] = speculation
+    if model.adapters:
+        arguments |= {"enable_lora": True, "max_loras": len(model.adapters), "max_lora_rank": RANK}
     if not find_spec("flashinfer"):  # vLLM would choose it without looking whether it is there.
         arguments["gdn_prefill_backend"] = "triton"
     return arguments | settings
@@ -67,6 +70,7 @@ class AsyncVllm:
         from vllm import SamplingParams
         from vllm.engine.arg_utils import AsyncEngineArgs
         from vllm.inputs.engine import tokens_input
+        from vllm.lora.request import LoRARequest
         from vllm.sampling_params import RequestOutputKind
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
@@ -81,6 +85,11 @@ class AsyncVllm:
             max_tokens=max_tokens, output_kind=RequestOutputKind.DELTA, **GREEDY
         )
         self._num_extra_tokens = 0
+        self._model = model
+        self._adapters = [
+            LoRARequest(lora_name=str(number), lora_int_id=number, lora_path=folder)
+            for number, folder in enumerate(model.adapters, start=1)
+        ]
 
     def describe(self) -> Row:
         from vllm import __version__
@@ -97,10 +106,14 @@ class AsyncVllm:
 
     async def send(self, request: Request) -> TokenStream:
         """An output has several tokens if drafts were accepted, or if its reader was late."""
+        adapter = (
+            self._adapters[self._model.adapter_for(request.prompt)] if self._adapters else None
+        )
         outputs = self.engine.generate(
             self._tokens_input(request.prompt),
             self._sampling_params(request.num_new_tokens),
             next(self._request_ids),
+            lora_request=adapter,
         )
         async with aclosing(outputs):
             async for output in outputs:

@@ -85,11 +85,11 @@ def test_the_least_recently_used_adapter_gives_way(engine, sources, references, 
         for name in "attention", "uneven", "attention", "all", "attention", "uneven":
             logits = generator.logits(PROMPT[:5], adapter=name)
             np.testing.assert_allclose(logits, logits_of(references[name], PROMPT[:5]), atol=5e-4)
-    assert first_pages == [0, 2, 2, 2]
+    assert first_pages == [0, 0, 0]  # The load put "attention" into the slot at page 2.
 
 
 def test_a_stream_goes_on_during_an_upload(engine, sources, references, monkeypatch):
-    with Generator(engine, "cpu", adapters=sources) as generator:
+    with Generator(engine, "cpu", adapters=sources, max_adapters=2) as generator:
         loop, _ = core_of(generator)
         running = generator.stream(PROMPT[:5], adapter="all", max_new_tokens=30)
         tokens = [next(running).token_id]
@@ -129,3 +129,12 @@ def test_a_request_keeps_an_adapter_that_is_replaced_or_unloaded(engine, sources
             generator.generate(PROMPT, adapter="it")
         with pytest.raises(TrtgenError, match="no adapter 'it'"):
             generator.unload_adapter("it")
+
+
+def test_adapters_outlast_a_sleep(engine, sources, references):
+    with Generator(engine, "cpu", adapters=sources) as generator:
+        generator.sleep()
+        generator.load_adapter("late", sources["uneven"])
+        generator.wake()
+        result = generator.generate(PROMPT[:5], adapter="late", max_new_tokens=8)
+    assert_greedy(references["uneven"], PROMPT[:5], result.token_ids)

@@ -8,7 +8,8 @@ from safetensors.numpy import load_file, save_file
 
 from tests.adapters.trained import assert_greedy, tuned
 from tests.checkpoints import tiny_model
-from trtgen import Generator, TrtgenError
+from tests.images import checkpoints as with_images
+from trtgen import Generator, TrtgenError, build
 from trtgen.config import LoadConfig
 from trtgen.engine.family import family_of
 from trtgen.engine.folder import Engine
@@ -55,6 +56,17 @@ def test_what_can_only_be_merged(generator, base, tmp_path, settings, message):
 def test_another_model(generator, tmp_path, family, sizes, message):
     with pytest.raises(TrtgenError, match=message):
         generator.load_adapter("it", tuned(tiny_model(family, **sizes), tmp_path).folder)
+
+
+def test_an_adapter_of_the_vision_encoder_is_served_only_for_text(tmp_path):
+    model = with_images.tiny_model("idefics3")
+    engine = build(with_images.save("idefics3", model, tmp_path / "base"), dtype="float32")
+    adapter = tuned(model, tmp_path / "adapter", **Q_PROJ)
+    with pytest.raises(TrtgenError, match=r"changes the vision encoder.*images=False"):
+        Generator(engine, "cpu", adapters={"it": adapter.folder})
+    with Generator(engine, "cpu", adapters={"it": adapter.folder}, images=False) as generator:
+        result = generator.generate([20, 21], adapter="it", max_new_tokens=8)
+    assert_greedy(adapter.model, [20, 21], result.token_ids)
 
 
 def test_bad_files(generator, checkpoint, sources, tmp_path):

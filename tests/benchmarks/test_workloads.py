@@ -8,7 +8,7 @@ from tests.checkpoints import LLAMA
 
 import workloads
 from harness.cases import plan_for
-from harness.checkpoints import find_model, with_head
+from harness.checkpoints import find_model, with_adapters, with_head
 from harness.gpu_idle import Kernel, summarize_idle_time
 from harness.processes import Python
 from harness.random_weights import write_random_checkpoint
@@ -40,6 +40,17 @@ def test_a_random_head_is_timed_with_all_its_drafts(run, tmp_path):
     assert rows["draft-8"]["step"] > 0 and rows["draft-8"]["drafts/step"] > 2
     assert rows["throughput-1"]["drafts/step"] < 15 and rows["sustained"]["ITL mean"] > 0
     assert rows["thread"]["request"] > 0 and rows["thread"]["quiet request"] > 0
+
+
+def test_both_peers_get_the_random_adapters(run, tmp_path):
+    llama = tmp_path / "llama"
+    write_random_checkpoint({"model_type": "llama", "vocab_size": 300, **LLAMA}, llama)
+    rows = run("workloads", f"{llama}+lora3:mixed", "--requests 4")
+    assert [row.get("requests") for row in rows if "case" in row] == [4]
+
+    model = with_adapters(find_model(str(llama), None, "cuda"), "lora3")
+    assert {model.adapter_for([token]) for token in range(9)} == {0, 1, 2}
+    assert engine_arguments(model, {})["max_loras"] == 3
 
 
 def test_vllm_gets_the_same_head_and_number_of_drafts():

@@ -1,6 +1,7 @@
 """Which LoRA adapter is in each of the device's slots. The least recently used gives way."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -26,6 +27,14 @@ class AdapterSlots:
         self._slots: OrderedDict[bytes, AdapterSlot] = OrderedDict()
         # The scheduler sets this while nothing decodes, as waiting then holds up no stream.
         self.may_block = False
+
+    def preload(self, adapters: Iterable[LoraAdapter]) -> None:
+        """Fill the empty slots before the first request, which then need not wait for an upload."""
+        for adapter in adapters:
+            if len(self._slots) < self._memory.pool.num_slots and adapter.digest not in self._slots:
+                self._upload(adapter)
+        for slot in self._slots.values():
+            slot.upload.result()
 
     def make_resident(self, sequence: Sequence) -> bool:
         """Tell whether the sequence's adapter is on the device. If not, start to upload it."""

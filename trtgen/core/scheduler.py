@@ -52,7 +52,7 @@ class Scheduler:
         self._drafts = None
         if executor.drafter:
             self._drafts = DraftScheduler(executor, executor.drafter, self.cache)
-        self._adapters = AdapterSlots(executor.adapters) if executor.adapters else None
+        self.adapters = AdapterSlots(executor.adapters) if executor.adapters else None
 
     def schedule(self) -> Step | None:
         """Return the next step, or None if no sequence can take one now."""
@@ -71,8 +71,8 @@ class Scheduler:
             self._drafts.add_drafts(step, num_running=len(self.running))
         if self._images.encodes:
             self._images.add_encodes(step)
-        if self._adapters:
-            self._adapters.assign(step)
+        if self.adapters:
+            self.adapters.assign(step)
         return step
 
     def update(self, step: Step, output: StepOutput) -> list[Sequence]:
@@ -171,8 +171,8 @@ class Scheduler:
     def _add_prompts(self, step: Step, prefilling: list[Sequence]) -> None:
         """Fill the step with chunks: of the prompts that have begun, and then of new ones."""
         self.waiting.take_arrivals()
-        if self._adapters:
-            self._adapters.may_block = all(each.is_prefilling for each in self.running)
+        if self.adapters:
+            self.adapters.may_block = all(each.is_prefilling for each in self.running)
         budget = PrefillBudget(self._executor, step, self._gap_budget, self.waiting.num_streamed)
         sequences = self._in_prefill_order(prefilling)
         while budget.has_room() and (sequence := next(sequences, None)):
@@ -247,12 +247,12 @@ class Scheduler:
         sequence = self.waiting.peek() if self._free_slots else None
         if not sequence or sequence.num_pending:  # A preempted sequence waits for its samples.
             return None
-        if self._adapters and not self._adapters.make_resident(sequence):
+        if self.adapters and not self.adapters.make_resident(sequence):
             return None
         if not self.cache.admit(sequence, num_running=len(self.running)):
             return None
-        if self._adapters:
-            self._adapters.acquire(sequence)
+        if self.adapters:
+            self.adapters.acquire(sequence)
         self.waiting.admit(sequence)
         self.running.append(sequence)
         sequence.start(self._free_slots.pop())
@@ -288,8 +288,8 @@ class Scheduler:
         self.running.remove(sequence)
         self.waiting.release(sequence)
         self._free_slots.append(sequence.slot)
-        if self._adapters:
-            self._adapters.release(sequence)
+        if self.adapters:
+            self.adapters.release(sequence)
         self.cache.release(sequence, invalid=sequence.ending == "not_finite")
         if sequence.guide and sequence.finished:  # The grammar's matcher is large.
             sequence.guide.forget()

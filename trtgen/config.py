@@ -16,6 +16,7 @@ MAX_ADAPTERS = 256
 MAX_ADAPTER_RANK = 256
 
 Wait = Literal["spin", "sleep"]
+KVCacheDType = Literal["auto", "int8", "fp8"]
 
 
 class Setting(NamedTuple):
@@ -57,6 +58,13 @@ class LoadConfig:
             vllm_name="kv_cache_memory_bytes",
         ),
     ] = None
+    kv_cache_dtype: Annotated[
+        KVCacheDType,
+        Setting(
+            "int8 or fp8 fit nearly twice the tokens. Default: auto, the engine's dtype.",
+            generation_only=True,
+        ),
+    ] = "auto"
     dtype: Annotated[
         str | None,
         Setting("For a checkpoint: float16, bfloat16 or float32. Default: one that is safe."),
@@ -143,6 +151,10 @@ class LoadConfig:
             raise ArgumentError(f'wait must be "spin" or "sleep", not {self.wait!r:.80}.')
         if not isinstance(self.images, bool | None):
             raise ArgumentError(f"images must be True or False, not {self.images!r:.80}.")
+        if self.kv_cache_dtype not in get_args(KVCacheDType):
+            raise ArgumentError(
+                f'kv_cache_dtype must be "auto", "int8" or "fp8", not {self.kv_cache_dtype!r:.80}.'
+            )
         if self.gap_budget is not None:
             _check_gap_budget(self.gap_budget)
         if self.kv_cache_memory is not None:
@@ -176,6 +188,7 @@ class LoadSettings(TypedDict, total=False):
     max_context: int | None
     max_batch: int | None
     kv_cache_memory: float | None
+    kv_cache_dtype: KVCacheDType
     dtype: str | None
     quantize: str | None
     wait: Wait

@@ -76,6 +76,10 @@ class Loader:
             )
         if self.config.images:
             raise ArgumentError("images is for checkpoints and engine folders, not exports.")
+        if self.config.kv_cache_dtype != "auto":
+            raise ArgumentError(
+                "kv_cache_dtype is for checkpoints and engine folders, not exports."
+            )
         if self.config.serves_adapters:
             raise ArgumentError("Adapters are for checkpoints and engine folders, not exports.")
         export = Export(model, self.config.tokenizer, settings.max_context, settings.max_batch)
@@ -188,7 +192,10 @@ class Loader:
         return CudaExecutor(load, self.gpu, self.config.wait)
 
     def _stages(self, engine: Engine, draft: DraftEngine | None) -> StepStages:
-        target = Model(self._weights(engine))
+        kv_cache_dtype = (
+            None if self.config.kv_cache_dtype == "auto" else self.config.kv_cache_dtype
+        )
+        target = Model(self._weights(engine), kv_cache_dtype=kv_cache_dtype)
         encoder = self._encoder(engine)
         if self.config.max_adapters and self.config.max_adapter_rank:
             target.adapter_pool = AdapterPool(

@@ -13,6 +13,7 @@ from trtgen.engine import compiler
 from trtgen.kernels.compile import Binary, Target, TritonKernel
 
 SMALL_GPU = Target("A small GPU", 86, 4, 99 * 1024)
+LARGE_GPU = Target("A large GPU", 90, 132, 227 * 1024)
 RTX_3090 = Target("RTX 3090", 86, 82, 99 * 1024)
 
 
@@ -73,9 +74,10 @@ def interpret(arrays, launches):
     import torch
 
     def tensor(array):
-        if array.dtype.name != "bfloat16":
-            return torch.from_numpy(array)
-        return torch.from_numpy(array.view("i2")).view(torch.bfloat16)
+        if array.dtype.name in ("bfloat16", "float8_e4m3fn"):  # NumPy itself lacks these.
+            bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+            return bits.view(getattr(torch, array.dtype.name))
+        return torch.from_numpy(array)
 
     tensors = {name: tensor(array) for name, array in with_scratch(arrays, launches).items()}
     for launch in launches:

@@ -115,6 +115,25 @@ def test_an_engine_keeps_them_packed_and_exact(name, folder, caplog, monkeypatch
     assert "widened" not in caplog.text
 
 
+@pytest.mark.parametrize("name", ["fp8-tensor", "compressed-fp8-channel", None])
+def test_a_checkpoint_with_scales_for_its_kv_cache(name, tmp_path):
+    """Without a format's name, only the KV cache is quantized."""
+    model = llama()
+    folder = save(model, tmp_path / "model")
+    settings = {"quant_method": "compressed-tensors", "config_groups": None, "format": "dense"}
+    if name:
+        parts, settings, expected = fixture(name)
+        quantize(folder, parts, settings)
+        model.get_submodule(DOWN).weight.data = expected
+    tensors = load_file(folder / "model.safetensors")
+    for scale in "k_scale", "v_scale", "kv_scale":
+        tensors[f"model.layers.0.self_attn.{scale}"] = torch.full([1], 0.02)
+    save_file(tensors, folder / "model.safetensors")
+    scheme = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+    edit_json(folder / "config.json", quantization_config=settings | {"kv_cache_scheme": scheme})
+    assert_runs_as(folder, model)
+
+
 def test_layers_that_store_their_matrices_transposed(tmp_path):
     parts, settings, expected = fixture("gptq-4-order")
     model = tiny_model("gpt2", n_embd=32, n_inner=64, n_layer=1)
@@ -174,7 +193,6 @@ def scheme(layout="pack-quantized", **weights):
         ("gptq-4-order", {"rotation": "hadamard"}, "rotation='hadamard'"),
         ("gptq-4-order", {"pack_dtype": "int16"}, "pack_dtype='int16'"),
         ("fp8-block", {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
-        ("fp8-block", {"kv_cache_scheme": "static"}, "remove kv_cache_scheme"),
         ("compressed-w4a16", scheme("nvfp4-pack-quantized"), "nvfp4"),
         ("compressed-w4a16", scheme("dense"), "format='dense'"),
         ("compressed-w4a16", scheme(num_bits=3), "num_bits=3"),

@@ -20,12 +20,15 @@ from trtgen.step.model import ModelWeights
 
 # The most `relative_error` that passes. It is far above rounding, and far below a wrong plan's.
 PLAN_TOLERANCE = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.3}
+QUANTIZED_CACHE_TOLERANCE = 0.3  # The build's logits come from a KV cache without rounding.
 MAX_VERIFYING = 3  # The most sequences in the check of a step that verifies drafts.
 
 Replayed = Iterator[tuple[int, NDArray[np.float32]]]  # Each position, with the logits there.
 
 
-def check_engine(executor: Executor, engine: Engine, new_plans: bool) -> None:
+def check_engine(
+    executor: Executor, engine: Engine, new_plans: bool, kv_cache_dtype: str | None = None
+) -> None:
     """Refuse an executor that does not give the logits which the engine's build stored.
 
     New plans are checked in every kind of step. Otherwise only a folder without checksums is
@@ -33,9 +36,10 @@ def check_engine(executor: Executor, engine: Engine, new_plans: bool) -> None:
     """
     if engine.checksummed and not new_plans:
         return
-    _check_steps(executor, engine, all_kinds=new_plans)
+    _check_steps(executor, engine, all_kinds=new_plans, kv_cache_dtype=kv_cache_dtype)
     if new_plans and executor.adapters:
-        _check_steps(cast(Executor, _WithEmptyAdapter(executor)), engine, all_kinds=True)
+        with_adapter = cast(Executor, _WithEmptyAdapter(executor))
+        _check_steps(with_adapter, engine, all_kinds=True, kv_cache_dtype=kv_cache_dtype)
 
 
 class _WithEmptyAdapter:
@@ -57,9 +61,13 @@ class _WithEmptyAdapter:
         self._executor.submit(batch)
 
 
-def _check_steps(executor: Executor, engine: Engine, all_kinds: bool) -> None:
+def _check_steps(
+    executor: Executor, engine: Engine, all_kinds: bool, kv_cache_dtype: str | None
+) -> None:
     tokens = engine.reference.tokens.tolist()
-    tolerance = PLAN_TOLERANCE[engine.manifest.dtype]
+    tolerance = (
+        QUANTIZED_CACHE_TOLERANCE if kv_cache_dtype else PLAN_TOLERANCE[engine.manifest.dtype]
+    )
     # Two of a step's few positions may be outliers by chance. A fault shows at other positions too.
     first_tries = replay(executor, tokens)
     second_tries = replay(executor, tokens, spared=2 * STEPS)
@@ -68,6 +76,12 @@ def _check_steps(executor: Executor, engine: Engine, all_kinds: bool) -> None:
         if error > tolerance and step != "text":
             error = _error_against_reference(second_try, engine)
         if not error <= tolerance:  # This also holds for NaN.
+            if kv_cache_dtype:
+                raise TrtgenError(
+                    f'With kv_cache_dtype="{kv_cache_dtype}", the logits in the check {step} are '
+                    f"off by {error:.3g}, and {tolerance} is allowed. This model's keys may need "
+                    "more than 8 bits. Load it without kv_cache_dtype."
+                )
             raise _explain_failure(engine, step, error)
         if not all_kinds:
             return

@@ -126,6 +126,8 @@ class Sizing:
         if self._stages:
             if "head" not in self._stages.target.precision.packings:
                 yield 'quantize="int4" or "int8"'
+            if not self._stages.target.kv_cache_dtype:
+                yield 'kv_cache_dtype="int8"'
             if len(self._stages.models) > 1:
                 yield "leaving speculate out"
             if self._stages.encoder:

@@ -25,6 +25,7 @@ class Layer(NamedTuple):
     window: int  # the positions that a query sees, with its own
     rope: str  # the name of its angles
     owner: int  # the layer that writes the cache which this one reads
+    kv_cache_dtype: str | None = None  # "int8" or "fp8", if keys and values are quantized
 
     @property
     def recent(self) -> bool:
@@ -41,7 +42,7 @@ class Layer(NamedTuple):
         return 2 * heads * BLOCK_SIZE * self.config.head_dim * itemsize
 
 
-def layers_of(config: ModelConfig) -> list[Layer]:
+def layers_of(config: ModelConfig, kv_cache_dtype: str | None = None) -> list[Layer]:
     layers, owners = [], {}
     for index, (own, scale) in enumerate(
         zip(config.each_layer, config.attention_scales, strict=True)
@@ -51,7 +52,7 @@ def layers_of(config: ModelConfig) -> list[Layer]:
         if not own.shares_kv:
             owners[window] = index
         rope = "sliding_rope" if sliding and config.sliding_rope else "rope"
-        layers.append(Layer(own, scale, window, rope, owners[window]))
+        layers.append(Layer(own, scale, window, rope, owners[window], kv_cache_dtype))
     return layers
 
 

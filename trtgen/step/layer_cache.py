@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.graph.builder import FLOAT32, DType
+from trtgen.kernels.attention.cache_dtypes import SCALE_BYTES
 from trtgen.kernels.attention.planner import PagedAttention
-from trtgen.kernels.attention.reference import Floats, attend
+from trtgen.kernels.attention.reference import Cache, Floats, attend
 from trtgen.kernels.compile import Target
 from trtgen.kernels.delta.planner import GatedDeltaRule
 from trtgen.kernels.delta.reference import advance
@@ -54,23 +55,33 @@ class LayerCache(ABC):
 
 
 class FullAttentionCache(LayerCache):
-    """The paged KV cache, with keys and values for every position."""
+    """The paged KV cache, with keys and values for every position.
+
+    On a GPU, a quantized cache holds all keys' codes, all values' codes, and then their scales. On
+    the CPU, each scale follows its codes.
+    """
 
     hybrid = False
 
     def block_bytes(self, itemsize: int) -> int:
         if self.config.shares_kv:
             return 0
-        return 2 * self.config.kv_heads * BLOCK_SIZE * self.config.head_dim * itemsize
+        head_dim = self.config.head_dim
+        head_bytes = head_dim + SCALE_BYTES if self.layer.kv_cache_dtype else head_dim * itemsize
+        return 2 * self.config.kv_heads * BLOCK_SIZE * head_bytes
 
     def offsets(self, num_bytes: int) -> dict[str, int]:
-        return {"keys": 0, "values": num_bytes // 2}
+        if not self.layer.kv_cache_dtype or self.config.shares_kv:
+            return {"keys": 0, "values": num_bytes // 2}
+        num_blocks = num_bytes // self.block_bytes(itemsize=1)
+        code_bytes = num_blocks * self.config.kv_heads * BLOCK_SIZE * self.config.head_dim
+        return {"keys": 0, "values": code_bytes, "kv_scales": 2 * code_bytes}
 
     def planner_key(self) -> Hashable:
         return self.config.kv_heads, self.config.head_dim
 
     def planner(self, dtype: DType, target: Target) -> PagedAttention:
-        return PagedAttention(self.config, dtype, target)
+        return PagedAttention(self.config, dtype, target, self.layer.kv_cache_dtype)
 
     def run_reference(
         self, find: Lookup, spans: Sequence[Span], mode: StepMode, causal: bool
@@ -91,10 +102,14 @@ class FullAttentionCache(LayerCache):
         """Return each token's row of the RoPE table."""
         return find(self.layer.rope)[find("rope_rows")] if self.config.rope else None
 
-    def keys_and_values(self, find: Lookup) -> Floats:
+    def keys_and_values(self, find: Lookup) -> Cache:
         """Return the CPU's cache, which may belong to an earlier layer."""
         cache = find(f"layers.{self.layer.owner}.cache")
-        return cache.reshape(2, self.config.kv_heads, -1, BLOCK_SIZE, self.config.head_dim)
+        width = self.config.head_dim
+        if self.layer.kv_cache_dtype:
+            cache = cache.view(np.uint8)
+            width += SCALE_BYTES
+        return cache.reshape(2, self.config.kv_heads, -1, BLOCK_SIZE, width)
 
 
 class SlidingWindowCache(FullAttentionCache):

@@ -53,15 +53,24 @@ class ModelWeights(NamedTuple):
 class Model:
     """A decoder. A draft head overrides `lower`, `rows` and `constants` to add its subgraphs."""
 
-    def __init__(self, weights: ModelWeights, target: "Model | None" = None) -> None:
-        """A drafter's model names its `target`, and can use the target's memory as `target.*`."""
+    def __init__(
+        self,
+        weights: ModelWeights,
+        target: "Model | None" = None,
+        kv_cache_dtype: str | None = None,
+    ) -> None:
+        """A drafter's model names its `target`, and can use the target's memory as `target.*`.
+
+        It also has the target's `kv_cache_dtype`, which is "int8" or "fp8" for a quantized cache.
+        """
         self.config = weights.config
         self.precision = weights.precision
         self.weights = weights.arrays
         self.static_shapes = weights.static_shapes
         self.target = target
         self.prefix = DRAFTER if target else ""
-        self.caches = [cache_for(layer) for layer in layers_of(self.config)]
+        self.kv_cache_dtype: str | None = target.kv_cache_dtype if target else kv_cache_dtype
+        self.caches = [cache_for(layer) for layer in layers_of(self.config, self.kv_cache_dtype)]
         self.layer_kinds = layer_kinds(self.config, self.precision)
         self.adapter_pool: AdapterPool | None = None  # A target that serves LoRA adapters has one.
         self._longrope_threshold = self.config.longrope_threshold

@@ -72,7 +72,8 @@ class CpuEngineRunner:
             yield self.memory.rows_of(output, len(span.tokens), target.config.hidden).copy()
 
     def check(self, executor: Executor) -> None:
-        check_engine(executor, self._engine, new_plans=False)
+        kv_cache_dtype = self._stages.target.kv_cache_dtype
+        check_engine(executor, self._engine, new_plans=False, kv_cache_dtype=kv_cache_dtype)
 
     def write_weights(self, update: WeightUpdate) -> None:
         target = self._stages.target

@@ -146,7 +146,8 @@ class CudaEngineRunner:
                 yield self._gpu.download(output, len(span.tokens), target.config.hidden)
 
     def check(self, executor: Executor) -> None:
-        check_engine(executor, self._engine, self.programs.cache.is_new)
+        kv_cache_dtype = self._stages.target.kv_cache_dtype
+        check_engine(executor, self._engine, self.programs.cache.is_new, kv_cache_dtype)
         if self._encoder and self.programs.cache.is_new:
             with self._gpu:
                 self._encoder.check()

@@ -1,11 +1,13 @@
 """Triton functions that apply RoPE, and that write and read the paged KV cache.
 
-A `cache` is a tuple: the key cache, the value cache, a sequence's block table, and a KV head.
+A `cache` is a tuple: the key cache, the value cache, a sequence's block table, a KV head, and the
+scales. Only a cache of 8-bit codes has scales.
 """
 
 import triton
 import triton.language as tl
 
+from trtgen.kernels.attention.quantization import dequantize_key_value, quantize_key_value
 from trtgen.kernels.attention.softmax import add_keys, add_two_blocks
 
 MAX_CACHE_ROWS = tl.constexpr(2**31 - 1)
@@ -40,12 +42,25 @@ def load_key_value(key_at, value_at, cos_sin, dims, mask, ROTARY_DIM: tl.constex
 
 
 @triton.jit
+def as_cached(cache, key, value):
+    """Round new keys and values as the cache does, so that all kinds of step see the same ones."""
+    if cache[0].dtype.element_ty != key.dtype:
+        key_codes, value_codes, scales = quantize_key_value(key, value, cache[0].dtype.element_ty)
+        key, value = dequantize_key_value(key_codes, value_codes, scales, key.dtype)
+    return key, value
+
+
+@triton.jit
 def store_key_value(
     cache, key, value, positions, mask,
     NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
 ):  # fmt: skip
     dims = tl.arange(0, key.shape[1])[None, :]
-    offsets = _cache_rows(cache, positions, mask, NUM_KV_HEADS, BLOCK_SIZE) * HEAD_DIM + dims
+    rows = _cache_rows(cache, positions, mask, NUM_KV_HEADS, BLOCK_SIZE)
+    if cache[0].dtype.element_ty != key.dtype:
+        key, value, scales = quantize_key_value(key, value, cache[0].dtype.element_ty)
+        tl.store(cache[4] + rows + tl.zeros(scales.shape, tl.int32), scales, mask)
+    offsets = rows * HEAD_DIM + dims
     tl.store(cache[0] + offsets, key, (dims < HEAD_DIM) & mask)
     tl.store(cache[1] + offsets, value, (dims < HEAD_DIM) & mask)
 
@@ -79,6 +94,10 @@ def attend_to_cache(
             visible &= key_positions < end
         key = tl.load(cache[0] + block_row * HEAD_DIM + offsets, mask, 0.0)
         value = tl.load(cache[1] + block_row * HEAD_DIM + offsets, mask, 0.0)
+        if key.dtype != query.dtype:
+            scales_at = cache[4] + block_row + columns[:, None] % BLOCK_SIZE
+            scales = tl.load(scales_at, (start + columns < end)[:, None], 0)
+            key, value = dequantize_key_value(key, value, scales, query.dtype)
         softmax = add_keys(softmax, query, key, value, visible, scale, SOFTCAP)
     return softmax
 

@@ -6,6 +6,7 @@ keys. The rows of its matmuls are those tokens times the query heads that share 
     qkv                      [tokens, QKV_STRIDE], whose rows start with queries, keys and values
     queries, out             [tokens, NUM_HEADS, HEAD_DIM]
     key_cache, value_cache   [blocks, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    kv_scales                [blocks, NUM_KV_HEADS, BLOCK_SIZE], if those two hold 8-bit codes
     cos_sin                  [positions, ROTARY_DIM]: RoPE's cosines, and then its sines
 
 BLOCK_M is the number of rows, BLOCK_N the number of keys in a loop iteration, and BLOCK_D the
@@ -18,6 +19,7 @@ import triton
 import triton.language as tl
 
 from trtgen.kernels.attention.kv_cache import (
+    as_cached,
     attend_to_cache,
     attend_with_tma,
     load_key_value,
@@ -31,8 +33,8 @@ from trtgen.kernels.attention.tiles import TILE_WORDS, load_split, load_tile, qu
 
 @triton.jit
 def decode(
-    qkv, out, key_cache, value_cache, cos_sin, sinks, tiles, positions, block_tables, partials,
-    arrivals, scale, window,
+    qkv, out, key_cache, value_cache, kv_scales, cos_sin, sinks, tiles, positions, block_tables,
+    partials, arrivals, scale, window,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr, QKV_STRIDE: tl.constexpr, SOFTCAP: tl.constexpr,
     SHARES_KV: tl.constexpr, HAS_SINKS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
@@ -51,7 +53,7 @@ def decode(
         in_head = dims < HEAD_DIM
         qkv += token * QKV_STRIDE
         cos_sin += (rope_offset + position) * ROTARY_DIM
-        cache = key_cache, value_cache, block_tables + table_offset, kv_head
+        cache = key_cache, value_cache, block_tables + table_offset, kv_head, kv_scales
         query_at = qkv + (kv_head * GROUP + rows) * HEAD_DIM
         query = load_rotated(query_at, cos_sin, dims, (rows < GROUP) & in_head, ROTARY_DIM)
         softmax = initial_softmax(query, sinks + kv_head * GROUP, 0, split, GROUP, HAS_SINKS)
@@ -63,7 +65,8 @@ def decode(
             key_at = qkv + (NUM_HEADS + kv_head) * HEAD_DIM
             value_at = key_at + NUM_KV_HEADS * HEAD_DIM
             key, value = load_key_value(key_at, value_at, cos_sin, dims, in_head, ROTARY_DIM)
-            softmax = add_key(softmax, query, key, value, split == 0, scale, SOFTCAP)
+            seen_key, seen_value = as_cached(cache, key, value)
+            softmax = add_key(softmax, query, seen_key, seen_value, split == 0, scale, SOFTCAP)
             if split == 0:
                 store_key_value(
                     cache, key, value, position, True, NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE
@@ -84,8 +87,8 @@ def decode(
 
 @triton.jit
 def verify(
-    qkv, out, key_cache, value_cache, cos_sin, sinks, tiles, positions, block_tables, partials,
-    arrivals, scale, window, num_row_groups,
+    qkv, out, key_cache, value_cache, kv_scales, cos_sin, sinks, tiles, positions, block_tables,
+    partials, arrivals, scale, window, num_row_groups,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr, QKV_STRIDE: tl.constexpr, SOFTCAP: tl.constexpr,
     SHARES_KV: tl.constexpr, HAS_SINKS: tl.constexpr, CAUSAL: tl.constexpr,
@@ -109,7 +112,7 @@ def verify(
         dims = tl.arange(0, BLOCK_D)[None, :]
         qkv += token * QKV_STRIDE
         cos_sin += (rope_offset + position) * ROTARY_DIM
-        cache = key_cache, value_cache, block_tables + table_offset, kv_head
+        cache = key_cache, value_cache, block_tables + table_offset, kv_head, kv_scales
         if SHARES_KV:
             cached_end = position + num_tokens
         else:
@@ -143,7 +146,8 @@ def verify(
             if is_last_split:
                 key_positions = position + tl.arange(0, TILE_TOKENS)[None, :]
                 visible = (key_positions >= first_visible) & (key_positions <= last_visible)
-                softmax = add_keys(softmax, query, key, value, visible, scale, SOFTCAP)
+                seen_key, seen_value = as_cached(cache, key, value)
+                softmax = add_keys(softmax, query, seen_key, seen_value, visible, scale, SOFTCAP)
                 if first_row == 0:
                     store_key_value(
                         cache, key, value, position + new_tokens, is_new,
@@ -158,8 +162,8 @@ def verify(
 
 @triton.jit
 def prefill(
-    queries, out, key_cache, value_cache, sinks, tiles, positions, block_tables, partials, arrivals,
-    scale, window, last_keys,
+    queries, out, key_cache, value_cache, kv_scales, sinks, tiles, positions, block_tables,
+    partials, arrivals, scale, window, last_keys,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     SOFTCAP: tl.constexpr, HAS_SINKS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -177,7 +181,7 @@ def prefill(
         query_at = queries + (token + row_tokens) * NUM_HEADS * HEAD_DIM + row_offsets
         query = tl.load(query_at + dims, (row_tokens < num_tokens) & (dims < HEAD_DIM), 0.0)
         softmax = initial_softmax(query, sinks + kv_head * GROUP, 0, split, GROUP, HAS_SINKS)
-        cache = key_cache, value_cache, block_tables + table_offset, kv_head
+        cache = key_cache, value_cache, block_tables + table_offset, kv_head, kv_scales
         last_visible = position + row_tokens
         first_visible = last_visible - window + 1
         tile_end = position + num_tokens

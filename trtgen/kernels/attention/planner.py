@@ -13,7 +13,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 
+from trtgen.errors import ArgumentError
 from trtgen.graph.builder import DType
+from trtgen.kernels.attention.cache_dtypes import CACHE_DTYPES
 from trtgen.kernels.compile import (
     HOPPER,
     POINTERS,
@@ -86,10 +88,13 @@ class Tiling:
 class PagedAttention:
     """The planner for all layers that have the heads of `config`."""
 
-    def __init__(self, config: ModelConfig, dtype: DType, target: Target) -> None:
+    def __init__(
+        self, config: ModelConfig, dtype: DType, target: Target, kv_cache_dtype: str | None = None
+    ) -> None:
         self._config = config
         self._dtype = dtype
         self._target = target
+        self._cache_pointer = _cache_pointer(dtype, kv_cache_dtype, target)
         self._group = config.heads // config.kv_heads
         self._block_d = max(MIN_DOT, power_of_two(config.head_dim))
         # Steps that verify drafts use the list of decode tiles too.
@@ -297,11 +302,12 @@ class PagedAttention:
 
     def _kernel(self, name: str, tiling: Tiling, layer: Layer, **overrides: int) -> TritonKernel:
         config = layer.config
-        activations = "qkv", "queries", "out", "key_cache", "value_cache", "sinks"
-        indices = "tiles", "prefill_tiles", "positions", "block_tables", "arrivals"
+        activations = "qkv", "queries", "out", "sinks"
+        words = "tiles", "prefill_tiles", "positions", "block_tables", "arrivals", "kv_scales"
         types = {
             **dict.fromkeys(activations, POINTERS[self._dtype.name]),
-            **dict.fromkeys(indices, "*i32"),
+            **dict.fromkeys(("key_cache", "value_cache"), self._cache_pointer),
+            **dict.fromkeys(words, "*i32"),
             **dict.fromkeys(("cos_sin", "partials"), "*fp32"),
             **dict.fromkeys(("window", "num_row_groups", "num_tiles"), "i32"),
             "scale": "fp32",
@@ -347,6 +353,18 @@ def _with_last_keys(launch: Launch) -> Launch:
     )
 
 
+def _cache_pointer(dtype: DType, kv_cache_dtype: str | None, target: Target) -> str:
+    if kv_cache_dtype is None:
+        return POINTERS[dtype.name]
+    cache_dtype = CACHE_DTYPES[kv_cache_dtype]
+    if target.capability < cache_dtype.min_capability:
+        raise ArgumentError(
+            f'The {target.name} has no instructions for kv_cache_dtype="{kv_cache_dtype}". Use '
+            '"int8", which is as small and more accurate.'
+        )
+    return cache_dtype.pointer
+
+
 def _cache_arguments(layer: Layer) -> Arguments:
     """Return the arguments with which a kernel finds, rotates and stores a layer's new keys."""
     arguments: Arguments = {
@@ -356,6 +374,8 @@ def _cache_arguments(layer: Layer) -> Arguments:
         "key_cache": f"layers.{layer.owner}.keys",
         "value_cache": f"layers.{layer.owner}.values",
     }
+    if layer.kv_cache_dtype:
+        arguments["kv_scales"] = f"layers.{layer.owner}.kv_scales"
     if layer.config.rope:
         arguments["cos_sin"] = layer.rope
     return arguments

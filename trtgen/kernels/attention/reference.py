@@ -1,14 +1,18 @@
 """Paged attention in NumPy. The CPU executor runs this, and the kernels must agree with it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trtgen.kernels.attention.cache_dtypes import CACHE_DTYPES
 from trtgen.kernels.layers import Layer
 from trtgen.kernels.span import BLOCK_SIZE, Span, blocks_for
 
 Floats = NDArray[np.float32]
+# [2, kv_heads, blocks, BLOCK_SIZE, row]. A row is a head in FP32, or the bytes of a quantized one.
+Cache = NDArray[Any]
 
 # Attending for this many tokens at a time bounds the memory, and skips most masked scores.
 TILE_TOKENS = 64
@@ -20,7 +24,7 @@ def attend(
     spans: Sequence[Span],
     qkv: Floats,  # [tokens, heads + 2 * kv_heads or more, head_dim]
     cos_sin: Floats | None,  # [tokens, rotary_dim]
-    cache: Floats,  # [2, kv_heads, blocks, BLOCK_SIZE, head_dim]
+    cache: Cache,
     sinks: Floats | None = None,  # [heads]
     causal: bool = True,
     last_keys: NDArray[np.int32] | None = None,  # [tokens or more]
@@ -40,6 +44,8 @@ def attend(
         end = span.start + len(span.tokens)
         first_block = max(0, span.start - layer.window + 1) // BLOCK_SIZE
         cached = _gather(cache, layer.table(span)[first_block : blocks_for(end)])
+        if layer.kv_cache_dtype:
+            cached = CACHE_DTYPES[layer.kv_cache_dtype].dequantize(cached)
         origin = first_block * BLOCK_SIZE
         for start in range(span.start, end, TILE_TOKENS):
             tile = slice(token, token + min(TILE_TOKENS, end - start))
@@ -61,7 +67,7 @@ def store_kv(
     spans: Sequence[Span],
     kv: Floats,  # [tokens, 2 * kv_heads or more, head_dim]: the keys, and then the values
     cos_sin: Floats | None,
-    cache: Floats,
+    cache: Cache,
 ) -> None:
     """Apply RoPE to the keys of all spans, and store them and their values in the cache."""
     kv_heads = layer.config.kv_heads
@@ -77,9 +83,10 @@ def store_kv(
         table = layer.table(span)
         positions = range(span.start, span.start + len(span.tokens))
         rows += (table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions)
-    key_cache, value_cache = cache.reshape(2, kv_heads, -1, cache.shape[4])
-    key_cache[:, rows] = keys[: len(rows)].swapaxes(0, 1)
-    value_cache[:, rows] = values[: len(rows)].swapaxes(0, 1)
+    entries: Cache = np.stack([keys, values])[:, : len(rows)].swapaxes(1, 2)
+    if layer.kv_cache_dtype:
+        entries = CACHE_DTYPES[layer.kv_cache_dtype].quantize(np.ascontiguousarray(entries))
+    cache.reshape(2, kv_heads, -1, cache.shape[4])[:, :, rows] = entries
 
 
 def _apply_rope(heads: Floats, cos_sin: Floats | None) -> Floats:
@@ -94,8 +101,8 @@ def _apply_rope(heads: Floats, cos_sin: Floats | None) -> Floats:
     return np.concatenate([first * cos - second * sin, second * cos + first * sin, unrotated], 2)
 
 
-def _gather(cache: Floats, blocks: Sequence[int]) -> Floats:
-    """Return the blocks as [2, kv_heads, positions, head_dim]. Consecutive ones need no copy."""
+def _gather(cache: Cache, blocks: Sequence[int]) -> Cache:
+    """Return the blocks as [2, kv_heads, positions, row]. Consecutive ones need no copy."""
     consecutive = range(blocks[0], blocks[0] + len(blocks))
     if list(blocks) == list(consecutive):
         gathered = cache[:, :, consecutive.start : consecutive.stop]

@@ -9,7 +9,7 @@ from trtgen.kernels.attention.tiles import TILE_WORDS, load_split, load_tile, qu
 
 @triton.jit
 def prepare_prefill(
-    qkv, queries, key_cache, value_cache, cos_sin, tiles, positions, block_tables,
+    qkv, queries, key_cache, value_cache, kv_scales, cos_sin, tiles, positions, block_tables,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr, QKV_STRIDE: tl.constexpr, SHARES_KV: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -33,7 +33,7 @@ def prepare_prefill(
         tl.store(query_at + dims, query, mask)
     if not SHARES_KV:
         _store_tile(
-            tile, qkv + NUM_HEADS * HEAD_DIM, key_cache, value_cache, cos_sin, positions,
+            tile, qkv + NUM_HEADS * HEAD_DIM, key_cache, value_cache, kv_scales, cos_sin, positions,
             block_tables, NUM_KV_HEADS, HEAD_DIM, ROTARY_DIM, QKV_STRIDE, BLOCK_SIZE, BLOCK_D,
             TILE_TOKENS,
         )  # fmt: skip
@@ -41,7 +41,8 @@ def prepare_prefill(
 
 @triton.jit
 def store_kv(
-    qkv, key_cache, value_cache, cos_sin, tiles, prefill_tiles, positions, block_tables, num_tiles,
+    qkv, key_cache, value_cache, kv_scales, cos_sin, tiles, prefill_tiles, positions, block_tables,
+    num_tiles,
     NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr,
     QKV_STRIDE: tl.constexpr, KEY_OFFSET: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     BLOCK_D: tl.constexpr, TILE_TOKENS: tl.constexpr,
@@ -52,14 +53,14 @@ def store_kv(
     if index >= num_tiles:
         tile = prefill_tiles + (index - num_tiles) * TILE_WORDS
     _store_tile(
-        tile, qkv + KEY_OFFSET, key_cache, value_cache, cos_sin, positions, block_tables,
+        tile, qkv + KEY_OFFSET, key_cache, value_cache, kv_scales, cos_sin, positions, block_tables,
         NUM_KV_HEADS, HEAD_DIM, ROTARY_DIM, QKV_STRIDE, BLOCK_SIZE, BLOCK_D, TILE_TOKENS,
     )  # fmt: skip
 
 
 @triton.jit
 def _store_tile(
-    tile, keys, key_cache, value_cache, cos_sin, positions, block_tables,
+    tile, keys, key_cache, value_cache, kv_scales, cos_sin, positions, block_tables,
     NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr,
     QKV_STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_D: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
@@ -78,7 +79,7 @@ def _store_tile(
             key_at, key_at + NUM_KV_HEADS * HEAD_DIM, cos_sin_at, dims, is_new & (dims < HEAD_DIM),
             ROTARY_DIM,
         )  # fmt: skip
-        cache = key_cache, value_cache, block_tables + table_offset, kv_head
+        cache = key_cache, value_cache, block_tables + table_offset, kv_head, kv_scales
         store_key_value(
             cache, key, value, position + new_tokens, is_new, NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE
         )

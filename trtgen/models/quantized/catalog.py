@@ -55,7 +55,11 @@ class Quantized:
 
 
 class Quantization:
-    """A checkpoint's quantization_config. An unsupported one is refused before any download."""
+    """A checkpoint's quantization_config. An unsupported one is refused before any download.
+
+    Its `kv_cache_scheme` and the scales for that are not used. A quantized KV cache is a setting of
+    the load, and computes a scale for each token.
+    """
 
     def __init__(self, settings: Settings) -> None:
         try:
@@ -71,11 +75,6 @@ class Quantization:
             raise TrtgenError(
                 f"The checkpoint's quantization_config is not valid: {settings!r:.200}"
             ) from error
-        if settings.get("kv_cache_scheme"):
-            raise TrtgenError(
-                "The checkpoint asks for a quantized KV cache, which trtgen does not have. To run "
-                "it with a cache in the engine's dtype, remove kv_cache_scheme from config.json."
-            )
 
     def modules(self, stored: Readers) -> dict[str, Readers]:
         """Group the tensors of each quantized module. Modules that were skipped are left out."""

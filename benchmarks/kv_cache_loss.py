@@ -5,6 +5,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers import AutoTokenizer
 
 from trtgen import Generator
 
@@ -32,13 +33,14 @@ def compare(actual: NDArray[np.float32], plain: NDArray[np.float32], targets: li
 
 
 def measure(model: Model, text: str, max_tokens: int, report: Report) -> None:
-    settings = model.settings | {"max_context": min(max_tokens, model.max_positions)}
+    tokenizer = AutoTokenizer.from_pretrained(model.source)
+    tokens = tokenizer.encode(text, verbose=False)[: min(max_tokens, model.max_positions)]
+    settings = model.settings | {"max_context": len(tokens)}
     plain: dict[int, NDArray[np.float32]] = {}
     for kv_cache_dtype in "auto", "int8", "fp8":
         with Generator(
             model.source, model.device, kv_cache_dtype=kv_cache_dtype, **settings
         ) as generator:
-            tokens = generator.encode(text)[: generator.max_context]
             logits = generator.logits(tokens[:-1])
         for start in sorted({0, max(0, len(logits) - WINDOW)}):
             actual = log_probabilities(logits[start : start + WINDOW])

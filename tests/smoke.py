@@ -29,6 +29,9 @@ SMOKE_SET = [
     r"test_lora.py::test_lora_on_the_gpu\[own-code-float16",
     r"test_logits.py::test_prompts_and_lone_tokens\[cuda-llama",
     r"adapters/test_generation.py::test_mixed_batches\[cuda-1",
+    # Images: the kernels, deepstack with M-RoPE, and attention within an image.
+    r"test_images.py::test_the_kernels_for_images_on_the_gpu\[own-code",
+    r"test_families.py::test_the_gpus_graphs_in_16_bits\[cuda-(qwen3_vl|gemma4-large)-",
     # Speculative decoding, and the server.
     r"test_drafters.py::test_mixed_requests_get_the_plain_tokens\[cuda-\w+-4",
     r"test_drafters.py::test_the_device_matches_ngrams",

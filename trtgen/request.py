@@ -45,6 +45,10 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         return 0 if self.params.prompt_logprobs is None else len(self.prompt) - 1
 
     @property
+    def num_pixel_bytes(self) -> int:
+        return sum(len(crop.pixels) for crop in self.crops)
+
+    @property
     def is_empty(self) -> bool:
         """Whether the request asks for nothing that the model would have to compute."""
         return not (self.params.max_new_tokens or self.num_scores or self.returns_logits)

@@ -168,7 +168,7 @@ def test_logit_bias_and_our_own_options(client):
                 {"messages": [{"role": "user", "content": [{"type": kind, kind: {}}]}]},
                 f"messages.0.content.0.type is not supported with the value .*{kind}",
             )
-            for kind in ("image_url", "input_audio", "video_url")
+            for kind in ("input_audio", "video_url")
         ),
     ],
 )

@@ -1,8 +1,9 @@
 """`trtgen chat`: a conversation in the terminal."""
 
 import sys
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -13,9 +14,10 @@ from trtgen.cli.output import print_stream, write_stdout
 from trtgen.reporting import log
 
 HELP = """\
-/clear  Forget the conversation.
-/exit   Leave. So does Ctrl-D.
-/help   Show this list.
+/clear       Forget the conversation.
+/exit        Leave. So does Ctrl-D.
+/help        Show this list.
+/image FILE  Add an image to your next message.
 Ctrl-C drops an answer. Every other line goes to the model."""
 
 
@@ -28,7 +30,9 @@ def chat(
     chat_options: ChatFlags,
 ) -> None:
     """Chat with a model. Type /help for the commands of a chat."""
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    opening: list[dict[str, Any]] = (
+        [] if system is None else [{"role": "system", "content": system}]
+    )
     options = sampling_options | chat_options
     with trtgen.Generator(engine, **settings) as generator:
         # A stream that is never read runs nothing, but it refuses bad options before a user types.
@@ -36,6 +40,7 @@ def chat(
         log.info("Type /help for help, or /exit to leave.")
 
         history = opening
+        images: list[Path | bytes] = []
         for line in _typed_lines():
             if line == "/exit":
                 return
@@ -43,8 +48,12 @@ def chat(
                 typer.echo(HELP, err=True)
             elif line == "/clear":
                 history = opening
+                images = []
+            elif line.split(maxsplit=1)[:1] == ["/image"]:
+                images += _read_image(generator, line.removeprefix("/image"))
             elif line:
-                messages = [*history, {"role": "user", "content": line}]
+                messages = [*history, user_message(line, images)]
+                images = []
                 try:
                     answer = print_stream(generator.stream(messages, **options))
                     history = [*messages, {"role": "assistant", "content": answer}]
@@ -52,6 +61,24 @@ def chat(
                     write_stdout("\n")
                 except ValueError as error:
                     log.error(f"{error} /clear starts a new conversation.")
+
+
+def user_message(text: str, images: Sequence[Path | bytes]) -> dict[str, Any]:
+    if not images:
+        return {"role": "user", "content": text}
+    parts: list[dict[str, Any]] = [{"type": "image", "image": image} for image in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+
+
+def _read_image(generator: "trtgen.Generator", name: str) -> list[bytes]:
+    """Return the file's content, which later turns need unchanged, or else log the fault."""
+    path = Path(name.strip().strip("'\"")).expanduser()  # A terminal quotes a file that is dropped.
+    try:
+        generator.encode([user_message("", [path])])
+        return [path.read_bytes()]
+    except (OSError, ValueError) as error:
+        log.error(str(error))
+        return []
 
 
 def _typed_lines() -> Iterator[str]:

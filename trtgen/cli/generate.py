@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 import trtgen
 from trtgen.cli.batch.entry import Entry, refuse_bad_entries
+from trtgen.cli.chat import user_message
 from trtgen.cli.flags import ChatFlags, InputFormat, LoadSettings, Model, SamplingFlags
 from trtgen.cli.output import print_stream, write_stdout
 from trtgen.errors import TrtgenError
@@ -34,6 +35,9 @@ def generate(
     ] = False,
     chat: Annotated[bool, Option("--chat", help="Send each text as a user's message.")] = False,
     system: Annotated[str | None, Option(help="With --chat, a system message before it.")] = None,
+    image: Annotated[
+        list[Path] | None, Option(help="With --chat, an image before each text. May be repeated.")
+    ] = None,
     suffix: Annotated[str | None, Option(help="Fill in the middle, before this text.")] = None,
     n: Annotated[int | None, Option("--n", min=1, help="Answers for each prompt.")] = None,
     *,
@@ -46,6 +50,8 @@ def generate(
         raise TrtgenError("--resume needs --output, the file of results to go on with.")
     if system is not None and not chat:
         raise TrtgenError("--system needs --chat.")
+    if image and not chat:
+        raise TrtgenError("--image needs --chat.")
     given = {**sampling_options, **chat_options, "suffix": suffix, "n": n}
     options = {name: value for name, value in given.items() if value is not None}
 
@@ -54,9 +60,14 @@ def generate(
         for entry in _read_entries(prompt, file, input_format)
     ]
     if chat:
-        entries = [entry._replace(prompt=_as_chat(entry.prompt, system)) for entry in entries]
+        entries = [
+            entry._replace(prompt=_as_chat(_with_images(entry, image), system)) for entry in entries
+        ]
     if not keep_going and all(entry.error for entry in entries):
         refuse_bad_entries(entries)  # No line is left for the model to find a fault in.
+
+    if image:
+        settings = LoadSettings({"images": True} | settings)
 
     if prompt is not None and not (jsonl or output or n):
         with trtgen.Generator(engine, **settings) as generator:
@@ -90,6 +101,14 @@ def _read_entries(
     from trtgen.cli.batch.prompt_file import read_prompts
 
     return read_prompts(file, input_format)
+
+
+def _with_images(entry: Entry, images: list[Path] | None) -> Any:
+    if not images or entry.error:
+        return entry.prompt
+    if not isinstance(entry.prompt, str):
+        raise TrtgenError(f"{entry.place} is no text, so --image has no place in it.")
+    return [user_message(entry.prompt, images)]
 
 
 def _as_chat(prompt: Any, system: str | None) -> Any:

@@ -30,10 +30,13 @@ from trtgen.models.tensors import stored_tensors
 LAYER_NAME = re.compile(r"(?:layers|h)\.(\d+)\.")
 
 
-def load_original(folder: Path, rounded_as: Manifest | None = None) -> Any:
+def load_original(
+    folder: Path, rounded_as: Manifest | None = None, with_encoder: bool = False
+) -> Any:
     """Return transformers' model. PEFT runs the checkpoint's adapter, without merging it.
 
     With `rounded_as`, the matrices that such an engine rounds to int4 or fp8 are rounded alike.
+    Only `with_encoder` is the model sure to have its vision encoder.
     """
     is_adapted = has_adapter(folder)
     for package in ("torch", "peft") if is_adapted else ("torch",):
@@ -42,7 +45,7 @@ def load_original(folder: Path, rounded_as: Manifest | None = None) -> Any:
 
     rounding = _Rounding(folder, rounded_as) if rounded_as else None
     with _naming_the_checkpoint(folder):
-        reader = _Reader(locate_base(folder), rounding)
+        reader = _Reader(locate_base(folder), rounding, with_encoder)
         model = reader.load_without_layers()
         lazy_layers = [
             _LazyLayer(layer, reader, index) for index, layer in enumerate(decoder_layers(model))
@@ -101,12 +104,12 @@ class _Reader:
     Quantized weights are widened first, as transformers would need their maker's library.
     """
 
-    def __init__(self, folder: Path, rounding: _Rounding | None) -> None:
+    def __init__(self, folder: Path, rounding: _Rounding | None, with_encoder: bool) -> None:
         self._folder = folder
         self._rounding = rounding
         fields, quantization = split_config(read_json(folder / CONFIG))
         self._family, _ = describe(fields)
-        self._model_class, self._hf_config = _class_and_config(fields)
+        self._model_class, self._hf_config = _class_and_config(fields, with_encoder)
 
         self._tensors = stored_tensors(folder)
         if quantization:
@@ -213,12 +216,12 @@ def _layer_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _class_and_config(fields: dict[str, Any]) -> tuple[Any, Any]:
+def _class_and_config(fields: dict[str, Any], with_encoder: bool) -> tuple[Any, Any]:
     """Return transformers' class for a config.json, and the config object that the class takes."""
     import transformers
 
     hf_config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
-    if type(hf_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if with_encoder or type(hf_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(hf_config)], hf_config
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(hf_config)]
     if not isinstance(hf_config, model_class.config_class):  # The class is only the text model.

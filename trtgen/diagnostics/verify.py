@@ -23,6 +23,7 @@ from trtgen.diagnostics.comparison import (
 )
 from trtgen.diagnostics.original import decoder_layers, load_original
 from trtgen.diagnostics.verify_head import DRAFT_STEP, compare_head, load_original_of, open_head
+from trtgen.diagnostics.verify_images import IMAGE_STEP, compare_image
 from trtgen.engine.folder import Engine
 from trtgen.errors import TrtgenError, whole_number
 from trtgen.executor.checks import may_reroute, replay
@@ -69,6 +70,8 @@ class Report:
     def verdict(self) -> str:
         if self.passed:
             return "PASSED: the engine agrees with transformers."
+        if all(each.passed or each.step == IMAGE_STEP for each in self.comparisons):
+            return "FAILED: text agrees, so the vision encoder or its features are at fault."
         if self.divergence:
             return f"FAILED: the engine first diverges in {self.divergence}."
         if all(each.passed or each.step.startswith(DRAFT_STEP) for each in self.comparisons):
@@ -136,6 +139,13 @@ def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None =
             quantized = bool(manifest.quantize or head.precision.packings)
             head_tolerance = _tolerance(head.manifest.dtype, quantized)
             comparisons += compare_head(executor, original_head, tokens, head_tolerance, rerouted)
+        if executor.encoder:
+            rounded_as = manifest if manifest.quantize in COARSE_FORMATS else None
+            original = load_original(folder, rounded_as, with_encoder=True)
+            conventions = loader.conventions(engine, executor)
+            comparisons += compare_image(
+                executor, conventions, original, folder, tolerance, rerouted
+            )
 
     divergence = first_divergence(states, expected.hidden_states, tolerance, rerouted)
     if divergence is None and not comparisons[0].passed:

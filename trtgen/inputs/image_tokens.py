@@ -147,10 +147,14 @@ class ImageTokens:
 
     @cached_property
     def _processor(self) -> Any:
-        import transformers
+        return processor_class(self._config).from_dict(self._config.processor_settings)
 
-        processor_class = getattr(transformers, PROCESSOR_CLASSES[self._config.processor])
-        return processor_class.from_dict(self._config.processor_settings)
+
+def processor_class(config: EncoderConfig) -> Any:
+    """Return transformers' image processor in its form for Pillow, which needs no torch."""
+    import transformers
+
+    return getattr(transformers, PROCESSOR_CLASSES[config.processor])
 
 
 def _within_aspect_ratio(picture: "Image") -> "Image":

@@ -56,6 +56,8 @@ def _source_of(part: Mapping[str, Any]) -> Any:
             return url
         case {"source": {"type": "base64", "data": str(data)}} | {"base64": str(data)}:
             return _from_base64(data)
+        case {"source": {"type": kind}}:
+            raise ArgumentError(f"has a source of the type {kind!r:.80}. {SEND_BYTES}")
     for field in "image", "image_url", "url", "path":
         if part.get(field) is not None:
             return part[field]

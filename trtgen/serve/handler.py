@@ -52,6 +52,8 @@ class RequestHandler(Response):
         self._record = RequestRecord.of(http.scope)
         self._memory = MemoryLease(state.memory)
         self._outbox = Outbox(self._memory)
+        self._image_memory = MemoryLease(state.memory)  # This holds the request's decoded pixels.
+        self._takes_images = state.model_info.conventions.encoder is not None
         self._generation: Generation | None = None
         self._builder: ResponseBuilder | None = None
         self._first_token_seconds: float | None = None
@@ -70,7 +72,7 @@ class RequestHandler(Response):
         ending: Ending = "cancelled"
         watching = None
         try:
-            body = await _read_body(http, self._memory)
+            body = await _read_body(http, self._memory, self._max_body_bytes)
             watching = asyncio.create_task(_cancel_on_disconnect(http, asyncio.current_task()))
             prepared = await self._prepare(body)
             del body
@@ -91,8 +93,13 @@ class RequestHandler(Response):
         finally:
             if watching:
                 watching.cancel()
+            self._image_memory.release()
             self._outbox.close()
             self._report(ending)
+
+    @property
+    def _max_body_bytes(self) -> int:
+        return limits.MAX_BYTES_WITH_IMAGES if self._takes_images else limits.MAX_BODY_BYTES
 
     async def _prepare(self, body: bytes) -> PreparedRequest | bytes:
         state = self._state
@@ -101,7 +108,7 @@ class RequestHandler(Response):
         job = PrepareJob(self._endpoint.body_type, body, state.config.name, self._client)
         result = await state.run_job(job)
         if isinstance(result, StoredIds):
-            stored = state.store.look_up(self._client.owner, result.ids)
+            stored = state.store.look_up(self._client.owner, result.ids, self._takes_images)
             self._memory.add(sum(map(len, stored.values())))
             self._memory.check()
             result = await state.run_job(job._replace(stored=stored))
@@ -112,6 +119,8 @@ class RequestHandler(Response):
         state = self._state
         state.check_health()
         assert self._endpoint.builder_type
+        self._image_memory.add(sum(each.request.num_pixel_bytes for each in prepared.inputs))
+        self._image_memory.check()
         with state.admission.admit(self._client.queue_key, len(prepared.inputs)):
             model_name = prepared.inputs[0].params.adapter or state.config.name
             generation = Generation(model_name, prepared, state.tokenizer, state.spellings)
@@ -247,17 +256,17 @@ class RequestHandler(Response):
         self._generation = self._builder = None
 
 
-async def _read_body(http: Request, memory: MemoryLease) -> bytes:
+async def _read_body(http: Request, memory: MemoryLease, max_bytes: int) -> bytes:
     # This also keeps web pages out, as a browser sends that type only to a server that allows it.
     if not http.headers.get("content-type", "").lower().startswith("application/json"):
         raise ApiError(415, "Send the header Content-Type: application/json.")
-    _check_body_size(int(http.headers.get("content-length", 0)))
+    _check_body_size(int(http.headers.get("content-length", 0)), max_bytes)
     body = bytearray()
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
             async for piece in http.stream():
                 body += piece
-                _check_body_size(len(body))
+                _check_body_size(len(body), max_bytes)
                 memory.add(len(piece))
                 memory.check()
     except TimeoutError:
@@ -266,9 +275,9 @@ async def _read_body(http: Request, memory: MemoryLease) -> bytes:
     return bytes(body)
 
 
-def _check_body_size(num_bytes: int) -> None:
-    if num_bytes > limits.MAX_BODY_BYTES:
-        raise ApiError(413, f"The body is over {limits.MAX_BODY_BYTES} bytes.")
+def _check_body_size(num_bytes: int, max_bytes: int) -> None:
+    if num_bytes > max_bytes:
+        raise ApiError(413, f"The body is over {max_bytes} bytes.")
 
 
 async def _cancel_on_disconnect(http: Request, task: "asyncio.Task[None] | None") -> None:

@@ -13,11 +13,14 @@ SHUTDOWN_SECONDS = 120
 
 # Bodies.
 MAX_BODY_BYTES = 2 * 2**20
+# With a vision encoder, this takes the place of the limits on a body and on a stored conversation.
+MAX_BYTES_WITH_IMAGES = 96 * 2**20
 MAX_BODY_CHUNKS = 8192
 BODY_SECONDS = 30
 MAX_MESSAGES = 4096
 MAX_CHOICES = 128
 MAX_PROMPT_TOKENS = 2**21  # This counts each choice's prompt.
+MAX_PIXEL_BYTES = 256 * 2**20  # This counts each choice's resized images.
 MAX_PROMPT_LOGPROBS = 2**20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256

@@ -179,13 +179,14 @@ def saying(*blocks):
     return {"messages": [{"role": "user", "content": list(blocks)}]}
 
 
-IMAGE = {"type": "image", "source": {}}
+IMAGE = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
 
 
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        (saying(IMAGE), "messages.0.content.0.type .*image"),
+        (saying(IMAGE), "no vision encoder"),
+        (saying({"type": "document", "source": {"type": "text"}}), "content.0.type .*document"),
         (saying({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}), "image"),
         (saying({"type": "tool_result"}), "messages.0.content.0.tool_use_id is required"),
         (saying({"type": "tool_use", "id": "a", "name": "f", "input": {}}), "role user"),

@@ -136,7 +136,7 @@ def test_the_items_of_a_turn_are_one_message():
         ({"text": {"verbosity": "terse"}}, "text.verbosity is not supported"),
         *(
             ({"input": [item | {field: [{"type": kind}]}]}, f"input.0.{field}.0.type .*{kind}")
-            for kind in ("input_image", "input_audio", "input_video")
+            for kind in ("input_file", "input_audio", "input_video")
             for item, field in (
                 ({"role": "user"}, "content"),
                 ({"type": "function_call_output", "call_id": "a"}, "output"),

@@ -9,6 +9,7 @@ from trtgen.cli.batch.entry import Entry, refuse_bad_entries
 from trtgen.cli.batch.formatting import Outcome
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.generator import Generator, check_prompt, outcomes_of
+from trtgen.inputs.chat_template import ChatIds
 from trtgen.inputs.tokenizer import Prompt, is_batch
 from trtgen.reporting import log, progress
 
@@ -63,6 +64,8 @@ def _tokenize(generator: Generator, entry: Entry, shared_ints: dict[int, int]) -
         raise ArgumentError("It must hold one prompt, and not a list of them.")
     token_ids = check_prompt(generator, {"prompt": entry.prompt}, entry.options)
     if entry.options.get("suffix"):  # Filling in the middle needs the prompt as a text.
+        return entry.prompt
+    if isinstance(token_ids, ChatIds) and token_ids.crops:  # All pixels would not fit in memory.
         return entry.prompt
     # One int object for each token id saves most of a large file's memory. The list is changed in
     # place, as a chat's list also carries how its answer is parsed.

@@ -6,7 +6,7 @@ from typing import Literal
 
 from trtgen.serve.errors import ApiError
 from trtgen.serve.protocol.body import Fields, Items, Json
-from trtgen.serve.protocol.chat import tool_call, tool_result
+from trtgen.serve.protocol.chat import joined_unless_images, only_text, tool_call, tool_result
 
 # Claude Code starts its system prompt with this line, which is meant for Anthropic's billing.
 # It changes between requests, so no turn would find the one before in the prefix cache.
@@ -14,6 +14,7 @@ BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 REQUIRED_FIELDS = {
     "text": ("text",),
+    "image": ("source",),
     "thinking": ("thinking",),
     "redacted_thinking": (),
     "tool_use": ("id", "name", "input"),
@@ -54,9 +55,18 @@ class ToolChange(Fields):
     definition: Tool | None = None
 
 
+class ImageSource(Fields):
+    """Any other source than base64 or a data URL is refused later, with the reason."""
+
+    type: str
+    data: str = ""
+    url: str = ""
+
+
 class Block(Fields):
     type: Literal[tuple(REQUIRED_FIELDS)]  # type: ignore[valid-type]
     text: str | None = None
+    source: ImageSource | None = None
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
@@ -92,9 +102,9 @@ def to_chat_messages(system: Content | None, messages: list[Message]) -> list[Js
             continue
         results = [_result_message(block) for block in blocks if block.type == "tool_result"]
         chat += results
-        text = _text(blocks)
-        if text or (role == "user" and not results):
-            chat.append({"role": role, "content": text})
+        content = _content(blocks)
+        if content or (role == "user" and not results):
+            chat.append({"role": role, "content": content})
     return chat
 
 
@@ -153,19 +163,28 @@ def _assistant_message(blocks: list[Block]) -> Json:
 
 
 def _result_message(block: Block) -> Json:
-    text = _text(_blocks(block.content))
-    # Chat templates have no field for a call that failed.
-    return tool_result(block.tool_use_id, f"Error: {text}" if block.is_error else text)
+    content = _content(_blocks(block.content))
+    if block.is_error and isinstance(content, str):  # Chat templates have no field for a failure.
+        content = f"Error: {content}"
+    elif block.is_error:
+        content = [{"type": "text", "text": "Error:"}, *content]
+    return tool_result(block.tool_use_id, content)
+
+
+def _content(blocks: list[Block]) -> str | list[Json]:
+    parts: list[Json] = []
+    for block in blocks:
+        if block.type == "text":
+            parts.append({"type": "text", "text": block.text or ""})
+        elif block.type == "tool_reference":
+            parts.append({"type": "text", "text": f"The tool {block.tool_name} is now available."})
+        elif block.type == "image" and block.source:
+            parts.append({"type": "image", "source": block.source.model_dump()})
+    return joined_unless_images(parts)
 
 
 def _text(blocks: list[Block]) -> str:
-    lines = []
-    for block in blocks:
-        if block.type == "text":
-            lines.append(block.text or "")
-        elif block.type == "tool_reference":
-            lines.append(f"The tool {block.tool_name} is now available.")
-    return "\n".join(lines)
+    return only_text(_content(blocks))
 
 
 def _blocks(content: Content | None) -> list[Block]:

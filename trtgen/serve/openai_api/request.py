@@ -15,8 +15,8 @@ from trtgen.serve.protocol.chat import (
     Role,
     TemplateFields,
     Verbosity,
+    content_of,
     template_role,
-    text_of,
 )
 from trtgen.serve.protocol.request import Count, GenerationBody, NumLogprobs
 
@@ -101,7 +101,7 @@ class Message(Fields):
             raise ApiError(400, f"A message of the role {self.role} needs a content.", "messages")
         return {
             "role": template_role(self.role),
-            "content": text_of(self.content or self.refusal),
+            "content": content_of(self.content or self.refusal),
             "name": self.name,
             "reasoning_content": self.reasoning_content or self.reasoning,
             "tool_calls": self.tool_calls,

@@ -139,6 +139,10 @@ def _check_size(inputs: list[Input]) -> None:
     if num_tokens > limits.MAX_PROMPT_TOKENS:
         message = f"The prompts' tokens times n may be at most {limits.MAX_PROMPT_TOKENS}."
         raise ApiError(400, message, "n")
+    if sum(each.request.num_pixel_bytes for each in inputs) > limits.MAX_PIXEL_BYTES:
+        limit = limits.MAX_PIXEL_BYTES >> 20
+        message = f"The resized images times n may take at most {limit} MiB. Send fewer at once."
+        raise ApiError(400, message, "messages")
     num_best = inputs[0].params.prompt_logprobs
     if num_best is not None and num_tokens * (1 + num_best) > limits.MAX_PROMPT_LOGPROBS:
         message = (

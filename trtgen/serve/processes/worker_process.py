@@ -15,6 +15,8 @@ from trtgen.serve.errors import ApiError
 from trtgen.serve.processes.channel import connect_to_front_end
 from trtgen.serve.processes.jobs import Job
 
+ONE_PIXEL = {"type": "image", "base64": "R0lGODlhAQABAIAAAP///wAAACwAAAAAAQABAAACAkQBADs="}
+
 
 class WorkerSetup(NamedTuple):
     """A worker's first message."""
@@ -53,9 +55,12 @@ def main(*channel: str) -> None:
 
 
 def _warm_up(processor: InputProcessor) -> None:
-    """The first chat and the first grammar take seconds, which no client should wait for."""
+    """The first chat, image and grammar take seconds, which no client should wait for."""
     with suppress(TrtgenError):
         processor.tokenizer.encode([{}])
+    if processor.model.conventions.encoder:
+        with suppress(TrtgenError):
+            processor.tokenizer.encode([{"role": "user", "content": [ONE_PIXEL]}])
     with suppress(TrtgenError):
         processor.grammars.prepare()
     for api in "openai_api", "responses_api", "anthropic_api":

@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, ValidationInfo, field_validator
+from pydantic_core import PydanticKnownError
 
 from trtgen.serve.errors import ApiError
 from trtgen.serve.protocol.body import Fields, Items, Json
@@ -11,9 +12,36 @@ Role = Literal["system", "developer", "user", "assistant", "tool"]
 Verbosity = Literal["low", "medium", "high"]
 
 
+IMAGE_TYPES = "image_url", "input_image"
+
+
+class ImageUrl(Fields):
+    url: str
+
+
 class Part(Fields):
-    type: Literal["text", "input_text", "output_text", "reasoning_text", "refusal"]
-    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+    type: Literal[
+        "text", "input_text", "output_text", "reasoning_text", "refusal", "image_url", "input_image"
+    ]
+    text: str | None = Field(
+        None, validation_alias=AliasChoices("text", "refusal"), validate_default=True
+    )
+    image_url: str | ImageUrl | None = Field(None, validate_default=True)
+
+    @field_validator("text", "image_url")
+    @classmethod
+    def _require_own_field(cls, value: object, info: ValidationInfo) -> object:
+        if value is None and "type" in info.data:
+            own_field = "image_url" if info.data["type"] in IMAGE_TYPES else "text"
+            if info.field_name == own_field:
+                raise PydanticKnownError("missing")
+        return value
+
+    def for_template(self) -> Json:
+        if self.type not in IMAGE_TYPES:
+            return {"type": "text", "text": self.text}
+        url = self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url
+        return {"type": "image", "url": url}
 
 
 Content = str | Items[Part]
@@ -44,10 +72,27 @@ class TemplateFields(Fields):
         return options
 
 
-def text_of(content: Content | None) -> str:
+def content_of(content: Content | None) -> str | list[Json]:
+    """Return a message's content as one text, or as parts if it has an image."""
     if isinstance(content, str):
         return content
-    return "\n".join(part.text for part in content or ())
+    return joined_unless_images([part.for_template() for part in content or ()])
+
+
+def text_of(content: Content | None) -> str:
+    return only_text(content_of(content))
+
+
+def joined_unless_images(parts: list[Json]) -> str | list[Json]:
+    if any(part["type"] == "image" for part in parts):
+        return parts
+    return "\n".join(part["text"] for part in parts)
+
+
+def only_text(content: str | list[Json]) -> str:
+    if not isinstance(content, str):
+        raise ApiError(400, "Only a user's message and a tool's result may have an image.")
+    return content
 
 
 def template_role(role: Role) -> str:
@@ -59,7 +104,7 @@ def tool_call(call_id: str | None, name: str | None, arguments: object) -> Json:
     return {"id": call_id, "function": {"name": name, "arguments": arguments}}
 
 
-def tool_result(call_id: str | None, content: str) -> Json:
+def tool_result(call_id: str | None, content: str | list[Json]) -> Json:
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 

@@ -6,6 +6,7 @@ from trtgen.serve.protocol.body import Fields, Items, Json
 from trtgen.serve.protocol.chat import (
     Content,
     Role,
+    content_of,
     template_role,
     text_of,
     tool_call,
@@ -58,10 +59,12 @@ class Item(Fields):
 
     def message(self) -> Json | None:
         match self.kind:
+            case "message" if self.role == "assistant":
+                return _assistant(content=text_of(self.content))
             case "message":
                 return {
                     "role": template_role(self.role or "user"),
-                    "content": text_of(self.content),
+                    "content": content_of(self.content),
                 }
             case "reasoning" if self.content:
                 return _assistant(reasoning_content=text_of(self.content))
@@ -72,7 +75,7 @@ class Item(Fields):
             case "tool_search_call":
                 return self._call(TOOL_SEARCH, self.arguments)
             case "function_call_output" | "custom_tool_call_output":
-                return tool_result(self.call_id, text_of(self.output))
+                return tool_result(self.call_id, content_of(self.output))
             case "tool_search_output":
                 names = ", ".join(Toolbox(self.tools or ()).origins) or "none"
                 return tool_result(self.call_id, f"Tools found: {names}")

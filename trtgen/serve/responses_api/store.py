@@ -69,8 +69,9 @@ class ResponseStore:
     def drop_expired(self) -> None:
         self._responses.expire()
 
-    def look_up(self, owner: str, ids: list[str]) -> dict[str, bytes]:
+    def look_up(self, owner: str, ids: list[str], takes_images: bool = False) -> dict[str, bytes]:
         """Return the JSON of each item's id, and the conversation of each response's id."""
+        limit = limits.MAX_BYTES_WITH_IMAGES if takes_images else limits.MAX_CONVERSATION_BYTES
         found = {}
         num_bytes = 0
         for stored_id in ids:
@@ -79,9 +80,9 @@ class ResponseStore:
             else:
                 found[stored_id] = self._item(owner, stored_id)
             num_bytes += len(found[stored_id])
-            if num_bytes > limits.MAX_CONVERSATION_BYTES:
-                limit = limits.MAX_CONVERSATION_BYTES >> 20
-                raise ApiError(400, f"The stored items of this request pass {limit} MiB.", "input")
+            if num_bytes > limit:
+                message = f"The stored items of this request pass {limit >> 20} MiB."
+                raise ApiError(400, message, "input")
         return found
 
     def _conversation(self, owner: str, response_id: str) -> bytes:

@@ -1,0 +1,198 @@
+"""Images as people save and send them, their limits, and their places in a prompt."""
+
+import base64
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import transformers
+from PIL import ExifTags, Image
+
+from tests.images import checkpoints
+from tests.images.pictures import as_base64, data_url, noise, saved, shape, user
+from trtgen.engine.folder import Engine
+from trtgen.errors import ArgumentError, PromptTooLong
+from trtgen.inputs import images
+from trtgen.inputs.images import read_images
+from trtgen.inputs.tokenizer import Tokenizer
+
+CLEAN = noise(24, 16)
+GREY = CLEAN.convert("L")
+
+
+@pytest.fixture
+def tokenizer_of(tiny):
+    def make(case="qwen3_vl", template=None, max_context=1024):
+        engine = Engine(tiny(case).engine)
+        conventions = engine.conventions._replace(encoder=engine.manifest.encoder)
+        return Tokenizer(conventions.with_template(template), engine.vocabulary, max_context)
+
+    return make
+
+
+def read(image, opens_files=True):
+    part = image if isinstance(image, dict) else {"type": "image", "image": image}
+    (picture,) = read_images([part], opens_files)
+    assert picture.mode == "RGB"
+    return np.asarray(picture)
+
+
+def rotated():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return saved(CLEAN.transpose(Image.Transpose.ROTATE_90), exif=exif)
+
+
+def png_header(width, height):
+    """The start of a PNG, which claims a size and has no pixels."""
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    chunk = struct.pack(">I", 13) + header + struct.pack(">I", zlib.crc32(header))
+    return b"\x89PNG\r\n\x1a\n" + chunk + struct.pack(">I", 0) + b"IDAT"
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (rotated(), CLEAN),
+        (saved(CLEAN, exif=b"Exif\0\0damaged"), CLEAN),
+        (saved(CLEAN, "WEBP", lossless=True), CLEAN),
+        (saved(CLEAN.convert("CMYK"), "TIFF"), CLEAN),
+        (saved(CLEAN.convert("RGBA")), CLEAN),
+        (saved(GREY), GREY),
+        (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY),
+        (saved(Image.new("RGBA", (3, 2), (9, 0, 0, 0))), Image.new("L", (3, 2), 255)),
+        (saved(Image.new("P", (3, 2)), "GIF", transparency=0), Image.new("L", (3, 2), 255)),
+        (saved(Image.new("LA", (3, 2), (0, 51))), Image.new("L", (3, 2), 204)),
+        (data_url(CLEAN), CLEAN),
+        ({"type": "image_url", "image_url": {"url": data_url(CLEAN)}}, CLEAN),
+        ({"type": "image", "source": {"type": "base64", "data": as_base64(CLEAN)}}, CLEAN),
+        ({"type": "image", "base64": base64.encodebytes(saved(CLEAN)).decode()}, CLEAN),
+    ],
+    ids=lambda value: "",
+)
+def test_any_form_gives_the_clean_picture(given, expected):
+    np.testing.assert_array_equal(read(given), expected.convert("RGB"))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "CMYK", "L"])
+def test_a_jpeg_from_a_path(mode, tmp_path):
+    picture = shape("ellipse", "grey", size=32)
+    (tmp_path / "a photo.jpg").write_bytes(saved(picture.convert(mode), "JPEG", quality=95))
+    assert np.abs(read(tmp_path / "a photo.jpg") - np.asarray(picture, int)).mean() < 2
+
+
+def test_a_large_image_is_reduced(monkeypatch):
+    monkeypatch.setattr(images, "WORKING_PIXELS", 64 * 64)
+    for file_format in "JPEG", "PNG":
+        assert read(saved(noise(256, 256), file_format)).shape == (64, 64, 3)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        (saved(CLEAN)[:-200], "cannot be read"),
+        (saved(CLEAN, "JPEG")[:-200], "cannot be read"),
+        (b"", "is damaged, or in another format"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "in another format"),
+        (b"\0\0\0\x18ftypheic" + bytes(20), "is in HEIC"),
+        (png_header(9000, 9000), "9000 x 9000 pixels, and the limit is 80,000,000"),
+        (png_header(90000, 90000), "more pixels than the limit"),
+        ("data:image/png,abc", "without base64"),
+        ("data:image/png;base64,a", "not valid base64"),
+        ("https://pictures.example/a.png", "fetches no URL"),
+        ("missing.png", "no such file"),
+        (5, "must be a PIL image"),
+        ({"type": "image"}, "has no content"),
+        ({"type": "image", "source": {"type": "file"}}, "source of the type 'file'"),
+    ],
+    ids=lambda value: "",
+)
+def test_a_bad_image_is_refused_with_its_cause(given, words):
+    with pytest.raises(ArgumentError, match=f"^Image 1 .*{words}"):
+        read(given)
+
+
+def test_the_limits_of_a_request(monkeypatch):
+    part = {"type": "image", "image": png_header(8000, 8000)}
+    with pytest.raises(ArgumentError, match="101 images"):
+        next(read_images([part] * 101, opens_files=False))
+    with pytest.raises(ArgumentError, match="pixels together"):
+        next(read_images([part] * 30, opens_files=False))
+    monkeypatch.setattr(images, "MAX_BYTES", 100)
+    for given in saved(CLEAN), data_url(CLEAN):
+        with pytest.raises(ArgumentError, match="bytes, and the limit is 100"):
+            read(given)
+
+
+@pytest.mark.parametrize("case", ["idefics3", "qwen3_vl", "gemma3", "gemma4-large"])
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (4, 3000), (60000, 90)])
+def test_a_single_pixel_and_a_very_long_image(case, size, tokenizer_of):
+    crops = tokenizer_of(case).encode([user(Image.new("RGB", size, (200, 0, 0)))]).crops
+    assert min(crops[0].pixels) < 250  # Not all of it is the white that may widen it.
+
+
+def test_images_that_pass_the_context_are_refused(tokenizer_of):
+    with pytest.raises(PromptTooLong, match="Up to image 2, the images take 288 tokens"):
+        tokenizer_of(max_context=200).encode([user(noise(96, 96), noise(96, 96), noise(9, 9))])
+
+
+@pytest.mark.parametrize("case", ["idefics3", "gemma3"])
+def test_the_prompt_is_that_of_transformers_processor(case, tokenizer_of):
+    tokenizer = checkpoints.tokenizer(case)
+    if case == "gemma3":
+        names = {"boi_token": "<start>", "eoi_token": "<end>", "image_token": "<image>"}
+        tokenizer = type(tokenizer)(
+            tokenizer_object=tokenizer.backend_tokenizer, extra_special_tokens=names
+        )
+        processor = transformers.Gemma3Processor(
+            checkpoints.image_processor(case), tokenizer, image_seq_length=36
+        )
+    else:
+        processor = transformers.Idefics3Processor(
+            checkpoints.image_processor(case), tokenizer, image_seq_len=16
+        )
+    messages = [user(CLEAN, "and\n", noise(20, 90), "?")]
+    text = checkpoints.tokenizer(case).apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True
+    )
+    expected = processor(images=[[CLEAN, noise(20, 90)]], text=[text])["input_ids"][0]
+    assert tokenizer_of(case).encode(messages) == list(expected)
+
+
+@pytest.mark.parametrize("case", ["idefics3", "qwen3_vl", "gemma3", "gemma4-large"])
+def test_text_that_spells_a_marker_stays_text(case, tokenizer_of):
+    tokenizer = tokenizer_of(case)
+    markers = "<start><image><end>"
+    spelled = tokenizer.encode([user(markers, CLEAN)])
+    plain = tokenizer.encode([user("x" * len(markers), CLEAN)])
+    assert markers in tokenizer.decode(spelled)
+    assert spelled.crops == plain.crops
+    assert spelled.count(checkpoints.IMAGE) == plain.count(checkpoints.IMAGE)
+
+
+def test_a_template_without_parts_and_a_tools_result(tokenizer_of):
+    template = "{% for m in messages %}<|im_start|>{{ m.role + ':' + m.content }}{% endfor %}"
+    tokenizer = tokenizer_of(template=template)
+    tokens = tokenizer.encode([user("a", CLEAN), user(noise(16, 16), "b") | {"role": "tool"}])
+    six, four = ("<start>" + "<image>" * count + "<end>" for count in (6, 4))
+    assert tokenizer.spell(tokens) == f"<|im_start|>user:a{six}<|im_start|>tool:{four}b"
+
+
+def test_a_template_that_takes_only_parts_keeps_every_text(tokenizer_of):
+    template = (
+        "{% for m in messages %}{{ m.role }}:{% if m.role == 'system' %}{{ m.content }}{% else %}"
+        "{% for part in m.content | selectattr('type', 'equalto', 'text') %}{{ part.text }}"
+        "{% endfor %}{% endif %} {% endfor %}"
+    )
+    roles = "system", "user", "assistant", "user"
+    tokenizer = tokenizer_of(template=template)
+    tokens = tokenizer.encode([{"role": role, "content": role[0]} for role in roles])
+    assert tokenizer.spell(tokens) == "system:s user:u assistant:a user:u "
+
+
+def test_where_an_image_may_not_be(tokenizer_of):
+    with pytest.raises(ArgumentError, match="role 'system' has an image"):
+        tokenizer_of().encode([user(CLEAN) | {"role": "system"}, user("a")])
+    with pytest.raises(ArgumentError, match="wrote 0 markers for 1 images"):
+        tokenizer_of(template="{{ messages[-1].content }}").encode([user(CLEAN), user("a")])

@@ -8,14 +8,14 @@ import torch
 
 from tests.adapters.trained import tuned
 from tests.checkpoints import logits_of, random_tokens, save, tiny_model
-from tests.loaders import each_way, opened
+from tests.loaders import LOADERS, each_way, opened
 from tests.quantizing import quantized
-from trtgen import Generator, build
+from trtgen import Generator, TrtgenError, build
 from trtgen.adapters import Adapters
 from trtgen.config import LoadConfig
 from trtgen.diagnostics.original import load_original
 from trtgen.engine.folder import Engine
-from trtgen.executor.checks import relative_error
+from trtgen.executor.checks import check_engine, relative_error
 from trtgen.graph import int8
 from trtgen.kernels.span import AdapterPages, Span, own_blocks
 from trtgen.step.batch import Batch
@@ -85,3 +85,14 @@ def test_quantized_bases(loader, method, tmp_path):
     source = tuned(model, tmp_path / "adapter").folder
     logits = logits_in_steps(loader, engine, source)
     assert max(map(relative_error, logits, logits_of(load_original(source), TOKENS))) < 0.04
+
+
+def test_new_plans_for_adapters_are_checked_at_load(engine):
+    """The check runs on the pool's first page, so values there stand in for a faulty plan."""
+    engine = Engine(engine)
+    with opened(replace(LOADERS["gpu-lowering"], config=CONFIG), engine) as executor:
+        check_engine(executor, engine, new_plans=True)
+        page = np.full((1, executor.adapters.pool.layout.page_size), 0.1, np.float32)
+        executor.adapters.upload(0, page).result()
+        with pytest.raises(TrtgenError, match="The plans are refused"):
+            check_engine(executor, engine, new_plans=True)

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,16 +21,22 @@ from tests.checkpoints import (
     tiny_model,
 )
 from tests.loaders import FEW_SIZES, LOADERS, each_way, running_ahead
-from tests.small_card import free_gpu_bytes, small_card
+from tests.quantizing import quantized
 from trtgen import Generator, TrtgenError, build
 from trtgen.core.loop import Loop
+from trtgen.engine.family import family_of, hf_config_of
 from trtgen.engine.folder import Engine
 from trtgen.engine.update import WeightUpdate
 from trtgen.executor.checks import replay
 from trtgen.executor.cpu.weights import write_update
+from trtgen.graph.builder import DTYPES
 from trtgen.live_weights import LiveWeights
-from trtgen.models.state_dict import Naming, StateDict
+from trtgen.models.checkpoint import Checkpoint
+from trtgen.models.state_dict import StateDict
 from trtgen.step.model import Model, ModelWeights
+
+from harness.small_card import free_gpu_bytes, small_card
+from peers import usual_export
 
 PROMPT = random_tokens(150)
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -64,9 +71,10 @@ def assert_answers_as(generator, model):
 def converted(engine, tensors):
     """Return the weights that an update writes, in an engine's layout, starting from zeros."""
     arrays = engine.weights.arrays_in(np.zeros(engine.weights.size, np.uint8))
-    state = StateDict(tensors, Naming.of_checkpoint(engine.manifest.source), engine.config)
+    manifest = engine.manifest
+    state = StateDict(tensors, engine.config, family_of(manifest), hf_config_of(manifest))
     model = Model(ModelWeights(engine.config, engine.precision, arrays))
-    write_update(model, engine.precision, WeightUpdate(state, engine.manifest))
+    write_update(model, engine.precision, WeightUpdate(state, manifest))
     return arrays
 
 
@@ -212,6 +220,22 @@ def test_what_depends_on_the_model_is_refused_too(tmp_path):
     engine = Engine(build(save(model, tmp_path / "phi"), tmp_path / "engine"))
     with pytest.raises(ValueError, match=r"lm_head.bias must come together with final_layernorm"):
         converted(engine, {"lm_head.bias": model.lm_head.bias})
+
+
+def test_packed_checkpoints_and_exports_are_refused(model, tmp_path):
+    with Generator(quantized(save(model, tmp_path / "packed"), "gptq"), "cpu") as generator:
+        with pytest.raises(ValueError, match="has the packing of a quantized checkpoint"):
+            generator.update_weights(model.state_dict())
+        generator.update_weights({"lm_head.weight": torch.zeros(211, 64)})
+        assert not generator.logits(PROMPT).any()
+
+    gpt2 = Checkpoint(str(save(tiny_model("gpt2"), tmp_path / "gpt2")))
+    usual_export.export(gpt2, DTYPES["float32"], gpt2.folder / "model.onnx")
+    with Generator(gpt2.folder / "model.onnx", "cpu") as generator:
+        for method in generator.sleep, partial(generator.update_weights, {}):
+            with pytest.raises(TrtgenError, match="not exports"):
+                method()
+        assert generator.generate([1], max_new_tokens=1).token_ids
 
 
 def test_an_update_that_is_cut_short_must_be_repeated(generator, trained, monkeypatch):

@@ -20,7 +20,7 @@ class Adapters:
 
     def __init__(self, engine: Engine, config: LoadConfig, has_encoder: bool = False) -> None:
         """Read the adapters of the setting `adapters`, and choose the limits that were not set."""
-        self._family = family_of(engine)
+        self._family = family_of(engine.manifest)
         self._layout = PageLayout(engine.config)
         self._dtype = engine.dtype
         self._has_encoder = has_encoder

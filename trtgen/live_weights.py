@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 from trtgen.core.loop import Loop
+from trtgen.engine.family import family_of, hf_config_of
 from trtgen.engine.manifest import Manifest
 from trtgen.engine.update import WeightUpdate
-from trtgen.errors import TrtgenError
+from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.executor.protocol import LiveRunner
-from trtgen.models.state_dict import NamedTensors, Naming, StateDict
+from trtgen.models.state_dict import NamedTensors, StateDict
 
 ASLEEP = "This Generator is asleep. Call wake() first."
 HALF_WRITTEN = (
@@ -30,7 +31,14 @@ class LiveWeights:
     def update(self, tensors: NamedTensors) -> None:
         self._loop.check_not_closed()
         manifest = self._require_engine()
-        state = StateDict(tensors, self._naming, manifest.spec)
+        family = family_of(manifest)
+        state = StateDict(tensors, manifest.spec, family, self._hf_config if family.folded else {})
+        if state.in_other_modules and self._loop.executor.encoder:
+            raise ArgumentError(
+                "update_weights cannot change the vision encoder, and got "
+                f"{state.in_other_modules[0]}. Leave its tensors out, or "
+                "load the model with images=False."
+            )
         update = WeightUpdate(state, manifest)  # Requests go on during this.
         with self._paused() as runner:
             self._half_written.update(update.names)
@@ -59,14 +67,14 @@ class LiveWeights:
         return self._manifest
 
     @cached_property
-    def _naming(self) -> Naming:
-        source = self._require_engine().source
+    def _hf_config(self) -> dict[str, Any]:
+        manifest = self._require_engine()
         try:
-            return Naming.of_checkpoint(source)
+            return hf_config_of(manifest)
         except TrtgenError as error:
             raise TrtgenError(
-                f"update_weights reads the config.json of the engine's checkpoint, "
-                f"{source}. {error}"
+                "For this model, update_weights needs the config.json of the engine's checkpoint, "
+                f"{manifest.source}. {error}"
             ) from error
 
     @contextmanager

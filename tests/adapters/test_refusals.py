@@ -106,7 +106,7 @@ def test_bad_names_and_settings(generator, engine, sources):
 def test_an_engine_that_does_not_name_its_model_type(engine, tmp_path):
     older = Engine(engine)
     older.manifest = replace(older.manifest, model_type=None)
-    assert family_of(older) is FAMILIES["llama"]
+    assert family_of(older.manifest) is FAMILIES["llama"]
     older.manifest = replace(older.manifest, source=str(tmp_path))
     with pytest.raises(TrtgenError, match="Build the engine again"):
-        family_of(older)
+        family_of(older.manifest)

@@ -34,6 +34,12 @@ def test_start_times_a_first_and_a_later_load(run, llama):
     assert first["seconds"] > 0 and later["host MiB"] > 20
 
 
+def test_live_weights_are_timed_for_each_round(run, llama):
+    rows = run("live_weights", llama, "--dtype float32")
+    assert [row["round"] for row in rows] == [1, 2, 3]
+    assert all(row[name] > 0 for row in rows for name in ("update", "sleep", "wake"))
+
+
 def test_features_run_through_every_interface(run, llama):
     rows = run("features", llama, "--batches 2 --new-tokens 3 --repeats 1 --loads ngram")
     assert not [row for row in rows if "error" in row] and len(rows) == 4 * 17 + 16 + 4 + 2

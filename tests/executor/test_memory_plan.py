@@ -7,7 +7,6 @@ import pytest
 
 from tests.checkpoints import logits_of, random_tokens, save, tiny_model
 from tests.loaders import LOADERS, opened
-from tests.small_card import small_card
 from trtgen import TrtgenError, build
 from trtgen.engine.folder import Engine
 from trtgen.executor.checks import replay
@@ -24,16 +23,14 @@ from trtgen.step.model import Model, ModelWeights
 from trtgen.step.stages import StepStages
 
 from harness.checkpoints import shape
+from harness.small_card import GIB, small_card
 
-GIB = 2**30
 CUDA_CONTEXT = GIB // 2  # A process has made its context before trtgen asks what is free.
 AWQ = Packing("uint4", 128, "float16", zero=None)
 SYMMETRIC = Packing("uint4", 128, "float16", zero=8)
 MXFP4 = Packing("e2m1", 32, "bfloat16")
-QWEN3_8B = {"model_type": "qwen3", "num_hidden_layers": 36, "max_position_embeddings": 40960}
-QWEN3_8B |= {"intermediate_size": 12288, "num_key_value_heads": 8}
 MODELS = {  # Each has its config, its packing, and what the names of packed matrices contain.
-    "qwen3-8b": (QWEN3_8B, AWQ, "layers."),
+    "qwen3-8b": (shape("qwen3-8b-int4"), AWQ, "layers."),
     "llama-8b": (shape("llama-8b"), SYMMETRIC, "layers."),
     "gpt-oss-20b": (shape("gpt-oss-20b"), MXFP4, ".experts_"),
     "llama-1b": (shape("llama-1b"), None, "nothing"),

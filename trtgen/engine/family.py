@@ -1,24 +1,27 @@
 """Finding an engine's model family, which knows the names and layouts of its checkpoints."""
 
-from trtgen.engine.folder import Engine
+from typing import Any
+
+from trtgen.engine.manifest import Manifest
 from trtgen.errors import TrtgenError
 from trtgen.models import source
 from trtgen.models.catalog import FAMILIES
 from trtgen.models.family import Family
 
 
-def family_of(engine: Engine) -> Family:
+def family_of(manifest: Manifest) -> Family:
     """Return the family. Older manifests do not name it, so their checkpoint's config is read."""
-    manifest = engine.manifest
     try:
-        return FAMILIES[manifest.model_type or _model_type_of(manifest.source)]
+        return FAMILIES[manifest.model_type or hf_config_of(manifest)["model_type"]]
     except (KeyError, TrtgenError) as error:
         raise TrtgenError(
-            f"The model type of {engine.folder} is unknown, so trtgen cannot match tensors to its "
-            "weights by name. Build the engine again."
+            f"The model type of the engine for {manifest.source} is unknown, so trtgen cannot "
+            "match tensors to its weights by name. Build the engine again."
         ) from error
 
 
-def _model_type_of(checkpoint: str) -> str:
+def hf_config_of(manifest: Manifest) -> dict[str, Any]:
+    """Read the config.json of an engine's checkpoint, or that of an adapter's base."""
+    checkpoint = manifest.source
     base = source.base_name(source.locate(checkpoint, source.CONFIGS)) or checkpoint
-    return str(source.read_json(source.locate(base, source.CONFIGS) / source.CONFIG)["model_type"])
+    return source.read_json(source.locate(base, source.CONFIGS) / source.CONFIG)

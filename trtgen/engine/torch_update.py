@@ -24,7 +24,8 @@ class TorchConverter:
         self._dtype: torch.dtype = getattr(torch, dtype.name)
         if lm_head in names:
             head = state.arranged(lm_head)
-            total = sum(head[rows].sum(0, dtype=torch.float32) for rows in _row_blocks(head))
+            sums = [head[rows].sum(0, dtype=torch.float32) for rows in _row_blocks(head)]
+            total = torch.stack(sums).sum(0)
             self._mean_row = (total / len(head)).to(self._dtype)
             extremes = torch.stack([head.amin(0), head.amax(0)]).float() - self._mean_row.float()
             require_in_range({lm_head: extremes}, dtype)

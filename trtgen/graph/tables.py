@@ -52,7 +52,7 @@ def norm_tables(
     if config.gated:
         norm_before["gate"] = "mlp_norm"
 
-    tables = {}
+    tables: dict[str, Vector] = {}
     for index, name in product(range(config.layers), norm_before):
         module = f"layers.{index}.{name}"
         norm = f"layers.{index}.{norm_before[name]}"

@@ -4,14 +4,12 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.errors import ArgumentError
-from trtgen.models import source
-from trtgen.models.catalog import FAMILIES
 from trtgen.models.config import ModelConfig
 from trtgen.models.family import Family
 from trtgen.models.tensors import FLOATS, torch_to_numpy
@@ -25,33 +23,18 @@ WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+")
 BUFFERS = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", ".attn.causal_mask")
 
 
-class Naming(NamedTuple):
-    """What tells how transformers names and arranges a model's tensors."""
-
-    family: Family
-    hf_config: dict[str, Any]
-
-    @classmethod
-    def of_checkpoint(cls, model: str) -> Self:
-        """Read a checkpoint's config.json, or that of its base if it is an adapter."""
-        folder = source.locate(model, source.CONFIGS)
-        if base := source.has_adapter(folder) and source.base_name(source.locate_checkpoint(model)):
-            folder = source.locate(base, source.CONFIGS)
-        hf_config = source.read_json(folder / source.CONFIG)
-        family = FAMILIES.get(str(hf_config.get("model_type")))
-        if family is None:
-            raise ArgumentError(f"{folder / source.CONFIG} has an unknown model_type.")
-        return cls(family, hf_config)
-
-
 class StateDict:
     """It refuses wrong names and types when it is made, and wrong shapes when a weight is read."""
 
-    def __init__(self, tensors: NamedTensors, naming: Naming, config: ModelConfig) -> None:
+    def __init__(
+        self, tensors: NamedTensors, config: ModelConfig, family: Family, hf_config: dict[str, Any]
+    ) -> None:
+        """Only a family that has `folded` tensors needs `hf_config`."""
         self.config = config
-        self._family = naming.family
+        self._family = family
         self._shapes = config.weight_shapes()
         self.given: dict[str, Tensor] = {}  # These have the names that the caller used.
+        self.in_other_modules: list[str] = []  # These names are left out, like a vision tower's.
         self._given_names: dict[str, str] = {}  # The keys here and below lack the family's prefix.
         self._tensors: dict[str, Tensor] = {}
         for name, tensor in _pairs(tensors):
@@ -60,7 +43,7 @@ class StateDict:
             self._refuse_reused_memory()
         if config.tied:
             self._merge_tied()
-        self._fold(naming.hf_config)
+        self._fold(hf_config)
         self._sources = self._find_sources()
         self.names = list(self._sources)  # These are our names for the weights that it holds.
 
@@ -93,8 +76,10 @@ class StateDict:
 
     def _add(self, name: str, tensor: Tensor) -> None:
         unwrapped = WRAPPERS.sub("", name)
-        in_other_module = unwrapped.removeprefix("model.").startswith(self._family.other_modules)
-        if in_other_module or name.endswith(BUFFERS):
+        if name.endswith(BUFFERS):
+            return
+        if unwrapped.removeprefix("model.").startswith(self._family.other_modules):
+            self.in_other_modules.append(name)
             return
         bare = self._family.bare(unwrapped)
         if bare == "lm_head.weight":  # transformers may give this name to a checkpoint's embed_out.

@@ -1,12 +1,15 @@
-"""Imitating a GPU with little memory. No other test may use the GPU meanwhile."""
+"""Imitating a GPU with little memory. No other process may use the GPU meanwhile."""
 
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
+
+GIB = 2**30
 
 
 @contextmanager
-def small_card(num_free_bytes):
+def small_card(num_free_bytes: int) -> Iterator[None]:
     """Allocate all of the GPU's memory but this much."""
-    from trtgen.executor.cuda.driver import Gpu
+    from trtgen.executor.cuda.driver import Gpu  # Not every platform has cuda-python.
 
     with closing(Gpu(0)) as gpu:
         with gpu:
@@ -15,7 +18,7 @@ def small_card(num_free_bytes):
         yield
 
 
-def free_gpu_bytes():
+def free_gpu_bytes() -> int:
     from trtgen.executor.cuda.driver import Gpu
 
     with closing(Gpu(0)) as gpu, gpu:

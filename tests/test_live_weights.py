@@ -145,6 +145,7 @@ def test_derived_tables_and_a_host_embedding_follow_an_update(loader, family, tm
     limits = replace(loader.limits(engine), sizes=FEW_SIZES, max_batch=2, host_embedding=True)
     executor = loader.executor(engine, limits)
     executor.limits = replace(executor.limits, sizes=FEW_SIZES)
+    assert executor.limits.host_embedding
 
     def assert_logits_of(model):
         expected = logits_of(model, PROMPT)
@@ -318,6 +319,17 @@ def test_a_sleeping_generator_refuses_requests_and_wakes_with_its_latest_weights
     for method in generator.sleep, generator.wake:
         with pytest.raises(TrtgenError, match="closed"):
             method()
+
+
+def test_sleep_lets_a_task_of_its_own_event_loop_finish(generator, model):
+    async def main():
+        task = asyncio.create_task(generator.agenerate(PROMPT, max_new_tokens=30))
+        while not generator._loop.num_requests:
+            await asyncio.sleep(0)
+        generator.sleep()
+        return await task
+
+    assert_greedy(model, PROMPT, asyncio.run(main()).token_ids)
 
 
 def test_a_draft_model_survives_an_update_and_a_sleep(tiny_engine, model, trained, device):

@@ -85,6 +85,7 @@ class AsyncLoop:
                 waiters.wake()
                 await asyncio.sleep(0)  # The tasks that were woken run, and most then wait again.
         except Exception as error:
+            waiters.wake()  # Some may have their tokens, as when `sleep` has let them finish.
             waiters.fail(error)
         finally:
             driver = self._drivers.get(thread)

@@ -112,7 +112,7 @@ def scores_bytes(limits: Limits, vocabulary: int) -> int:
 
 def _candidates(limits: Limits, config: ModelConfig) -> Iterator[Limits]:
     """Yield the limits in the order in which we prefer them."""
-    for host_embedding in [False] if config.tied else [False, True]:
+    for host_embedding in sorted({limits.host_embedding, not config.tied}):
         yield replace(limits, host_embedding=host_embedding)
         for default_batch, max_tokens in SMALLER_STEPS:
             max_batch = limits.max_batch

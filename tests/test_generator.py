@@ -93,7 +93,7 @@ def test_closing_in_the_middle_of_a_step_as_a_signal_handler_would(tiny_engine, 
 def test_an_engine_that_cannot_fit_says_what_to_lower(device, tmp_path):
     model = save(tiny_model("llama", max_position_embeddings=2**30), tmp_path / "model")
     engine = build(model, dtype="float32", max_batch=1024, max_context=2**30)
-    with pytest.raises(TrtgenError, match=r"KV cache of 512 GiB.*Lower max_context"):
+    with pytest.raises(TrtgenError, match=r"KV cache of 512 GiB.*a lower max_context"):
         Generator(engine, device)
 
 

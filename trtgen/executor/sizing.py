@@ -39,6 +39,7 @@ class Sizing:
         self._margins = Margins()
         self._free = 0  # These bytes were free on a GPU before the load.
         self._limits: Limits | None = None
+        self._context_may_shrink = False
         self._savings: list[str] = []
 
     def note_cpu(self, stages: StepStages) -> None:
@@ -61,6 +62,7 @@ class Sizing:
         plan = plan_memory(stages, wanted, self._kv_cache_memory, free)
         self._stages = stages
         self._free = free
+        self._context_may_shrink = wanted.may_shrink
         self._limits, self._footprint, self._margins = plan
         self._savings = list(_savings(wanted, plan.limits))
 
@@ -75,6 +77,7 @@ class Sizing:
 
     def size_kv_cache(self, wanted: Limits, block_bytes: BlockBytes, free: int) -> Limits:
         """Return the final limits, and give one notice of all that the memory has cost."""
+        self._context_may_shrink = wanted.may_shrink
         limits = self._with_kv_cache(wanted, block_bytes, free)
         savings = self._savings
         if limits.max_context < wanted.max_context:
@@ -116,7 +119,7 @@ class Sizing:
             yield "a larger kv_cache_memory, such as 0.9"
         elif self._kv_cache_memory:
             yield "another kv_cache_memory"
-        if self._limits is None or not self._limits.may_shrink:
+        if not self._context_may_shrink:
             yield "a lower max_context"
         smallest_default_batch, _ = SMALLER_STEPS[-1]
         if self._stages is None or (

@@ -67,7 +67,8 @@ def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any
         return tensor
     both, rest = np.split(np.arange(len(tensor)), [2 * config.heads * config.head_dim])
     queries, gates = both.reshape(config.heads, 2, config.head_dim).swapaxes(0, 1)
-    return tensor[np.concatenate([*queries, rest, *gates])]
+    rows: NDArray[np.intp] = np.concatenate([*queries, rest, *gates])
+    return tensor[rows]
 
 
 FAMILY = replace(

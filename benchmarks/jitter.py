@@ -69,7 +69,7 @@ def compare_peers(
     """Load all peers side by side. Then measure one at a time, while the others sleep."""
     if not conditions:
         return
-    reference = "by-hand" if work.as_reported else "trtgen"
+    reference = "by-hand" if work.reported else "trtgen"
     with ExitStack() as stack:
         workers = {
             peer: stack.enter_context(Worker("harness.gaps:GapTimer", peer, work)) for peer in peers
@@ -108,7 +108,7 @@ def reported_rows(model: Model, folder: Path, arguments: argparse.Namespace) -> 
     """These rows also give a whole request's time, and its share of the hand-written loop's."""
     labels = {usual: label for label, usual in REPORTED.items() if label in arguments.conditions}
     peers = [peer for peer in REPORTED_PEERS if peer in arguments.peers]
-    work = Workload(model, REPORTED_PROMPT_LENGTH, REPORTED_ANSWER_LENGTH, folder, as_reported=True)
+    work = Workload(model, REPORTED_PROMPT_LENGTH, REPORTED_ANSWER_LENGTH, folder, reported=True)
     by_hand_times = {}
     for row in compare_peers(work, peers, list(labels), arguments):
         label = labels.get(row["condition"], "reported")
@@ -151,7 +151,8 @@ def run_model(command: Command, name: str, report: Report) -> None:
 def main() -> None:
     command = Command(__doc__, ["gpt2", "llama-1b", "santacoder"])
     command.add_choices("--peers", PEERS)
-    command.add_choices("--conditions", [*TASKS, *REPORTED, "sustained"])
+    usual = [*TASKS, *REPORTED]
+    command.add("--conditions", nargs="+", choices=[*usual, "sustained"], default=usual)
     command.add("--gaps", type=int, default=10_000, help="a row ends at this many,")
     command.add("--seconds", type=float, default=3, help="or after this long")
     command.add("--prompt-tokens", type=int, default=128)

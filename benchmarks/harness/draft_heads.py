@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import Row
-from harness.random_weights import write_tensors
+from harness.random_tensors import write_tensors
 
 KINDS = ("dflash", "dflash2", "eagle3")
 DRAFT_VOCABULARY = 32000  # Of an EAGLE-3 head.

@@ -29,7 +29,7 @@ class Workload(NamedTuple):
     prompt_length: int
     answer_length: int
     folder: Path  # This run's export is written here.
-    as_reported: bool = False  # The export has the layout of NVIDIA/TensorRT issue 3085.
+    reported: bool = False  # The export has the layout of NVIDIA/TensorRT issue 3085.
 
     @property
     def max_context(self) -> int:
@@ -43,7 +43,7 @@ class Workload(NamedTuple):
             checkpoint = Checkpoint(self.model.source)
             if not onnx_path.exists():
                 dtype = DTYPES[self.model.dtype]
-                usual_export.export(checkpoint, dtype, onnx_path, self.as_reported)
+                usual_export.export(checkpoint, dtype, onnx_path, self.reported)
             if self.model.device == "cpu":
                 return onnx_path
             if not plan_path.exists():
@@ -52,7 +52,7 @@ class Workload(NamedTuple):
                     checkpoint.config,
                     self.prompt_length,
                     self.max_context,
-                    self.as_reported,
+                    self.reported,
                 )
                 plan_path.write_bytes(plan)
         return plan_path
@@ -146,7 +146,7 @@ def by_hand(work: Workload) -> Any:
     from peers.by_hand import ByHand  # It imports torch, which trtgen's process must be without.
 
     config = Checkpoint(work.model.source).config
-    return ByHand(work.exported_engine(), config, work.model.dtype, work.as_reported)
+    return ByHand(work.exported_engine(), config, work.model.dtype, work.reported)
 
 
 PEERS: dict[str, Callable[[Workload], Any]] = {

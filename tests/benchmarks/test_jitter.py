@@ -2,6 +2,7 @@ import os
 
 from trtgen import host
 
+import jitter
 from harness.gpu_monitor import summarize_samples
 
 
@@ -9,7 +10,8 @@ def test_jitter_runs_every_condition_and_all_peers_agree(run, bigcode, tmp_path)
     small = "--gaps 20 --seconds 0.1 --prompt-tokens 580 --new-tokens 12 --quota 0.5"
     sustained = f"--sustained-model {bigcode} --sustained-seconds 0.1"
     peers = "--peers trtgen by-hand trtgen-on-export transformers"
-    rows = run("jitter", bigcode, f"{small} {sustained} {peers}")
+    conditions = " ".join(["--conditions", *jitter.TASKS, *jitter.REPORTED, "sustained"])
+    rows = run("jitter", bigcode, f"{small} {sustained} {peers} {conditions}")
     assert len(rows) == 4 * 5 + 7 + 2 * 2 + 1 and rows[-1]["condition"] == "sustained"
     for row in rows:
         if "error" in row:

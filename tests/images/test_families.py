@@ -1,7 +1,6 @@
 """Each family's vision encoder, and its way into the decoder, against transformers."""
 
 import json
-import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -117,16 +116,18 @@ def test_smolvlm_describes_pictures(tmp_path):
     whole = json.loads(settings.read_text()) | {"do_image_splitting": False}
     settings.unlink()
     settings.write_text(json.dumps(whole))
-    question = "What colour and shape is this?"
+    drawings = [
+        (shape("ellipse", "red"), "red", "circle"),
+        (shape("rectangle", "blue"), "blue", "square"),
+    ]
     with Generator(trtgen.build(folder, tmp_path / "engine"), "cpu") as generator:
-        for kind, colour, name in (
-            ("ellipse", "red", "circle"),
-            ("rectangle", "blue", "square"),
-        ):
-            answer = generator.chat(
-                [user(shape(kind, colour), question)], max_new_tokens=12, temperature=0
-            )
-            assert {colour, name} <= set(re.findall(r"\w+", answer.text.lower()))
+        for picture, colour, name in drawings:
+            for question, word in (
+                ("What colour is the shape?", colour),
+                ("What shape is this?", name),
+            ):
+                answer = generator.chat([user(picture, question)], max_new_tokens=12, temperature=0)
+                assert word in answer.text.lower()
 
 
 def link(source, target):

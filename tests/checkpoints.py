@@ -45,6 +45,7 @@ DERIVED_CONFIGS = {
     "smollm3": LLAMA | {"no_rope_layer_interval": 2},
     "granite": LLAMA | GRANITE | {"attention_multiplier": 0.1, "tie_word_embeddings": True},
     "ministral3": LLAMA | {"head_dim": 24, "rope_parameters": MINISTRAL_ROPE},
+    "ministral": SLIDING | {"head_dim": 8, "layer_types": GEMMA["layer_types"]},
     "phi": SIZES | {"intermediate_size": 96},
     "gptj": GPTJ,
     "codegen": GPTJ | {"n_head": 8, "rotary_dim": 6},  # two heads in each part of its matrix
@@ -59,6 +60,7 @@ OLMO3 = SLIDING | {"layer_types": GEMMA["layer_types"]}
 OLMO3["rope_scaling"] = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 75}
 GEMMA4 = SLIDING | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 3.0}
 GEMMA4 |= {"num_hidden_layers": 4, "layer_types": GEMMA["layer_types"] * 2}
+GEMMA4_UNIFIED = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4 |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY}
 SPECIAL_CONFIGS = {
     "qwen3_moe": LLAMA | EXPERTS | {"head_dim": 24, "norm_topk_prob": True},
@@ -67,6 +69,7 @@ SPECIAL_CONFIGS = {
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 48},
     "gemma4_text": GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_unified_text": GEMMA4_UNIFIED | {"num_kv_shared_layers": 2},
     "olmo2": LLAMA,
     "olmo3": OLMO3,
 }
@@ -102,9 +105,7 @@ def tiny_model(family, seed=0, std=0.15, **overrides):
             parameter.data *= 4 / std
         elif name.endswith("dt_bias"):  # some heads forget at once, and some hardly at all
             parameter.data += torch.linspace(-6, 1, len(parameter))
-        elif (
-            name.endswith("k_norm.weight") and family == "gemma4_text"
-        ):  # nothing else scales scores
+        elif name.endswith("k_norm.weight") and "gemma4" in family:  # nothing else scales scores
             parameter.data *= len(parameter) ** -0.5
         elif name.endswith("norm.weight") and "qwen3_5" in family and "linear_attn" not in name:
             parameter.data -= 1  # their gain is one more

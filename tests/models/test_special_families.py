@@ -142,7 +142,7 @@ def with_images(family, **options):
     config = AutoConfig.for_model(
         family,
         text_config=text.config,
-        vision_config=None if family == "gemma4" else vision,
+        vision_config=None if "gemma4" in family else vision,
         tie_word_embeddings=True,
     )
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
@@ -150,7 +150,7 @@ def with_images(family, **options):
     return model
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "gemma4"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_unified"])
 def test_the_text_model_of_a_checkpoint_that_takes_images(family, tmp_path):
     model = with_images(family)
     tensors = load_file(path := save(model, tmp_path / "model") / "model.safetensors")

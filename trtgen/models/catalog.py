@@ -13,13 +13,14 @@ MODULES = (
     *("codegen", "gemma2", "gemma3", "gemma4", "gpt2", "gpt_bigcode", "gpt_neox", "gpt_oss"),
     *("gptj", "granite", "llama", "ministral3", "mistral", "mistral3", "mixtral", "olmo2", "olmo3"),
     *("opt", "phi", "phi3", "qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "smollm3"),
-    *("idefics3", "qwen3_vl", "qwen3_vl_moe", "starcoder2"),
+    *("gemma4_unified", "idefics3", "ministral", "qwen3_vl", "qwen3_vl_moe", "starcoder2"),
 )
 FAMILIES: dict[str, Family] = {
     name: import_module(f"{__package__}.families.{name}").FAMILY for name in MODULES
 }
 FAMILIES |= {
-    f"{name}_text": FAMILIES[name] for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
+    f"{name}_text": FAMILIES[name]
+    for name in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
 }
 
 

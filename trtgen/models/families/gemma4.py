@@ -61,7 +61,9 @@ def describe(hf_config: HfConfig) -> ModelConfig:
     layers = list(text.per_layer_config)
     first_shared = len(kinds) - text.num_kv_shared_layers  # from here on, layers have no KV cache
     require(text, "use_bidirectional_attention", None, "vision")
-    if text.hidden_size_per_layer_input:
+    # gemma4_unified has no fields for per-layer embeddings or for experts.
+    layer_input = getattr(text, "hidden_size_per_layer_input", None) or 0
+    if layer_input:
         require(text, "vocab_size_per_layer_input", text.vocab_size)
     if first_shared < 0 or set(kinds[:first_shared]) != set(kinds):
         raise unsupported("num_kv_shared_layers", text.num_kv_shared_layers)
@@ -82,11 +84,11 @@ def describe(hf_config: HfConfig) -> ModelConfig:
         qk_norm=True,
         value_norm=True,
         sliding_rope=ropes.get("sliding_attention"),
-        layer_input=text.hidden_size_per_layer_input or 0,
+        layer_input=layer_input,
         layer_scale=True,
         **sliding_fields(text),
     )
-    if text.enable_moe_block:
+    if getattr(text, "enable_moe_block", False):
         width = text.moe_intermediate_size
         experts = experts_of(text, "top_k_experts", intermediate=width, scaled=True, own_norms=True)
         config = replace(config, sparse=True, experts=experts)

@@ -79,7 +79,7 @@ def test_the_types_for_callers_and_the_docs_follow_the_declaration():
     for name, option in (OPTIONS | OVERRIDES).items():
         if option.type in (int, float, bool, int | None, str | None) and name != "json_schema":
             assert GivenParams.__annotations__[name] == option.type | None
-    page = (Path(__file__).parents[1] / "docs/api.md").read_text()
+    page = (Path(__file__).parents[1] / "docs/python-api.md").read_text()
     table = page.partition("## Options")[2].partition("\n#")[0]
     assert re.findall(r"^\| `(\w+)`", table, re.MULTILINE) == list(OPTIONS)
 

@@ -72,7 +72,8 @@ class LoadConfig:
     quantize: Annotated[
         str | None,
         Setting(
-            "For a checkpoint: int4, int8 or fp8, for smaller and faster weights.",
+            "For a checkpoint: int4, int8 or fp8, for smaller and faster weights, "
+            "or fp8-dynamic, for FP8 activations too.",
             vllm_name="quantization",
         ),
     ] = None

@@ -3,9 +3,11 @@
 import importlib
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import ml_dtypes
 import msgspec
 import numpy as np
 
@@ -68,10 +70,27 @@ def resolve(arguments, buffers):
     }
 
 
+@cache
+def mend_fp8_rounding():
+    """The interpreter loses the carry into the exponent when it rounds to FP8. A GPU does not."""
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def convert_exactly(values, source, target, rounding):
+        if source.is_fp32() and target.is_fp8e4nv():
+            return values.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+        return convert(values, source, target, rounding)
+
+    interpreter._convert_float = convert_exactly
+
+
 @np.errstate(all="ignore")  # Rows that only pad a tile divide zero by zero.
 def interpret(arrays, launches):
     """Run the launches in this process, which must have started with TRITON_INTERPRET=1."""
     import torch
+
+    mend_fp8_rounding()
 
     def tensor(array):
         if array.dtype.name in ("bfloat16", "float8_e4m3fn"):  # NumPy itself lacks these.

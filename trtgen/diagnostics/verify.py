@@ -24,6 +24,7 @@ from trtgen.diagnostics.comparison import (
 from trtgen.diagnostics.original import decoder_layers, load_original
 from trtgen.diagnostics.verify_head import DRAFT_STEP, compare_head, load_original_of, open_head
 from trtgen.diagnostics.verify_images import IMAGE_STEP, compare_image
+from trtgen.diagnostics.verify_w8a8 import W8A8_STEP, compare_w8a8, without_w8a8
 from trtgen.engine.folder import Engine
 from trtgen.errors import TrtgenError, whole_number
 from trtgen.executor.checks import may_reroute, replay
@@ -42,7 +43,7 @@ TOLERANCES = {
 # fp8 has some too. Such a divergence adds about 2% to the perplexity.
 QUANTIZED_TOLERANCE = Tolerance(relative_error=0.2, kl=0.02)
 # The rounding to these formats would hide a fault, so transformers gets its layers rounded alike.
-COARSE_FORMATS = "int4", "fp8"
+COARSE_FORMATS = "int4", "fp8", "fp8-dynamic"
 
 NUM_TRACED_TOKENS = BLOCK_SIZE  # The hidden states of this many first tokens are compared.
 TEXT = "persuasion.txt"  # Chapter 2 of Jane Austen's Persuasion (1817), in the public domain.
@@ -61,6 +62,7 @@ class Report:
     comparisons: list[Comparison]
     divergence: str | None  # The first place where the hidden states are wrong.
     perplexities: tuple[float, float]  # Of the text, by the engine and by transformers.
+    w8a8_perplexity: float | None = None  # With 8-bit activations, if the engine has them.
 
     @property
     def passed(self) -> bool:
@@ -76,6 +78,8 @@ class Report:
             return f"FAILED: the engine first diverges in {self.divergence}."
         if all(each.passed or each.step.startswith(DRAFT_STEP) for each in self.comparisons):
             return "FAILED: the draft head differs from its original. The text is still right."
+        if all(each.passed or each.step.startswith(W8A8_STEP) for each in self.comparisons):
+            return "FAILED: only the steps with 8-bit activations differ."
         return "FAILED: the layers agree in a prompt, so the failed steps' plans are at fault."
 
     def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
@@ -96,6 +100,9 @@ class Report:
         yield Text(self.title)
         yield table
         yield Text(f"Perplexity: {ours:.2f}, against {theirs:.2f} in transformers ({change:+.2%})")
+        if self.w8a8_perplexity is not None:
+            cost = self.w8a8_perplexity / ours - 1
+            yield Text(f"With 8-bit activations: {self.w8a8_perplexity:.2f} ({cost:+.2%} more)")
         yield Text(self.verdict)
 
 
@@ -123,7 +130,8 @@ def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None =
     original_head = load_original_of(head, original, folder) if head else None
     del original
 
-    executor = replace(loader, gpu_lowering=True).executor(engine, limits, head, check=False)
+    strict = without_w8a8(engine)
+    executor = replace(loader, gpu_lowering=True).executor(strict, limits, head, check=False)
     with closing(executor):
         (text_step, replayed_text), *other_steps = replay(executor, tokens)
         text_logits = list(replayed_text)
@@ -150,12 +158,17 @@ def verify(engine: Engine, loader: Loader, length: int, checkpoint: str | None =
     divergence = first_divergence(states, expected.hidden_states, tolerance, rerouted)
     if divergence is None and not comparisons[0].passed:
         divergence = "the final norm or the head, or only at later positions"
+    w8a8_perplexity = None
+    if engine.precision.quantizes_activations:
+        more, w8a8_perplexity = compare_w8a8(engine, loader, tokens, expected.logits, tolerance)
+        comparisons += more
     precision = " and ".join(filter(None, (manifest.dtype, manifest.quantize)))
     return Report(
         title=f"{engine.folder} in {precision} on {executor.device}, {len(tokens)} tokens",
         comparisons=comparisons,
         divergence=divergence,
         perplexities=(perplexity((row for _, row in text_logits), tokens), original_perplexity),
+        w8a8_perplexity=w8a8_perplexity,
     )
 
 

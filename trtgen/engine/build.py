@@ -33,8 +33,9 @@ def build(
 
     `dtype` is "float16", "bfloat16" or "float32", and defaults to one that is safe for the model's
     family. `quantize` is "int4", "int8" or "fp8", and quantizes the matrices that the checkpoint
-    has not quantized. `max_context` and `max_batch` become the engine's defaults for those settings
-    of a load. An earlier engine in `folder` stays until the new one is complete.
+    has not quantized. "fp8-dynamic" is "fp8" with FP8 activations in large steps. `max_context` and
+    `max_batch` become the engine's defaults for those settings of a load. An earlier engine in
+    `folder` stays until the new one is complete.
     """
     settings = Settings(dtype, quantize, max_context, max_batch)
     source = canonical(model)
@@ -77,6 +78,7 @@ def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Se
             dtype_chosen=settings.dtype is not None,
             quantize=settings.quantize,
             packings=recorded(precision.packings, config),
+            w8a8_error=reference.measure_w8a8_error(config, precision, weights),
             max_context=max_context,
             max_batch=max_batch,
             spec=config,

@@ -65,6 +65,7 @@ class Manifest:
     quantize: str | None = None
     # The packing of each quantized matrix. Format 1 has None, and `quantize` implies its packings.
     packings: dict[str, Packing] | None = None
+    w8a8_error: float = 0.0  # how far 8-bit activations moved the reference logits in the build
     max_context: int | None  # None unless the user set it, though format 1 always has both
     max_batch: int | None
     spec: ModelConfig  # the architecture; it has nothing to do with speculation
@@ -118,8 +119,13 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         fields = json.loads(json.dumps(asdict(self)))  # as `read` will see them
-        if self.encoder is None:  # earlier releases refuse a field that they do not know
+        # Unused features leave no field, as earlier releases refuse one that they do not know.
+        if self.encoder is None:
             del fields["encoder"]
+        if not any(each.quantizes_activations for each in (self.packings or {}).values()):
+            del fields["w8a8_error"]
+            for packing in (fields["packings"] or {}).values():
+                del packing["quantizes_activations"]
         header = {"format": FORMAT, "checksum": _checksum_of(fields)}
         return json.dumps(header | fields, indent=1).encode()
 

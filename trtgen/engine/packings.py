@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -22,6 +23,9 @@ from trtgen.models.config import ModelConfig
 # The endings of the modules that are never quantized, and of those that can only be INT8.
 NEVER_PACKED = "position_embedding", "router", "delta_gates", "convolution"
 ONLY_INT8 = "embedding", "head", "project_in", "project_out"
+
+# Whether a checkpoint that declares 8-bit activations gets them without quantize="fp8-dynamic".
+USE_DECLARED_ACTIVATIONS = False
 
 Packings = dict[str, Packing]
 
@@ -42,6 +46,12 @@ def choose(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Choice:
     with ThreadPoolExecutor(host.threads()) as pool:
         packings = pool.map(partial(_packing_to_keep, checkpoint), quantized)
         kept = {module: found for module, found in zip(quantized, packings, strict=True) if found}
+    is_declared = checkpoint.quantization and checkpoint.quantization.declares_8_bit_activations
+    if quantize == "fp8-dynamic" or (is_declared and USE_DECLARED_ACTIVATIONS):
+        kept = {
+            module: replace(packing, quantizes_activations=packing.supports_w8a8)
+            for module, packing in kept.items()
+        }
     precision = Precision(DTYPES[dtype], rounded_packings(config, dtype, quantize) | kept)
 
     sentences = []

@@ -48,6 +48,22 @@ class Reference(NamedTuple):
             )
         return cls(tokens, columns, np.ascontiguousarray(logits[:, columns]))
 
+    def measure_w8a8_error(
+        self, config: ModelConfig, precision: Precision, weights: dict[str, NDArray[Any]]
+    ) -> float:
+        """Return the relative error of the logits that quantizing the activations causes.
+
+        As in the check at load, the worst positions are left out: a hundredth of them, or half in
+        an MoE model. No reference can repeat this error, as any tiny difference in an activation
+        changes how it is rounded.
+        """
+        if not precision.quantizes_activations:
+            return 0.0
+        model = ModelWeights(config, precision, weights, static_shapes=False)
+        logits = prompt_logits(model, self.tokens.tolist(), w8a8=True)[:, self.columns]
+        errors = np.std(logits - self.logits, axis=1) / np.std(self.logits, axis=1).clip(min=1e-6)
+        return float(np.quantile(errors, 0.5 if config.experts else 0.99))
+
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         try:

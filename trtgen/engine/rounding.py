@@ -6,7 +6,7 @@ from trtgen.graph import int8
 from trtgen.graph.packing import COLUMN_ALIGNMENT, INT8, Packing, Tensors
 from trtgen.models.quantized.arrays import Bytes, Floats
 
-FORMATS = "int4", "int8", "fp8"
+FORMATS = "int4", "int8", "fp8", "fp8-dynamic"
 INT4_GROUP_SIZES = 128, 64  # in order of preference
 INT4_MAX_CODE = 15
 INT4_CLIP_RATIOS = 1.0, 0.94, 0.88  # the fractions of a group's range that its codes may span
@@ -16,8 +16,8 @@ FP8_MAX = 448
 def packing_for(quantize: str, num_columns: int, dtype: str) -> Packing:
     if quantize == "int8":
         return INT8
-    if quantize == "fp8":
-        return Packing("e4m3")
+    if quantize in ("fp8", "fp8-dynamic"):
+        return Packing("e4m3", quantizes_activations=quantize == "fp8-dynamic")
     group = next((size for size in INT4_GROUP_SIZES if num_columns % size == 0), COLUMN_ALIGNMENT)
     scales = "float16" if dtype == "float16" else "bfloat16"
     return Packing("uint4", group=group, scales=scales, zero=None)

@@ -21,6 +21,7 @@ from trtgen.step.model import ModelWeights
 # The most `relative_error` that passes. It is far above rounding, and far below a wrong plan's.
 PLAN_TOLERANCE = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.3}
 QUANTIZED_CACHE_TOLERANCE = 0.3  # The build's logits come from a KV cache without rounding.
+W8A8_MARGIN = 2  # 8-bit activations may add this many times the error that the build measured.
 MAX_VERIFYING = 3  # The most sequences in the check of a step that verifies drafts.
 
 Replayed = Iterator[tuple[int, NDArray[np.float32]]]  # Each position, with the logits there.
@@ -68,6 +69,7 @@ def _check_steps(
     tolerance = (
         QUANTIZED_CACHE_TOLERANCE if kv_cache_dtype else PLAN_TOLERANCE[engine.manifest.dtype]
     )
+    tolerance += W8A8_MARGIN * engine.manifest.w8a8_error
     # Two of a step's few positions may be outliers by chance. A fault shows at other positions too.
     first_tries = replay(executor, tokens)
     second_tries = replay(executor, tokens, spared=2 * STEPS)
@@ -79,10 +81,10 @@ def _check_steps(
             if kv_cache_dtype:
                 raise TrtgenError(
                     f'With kv_cache_dtype="{kv_cache_dtype}", the logits in the check {step} are '
-                    f"off by {error:.3g}, and {tolerance} is allowed. This model's keys may need "
-                    "more than 8 bits. Load it without kv_cache_dtype."
+                    f"off by {error:.3g}, and {tolerance:.3g} is allowed. This model's keys may "
+                    "need more than 8 bits. Load it without kv_cache_dtype."
                 )
-            raise _explain_failure(engine, step, error)
+            raise _explain_failure(engine, step, error, tolerance)
         if not all_kinds:
             return
 
@@ -96,9 +98,8 @@ def _error_against_reference(replayed: Replayed, engine: Engine) -> float:
     return without_outliers(errors, rerouted=may_reroute(engine))
 
 
-def _explain_failure(engine: Engine, step: str, error: float) -> TrtgenError:
+def _explain_failure(engine: Engine, step: str, error: float, tolerance: float) -> TrtgenError:
     """Find out whether the engine's files or the plans and kernels are at fault."""
-    tolerance = PLAN_TOLERANCE[engine.manifest.dtype]
     if engine.checksummed:
         evidence = "they match their checksums"
     elif _error_against_reference(_recompute_on_cpu(engine), engine) <= tolerance:
@@ -108,7 +109,7 @@ def _explain_failure(engine: Engine, step: str, error: float) -> TrtgenError:
         return DamagedEngine(engine.data / WEIGHTS, cause)
     return TrtgenError(
         f"The plans are refused: in the check {step}, their logits are off by {error:.3g}, and "
-        f"{tolerance} is allowed. The engine's files are sound, as {evidence}. So a plan or a "
+        f"{tolerance:.3g} is allowed. The engine's files are sound, as {evidence}. So a plan or a "
         f"kernel computes wrongly with {_compiler_versions()}. Try other versions or another "
         f"dtype. `trtgen verify {engine.folder}` may show where the fault is."
     )

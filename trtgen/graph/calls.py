@@ -33,6 +33,7 @@ class Matmul(NamedTuple):
     # True for the experts' down projection: `x` already has a row for each pair of token and
     # expert, and each row of `out` is multiplied by that pair's routing weight.
     applies_routing_weights: bool = False
+    quantizes_input: bool = False  # W8A8: `x` is first rounded to the 8-bit type of the weight
 
 
 class Route(NamedTuple):

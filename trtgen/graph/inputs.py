@@ -21,6 +21,11 @@ class Precision(NamedTuple):
     # order, and a `gate` matrix has the same column order as its `up` matrix.
     packings: Mapping[str, Packing] = {}
 
+    @property
+    def quantizes_activations(self) -> bool:
+        """Tell whether large steps run any matmul as W8A8."""
+        return any(packing.quantizes_activations for packing in self.packings.values())
+
     def matrix_tensors(self, module: str, rows: int, columns: int) -> dict[str, Stored]:
         """List the tensors that store a module's matrix: "weight", and any of its packing's."""
         if packing := self.packings.get(module):

@@ -10,6 +10,7 @@ from trtgen.graph.matmuls import Gemv, MatmulLowering, fusion_barrier, row_sums
 from trtgen.graph.matrix import Matrix
 from trtgen.graph.packing import INT8
 from trtgen.graph.tables import fuses_norm, norm_table_names
+from trtgen.graph.w8a8 import quantizes_input
 from trtgen.models.config import Experts, ModelConfig
 
 UNSPLIT_GEMV = Gemv(max_unsplit_k=math.inf)
@@ -145,6 +146,7 @@ class Modules:
             bias_scale=1 / headroom if "bias" in tensors else 0,
             experts=experts,
             applies_routing_weights=routing_weights is not None,
+            quantizes_input=quantizes_input(matrix.packing, experts, self.tokens),
         )
         if headroom != 1:
             x *= 1 / headroom

@@ -53,6 +53,8 @@ class Packing:
     # sorted by group, with each group padded. This is the number of those stored columns, and the
     # tensor "order" has the input feature of each. It is 0 if the columns keep their order.
     ordered: int = 0
+    # W8A8: large steps round the matmul's input to the type of the codes. See w8a8.py.
+    quantizes_activations: bool = False
 
     @classmethod
     def for_matrix(cls, matrix: Packed) -> "Packing":
@@ -76,6 +78,8 @@ class Packing:
 
     def is_valid_for(self, num_columns: int) -> bool:
         """Check fields that were read from a manifest, for a matrix of this width."""
+        if self.quantizes_activations and not self.supports_w8a8:
+            return False
         if self.kind == "int8":
             return self == INT8 and num_columns % self.codes_per_word == 0
         if self.kind == "nvfp4":
@@ -92,6 +96,13 @@ class Packing:
             and self.ordered % self.group == 0
             and (not self.ordered or self.ordered >= num_columns)
         )
+
+    @property
+    def supports_w8a8(self) -> bool:
+        """The W8A8 kernel takes FP8 by row or in blocks of 128, and symmetric int8 by row."""
+        if self.kind == "uint8":
+            return self.zero == 128 and not self.group
+        return self.kind == "e4m3" and self.group in (0, 128) and not self.ordered
 
     @property
     def codes_per_word(self) -> int:

@@ -9,7 +9,7 @@ from trtgen.graph.calls import Call, Lora
 from trtgen.graph.subgraphs import Subgraph
 from trtgen.kernels.compile import Launch, Target
 from trtgen.kernels.lora.planner import lora_launches
-from trtgen.kernels.matmul.planner import launch_for
+from trtgen.kernels.matmul.planner import launches_for
 from trtgen.step.model import Model
 from trtgen.step.ops import KernelOp, ModelOp, RunSubgraph
 
@@ -44,8 +44,8 @@ class Lowering:
                 launches = lora_launches(part, subgraph.tokens, model.adapter_pool, self._gpu)
                 tasks += [self._add_launch(model, launch) for launch in launches]
             elif isinstance(part, Call):
-                launch = launch_for(part, subgraph.tokens, model.precision.dtype, self._gpu)
-                tasks.append(self._add_launch(model, launch))
+                launches = launches_for(part, subgraph.tokens, model.precision.dtype, self._gpu)
+                tasks += [self._add_launch(model, launch) for launch in launches]
             else:
                 name = f"{subgraph}.{index}" if index else str(subgraph)
                 tasks.append(self._add_plan(model, name, part.SerializeToString()))

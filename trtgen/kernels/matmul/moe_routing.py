@@ -56,6 +56,17 @@ def moe_route(
 
 
 @triton.jit
+def load_tile(tiles, index, num_tokens):
+    """Return a tile's expert, its start in `expert_rows`, and the rows that are left from there."""
+    entry = tiles + 1 + 3 * index
+    expert = tl.load(entry)
+    start = tl.load(entry + 1)
+    # A step without tokens has routed nothing, and leaves `tiles` stale.
+    num_rows = tl.where((num_tokens > 0) & (index < tl.load(tiles)), tl.load(entry + 2), 0)
+    return expert, start, num_rows
+
+
+@triton.jit
 def _top_k_ranks(logits, experts, NUM_EXPERTS: tl.constexpr, TOP_K: tl.constexpr):
     """Return each expert's rank among the best TOP_K, and TOP_K for all other experts."""
     # NaN and -inf become finite, so that TOP_K different, existing experts are always chosen.

@@ -1,31 +1,40 @@
 """Turning a subgraph's kernel calls into launches of the MoE routing and matmul kernels."""
 
 import math
-from collections.abc import Iterable
 
 from trtgen.graph.builder import DType
 from trtgen.graph.calls import Call, Matmul, Route
 from trtgen.graph.subgraphs import MAX_TOKENS
 from trtgen.kernels.compile import POINTERS, Arguments, Launch, Target, TritonKernel, power_of_two
+from trtgen.kernels.matmul.parameters import (
+    INT32_POINTERS,
+    STEP_INPUTS,
+    matmul_constants,
+    matmul_types,
+    scratch_buffers,
+    scratch_bytes,
+)
 from trtgen.kernels.matmul.tiling import (
     Tiling,
     choose_tiling,
     max_m_tiles,
     moe_block_m,
-    word_layout,
 )
+from trtgen.kernels.matmul.w8a8_planner import choose_w8a8_tiling, runs_as_w8a8, w8a8_launches
 from trtgen.models.config import Experts
 
-INT32_POINTERS = dict.fromkeys(
-    ("num_tokens_ptr", "counters", "expert_rows", "tiles", "num_finished"), "*i32"
-)
-# The step's input "count" has its number of tokens. Rows past that number are padding, which the
-# kernels neither use nor write.
-STEP_INPUTS = {"num_tokens_ptr": "count"}
+
+def launches_for(call: Call, num_tokens: int, dtype: DType, target: Target) -> list[Launch]:
+    """Plan the launches that serve a call in every step of up to `num_tokens` tokens."""
+    operation = call.operation
+    if isinstance(operation, Matmul) and runs_as_w8a8(operation, target):
+        tiling = choose_w8a8_tiling(operation, num_tokens, dtype, target)
+        return w8a8_launches(call, num_tokens, dtype, tiling)
+    return [launch_for(call, num_tokens, dtype, target)]
 
 
 def launch_for(call: Call, num_tokens: int, dtype: DType, target: Target) -> Launch:
-    """Plan the launch that serves a call in every step of up to `num_tokens` tokens."""
+    """Plan the launch of a routing, or of a matmul whose activations keep the engine's dtype."""
     if isinstance(call.operation, Route):
         return _routing_launch(call, call.operation.experts, num_tokens, dtype, target)
     assert isinstance(call.operation, Matmul)
@@ -46,44 +55,21 @@ def _matmul_launch(
     arguments: Arguments = {
         **call.tensors,
         **STEP_INPUTS,
-        **_scratch_buffers(scratch_words),
+        **scratch_buffers(scratch_words),
         "max_m_tiles": num_m_tiles,
     }
     if matmul.experts:
-        arguments |= _scratch_buffers(["expert_rows", "tiles"])  # the routing kernel fills these
+        arguments |= scratch_buffers(["expert_rows", "tiles"])  # the routing kernel fills these
     return Launch(
         kernel=_matmul_kernel(matmul, dtype, tiling),
         grid=num_tiles * tiling.split_k,
         arguments=arguments,
-        scratch=_scratch_bytes(scratch_words),
+        scratch=scratch_bytes(scratch_words),
     )
 
 
 def _matmul_kernel(matmul: Matmul, dtype: DType, tiling: Tiling) -> TritonKernel:
-    types = {
-        **dict.fromkeys(("x", "out", "weight", "bias"), POINTERS[dtype.name]),
-        **dict.fromkeys(("scales", "routing_weights", "partial_sums"), "*fp32"),
-        **INT32_POINTERS,
-        "zeros": "*u8",
-        "max_m_tiles": "i32",
-    }
-    if matmul.packing:
-        stored = matmul.packing.tensors(matmul.out_features, matmul.in_features)
-        types |= {part: POINTERS[stored[part].dtype.name] for part in ("weight", "scales")}
-        if "tensor_scales" in stored:
-            types["tensor_scales"] = "*fp32"
-    outputs_per_input = 1
-    if matmul.experts and not matmul.applies_routing_weights:
-        outputs_per_input = matmul.experts.chosen
-    constants = {
-        **_format_constants(matmul),
-        "tensor_scales": None,  # unless it has a type, the kernel has no such parameter
-        "N": matmul.out_features,
-        "K": matmul.in_features,
-        "BIAS_SCALE": matmul.bias_scale,
-        "IS_MOE": matmul.experts is not None,
-        "OUTPUTS_PER_INPUT": outputs_per_input,
-        "APPLY_ROUTING_WEIGHTS": matmul.applies_routing_weights,
+    constants = matmul_constants(matmul) | {
         "BLOCK_N": tiling.block_n,
         "BLOCK_M": tiling.block_m,
         "BLOCK_WORDS": tiling.block_words,
@@ -94,30 +80,13 @@ def _matmul_kernel(matmul: Matmul, dtype: DType, tiling: Tiling) -> TritonKernel
     return TritonKernel(
         module=f"{__package__}.quantized_moe_matmul",
         function="quantized_moe_matmul",
-        types=types,
+        types=matmul_types(matmul, dtype),
         constants=constants,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
         max_registers=tiling.max_registers,
         allow_wgmma=tiling.allow_wgmma,
     )
-
-
-def _format_constants(matmul: Matmul) -> dict[str, float | str]:
-    codes_per_word, words_per_row = word_layout(matmul)
-    words: dict[str, float | str] = {
-        "CODES_PER_WORD": codes_per_word,
-        "WORDS_PER_ROW": words_per_row,
-    }
-    packing = matmul.packing
-    if packing is None:
-        return words | {"KIND": "plain", "GROUP_SIZE": 0, "GROUPS_PER_ROW": 0, "ZERO_POINT": 0}
-    return words | {
-        "KIND": packing.kind,
-        "GROUP_SIZE": packing.group,
-        "GROUPS_PER_ROW": packing.groups_per_row(matmul.in_features),
-        "ZERO_POINT": -1 if packing.zero is None else packing.zero,
-    }
 
 
 def _routing_launch(
@@ -149,16 +118,7 @@ def _routing_launch(
     arguments: Arguments = {
         **call.tensors,
         **STEP_INPUTS,
-        **_scratch_buffers(scratch_words),
+        **scratch_buffers(scratch_words),
         "block_m": block_m,
     }
-    return Launch(kernel, num_tokens, arguments, _scratch_bytes(scratch_words))
-
-
-def _scratch_buffers(parameters: Iterable[str]) -> dict[str, str]:
-    """Name the scratch buffer for each kernel parameter. All launches share these buffers."""
-    return {parameter: f"matmul.{parameter}" for parameter in parameters}
-
-
-def _scratch_bytes(words: dict[str, int]) -> dict[str, int]:
-    return {buffer: 4 * words[parameter] for parameter, buffer in _scratch_buffers(words).items()}
+    return Launch(kernel, num_tokens, arguments, scratch_bytes(scratch_words))

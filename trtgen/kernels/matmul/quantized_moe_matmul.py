@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from trtgen.kernels.matmul.dequantize import apply_scales, decode
+from trtgen.kernels.matmul.moe_routing import load_tile
 from trtgen.kernels.matmul.nvfp4 import sum_for_one_token, sum_for_tokens
 
 
@@ -42,11 +43,7 @@ def quantized_moe_matmul(
     if IS_MOE:
         if EARLY and not PREFETCH_LINES:  # the routing kernel may be the one that is still running
             tl.extra.cuda.gdc_wait()
-        entry = tiles + 1 + 3 * m_tile
-        expert = tl.load(entry)
-        start = tl.load(entry + 1)
-        # A step without tokens has routed nothing, and leaves `tiles` stale.
-        num_rows = tl.where((num_tokens > 0) & (m_tile < tl.load(tiles)), tl.load(entry + 2), 0)
+        expert, start, num_rows = load_tile(tiles, m_tile, num_tokens)
     else:
         expert = 0
         num_rows = num_tokens - m_tile * BLOCK_M

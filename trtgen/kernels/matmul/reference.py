@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from trtgen import host
 from trtgen.graph.calls import Matmul
+from trtgen.graph.packing import Packing
 from trtgen.models.config import Experts
 from trtgen.models.quantized.arrays import blocks, cast
 
@@ -45,6 +47,8 @@ def multiply(
     """
     num_tokens = len(x)
     x = x.reshape(-1, matmul.in_features)
+    if matmul.quantizes_input and matmul.packing:
+        x = round_activations(x, matmul.packing)
     if matmul.experts and expert_ids is not None:
         expert_of_row = expert_ids.ravel()
     else:
@@ -76,6 +80,26 @@ def multiply(
     if matmul.applies_routing_weights:
         out *= tensors["routing_weights"].reshape(-1, 1)
     return out.reshape(num_tokens, -1)
+
+
+@np.errstate(all="ignore")
+def round_activations(x: Floats, packing: Packing) -> Floats:
+    """Return the values that `x` has after a W8A8 matmul with this packing has quantized it.
+
+    Each row has one scale, or one for each of the weight's groups. Its largest value becomes the
+    largest FP8 or int8 code.
+    """
+    num_rows, num_columns = x.shape
+    group_size = packing.group or num_columns
+    groups = np.pad(x, [(0, 0), (0, -num_columns % group_size)]).reshape(num_rows, -1, group_size)
+    max_code = np.float32(448 if packing.kind == "e4m3" else 127)
+    largest = np.abs(groups).max(axis=2, keepdims=True).clip(min=1e-30)
+    scaled = groups * (max_code / largest)
+    if packing.kind == "e4m3":
+        codes = cast(scaled.astype(ml_dtypes.float8_e4m3fn))
+    else:
+        codes = np.rint(scaled)
+    return np.asarray(codes * (largest / max_code)).reshape(num_rows, -1)[:, :num_columns]
 
 
 def _weight_in_fp32(matmul: Matmul, tensors: Tensors, rows: slice) -> Floats:

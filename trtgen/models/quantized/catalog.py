@@ -71,6 +71,7 @@ class Quantization:
             self._settings = settings
             self._format = FORMATS[self.method]
             self._format.check(settings)
+            self.declares_8_bit_activations = self._format.declares_8_bit_activations(settings)
         except (AttributeError, TypeError) as error:
             raise TrtgenError(
                 f"The checkpoint's quantization_config is not valid: {settings!r:.200}"

@@ -83,14 +83,27 @@ def codes(parts: Parts) -> Bytes:
     return as_bytes(stored)
 
 
+def declares_8_bit_activations(settings: Settings) -> bool:
+    """Tell whether all schemes with 8-bit weights have 8-bit activations too."""
+    schemes = [scheme for scheme in _schemes(settings) if scheme["weights"]["num_bits"] == 8]
+    activations = [scheme.get("input_activations") or {} for scheme in schemes]
+    return bool(schemes) and all(each.get("num_bits") == 8 for each in activations)
+
+
 def _stored(parts: Parts) -> NDArray[Any]:
     return parts["weight_packed" if "weight_packed" in parts else "weight"]
 
 
 def _schemes(settings: Settings) -> list[Settings]:
-    """List the schemes that quantize weights. Activations stay in the engine's dtype."""
+    """List the schemes that quantize weights."""
     schemes = (settings.get("config_groups") or {}).values()
     return [scheme for scheme in schemes if scheme.get("weights")]
 
 
-FORMAT = Format(check=check, marks=("weight_packed", "weight_scale"), outline=outline, codes=codes)
+FORMAT = Format(
+    check=check,
+    marks=("weight_packed", "weight_scale"),
+    outline=outline,
+    codes=codes,
+    declares_8_bit_activations=declares_8_bit_activations,
+)

@@ -29,6 +29,8 @@ class Format:
     codes: Callable[[Parts], Bytes]  # reads the codes, in the layout of `Packed`
     # True if the rows that it reads are outputs even where the model stores a matrix as [in, out].
     by_output: bool = False
+    # Tells whether the checkpoint was made to run with activations of its weights' 8-bit type.
+    declares_8_bit_activations: Callable[[Settings], bool] = lambda settings: False
 
 
 def refusal(what: str) -> TrtgenError:

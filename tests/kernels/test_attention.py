@@ -114,6 +114,19 @@ def test_long_sequences_are_split_and_merged(config, in_interpreter):
     assert results["prefill-2-16"][NUM_SPLITS_WORD] > 1
 
 
+@pytest.mark.parametrize("length", [40, 800])
+def test_a_large_bucket_takes_small_and_large_tiles(length, in_interpreter):
+    step = Step(config_of(4, 1, 64), "float16", [(30, length)])
+    planner = PagedAttention(step.layer.config, step.dtype, LARGE_GPU._replace(multiprocessors=4))
+    assert planner.prefill(40).block_m < planner.prefill(800).block_m
+    step.num_tokens = 800
+    results = step.run(
+        in_interpreter, planner, planner.launches(step.layer, 800, 1, "mixed"), "mixed"
+    )
+    expected = attend(step.layer, step.spans, step.qkv.astype(np.float32), None, step.cache)
+    step.assert_close(results["attended"][:length], expected)
+
+
 @pytest.mark.parametrize("mode", ["mixed", "verify"])
 def test_an_overflow_reaches_only_later_tokens(mode, in_interpreter):
     step = Step(CONFIGS["sliding"], "float16", [(10, 6), (4, 1)])
@@ -126,8 +139,9 @@ def test_an_overflow_reaches_only_later_tokens(mode, in_interpreter):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_mixed_step_on_the_gpu(name, dtype, on_gpu):
-    _, expected = check_attention(on_gpu, Step(CONFIGS[name], dtype, EDGES + LONG))
-    assert np.isfinite(expected).all()
+    for sizes in EDGES + LONG, [*EDGES, (9000, 40), (30, 1500)]:  # The second has large tiles.
+        _, expected = check_attention(on_gpu, Step(CONFIGS[name], dtype, sizes))
+        assert np.isfinite(expected).all()
 
 
 @pytest.mark.gpu
@@ -179,7 +193,10 @@ def test_the_grids_and_the_scratch_memory_hold_any_batch(mode):
             lengths = random.integers(1, 17, len(lengths)).tolist()
         starts = (random.pareto(1, len(lengths)) * random.integers(1, 2000)).clip(max=10**5)
         spans = [Span([0] * n, int(at), array("i")) for n, at in zip(lengths, starts, strict=True)]
-        bucket = sum(lengths) + 8, len(spans) + int(random.integers(8))
+        bucket = (
+            sum(lengths) + int(random.choice([0, 8, 1200])),
+            len(spans) + int(random.integers(8)),
+        )
         work_lists = planner.plan(spans, mode, 0)
         for launch in planner.launches(layer, *bucket, mode):
             name = launch.arguments["tiles"]

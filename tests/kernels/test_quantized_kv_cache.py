@@ -125,7 +125,8 @@ def test_an_overflow_reaches_only_later_tokens(mode, interpreter):
 def test_on_the_gpu(name, dtype, kv_cache_dtype, on_gpu):
     if on_gpu.target.capability < CACHE_DTYPES[kv_cache_dtype].min_capability:
         pytest.skip("This GPU has no FP8 instructions.")
-    for mode, sizes in ("mixed", EDGES + LONG), ("verify", [(3000, 16)]), ("verify", DRAFTS * 4):
+    mixed = [("mixed", EDGES + LONG), ("mixed", [(30, 1500)])]
+    for mode, sizes in *mixed, ("verify", [(3000, 16)]), ("verify", DRAFTS * 4):
         assert check(on_gpu, QuantizedStep(name, dtype, sizes, kv_cache_dtype), mode).all()
 
 

@@ -51,13 +51,12 @@ class Module:
             launch(Stream.from_handle(self._gpu.stream), config, kernel, *arguments)
 
     def launch_triton(self, name: str, programs: int, values: Mapping[str, Any]) -> None:
-        """Triton's kernels take two more pointers to scratch memory. TMA needs the first."""
+        """Triton's kernels take two more pointers, to scratch memory that ours do not use."""
         kinds = self._triton["arguments"].items()
         arguments = (SCALARS.get(kind, int)(values.get(argument, 0)) for argument, kind in kinds)
         if self._triton["early"]:
             start_early(self._gpu)
-        scratch = values.get("global_scratch", 0)
-        self.launch(name, (programs,), self._triton["threads"], *arguments, scratch, 0)
+        self.launch(name, (programs,), self._triton["threads"], *arguments, 0, 0)
 
 
 class Programs:

@@ -8,9 +8,7 @@ import triton
 import triton.language as tl
 
 from trtgen.kernels.attention.quantization import dequantize_key_value, quantize_key_value
-from trtgen.kernels.attention.softmax import add_keys, add_two_blocks
-
-MAX_CACHE_ROWS = tl.constexpr(2**31 - 1)
+from trtgen.kernels.attention.softmax import add_keys
 
 
 @triton.jit
@@ -77,13 +75,9 @@ def attend_to_cache(
     """
     columns = tl.arange(0, BLOCK_N)
     dims = tl.arange(0, query.shape[1])[None, :]
-    offsets = columns[:, None] % BLOCK_SIZE * HEAD_DIM + dims
+    offsets = columns[:, None] * HEAD_DIM + dims
     for start in range(begin, end, BLOCK_N):
         block_row = _cache_rows(cache, start, True, NUM_KV_HEADS, BLOCK_SIZE)
-        if BLOCK_N == 2 * BLOCK_SIZE:
-            middle = start + BLOCK_SIZE
-            second_row = _cache_rows(cache, middle, middle < end, NUM_KV_HEADS, BLOCK_SIZE)
-            block_row = tl.where(columns[:, None] < BLOCK_SIZE, block_row, second_row)
         mask = dims < HEAD_DIM
         visible = None
         if MASKED:
@@ -95,38 +89,10 @@ def attend_to_cache(
         key = tl.load(cache[0] + block_row * HEAD_DIM + offsets, mask, 0.0)
         value = tl.load(cache[1] + block_row * HEAD_DIM + offsets, mask, 0.0)
         if key.dtype != query.dtype:
-            scales_at = cache[4] + block_row + columns[:, None] % BLOCK_SIZE
+            scales_at = cache[4] + block_row + columns[:, None]
             scales = tl.load(scales_at, (start + columns < end)[:, None], 0)
             key, value = dequantize_key_value(key, value, scales, query.dtype)
         softmax = add_keys(softmax, query, key, value, visible, scale, SOFTCAP)
-    return softmax
-
-
-@triton.jit
-def attend_with_tma(
-    softmax, query, cache, begin, end, scale,
-    NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, SOFTCAP: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
-    """Do what `attend_to_cache` does without a mask, loading whole blocks with Hopper's TMA."""
-    BLOCK_D: tl.constexpr = query.shape[1]
-    keys = tl.make_tensor_descriptor(
-        cache[0], [MAX_CACHE_ROWS, HEAD_DIM], [HEAD_DIM, 1], [BLOCK_SIZE, BLOCK_D]
-    )
-    values = tl.make_tensor_descriptor(
-        cache[1], [MAX_CACHE_ROWS, HEAD_DIM], [HEAD_DIM, 1], [BLOCK_SIZE, BLOCK_D]
-    )
-    for start in range(begin, end, BLOCK_N):
-        row = _cache_rows(cache, start, True, NUM_KV_HEADS, BLOCK_SIZE).to(tl.int32)
-        if BLOCK_N == BLOCK_SIZE:
-            key = keys.load([row, 0])
-            softmax = add_keys(softmax, query, key, values.load([row, 0]), None, scale, SOFTCAP)
-        else:
-            second = _cache_rows(cache, start + BLOCK_SIZE, True, NUM_KV_HEADS, BLOCK_SIZE)
-            second = second.to(tl.int32)
-            key_pair = keys.load([row, 0]), keys.load([second, 0])
-            value_pair = values.load([row, 0]), values.load([second, 0])
-            softmax = add_two_blocks(softmax, query, key_pair, value_pair, scale, SOFTCAP)
     return softmax
 
 

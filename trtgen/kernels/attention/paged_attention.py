@@ -21,7 +21,6 @@ import triton.language as tl
 from trtgen.kernels.attention.kv_cache import (
     as_cached,
     attend_to_cache,
-    attend_with_tma,
     load_key_value,
     load_rotated,
     store_key_value,
@@ -167,7 +166,7 @@ def prefill(
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     SOFTCAP: tl.constexpr, HAS_SINKS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    MERGE_ROWS: tl.constexpr, MERGE_SPLITS: tl.constexpr, USE_TMA: tl.constexpr,
+    MERGE_ROWS: tl.constexpr, MERGE_SPLITS: tl.constexpr,
 ):  # fmt: skip
     """Attend for prompt chunks, after `prepare_prefill`."""
     GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
@@ -194,20 +193,13 @@ def prefill(
         begin, end = split_range(position - window + 1, tile_end, split, num_splits, BLOCK_N)
         unmasked_end = tl.where(tile_end <= window, position // BLOCK_N * BLOCK_N, 0)
         unmasked_end = tl.minimum(tl.maximum(unmasked_end, begin), end)
-        if USE_TMA:
-            if begin < unmasked_end:
-                softmax = attend_with_tma(
-                    softmax, query, cache, begin, unmasked_end, scale,
-                    NUM_KV_HEADS, HEAD_DIM, SOFTCAP, BLOCK_SIZE, BLOCK_N,
-                )  # fmt: skip
-        else:
-            softmax = attend_to_cache(
-                softmax, query, cache, begin, unmasked_end, first_visible, last_visible, scale,
-                NUM_KV_HEADS, HEAD_DIM, SOFTCAP, BLOCK_SIZE, BLOCK_N, MASKED=False,
-            )  # fmt: skip
+        softmax = attend_to_cache(
+            softmax, query, cache, begin, unmasked_end, first_visible, last_visible, scale,
+            NUM_KV_HEADS, HEAD_DIM, SOFTCAP, BLOCK_SIZE, BLOCK_N, MASKED=False,
+        )  # fmt: skip
         softmax = attend_to_cache(
             softmax, query, cache, unmasked_end, end, first_visible, last_visible, scale,
-            NUM_KV_HEADS, HEAD_DIM, SOFTCAP, BLOCK_SIZE, min(BLOCK_N, BLOCK_SIZE), MASKED=True,
+            NUM_KV_HEADS, HEAD_DIM, SOFTCAP, BLOCK_SIZE, BLOCK_N, MASKED=True,
         )  # fmt: skip
         out += (token * NUM_HEADS + kv_head * GROUP) * HEAD_DIM
         finish_split(

@@ -12,6 +12,7 @@ A work list has TILE_WORDS words for each split of each tile:
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
+from typing import Any
 
 from trtgen.errors import ArgumentError
 from trtgen.graph.builder import DType
@@ -33,7 +34,13 @@ TILE_WORDS = 8
 FEW_TILES = 8  # A step with at most this many tiles gets twice as many splits.
 MAX_SPAN_TOKENS = 1 + MAX_DRAFTS
 MIN_DOT = 16  # The smallest side of a matmul in Triton.
-TENSOR_MAP_BYTES = 128  # A program describes the key cache and the value cache to the TMA.
+MIN_LARGE_STEP = 768  # Only steps of more tokens than this gain from larger prefill tiles.
+# The settings of prefill with 128 rows on Hopper, by the padded head size.
+LARGE_TILES: dict[int, dict[str, Any]] = {
+    64: {"num_warps": 8, "max_registers": 128},
+    128: {"num_warps": 4, "num_stages": 4},
+    256: {"num_warps": 8},
+}
 
 Tile = tuple[int, int, int, int, int]  # The first five words of a work list's entry.
 _position_of = itemgetter(0)
@@ -53,7 +60,6 @@ class Tiling:
     num_warps: int = 4
     num_stages: int = 5  # A block's number loads first, so two blocks of keys are in flight.
     max_registers: int | None = None
-    use_tma: bool = False
 
     def max_entries(self, num_tiles: int) -> int:
         """Return the most entries in the work list of up to `num_tiles` tiles."""
@@ -116,15 +122,36 @@ class PagedAttention:
             min_split_keys=BLOCK_SIZE,
         )
         prefill_rows = max(self._max_rows, group_rows)
-        self.prefill = Tiling(
+        is_tuned = (
+            target.capability == HOPPER and dtype.itemsize == 2 and self._block_d in LARGE_TILES
+        )
+        self._small_prefill = Tiling(
             block_m=prefill_rows,
-            block_n=block_n,
+            block_n=BLOCK_SIZE if is_tuned else block_n,
             merge_rows=prefill_rows,
             tile_tokens=prefill_rows // self._group,
             target_splits=min(splits_to_fill_gpu, 32),
             min_split_keys=512,
         )
+        self._large_prefill = self._small_prefill
+        if is_tuned:
+            rows = max(128, group_rows)
+            # More warps share the work of dequantizing a block.
+            settings = {"num_warps": 8} if kv_cache_dtype else LARGE_TILES[self._block_d]
+            self._large_prefill = replace(
+                self._small_prefill,
+                block_m=rows,
+                merge_rows=rows,
+                tile_tokens=rows // self._group,
+                **settings,
+            )
+        tokens_to_fill_gpu = splits_to_fill_gpu * self._large_prefill.tile_tokens
+        self._max_small_step = max(MIN_LARGE_STEP, tokens_to_fill_gpu)
         self._verify_tilings: dict[tuple[int, int], Tiling] = {}
+
+    def prefill(self, num_tokens: int) -> Tiling:
+        """Return the tiling for prompt chunks. Large tiles are faster, once they fill the GPU."""
+        return self._small_prefill if num_tokens <= self._max_small_step else self._large_prefill
 
     def verify(self, num_spans: int, span_tokens: int) -> Tiling:
         """Return the tiling of a step that verifies drafts.
@@ -142,17 +169,18 @@ class PagedAttention:
         multiprocessors = self._target.multiprocessors
         kv_heads = self._config.kv_heads
         block_m = MIN_DOT
-        while (
-            block_m < max_rows and 2 * num_spans * kv_heads * num_rows > multiprocessors * block_m
-        ):
+        while block_m < max_rows and num_spans * kv_heads * num_rows > multiprocessors * block_m:
             block_m *= 2
         num_row_groups = -(-num_rows // block_m)
+        # Merging costs more than in `decode`, so a lone span gets about one program for each
+        # multiprocessor. With many row groups it gets two, or its splits would be too long.
+        fewer_splits = max(num_row_groups, min(2 * num_row_groups, 4))
         tiling = self._verify_tilings[num_spans, span_tokens] = replace(
             self.decode,
             block_m=block_m,
             merge_rows=min(block_m, power_of_two(num_rows)),
             tile_tokens=MAX_SPAN_TOKENS,
-            target_splits=max(1, self.decode.target_splits // num_row_groups),
+            target_splits=max(1, self.decode.target_splits // fewer_splits),
             num_row_groups=num_row_groups,
         )
         return tiling
@@ -175,7 +203,9 @@ class PagedAttention:
         decode_tiles: list[Tile] = []
         prefill_tiles: list[Tile] = []
         verifies = mode == "verify"
-        tile_tokens = self.prefill.tile_tokens
+        step_tokens = sum(len(span.tokens) for span in spans) if mode == "mixed" else 0
+        prefill = self.prefill(step_tokens)
+        tile_tokens = prefill.tile_tokens
         token = table_offset = 0
         for span in spans:
             num_tokens = len(span.tokens)
@@ -192,7 +222,7 @@ class PagedAttention:
         tiling = self.verify(len(spans), span_tokens) if verifies else self.decode
         return {
             self._decode_list: tiling.work_list(decode_tiles),
-            self._prefill_list: self.prefill.work_list(prefill_tiles) if prefill_tiles else [],
+            self._prefill_list: prefill.work_list(prefill_tiles) if prefill_tiles else [],
         }
 
     def launches(
@@ -215,9 +245,14 @@ class PagedAttention:
         if mode == "mixed":
             queries = {"queries": num_tokens * layer.config.attention_width * self._dtype.itemsize}
             num_entries = self._max_prefill_entries(num_tokens)
-            for name in "store.prepare_prefill", "paged_attention.prefill":
-                kernel = self._kernel(name, self.prefill, layer)
-                launch = self._launch(kernel, self.prefill, layer, self._prefill_list, num_entries)
+            prefill = self.prefill(num_tokens)
+            # With 4 warps, applying RoPE to a large tile spills registers.
+            prepare = replace(prefill, num_warps=8) if prefill.block_m >= 128 else prefill
+            for kernel in (
+                self._kernel("store.prepare_prefill", prepare, layer),
+                self._kernel("paged_attention.prefill", prefill, layer),
+            ):
+                launch = self._launch(kernel, prefill, layer, self._prefill_list, num_entries)
                 launches.append(launch._replace(scratch={**launch.scratch, **queries}))
             if not causal:
                 launches[-1] = _with_last_keys(launches[-1])
@@ -251,7 +286,7 @@ class PagedAttention:
         tiling = self.verify(num_spans, span_tokens) if mode == "verify" else self.decode
         num_tiles = num_entries = tiling.max_entries(num_spans)
         if mode == "mixed":
-            tiling = self.prefill
+            tiling = self.prefill(num_tokens)
             num_entries += self._max_prefill_entries(num_tokens)
         # One tiling for all buckets keeps the number of compiled kernels down.
         kernel = self._kernel(
@@ -268,9 +303,13 @@ class PagedAttention:
         return [Launch(kernel, num_entries * config.kv_heads, arguments)]
 
     def _max_prefill_entries(self, num_tokens: int) -> int:
-        """Count the full tiles, a partly filled one for each prompt chunk, and their splits."""
-        num_tiles = num_tokens // self.prefill.tile_tokens + min(num_tokens // 2, MAX_CHUNKS)
-        return self.prefill.max_entries(num_tiles)
+        """Count the full tiles, a partly filled one for each prompt chunk, and their splits.
+
+        A step that is padded to a large bucket may have small tiles. The large kernel takes those.
+        """
+        small_tiles = min(num_tokens, self._max_small_step) // self._small_prefill.tile_tokens
+        full_tiles = max(small_tiles, num_tokens // self._large_prefill.tile_tokens)
+        return self._small_prefill.max_entries(full_tiles + min(num_tokens // 2, MAX_CHUNKS))
 
     def _launch(
         self, kernel: TritonKernel, tiling: Tiling, layer: Layer, work_list: str, num_entries: int
@@ -293,9 +332,6 @@ class PagedAttention:
         }
         if work_list == self._prefill_list:
             arguments["queries"] = "queries"
-        if tiling.use_tma:
-            arguments["global_scratch"] = "tensor_maps"
-            scratch["tensor_maps"] = num_entries * programs_per_entry * 2 * TENSOR_MAP_BYTES
         if layer.config.sinks:
             arguments["sinks"] = "layer.sinks.weight"
         return Launch(kernel, num_entries * programs_per_entry, arguments, scratch)
@@ -328,7 +364,6 @@ class PagedAttention:
             "TILE_TOKENS": power_of_two(tiling.tile_tokens),
             "MERGE_ROWS": tiling.merge_rows,
             "MERGE_SPLITS": max(1, min(16, 8192 // (tiling.merge_rows * self._block_d))),
-            "USE_TMA": tiling.use_tma,
             "last_keys": None,  # As a constant, it is no argument of the compiled kernel.
             **overrides,
         }

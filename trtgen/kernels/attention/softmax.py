@@ -42,21 +42,6 @@ def add_keys(softmax, query, key, value, visible, scale, SOFTCAP: tl.constexpr):
 
 
 @triton.jit
-def add_two_blocks(softmax, query, keys, values, scale, SOFTCAP: tl.constexpr):
-    """Add a pair of blocks that all rows see, and rescale the accumulator only once."""
-    running_max, denominator, accumulator = softmax
-    first, factor = _scores(tl.dot(query, tl.trans(keys[0])), scale, SOFTCAP)
-    second, factor = _scores(tl.dot(query, tl.trans(keys[1])), scale, SOFTCAP)
-    new_max = tl.maximum(running_max, tl.max(tl.maximum(first, second), 1) * factor)
-    rescale = tl.exp2(running_max - new_max)
-    first = tl.exp2(first * factor - new_max[:, None])
-    second = tl.exp2(second * factor - new_max[:, None])
-    denominator = denominator * rescale + tl.sum(first + second, 1)
-    accumulator = tl.dot(first.to(query.dtype), values[0], accumulator * rescale[:, None])
-    return new_max, denominator, tl.dot(second.to(query.dtype), values[1], accumulator)
-
-
-@triton.jit
 def add_key(softmax, query, key, value, visible, scale, SOFTCAP: tl.constexpr):
     """Add one key and value, without the tensor cores, to a softmax that has no values yet."""
     running_max, denominator, _ = softmax

@@ -67,11 +67,11 @@ class GatedDeltaRule:
                 num_stages=3 if is_16_bit else 1,
             ),
         }
-
-    def decoding_tiling(self, kernel: str, num_spans: int) -> Tiling:
-        """Return the tiling of "decode" or "verify", for a step of up to `num_spans` spans."""
-        rows = max(MIN_DOT, min(self._max_rows, 4096 // self._block_k))
-        return Tiling(rows=rows, programs=16, max_registers=128 if kernel == "decode" else None)
+        self.decoding_tiling = Tiling(
+            rows=max(MIN_DOT, min(self._max_rows, 4096 // self._block_k)),
+            programs=16,
+            max_registers=128,
+        )
 
     def input_sizes(self, max_tokens: int, max_spans: int) -> dict[str, int]:
         """Return the most int32 words that each work list has, in a step of any mode."""
@@ -126,7 +126,7 @@ class GatedDeltaRule:
         layout = self._layout
         num_spans = min(num_tokens, max_spans)
         kernel = "verify" if mode == "verify" else "decode"
-        tiling = self.decoding_tiling(kernel, num_spans)
+        tiling = self.decoding_tiling
         jobs = layout.value_heads * -(-layout.value_dim // tiling.rows)
         decoding = self._launch(f"decoding.{kernel}", tiling, SHORT_SPANS, num_spans, jobs)
         return [*self._prompt_launches(num_tokens), decoding] if mode == "mixed" else [decoding]

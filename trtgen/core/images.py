@@ -75,13 +75,13 @@ class ImageScheduler:
             self._cache.in_use.add(key)
         end = min(end, start + budget.max_chunk(sequence, scored))  # Encoding has lowered it.
 
-        crop = self.unsplit_crop(sequence, end)
-        if crop is None or end <= start:
+        unsplit = self.unsplit_crop(sequence, end)
+        if unsplit is None or end <= start:
             return end
-        if start < crop.start:
-            return crop.start
-        fits = crop.end - start <= budget.max_lone_chunk(sequence, scored)
-        return crop.end if fits else start
+        if start < unsplit.start:
+            return unsplit.start
+        fits = unsplit.end - start <= budget.max_lone_chunk(sequence, scored)
+        return unsplit.end if fits else start
 
     def describe_chunk(self, step: Step, sequence: Sequence) -> None:
         """Add what the device must know about the images in the step's last span."""

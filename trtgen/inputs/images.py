@@ -87,7 +87,7 @@ def _reduction(image: "Image") -> int:
 
 
 def _open_bytes(content: bytes) -> "Image":
-    from PIL import Image, JpegImagePlugin
+    from PIL import Image, JpegImagePlugin, UnidentifiedImageError
 
     if content.startswith(JPEG_SIGNATURE):  # `Image.open` would refuse the photos of some phones.
         return JpegImagePlugin.JpegImageFile(io.BytesIO(content))
@@ -95,7 +95,7 @@ def _open_bytes(content: bytes) -> "Image":
         return Image.open(io.BytesIO(content), formats=FORMATS)
     except Image.DecompressionBombError:
         raise ArgumentError(f"has more pixels than the limit of {MAX_PIXELS:,}.") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         kind = "is in HEIC" if content[4:11] == b"ftyphei" else "is damaged, or in another format"
         raise ArgumentError(f"{kind}. trtgen reads JPEG, {', '.join(FORMATS)}.") from None
 
@@ -158,9 +158,9 @@ def _as_rgb(image: "Image") -> "Image":
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255.
         values = np.nan_to_num(np.asarray(image, np.float32))
         if image.mode.startswith("I;16") or values.max() > 255:
-            values = values / 257
+            values /= 257
         elif image.mode == "F" and values.max() <= 1:
-            values = values * 255
+            values *= 255
         image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")

@@ -9,6 +9,8 @@ SMOKE_SET = [
     r"test_attention.py::test_a_mixed_step_on_the_gpu.*-(llama-float16|sinks-and-gate-bfloat16)",
     r"test_attention.py::test_verifying_on_the_gpu.*-(llama|sliding)-float16",
     r"test_attention.py::test_the_kernels_for_draft_heads_on_the_gpu",
+    r"test_quantized_kv_cache.py::test_on_the_gpu.*-llama-float16",
+    r"test_kv_cache_dtype.py::test_decoding_drafts_and_cached_prefixes",
     r"test_delta.py::.*-delta1-bfloat16",
     r"test_matmul.py::test_matmuls_on_the_gpu\[own-code",
     r"test_matmul.py::test_matmuls_on_the_gpu\[sm_86-code-(int8|uint4-zeros|e4m3-blocks|nvfp4)\]",

@@ -47,8 +47,9 @@ class Generator:
     the GPU works, which frees most of a core and makes the gaps between tokens less even.
 
     `max_context` bounds a prompt and its answer together, and `max_batch` the requests that run at
-    once. `kv_cache_memory` is bytes, or a share of the free memory. `dtype` and `quantize` choose
-    the engine of a checkpoint, as in `build`.
+    once. `kv_cache_memory` is bytes, or a share of the free memory, and `kv_cache_dtype="int8"` or
+    "fp8" fits nearly twice the tokens in it. `dtype` and `quantize` choose the engine of a
+    checkpoint, as in `build`.
 
     `gap_budget` is the most seconds that new prompts add to a step of a running stream, by default
     one step. `reuse_cache` is prefix caching: a prompt takes over what it shares with earlier ones.

@@ -17,6 +17,8 @@ SETTINGS = {
     "fp8": {"quant_method": "fp8", "weight_block_size": [16, GROUP]},
     "w4a16": {"quant_method": "compressed-tensors", "format": "pack-quantized"},
     "mxfp4": {"quant_method": "mxfp4"},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    "modelopt-awq": {"quant_method": "modelopt", "quant_algo": "W4A16_AWQ", "group_size": GROUP},
 }
 SETTINGS["w4a16"]["config_groups"] = {"all": {"weights": SCHEME}}
 SETTINGS["act-order"] = SETTINGS["gptq"]
@@ -24,7 +26,10 @@ SKIPPED = r"\.gate\.|router|expert_gate|in_proj_[ab]\b"
 
 
 def quantized(folder, method, modules=r"\.(layers|h)\.", transposed=False, order_of=lambda name: 0):
-    """Replace the matrices that match `modules`. Those with the same `order_of` share an order."""
+    """Replace the matrices that match `modules`.
+
+    Those with the same `order_of` share their column order, or their input scales.
+    """
     tensors = load_file(path := folder / "model.safetensors")
     for name, tensor in list(tensors.items()):
         is_matrix = tensor.ndim == 2 if name.endswith(".weight") else tensor.ndim == 3
@@ -64,6 +69,19 @@ def _parts(method, shape, order):
             scales = STD / 50 * (0.5 + torch.rand(*stack, rows // 16, groups))
             codes = (50 * torch.randn(shape)).to(torch.float8_e4m3fn)
             return {"weight": codes, "weight_scale_inv": scales}
+        case "nvfp4":
+            return {
+                "weight": torch.randint(256, (rows, columns // 2), dtype=torch.uint8),
+                "weight_scale": (448 * torch.rand(rows, columns // 16)).to(torch.float8_e4m3fn),
+                "weight_scale_2": STD / 750 * (0.5 + torch.rand(())),
+            }
+        case "modelopt-awq":
+            input_scales = np.random.default_rng(order).uniform(0.5, 1.5, columns)
+            return {
+                "weight": torch.randint(256, (rows // 2, columns), dtype=torch.uint8),
+                "weight_scale": scales.T.float().contiguous(),
+                "pre_quant_scale": torch.from_numpy(input_scales).half(),
+            }
         case "mxfp4":
             blocks = torch.randint(256, (*stack, rows, groups, GROUP // 2), dtype=torch.uint8)
             exponents = torch.randint(121, 124, blocks.shape[:-1], dtype=torch.uint8)

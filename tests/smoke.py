@@ -22,7 +22,7 @@ SMOKE_SET = [
     r"test_an_executor_samples_what_numpy_samples\[cuda-128256",
     # Whole models, in each weight format and with each kind of layer.
     r"test_int8.py::test_all_steps_use_the_same_weights\[cuda-llama",
-    r"test_packed.py::test_all_steps_give_the_logits.*\[cuda-(int4|fp8|act-order|mxfp4)",
+    r"test_packed.py::test_all_steps_give_the_logits.*\[cuda-(int4|fp8|act-order|mxfp4|nvfp4|input)",
     r"test_released_formats.py::.*format1/llama-int8",
     r"test_special_families.py::test_the_default_dtype\[cuda-qwen3_5_text",
     r"test_cuda.py::test_a_full_queue_of_scoring_steps",

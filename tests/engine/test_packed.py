@@ -50,6 +50,8 @@ ON_GPU = {
     "act-order-biases": case("llama", "act-order", DENSE, config=BIASES),
     "skipped": case("llama", "awq", "gate down", modules=r"1\.mlp\.(gate|down)_proj"),
     "mxfp4-experts": case("gpt_oss", "mxfp4", EXPERTS, modules="experts", transposed=True),
+    "nvfp4": case("llama", "nvfp4", DENSE, config={"intermediate_size": 128}),
+    "input-scales": case("llama", "modelopt-awq", DENSE, config={"intermediate_size": 128}),
 }
 CASES = ON_GPU | {
     "transposed": case("gpt2", "gptq", UNGATED, transposed=True),
@@ -62,6 +64,8 @@ CASES = ON_GPU | {
     "projections": case("opt", None, UNGATED, "int4", config={"word_embed_proj_dim": 32}),
     "odd-width": case("llama", None, DENSE, "int4", config={"intermediate_size": 77}),
     "awq-experts": case("qwen3_moe", "awq", SPARSE),
+    "nvfp4-experts": case("qwen3_moe", "nvfp4", SPARSE),
+    "input-scales-experts": case("qwen3_moe", "modelopt-awq", SPARSE),
     "gptq-experts": case("mixtral", "gptq", SPARSE),
     "w4a16-experts": case("qwen3_moe", "w4a16", SPARSE),
     "fused-fp8-experts": case("qwen3_moe", "fp8", SPARSE, saving=FUSED),
@@ -129,6 +133,7 @@ def test_fused_fp8_experts_are_what_transformers_makes_of_them(tmp_path):
         ("llama", "act-order", {"order_of": own_order}, "layers.*.qkv, layers.*.gate"),
         ("llama", "awq", {"modules": "lm_head|down", "config": {"vocab_size": 216}}, "head"),
         ("mixtral", "act-order", {"modules": r"1\.block.*w[13]"}, "layers.1.experts_gate_up"),
+        ("llama", "modelopt-awq", {"order_of": own_order}, "layers.*.qkv, layers.*.gate"),
         ("gpt2", "fp8", {"modules": "c_attn"}, "layers.*.qkv"),
     ],
 )

@@ -23,7 +23,7 @@ from trtgen.models.catalog import describe
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.quantized.arrays import Floats, blocks, cast
 from trtgen.models.quantized.catalog import split_config
-from trtgen.models.source import CONFIG, has_adapter, locate_base, read_json
+from trtgen.models.source import has_adapter, locate_base, read_config
 from trtgen.models.tensors import stored_tensors
 
 # The start of a layer's tensor names, after the family's prefix.
@@ -107,7 +107,7 @@ class _Reader:
     def __init__(self, folder: Path, rounding: _Rounding | None, with_encoder: bool) -> None:
         self._folder = folder
         self._rounding = rounding
-        fields, quantization = split_config(read_json(folder / CONFIG))
+        fields, quantization = split_config(read_config(folder))
         self._family, _ = describe(fields)
         self._model_class, self._hf_config = _class_and_config(fields, with_encoder)
 

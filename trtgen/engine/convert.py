@@ -13,7 +13,7 @@ from trtgen.engine.packings import Choice
 from trtgen.engine.rounding import rounded
 from trtgen.engine.weights import layout
 from trtgen.errors import TrtgenError
-from trtgen.graph.packing import Packing, Tensors
+from trtgen.graph.packing import SHARED_BY_ROWS, Packing, Tensors
 from trtgen.models.config import ModelConfig
 from trtgen.models.quantized.arrays import Floats, blocks, cast
 from trtgen.models.quantized.packed import Packed
@@ -87,6 +87,8 @@ class Converter:
         def repack(rows: slice) -> Tensors:
             block = matrix[rows]
             _require_finite(name, block.scales)
+            if block.input_scales is not None:
+                _require_finite(name, block.input_scales)
             if block.kind == "e4m3" and (block.codes | 0x80).max() == 0xFF:  # E4M3's NaN
                 raise _damaged(name)
             return packing.pack(block)
@@ -130,8 +132,7 @@ class Converter:
 
     def _store(self, module: str, tensors: Tensors, first_row: int = 0) -> None:
         for part, values in tensors.items():
-            # All rows share one "order".
-            offset = 0 if part == "order" else first_row * values[:1].nbytes
+            offset = 0 if part in SHARED_BY_ROWS else first_row * values[:1].nbytes
             self._store_values(f"{module}.{part}", offset, values)
 
     def _write_lm_head_statistics(

@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from trtgen import host
 from trtgen.engine.rounding import packing_for
 from trtgen.errors import TrtgenError
@@ -115,11 +113,11 @@ def _packing_to_keep(checkpoint: Checkpoint, module: str) -> Packing | None:
     if matrix is None:
         return None
     packing = Packing.for_matrix(matrix)
-    if packing.ordered and module.endswith(".gate"):
-        # With equal packings, one matmul reads `gate` and `up`, so they need one column order.
+    if (packing.ordered or packing.scales_input) and module.endswith(".gate"):
+        # With equal packings, one matmul reads `gate` and `up`, so they need one input.
         up = checkpoint.packed(f"{module.removesuffix('gate')}up.weight", codes=False)
         is_merged = up is not None and Packing.for_matrix(up) == packing
-        if up and is_merged and not np.array_equal(up.groups, matrix.groups):
+        if up and is_merged and not up.has_same_columns(matrix):
             return None
     return packing if _is_supported(module, packing) else None
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from trtgen.graph.builder import FLOAT32, DType
-from trtgen.graph.packing import Packing, Stored, round_up
+from trtgen.graph.packing import SHARED_BY_ROWS, Packing, Stored, round_up
 from trtgen.models.config import ModelConfig
 
 ALIGNMENT = 256  # TensorRT needs every input's address to be a multiple of this many bytes
@@ -18,7 +18,7 @@ class Precision(NamedTuple):
     dtype: DType
     # The packing of each quantized matrix, by module. A tied LM head is listed as well as its
     # embedding. The LM head and the embeddings can only be INT8. MoE experts cannot have a column
-    # order, and a `gate` matrix has the same column order as its `up` matrix.
+    # order, and a `gate` matrix has the column order and input scales of its `up` matrix.
     packings: Mapping[str, Packing] = {}
 
     @property
@@ -75,6 +75,7 @@ def stored_tensors(config: ModelConfig, precision: Precision) -> dict[str, Store
         | of_all_matrices("zeros")
         | of_all_matrices("order")
         | of_all_matrices("tensor_scales")
+        | of_all_matrices("input_scales")
     )
 
 
@@ -86,7 +87,7 @@ def can_merge_gate_up(layer: str, gate_shape: tuple[int, ...], precision: Precis
     if precision.packings.get(f"{layer}.gate") != precision.packings.get(f"{layer}.up"):
         return False
     tensors = precision.matrix_tensors(f"{layer}.gate", *gate_shape)
-    return all(t.size % ALIGNMENT == 0 for part, t in tensors.items() if part != "order")
+    return all(t.size % ALIGNMENT == 0 for part, t in tensors.items() if part not in SHARED_BY_ROWS)
 
 
 def aliases(config: ModelConfig, precision: Precision) -> dict[str, tuple[str, Stored]]:

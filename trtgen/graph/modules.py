@@ -130,6 +130,9 @@ class Modules:
         if experts:
             out_features //= experts.count
             top_k = experts.chosen
+        if input_scales := matrix.tensors.get("input_scales"):
+            width = in_features * (top_k if routing_weights else 1)
+            x = (x.reshape(-1, in_features) * input_scales).reshape(-1, width)
         if matrix.packing and matrix.packing.ordered:
             x = x.op("Gather", matrix.tensors["order"], axis=1)
             in_features = matrix.packing.ordered

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.models.quantized.arrays import Bytes, Floats, cast
+from trtgen.models.quantized.nvfp4 import GROUP as GROUP
 from trtgen.models.quantized.packed import VALUES
 
-GROUP = 16
 NUM_SLICES = 4
 # For each slice, the bit of the word that has the code's sign, and the lowest of its other three
 # bits. In the first two slices they lie as far apart as in an FP16, so one mask extracts a code.

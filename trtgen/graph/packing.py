@@ -8,7 +8,7 @@ and int8.py describes it. nvfp4.py describes the bits of the kind "nvfp4".
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from trtgen.models.quantized.packed import VALUES, Kind, Packed
 
 COLUMN_ALIGNMENT = 32  # the length of a group and of a slice is a multiple of this
 CODES_PER_WORD = {"int8": int8.PER_WORD, "uint4": 4, "e2m1": 4, "nvfp4": 4, "uint8": 2, "e4m3": 2}
+SHARED_BY_ROWS = "order", "input_scales"  # the tensors that have no entry for each row
 
 Tensors = Mapping[str, NDArray[Any]]  # one matrix's, as `Packing.tensors` lists them
 
@@ -42,7 +43,7 @@ class Packing:
     """The quantization format of one matrix: weight = (value of the code - zero point) * scale.
 
     The matrix is stored as the tensors "weight" and "scales", and if it needs them "zeros",
-    "order" and "tensor_scales". Manifests store these fields by name.
+    "order", "tensor_scales" and "input_scales". Manifests store these fields by name.
     """
 
     kind: Kind | Literal["int8", "nvfp4"]  # the type of the codes
@@ -55,10 +56,16 @@ class Packing:
     ordered: int = 0
     # W8A8: large steps round the matmul's input to the type of the codes. See w8a8.py.
     quantizes_activations: bool = False
+    # The tensor "input_scales" has a factor for each column, which is applied to the input.
+    scales_input: bool = False
 
     @classmethod
     def for_matrix(cls, matrix: Packed) -> "Packing":
         """Choose the smallest packing that keeps every value of a checkpoint's matrix exactly."""
+        return replace(cls._for_codes(matrix), scales_input=matrix.input_scales is not None)
+
+    @classmethod
+    def _for_codes(cls, matrix: Packed) -> "Packing":
         if matrix.tensor_scales is not None:
             return NVFP4
         lowest_zero = int(matrix.zeros.min())
@@ -83,7 +90,7 @@ class Packing:
         if self.kind == "int8":
             return self == INT8 and num_columns % self.codes_per_word == 0
         if self.kind == "nvfp4":
-            return self == NVFP4
+            return replace(self, scales_input=False) == NVFP4
         valid_zeros = [None, *range(len(VALUES[self.kind]))] if self._has_zero_point else [0]
         if self.zero not in valid_zeros:
             return False
@@ -140,10 +147,18 @@ class Packing:
             tensors["zeros"] = Stored(np.dtype(np.uint8), scales_shape)
         if self.ordered:
             tensors["order"] = Stored(np.dtype(np.int32), (self.ordered,))
+        if self.scales_input:
+            tensors["input_scales"] = Stored(np.dtype(np.float32), (1, num_columns))
         return tensors
 
     def pack(self, matrix: Packed) -> Tensors:
         """Convert a checkpoint's quantized matrix, or some of its rows, to this layout."""
+        tensors = self._pack_rows(matrix)
+        if matrix.input_scales is None:
+            return tensors
+        return {**tensors, "input_scales": matrix.input_scales}
+
+    def _pack_rows(self, matrix: Packed) -> Tensors:
         num_groups = int(matrix.groups.max()) + 1
         scales = matrix.scales[:, :num_groups]
         zeros = matrix.zeros[:, :num_groups]
@@ -165,7 +180,7 @@ class Packing:
         tensors = {
             part: np.zeros(layout.shape, layout.dtype)
             for part, layout in self.tensors(*codes.shape).items()
-            if part != "order"
+            if part not in SHARED_BY_ROWS
         }
         num_groups = scales.shape[1]
         tensors["scales"][:, :num_groups] = scales
@@ -186,13 +201,15 @@ class Packing:
     ) -> NDArray[np.float32]:
         """Return rows of the matrix in FP32, with the columns in their original order."""
         stored = self.dequantize_as_stored(tensors, rows)
-        if not self.ordered:
-            return stored[:, :num_columns]
-        _, first_positions = np.unique(tensors["order"], return_index=True)
-        return stored[:, first_positions]
+        if self.ordered:
+            _, first_positions = np.unique(tensors["order"], return_index=True)
+            values = stored[:, first_positions]
+        else:
+            values = stored[:, :num_columns]
+        return values * tensors["input_scales"] if self.scales_input else values
 
     def dequantize_as_stored(self, tensors: Tensors, rows: slice) -> NDArray[np.float32]:
-        """Return rows of the matrix in FP32, with the columns sorted and padded as stored."""
+        """Return rows in FP32, sorted and padded as stored, and without their input scales."""
         words = tensors["weight"][rows]
         if self.kind == "nvfp4":
             return nvfp4.unpack(words, tensors["scales"][rows], tensors["tensor_scales"][rows])

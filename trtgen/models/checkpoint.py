@@ -40,7 +40,8 @@ class Checkpoint:
             adapter_folder = source.locate_checkpoint(model)
             adapter = Adapter(adapter_folder)
             base_name = source.base_name(adapter_folder) or model
-        hf_config = source.read_json(source.locate(base_name, source.CONFIGS) / source.CONFIG)
+        config_folder = source.locate(base_name, [*source.CONFIGS, source.QUANTIZATION_CONFIG])
+        hf_config = source.read_config(config_folder)
         hf_config, self.quantization = split_config(hf_config)
         self.family, self.config = describe(hf_config)
         self.hf_config = hf_config

@@ -17,6 +17,7 @@ from trtgen.models.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 CONFIGS = CONFIG, ADAPTER_CONFIG
+QUANTIZATION_CONFIG = "hf_quant_config.json"  # ModelOpt writes it
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
@@ -24,6 +25,7 @@ PROCESSOR_CONFIG = "processor_config.json"
 PROCESSOR_CONFIGS = IMAGE_PROCESSOR_CONFIG, PROCESSOR_CONFIG
 SMALL_FILES = [
     CONFIG,
+    QUANTIZATION_CONFIG,
     GENERATION_CONFIG,
     *PROCESSOR_CONFIGS,
     *TOKENIZER_FILES,
@@ -172,7 +174,7 @@ def small_files(folder: Path, base: Path) -> dict[str, Path]:
         files |= matching(base, *TOKENIZER_FILES)
     if (folder / TOKENIZER_CONFIG).exists():  # the base's template would overrule the one in it
         files.pop("chat_template.jinja", None)
-    return files | matching(folder, *SMALL_FILES) | matching(base, CONFIG)
+    return files | matching(folder, *SMALL_FILES) | matching(base, CONFIG, QUANTIZATION_CONFIG)
 
 
 def fingerprint(folder: Path) -> str:
@@ -188,6 +190,14 @@ def fingerprint(folder: Path) -> str:
     except OSError as error:
         raise TrtgenError(f"Cannot read the checkpoint in {folder}: {error}") from error
     return xxh3_128(repr(contents).encode()).hexdigest()
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Read config.json. If it has no quantization_config, hf_quant_config.json may give one."""
+    config = read_json(folder / CONFIG)
+    if not config.get("quantization_config") and (folder / QUANTIZATION_CONFIG).exists():
+        config["quantization_config"] = read_json(folder / QUANTIZATION_CONFIG)
+    return config
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Writes the files beside it with their makers' libraries. README.md says how to run it."""
 
+import copy
 import importlib.util
 import json
 import sys
@@ -9,9 +10,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 ROWS, COLUMNS = 32, 64
+DOWN = "model.layers.0.mlp.down_proj"
+EXPERTS = "model.layers.0.mlp.experts"
 
 
 def layer(dtype=torch.float16):
@@ -24,7 +27,7 @@ def layer(dtype=torch.float16):
 
 def write(name, tensors, settings, expected):
     tensors = {n: t.contiguous() for n, t in (tensors | {"expected": expected.float()}).items()}
-    path = Path(__file__).with_name(f"{name}.safetensors")
+    path = Path(__file__).parent / f"{name}.safetensors"
     save_file(tensors, path, {"quantization_config": json.dumps(settings)})
 
 
@@ -112,7 +115,7 @@ def fp8():
 def compress(name, preset, **changes):
     from compressed_tensors import quantization as q
     from compressed_tensors.compressors import ModelCompressor
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model = torch.nn.Sequential(linear := layer(torch.bfloat16))
     scheme = q.preset_name_to_scheme(preset, ["Linear"])
@@ -125,11 +128,16 @@ def compress(name, preset, **changes):
     rows = 1 if args.strategy != "tensor" else ROWS
     height, width = args.block_structure or (rows, args.group_size or COLUMNS)
     pool = torch.nn.MaxPool2d((height, width), ceil_mode=True)
-    found = calculate_qparams(-pool(-weight[None])[0], pool(weight[None])[0], args)
+    global_scale = {}
+    if args.strategy == "tensor_group":
+        linear.weight_global_scale.data = generate_gparam(weight.min(), weight.max())
+        global_scale = {"global_scale": linear.weight_global_scale.data}
+    found = calculate_qparams(-pool(-weight[None])[0], pool(weight[None])[0], args, **global_scale)
     for target, values in zip((linear.weight_scale, linear.weight_zero_point), found, strict=True):
         target.data = values.reshape(target.shape).to(target.dtype)
-    if hasattr(linear, "input_scale"):
-        linear.input_scale.data.fill_(1)
+    for input_scale in "input_scale", "input_global_scale":
+        if hasattr(linear, input_scale):
+            getattr(linear, input_scale).data.fill_(1)
     linear.quantization_status = q.QuantizationStatus.FROZEN
 
     compressor = ModelCompressor.from_pretrained_model(model)
@@ -139,10 +147,16 @@ def compress(name, preset, **changes):
         (config := Path(folder, "config.json")).write_text("{}")
         compressor.update_config(folder)
         settings = json.loads(config.read_text())["quantization_config"]
+    if global_scale:  # Its decompressor would round the result to BF16.
+        from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+
+        values = unpack_fp4_from_uint8(tensors["weight_packed"], ROWS, COLUMNS, torch.float32)
+        expected = q.dequantize(values, tensors["weight_scale"].float(), args=args, **global_scale)
+        return write(f"compressed-{name}", tensors, settings, expected)
     if linear.weight_scale.is_floating_point():
         linear.weight_scale.data = linear.weight_scale.data.float()
     compressor.decompress_model(model)
-    write(f"compressed-{name}", tensors, settings, linear.weight.data)
+    return write(f"compressed-{name}", tensors, settings, linear.weight.data)
 
 
 def compressed_tensors():
@@ -155,10 +169,141 @@ def compressed_tensors():
     compress("fp8-channel", "FP8_DYNAMIC")
     compress("fp8-block", "FP8_BLOCK", block_structure=[12, 24])
     compress("mxfp4", "MXFP4A16")
+    compress("nvfp4", "NVFP4")
 
 
 def compressed_tensors_order():
     compress("w4a16-order", "W4A16", group_size=16, actorder="group")
+
+
+def llama_around(linear):
+    """A model with this layer as its down projection, for libraries that export whole models."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": ROWS, "intermediate_size": COLUMNS, "num_attention_heads": 2}
+    config = LlamaConfig(**sizes, vocab_size=64, num_hidden_layers=1)
+    config.architectures = ["LlamaForCausalLM"]
+    model = LlamaForCausalLM(config).eval()
+    model.set_submodule(DOWN, linear)
+    return model
+
+
+def read_export(folder, module=DOWN):
+    """Return the tensors of one module of an exported model, and the quantization_config."""
+    (path,) = Path(folder).glob("*.safetensors")
+    tensors = {
+        name.removeprefix(f"{module}."): tensor
+        for name, tensor in load_file(path).items()
+        if name.startswith(f"{module}.")
+    }
+    return tensors, json.loads(Path(folder, "config.json").read_text())["quantization_config"]
+
+
+def export_with_modelopt(model, preset, module=DOWN, block_sizes=None):
+    """Quantize one module. Also return its weight as ModelOpt simulates it, if a CPU can."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    config = copy.deepcopy(getattr(mtq, preset))
+    for rule in config["quant_cfg"]:
+        if block_sizes and rule["quantizer_name"] == "*weight_quantizer":
+            first = rule["cfg"][0] if isinstance(rule["cfg"], list) else rule["cfg"]
+            first["block_sizes"] |= block_sizes
+    for other in "self_attn", "gate_proj", ".up_proj":
+        config["quant_cfg"].append({"quantizer_name": f"*{other}*", "enable": False})
+    mtq.quantize(model, config, lambda model: model(torch.arange(64)[None]))
+    simulated = None
+    if "NVFP4" not in preset:
+        linear = copy.deepcopy(model.get_submodule(module))
+        linear.input_quantizer.disable()  # It still applies its pre_quant_scale.
+        simulated = linear(torch.eye(COLUMNS)).detach().T
+    with tempfile.TemporaryDirectory() as folder:
+        export_hf_checkpoint(model, export_dir=folder)
+        tensors, settings = read_export(folder, module)
+        sidecar = Path(folder, "hf_quant_config.json").read_text()
+    return tensors, settings | {"hf_quant_config": json.loads(sidecar)}, simulated
+
+
+def dequantize_with_modelopt(codes, scales, tensor_scale):
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    shape = *codes.shape[:-1], 2 * codes.shape[-1]
+    tensor = NVFP4QTensor(torch.Size(shape), torch.float32, codes.contiguous())
+    return tensor.dequantize(scale=scales, double_scale=tensor_scale, block_sizes={-1: 16})
+
+
+def modelopt():
+    cases = {
+        "fp8": ("FP8_DEFAULT_CFG", None),
+        "fp8-channel": ("FP8_PER_CHANNEL_PER_TOKEN_CFG", None),
+        "fp8-block": ("FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", {-1: 16, -2: 16}),
+        "awq": ("INT4_AWQ_CFG", {-1: 32}),
+        "nvfp4": ("NVFP4_DEFAULT_CFG", None),
+    }
+    for name, (preset, block_sizes) in cases.items():
+        model = llama_around(layer(torch.float32))
+        tensors, settings, expected = export_with_modelopt(model, preset, DOWN, block_sizes)
+        if expected is None:
+            parts = (tensors[f"weight{part}"] for part in ("", "_scale", "_scale_2"))
+            expected = dequantize_with_modelopt(*parts)
+        write(f"modelopt-{name}", tensors, settings, expected)
+
+
+def modelopt_experts():
+    """gpt-oss holds its experts as [experts, in, out]."""
+    from transformers import GptOssConfig, GptOssForCausalLM
+
+    torch.manual_seed(0)
+    config = GptOssConfig(
+        hidden_size=ROWS,
+        intermediate_size=COLUMNS,
+        num_local_experts=2,
+        num_experts_per_tok=2,
+        num_hidden_layers=1,
+        vocab_size=64,
+        architectures=["GptOssForCausalLM"],
+    )
+    model = GptOssForCausalLM(config).eval()
+    tensors, settings, _ = export_with_modelopt(model, "NVFP4_DEFAULT_CFG", EXPERTS)
+    tensors = {name: t for name, t in tensors.items() if "down" in name and "bias" not in name}
+    expected = dequantize_with_modelopt(
+        tensors["down_proj"].mT,
+        tensors["down_proj_weight_scale"].mT,
+        tensors["down_proj_weight_scale_2"],
+    )
+    write("experts/modelopt-nvfp4", tensors, settings, expected.flatten(0, 1))
+
+
+def auto_round():
+    from auto_round import AutoRound
+    from auto_round.export.export_to_awq.utils import dequantize_gemm
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")  # It only has to have one.
+    others = {"bits": 4, "group_size": 16}
+    cases = {
+        "gptq": ("auto_round", {"sym": True}),
+        "gptq-mixed": (
+            "auto_round",
+            {"sym": True, "layer_config": {DOWN: {"bits": 8, "group_size": 32}}},
+        ),
+        "gptq_v2": ("auto_round:gptqmodel", {"sym": False}),
+        "awq": ("auto_round:auto_awq", {"sym": False}),
+    }
+    for name, (packing, options) in cases.items():
+        model = llama_around(layer(torch.float32))
+        tuner = AutoRound(model, tokenizer, iters=0, disable_opt_rtn=True, **others, **options)
+        with tempfile.TemporaryDirectory() as folder:
+            tuner.quantize_and_save(folder, format=packing)
+            folder = next(Path(folder).rglob("config.json")).parent
+            tensors, settings = read_export(folder)
+            if name == "awq":
+                parts = tensors["qweight"], tensors["qzeros"], tensors["scales"].float()
+                expected = dequantize_gemm(*parts, 4, 16).T
+            else:
+                loaded = AutoModelForCausalLM.from_pretrained(folder).get_submodule(DOWN)
+                expected = loaded.float()(torch.eye(COLUMNS)).T
+        write(f"auto-round-{name}", tensors, settings, expected)
 
 
 if __name__ == "__main__":

@@ -154,7 +154,7 @@ class DraftHeadCheckpoint:
 
 def _open(folder: Path, method: Method) -> tuple[HfJson, Readers]:
     """Return the config, and the head's tensors under the names that the readers expect."""
-    hf_config, quantization = split_config(source.read_json(folder / source.CONFIG))
+    hf_config, quantization = split_config(source.read_config(folder))
     stored = stored_tensors(folder)
     if quantization:
         stored = quantization.widened(stored, llama.FAMILY)

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,17 +13,21 @@ from numpy.typing import NDArray
 
 from trtgen.errors import TrtgenError
 from trtgen.models.family import Family
-from trtgen.models.quantized import awq, compressed_tensors, fp8, gptq, mxfp4
+from trtgen.models.quantized import auto_round, awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from trtgen.models.quantized.format import INSTEAD, Parts, Settings, refusal
 from trtgen.models.quantized.packed import Packed
 from trtgen.models.tensors import Readers
 
 FORMATS = {
+    "auto-round": auto_round.FORMAT,
     "awq": awq.FORMAT,
     "compressed-tensors": compressed_tensors.FORMAT,
     "fbgemm_fp8": fp8.FORMAT,
     "fp8": fp8.FORMAT,
     "gptq": gptq.FORMAT,
+    **dict.fromkeys(
+        ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), modelopt.FORMAT
+    ),
     "mxfp4": mxfp4.FORMAT,
 }
 # Fused experts, with a matrix for each expert in one tensor, are no module in the checkpoint. The
@@ -30,11 +35,21 @@ FORMATS = {
 FUSED_EXPERTS = re.compile(r".*\.experts\.[a-z_]+_proj")
 PART_BY_SUFFIX = {
     "": "weight",
+    "_packed": "weight_packed",
+    "_shape": "weight_shape",
     "_scale": "weight_scale",
     "_scale_inv": "weight_scale_inv",
+    "_global_scale": "weight_global_scale",
+    "_zero_point": "weight_zero_point",
+    "_g_idx": "weight_g_idx",
+    "_weight_scale": "weight_scale",
+    "_weight_scale_2": "weight_scale_2",
+    "_pre_quant_scale": "pre_quant_scale",
     "_blocks": "blocks",
     "_scales": "scales",
 }
+# One expert has a vector for each of these, so a vector for all experts is one that they share.
+VECTOR_PARTS = "weight_shape", "weight_g_idx", "pre_quant_scale"
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,15 +109,22 @@ class Quantization:
             outline = self._format.outline(tensors, self._settings)
             return replace(outline, codes=self._format.codes(tensors)) if codes else outline
 
-        try:
+        with self._naming(module):
             tensors = {part: read() for part, read in parts.items()}
             if not FUSED_EXPERTS.fullmatch(module):
                 return read_matrix(tensors)
-            per_expert = zip(*tensors.values(), strict=True)
-            matrices = [read_matrix(dict(zip(tensors, each, strict=True))) for each in per_expert]
-            experts = Packed.stacked(matrices)
-            assert experts  # slices of the same tensors have the same sizes
+            if self._format.has_transposed_experts(tensors):
+                tensors |= {part: each.mT for part, each in tensors.items() if each.ndim == 3}
+            experts = Packed.stacked([read_matrix(expert) for expert in _each_expert(tensors)])
+            if experts is None:
+                raise ValueError("its experts differ in their groups or their input scales")
             return experts
+
+    @contextmanager
+    def _naming(self, module: str) -> Iterator[None]:
+        """Turn a reader's error into one that names the module."""
+        try:
+            yield
         except KeyError as error:
             raise TrtgenError(
                 f"The checkpoint lacks the tensor {module}.{error.args[0]}."
@@ -124,13 +146,31 @@ class Quantization:
         for module, parts in modules.items():
             packed = partial(self.packed, module, parts)
             if FUSED_EXPERTS.fullmatch(module):
-                stack = parts[min(parts)]().shape[:1]
-                tensors[module] = Quantized(packed, transposed=by_output, stack=stack)
+                with self._naming(module):
+                    fused = {part: read() for part, read in parts.items()}
+                    transposed = by_output or self._format.has_transposed_experts(fused)
+                    tensors[module] = Quantized(packed, transposed, stack=(_num_experts(fused),))
             else:
                 is_head = family.bare(module) in family.modules["head"]
                 is_in_by_out = family.fan_in_fan_out and not is_head
                 tensors[f"{module}.weight"] = Quantized(packed, is_in_by_out and by_output)
         return tensors
+
+
+def _num_experts(fused: Parts) -> int:
+    return len(max(fused.values(), key=np.ndim))
+
+
+def _each_expert(fused: Parts) -> Iterator[Parts]:
+    """Slice the tensors of fused experts. A single number holds for all of the experts."""
+    shared = {
+        part: tensor
+        for part, tensor in fused.items()
+        if tensor.size == 1 or (part in VECTOR_PARTS and tensor.ndim == 1)
+    }
+    own = {part: tensor for part, tensor in fused.items() if part not in shared}
+    for slices in zip(*own.values(), strict=True):
+        yield shared | dict(zip(own, slices, strict=True))
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -153,4 +193,6 @@ def split_config(config: dict[str, Any]) -> tuple[dict[str, Any], Quantization |
         text = plain["text_config"] = dict(plain["text_config"])
         inner = text.pop("quantization_config", None)
         settings = settings or inner
+    if isinstance(settings, dict) and "quant_method" not in settings:
+        settings = modelopt.with_method(settings)
     return plain, Quantization(settings) if settings else None

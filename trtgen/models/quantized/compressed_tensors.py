@@ -1,7 +1,8 @@
 """compressed-tensors, which llm-compressor saves.
 
-A matrix is a `weight` of int8 or E4M3, or a `weight_packed`. The latter holds MXFP4 in bytes,
-or integers in 32-bit words, offset by half of their range. Each module may have its own scheme.
+A matrix is a `weight` of int8 or E4M3, or a `weight_packed`. The latter holds MXFP4 or NVFP4 in
+bytes, or integers in 32-bit words, offset by half of their range. Each module may have its own
+scheme.
 """
 
 from dataclasses import replace
@@ -11,14 +12,16 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from trtgen.models.quantized.arrays import Bytes, as_bytes, unpack
+from trtgen.models.quantized import nvfp4
+from trtgen.models.quantized.arrays import Bytes, as_bytes, cast, unpack
 from trtgen.models.quantized.format import Format, Parts, Settings, forbid, refusal, require
 from trtgen.models.quantized.packed import UNSIGNED, Packed, bits_of
 
 LAYOUTS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
-    *("mxfp4-pack-quantized", "mixed-precision"),
+    *("mxfp4-pack-quantized", "nvfp4-pack-quantized", "mixed-precision"),
 )
+STRATEGIES = None, "tensor", "channel", "group", "block", "tensor_group"
 
 
 def check(settings: Settings) -> None:
@@ -30,7 +33,7 @@ def check(settings: Settings) -> None:
         require(scheme if scheme.get("format") else settings, "format", LAYOUTS)
         require(scheme["weights"], "num_bits", [4, 8])
         require(scheme["weights"], "type", [None, "int", "float"])
-        require(scheme["weights"], "strategy", [None, "tensor", "channel", "group", "block"])
+        require(scheme["weights"], "strategy", STRATEGIES)
 
 
 def outline(parts: Parts, settings: Settings) -> Packed:
@@ -42,16 +45,22 @@ def outline(parts: Parts, settings: Settings) -> Packed:
     rows, columns = codes.shape
     scales = parts["weight_scale"]
     zeros = parts.get("weight_zero_point")
+    has_float_codes = codes.dtype in (np.uint8, ml_dtypes.float8_e4m3fn)
+    if has_float_codes and zeros is not None and zeros.astype(np.float32).any():
+        raise ValueError("it has zero points for floating-point codes")
+    if nvfp4.is_nvfp4(codes, scales):
+        with np.errstate(all="ignore"):  # this format's scale for the tensor divides
+            return nvfp4.outline(codes, scales, 1 / cast(parts["weight_global_scale"]))
+    if "weight_global_scale" in parts:
+        raise ValueError("it has a global scale, though it is not NVFP4")
     if codes.dtype == ml_dtypes.float8_e4m3fn:
-        if zeros is not None and zeros.astype(np.float32).any():
-            raise ValueError("it has zero points for FP8")
         return Packed.from_tiles("e4m3", codes.shape, scales, 0, sizes)
     if codes.dtype == scales.dtype == np.uint8:
         return Packed.from_tiles("e2m1", (rows, 2 * columns), scales, 0, sizes)
     if codes.dtype == np.int8:
         bits = 8
     elif codes.dtype == np.int32:
-        columns = int(parts["weight_shape"][1])
+        columns = _num_packed_columns(parts, schemes)
         bits = bits_of(codes.shape[1], columns)
     else:
         raise ValueError(f"its weight is {codes.dtype}, though it has a scale")
@@ -60,6 +69,23 @@ def outline(parts: Parts, settings: Settings) -> Packed:
     packed = Packed.from_tiles(UNSIGNED[bits], (rows, columns), scales, zeros, sizes)
     order = parts.get("weight_g_idx")  # without act-order, it is all -1
     return packed if order is None or order.max() < 0 else replace(packed, groups=order)
+
+
+def _num_packed_columns(parts: Parts, schemes: list[Settings]) -> int:
+    """Fused experts may come without their shape. Then only one scheme's bits may fit them."""
+    if "weight_shape" in parts:
+        return int(parts["weight_shape"][-1])
+    row_bits = 32 * parts["weight_packed"].shape[1]
+    num_groups = parts["weight_scale"].shape[-1]
+    fitting = set()
+    for scheme in schemes:
+        columns = row_bits // scheme["num_bits"]
+        group_size = scheme.get("group_size") or -1
+        if columns == num_groups * (group_size if group_size > 0 else columns):
+            fitting.add(columns)
+    if len(fitting) != 1:
+        raise KeyError("weight_shape")
+    return int(fitting.pop())
 
 
 def _unsigned_zero_points(

@@ -14,8 +14,8 @@ Settings = Mapping[str, Any]  # a config's quantization_config
 Parts = Mapping[str, NDArray[Any]]  # the tensors of one module, by the last part of their names
 
 INSTEAD = (
-    "Use the unquantized original, or a checkpoint in AWQ, GPTQ, FP8, MXFP4 or compressed-tensors "
-    "(W4A16, W8A16, W8A8, FP8 or MXFP4)."
+    "Use the unquantized original, or a checkpoint in AWQ, GPTQ, AutoRound, FP8, NVFP4, MXFP4 or "
+    "compressed-tensors (W4A16, W8A16 or W8A8)."
 )
 
 
@@ -23,12 +23,12 @@ INSTEAD = (
 class Format:
     check: Callable[[Settings], None]  # refuses the variants that we would get wrong
     marks: tuple[str, ...]  # a module with one of these tensors is quantized
-    outline: Callable[
-        [Parts, Settings], Packed
-    ]  # reads scales, zero points and groups, but no codes
+    outline: Callable[[Parts, Settings], Packed]  # reads everything but the codes
     codes: Callable[[Parts], Bytes]  # reads the codes, in the layout of `Packed`
     # True if the rows that it reads are outputs even where the model stores a matrix as [in, out].
     by_output: bool = False
+    # Tells whether each expert's tensors must be transposed before they are read.
+    has_transposed_experts: Callable[[Parts], bool] = lambda parts: False
     # Tells whether the checkpoint was made to run with activations of its weights' 8-bit type.
     declares_8_bit_activations: Callable[[Settings], bool] = lambda settings: False
 

@@ -37,6 +37,8 @@ class Packed:
     groups: NDArray[np.int32]  # [columns]: each column's group, which act-order scatters
     # [rows, 1]: NVFP4's second factor for each scale. It is one number for each stored tensor.
     tensor_scales: Floats | None = None
+    # [1, columns]: a further factor for each column, which AWQ leaves if no norm can take it.
+    input_scales: Floats | None = None
 
     def __post_init__(self) -> None:
         rows, groups = self.scales.shape
@@ -47,6 +49,8 @@ class Packed:
             raise ValueError("its codes, scales and zero points differ in size")
         if not 0 <= self.groups.min() <= self.groups.max() < groups:
             raise ValueError("a column belongs to a group that has no scale")
+        if self.input_scales is not None and self.input_scales.size != len(self.groups):
+            raise ValueError("it does not have one input scale for each column")
 
     @classmethod
     def outline(cls, kind: Kind, scales: NDArray[Any], zeros: Bytes, groups: NDArray[Any]) -> Self:
@@ -77,21 +81,28 @@ class Packed:
 
     @classmethod
     def stacked(cls, parts: Sequence[Self]) -> Self | None:
-        """Stack matrices by rows. Return None if they differ in their kind or their groups."""
+        """Stack matrices by rows. Return None if they differ in their kind or their columns."""
         first, *others = parts
         if not others:
             return first
-        layouts = {
-            (part.kind, part.codes.shape[1], part.scales.shape[1], part.groups.tobytes())
-            for part in parts
-        }
+        layouts = {(part.kind, part.codes.shape[1], part.scales.shape[1]) for part in parts}
         tensor_scales = [part.tensor_scales for part in parts if part.tensor_scales is not None]
         if len(layouts) > 1 or len(tensor_scales) not in (0, len(parts)):
             return None
+        if not all(map(first.has_same_columns, others)):
+            return None
         arrays = zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
         codes, scales, zeros = map(np.concatenate, arrays)
-        stack = cls(first.kind, codes, scales, zeros, first.groups)
+        stack = replace(first, codes=codes, scales=scales, zeros=zeros)
         return replace(stack, tensor_scales=np.vstack(tensor_scales)) if tensor_scales else stack
+
+    def has_same_columns(self, other: "Packed") -> bool:
+        """Tell whether two matrices group and scale their inputs alike."""
+        if self.input_scales is None or other.input_scales is None:
+            same_scales = self.input_scales is other.input_scales
+        else:
+            same_scales = np.array_equal(self.input_scales, other.input_scales)
+        return same_scales and np.array_equal(self.groups, other.groups)
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
         return replace(
@@ -118,6 +129,8 @@ class Packed:
             if self.tensor_scales is not None:
                 scales = scales * self.tensor_scales[rows]
             block *= scales.take(self.groups, axis=1)
+            if self.input_scales is not None:
+                block *= self.input_scales
         return weights
 
 

@@ -45,7 +45,8 @@ OPTIONS: dict[str, Row] = {
     "bias": {"logit_bias": dict.fromkeys(range(200), 1)},
     "logprobs": {"logprobs": 0},
     "top-logprobs": {"logprobs": 20},
-    "64-stops": {"stop": [f"<stop {n}>" for n in range(64)]},  # The server takes no more.
+    # The server takes at most 64 stop strings.
+    "64-stops": {"stop": [f"<stop {n}>" for n in range(64)]},
     "200-stops": {"stop": [f"<stop {n}>" for n in range(200)]},
     # The list outlasts every answer. Models with random weights have no end token of their own.
     "schema": {

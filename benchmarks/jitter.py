@@ -105,7 +105,10 @@ def usual_rows(model: Model, folder: Path, arguments: argparse.Namespace) -> Ite
 
 
 def reported_rows(model: Model, folder: Path, arguments: argparse.Namespace) -> Iterator[Row]:
-    """These rows also give a whole request's time, and its share of the hand-written loop's."""
+    """Measure the peers in the setting of NVIDIA/TensorRT issue 3085.
+
+    These rows also give a whole request's time, and its share of the hand-written loop's.
+    """
     labels = {usual: label for label, usual in REPORTED.items() if label in arguments.conditions}
     peers = [peer for peer in REPORTED_PEERS if peer in arguments.peers]
     work = Workload(model, REPORTED_PROMPT_LENGTH, REPORTED_ANSWER_LENGTH, folder, reported=True)

@@ -27,7 +27,10 @@ def seconds(call: Callable[[], None]) -> float:
 
 
 def rounds(model: Model) -> Iterator[Row]:
-    """The new weights are the checkpoint's own, so a round must not change the logits."""
+    """Time rounds of updating the weights, sleeping and waking.
+
+    The new weights are the checkpoint's own, so a round must not change the logits.
+    """
     on_gpu = model.device == "cuda"
     trainer = AutoModelForCausalLM.from_pretrained(model.source, dtype=getattr(torch, model.dtype))
     tensors = trainer.to(model.device).state_dict()

@@ -96,7 +96,7 @@ def count_ngrams(tokens: list[int]) -> Counter[tuple[int, ...]]:
 
 
 def rows_of(model: Model, draft: Model | None, arguments: argparse.Namespace) -> Iterator[Row]:
-    """Without a draft model, the drafts are n-grams."""
+    """Yield the rows of one comparison. Without a draft model, the drafts are n-grams."""
     speculate = draft.source if draft else "ngram"
     settings = model.settings | {"max_context": CONTEXT, "max_batch": 1, "reuse_cache": False}
     is_chat_model = read_conventions(model.source, Path(model.source)).chat_template is not None

@@ -61,7 +61,7 @@ Pair = tuple[list[int], list[int]]
 
 
 def common_words(checkpoint: str) -> list[str]:
-    """A BPE vocabulary has its most frequent words first."""
+    """Return common words from the start of a BPE vocabulary, which has the most frequent first."""
     tokenizer = Tokenizer.from_file(str(Path(checkpoint, "tokenizer.json")))
     tokens = tokenizer.decode_batch([[index] for index in range(2000, 20000)])
     return [token.strip() for token in tokens if re.fullmatch(r" [a-z]{6,}", token)]
@@ -108,7 +108,8 @@ def main() -> None:
             folder = arguments.out / f"{model.name.replace('/', '--')}-dflash"
             words = common_words(model.source)
             random.Random(0).shuffle(words)
-            held_out, seen = words[:NUM_HELD_OUT_WORDS], words[NUM_HELD_OUT_WORDS:]
+            held_out = words[:NUM_HELD_OUT_WORDS]
+            seen = words[NUM_HELD_OUT_WORDS:]
             settings = model.settings | {"max_context": CONTEXT, "reuse_cache": False}
             settings["kv_cache_memory"] = 2**32 if model.device == "cuda" else None
 

@@ -55,7 +55,10 @@ def _oversized_prompt(_: int) -> str:
 
 
 def _looping_chat(_: int) -> str:
-    """The chat template of the models with random weights loops on this message."""
+    """Return a chat request that keeps a template busy.
+
+    The chat template of the models with random weights loops on this message.
+    """
     return json.dumps({"model": "model", "messages": [{"role": "user", "content": "loop"}]})
 
 
@@ -133,7 +136,10 @@ class BadClients(Clients):
 
 
 def _vary(request: Request, index: int) -> Request:
-    """Of each twenty requests, one is invalid and five sample. One of those five leaves early."""
+    """Give a request the options and the behaviour that its number calls for.
+
+    Of each twenty requests, one is invalid and five sample. One of those five leaves early.
+    """
     options: Row = {}
     if index % 20 == 1:
         options = {"temperature": 1, "top_p": 2}

@@ -20,7 +20,7 @@ from harness.worker import Failed
 
 
 class Command:
-    """A benchmark adds its own flags, and then does its work inside `run`."""
+    """A benchmark's command line. The benchmark adds its flags, and then works inside `run`."""
 
     def __init__(
         self, description: str, default_models: list[str], models_help: str = MODEL_NAMES

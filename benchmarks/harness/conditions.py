@@ -123,7 +123,7 @@ def computing_thread() -> Iterator[None]:
 
 
 def hold_the_gil(seconds: float) -> None:
-    """Sleep without releasing the GIL. A long garbage collection has the same effect."""
+    """Sleep without releasing the GIL, which stalls other threads as a garbage collection does."""
     ctypes.PyDLL(None).usleep(round(seconds * 1e6))
 
 

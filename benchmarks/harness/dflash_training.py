@@ -17,9 +17,11 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP, rotate_half
 from harness import Row
 from harness.draft_heads import head_config
 
-NUM_LAYERS, BLOCK_SIZE = 3, 8
+NUM_LAYERS = 3
+BLOCK_SIZE = 8
 BLOCKS_PER_TEXT = 24  # A step trains this many blocks of each text, which share its context.
-LEARNING_RATE, WARM_UP = 2e-3, 0.03
+LEARNING_RATE = 2e-3
+WARM_UP = 0.03
 DECAY = 4.0  # A draft only counts if those before it are right, so later ones weigh less.
 IGNORED = -100
 
@@ -83,7 +85,7 @@ class Layer(nn.Module):
 
 
 class Head(nn.Module):
-    """Its parameters have the names of a published DFlash checkpoint."""
+    """A DFlash head, whose parameters have the names of a published checkpoint."""
 
     def __init__(self, config: Any, states_width: int) -> None:
         super().__init__()
@@ -104,7 +106,10 @@ class Trainer:
     def __init__(
         self, checkpoint: str, pairs: list[tuple[list[int], list[int]]], device: str
     ) -> None:
-        """`pairs` has the token ids of each prompt and of the target's answer."""
+        """Prepare the texts to train on.
+
+        `pairs` has the token ids of each prompt and of the target's answer.
+        """
         torch.manual_seed(0)
         self.device = device
         self.dtype = torch.bfloat16 if device == "cuda" else torch.float32

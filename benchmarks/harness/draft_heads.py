@@ -12,7 +12,7 @@ from harness import Row
 from harness.random_tensors import write_tensors
 
 KINDS = ("dflash", "dflash2", "eagle3")
-DRAFT_VOCABULARY = 32000  # Of an EAGLE-3 head.
+DRAFT_VOCABULARY = 32000  # This is the vocabulary of an EAGLE-3 head.
 # A head takes these from the config of its target.
 SHARED_FIELDS = (
     *("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"),

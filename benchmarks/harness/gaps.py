@@ -31,7 +31,7 @@ class Task(NamedTuple):
     interface: str = "stream"
     options: Row | None = None
     wait: str = "spin"
-    pause: Callable[[float], None] | None = None  # The reader calls it once in each request.
+    pause: Callable[[float], None] | None = None  # The reader calls this once in each request.
 
 
 class GapTimer:

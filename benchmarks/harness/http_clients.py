@@ -71,7 +71,10 @@ class ClientPool:
     def closed_loop(
         self, traffic: Traffic, num_clients: int, seconds: float = math.inf
     ) -> list[Outcome]:
-        """If the traffic has a number of requests, that must be a multiple of `num_clients`."""
+        """Run `num_clients` clients, each of which sends its next request when its last has ended.
+
+        If the traffic has a number of requests, that must be a multiple of `num_clients`.
+        """
         num_workers = min(len(self._workers), num_clients)
         calls = []
         for index in range(num_workers):

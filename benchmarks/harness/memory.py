@@ -16,7 +16,7 @@ SAMPLE_SECONDS = 0.1
 
 
 def gpu_mib(pid: int) -> int | None:
-    """Return None if nvidia-smi does not list the processes, as in many containers."""
+    """Return the GPU memory, or None if nvidia-smi lists no processes, as in many containers."""
     if not shutil.which("nvidia-smi"):
         return None
     command = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader"]

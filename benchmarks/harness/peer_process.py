@@ -61,7 +61,7 @@ class PeerProcess:
         return self._listening.result()
 
     def serve(self) -> None:
-        """Run the event loop for good, so that vLLM's HTTP server can answer."""
+        """Run the event loop forever, so that vLLM's HTTP server can answer."""
         self._run(asyncio.Event().wait())
 
     def _warm_up(self, plan: Plan) -> None:
@@ -72,7 +72,7 @@ class PeerProcess:
             self._listening = self._run(self._listen())
 
     async def _listen(self) -> asyncio.Task[int]:
-        """Keep an error inside the task, so that it costs only the HTTP case."""
+        """Start vLLM's HTTP server in a task, whose error fails only the HTTP case."""
         task = asyncio.create_task(self.peer.listen())
         await asyncio.wait([task])
         return task

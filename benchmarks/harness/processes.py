@@ -70,7 +70,7 @@ def suspended(pids: Iterable[int]) -> Iterator[None]:
 
 
 def _has_exited(process: psutil.Process) -> bool:
-    """Only a parent can reap a process, so a grandchild may stay behind as a zombie."""
+    """Tell whether a process has ended. A grandchild may stay a zombie, as we cannot reap it."""
     try:
         return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
     except psutil.Error:

@@ -71,7 +71,7 @@ def _pool(dtype: str, values: tuple[float, ...]) -> NDArray:
 
 
 def _write_or_link(path: Path, tensors: list[Tensor]) -> None:
-    """If a checkpoint beside this one has the same file, make a hard link to that."""
+    """Write a file, or make a hard link if a checkpoint beside this one has the same file."""
     if same := next(path.parents[1].glob(f"*/{path.name}"), None):
         path.hardlink_to(same)
         return
@@ -102,7 +102,7 @@ def _header(tensors: list[Tensor]) -> bytes:
 
 
 def _write_values(file: BinaryIO, tensor: Tensor) -> None:
-    """Go round the pool, from a place that depends on the tensor's name."""
+    """Write a tensor by cycling through the pool, from a place that depends on its name."""
     pool = _pool(tensor.dtype, tensor.values)
     start = 0 if tensor.dtype == "I64" else zlib.crc32(tensor.name.encode()) % POOL_SIZE
     num_left = math.prod(tensor.shape)

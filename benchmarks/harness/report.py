@@ -10,7 +10,10 @@ from harness import Row
 
 
 class Table(NamedTuple):
-    """A row's other fields are its columns. Lists are only saved, and an error becomes a note."""
+    """How a benchmark's rows are laid out as a table.
+
+    A row's other fields are its columns. Lists are only saved, and an error becomes a note.
+    """
 
     title: str
     keys: tuple[str, ...]  # These fields name a row.

@@ -12,7 +12,7 @@ from harness.traffic import Outcome, Traffic, summarize
 
 PROMPT_LENGTHS = (16, 16, 64, 64, 128, 256, 512, 896)
 ANSWER_LENGTHS = range(32, 129)
-MAX_ITL_P99 = 3  # This is in gaps of a lone stream.
+MAX_ITL_P99 = 3  # This counts multiples of a lone stream's gap.
 MAX_TTFT_P99 = 500  # This is in ms.
 NUM_BISECTIONS = 5  # They narrow a range of 128 times down to a sixth.
 

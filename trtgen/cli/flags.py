@@ -20,8 +20,8 @@ Model = Annotated[
 InputFormat = Literal["text", "json", "jsonl"]
 
 # A command's parameter of one of these types stands for a group of flags. See `with_shared_flags`.
-EngineSettings = NewType("EngineSettings", dict[str, Any])  # for `build` and `verify`
-LoadSettings = NewType("LoadSettings", dict[str, Any])  # for the commands that generate
+EngineSettings = NewType("EngineSettings", dict[str, Any])  # `build` and `verify` take these.
+LoadSettings = NewType("LoadSettings", dict[str, Any])  # The commands that generate take these.
 SamplingFlags = NewType("SamplingFlags", dict[str, Any])
 ChatFlags = NewType("ChatFlags", dict[str, Any])
 

@@ -108,7 +108,7 @@ class ChatTemplate:
             chat=chat,
         )
 
-        rendering, text, disguise = self._render_somehow(rendering)
+        rendering, text, disguise = self._render_with_fallbacks(rendering)
         self._check_nothing_is_dropped(rendering, text, messages)
         source, disguise = (text, disguise) if disguise else self._safe_text(rendering, text)
         crops: tuple[Crop, ...] = ()
@@ -139,8 +139,13 @@ class ChatTemplate:
             variables["tools"] = []  # A template for tools counts on this variable.
         return variables
 
-    def _render_somehow(self, rendering: _Rendering) -> tuple[_Rendering, str, Disguise | None]:
-        """Return the inputs that the template took, its text, and the disguise that they needed."""
+    def _render_with_fallbacks(
+        self, rendering: _Rendering
+    ) -> tuple[_Rendering, str, Disguise | None]:
+        """Render a conversation, and try again with simpler inputs if the template refuses it.
+
+        Return the inputs that the template took, its text, and the disguise that they needed.
+        """
         try:
             return rendering, self._render(rendering), None
         except PromptTooLong:

@@ -22,7 +22,10 @@ CONVERSATIONS = {
 
 
 class ContentParts:
-    """`try_render` renders messages as they are, and returns None if the template refuses them."""
+    """Finds the roles whose content a template needs as parts, and converts their messages.
+
+    `try_render` renders messages as they are, and returns None if the template refuses them.
+    """
 
     def __init__(
         self, template: str, try_render: Callable[[list[Message]], str | None], marker: str | None
@@ -32,7 +35,10 @@ class ContentParts:
         self._marker = marker
 
     def fit(self, messages: list[Message]) -> list[Message]:
-        """A user's images become parts if the template knows those. Others stay in the text."""
+        """Return the messages with each content in the form that the template needs.
+
+        A user's images become parts if the template knows those. Others stay in the text.
+        """
         fitted = []
         for message in messages:
             content = message.get("content")
@@ -70,7 +76,7 @@ class ContentParts:
 
     @staticmethod
     def _needs_parts(role: str, roles_with_parts: set[str]) -> bool:
-        """A role that was not probed, such as that of a tool's result, follows the user's."""
+        """Tell whether a role's content must be parts. An unprobed role is like the user's."""
         return (role if role in CONVERSATIONS else "user") in roles_with_parts
 
 

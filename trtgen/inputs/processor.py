@@ -84,7 +84,9 @@ class Input(NamedTuple):
 
 
 class InputProcessor:
-    """`disposable` says that this process may be killed if a grammar takes too long to compile.
+    """Checks prompts and their options, and turns them into requests.
+
+    `disposable` says that this process may be killed if a grammar takes too long to compile.
 
     `opens_files` lets a prompt name an image by its path, which a server must not allow.
     """

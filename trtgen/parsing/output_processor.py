@@ -36,17 +36,19 @@ class OutputProcessor:
         self.schemas = schemas
         self.stats = RequestStats()
         self.scores: list[Sample] = []  # For the prompt's tokens after the first.
-        self.finished = request.is_empty  # All is read, up to a finish reason or an error.
+        # Everything has been read, up to a finish reason or an error.
+        self.finished = request.is_empty
         self.finish_reason: FinishReason | None = "length" if self.finished else None
         self.error: TrtgenError | None = None
-        self.reasoning_tokens = 0  # The tokens up to the last one that gave reasoning.
+        self.reasoning_tokens = 0  # The number of tokens up to the last one that gave reasoning.
 
         self._started = started
         self._samples: list[Sample] = []
         self._arrivals: dict[int, float] = {}  # Each output's time, by its first sample's index.
         self._ending: Ending | None = None
         self._last_index = -1  # The index of the read that reaches `_ending`.
-        self._num_readable = 0  # The samples, and an ending that has no sample.
+        # This counts the samples, and one more for an ending that has no sample.
+        self._num_readable = 0
 
         self._detokenizer = detokenizer
         self._parser = parser

@@ -24,9 +24,11 @@ class Parts(NamedTuple):
 
 
 class AnswerParser:
-    """Never takes anything back, so the parts are the same however the answer is split up.
+    """Splits one answer into its parts, token by token.
 
-    A call is therefore held until it has parsed, unless a grammar ensures that it will.
+    The parser never takes back what it has given out, so the parts are the same however the answer
+    is split up. A call is therefore held until it has parsed, unless a grammar ensures that it
+    will.
     """
 
     def __init__(self, answer: AnswerFormat) -> None:

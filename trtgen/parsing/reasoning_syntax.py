@@ -52,7 +52,10 @@ def _marker_patterns(opening: bytes, closing: bytes, is_opened: bool) -> tuple[b
 
 
 def _harmony_patterns(spell: Callable[[str], bytes]) -> tuple[bytes, bytes]:
-    """Only the last message counts. More analysis can follow an unfinished header or a preamble."""
+    """Return the regexes that find open reasoning in a Harmony answer.
+
+    Only the last message counts. More analysis can follow an unfinished header or a preamble.
+    """
     start, analysis, commentary, message, end = (
         re.escape(spell(marker))
         for marker in (

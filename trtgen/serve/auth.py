@@ -21,7 +21,10 @@ class Client(NamedTuple):
 
     @classmethod
     def of(cls, http: HTTPConnection, api_key: str | None, cache_scope: CacheScope) -> Self:
-        """A proxy's headers can be forged, so they count beside the address and not instead."""
+        """Identify the client that sent a request.
+
+        A proxy's headers can be forged, so they count beside the address and not instead.
+        """
         key = api_key or _keys_in(http)
         address = http.client.host if http.client else ""
         forwarded = [",".join(http.headers.getlist(name)) for name in PROXY_HEADERS]
@@ -48,7 +51,10 @@ def check_api_key(http: HTTPConnection, api_key: str | None) -> None:
 
 
 def _keys_in(http: HTTPConnection) -> list[str]:
-    """OpenAI's clients send a bearer token. Anthropic's send that, or x-api-key, or both."""
+    """Return the API keys in a request's headers.
+
+    OpenAI's clients send a bearer token. Anthropic's send that, or x-api-key, or both.
+    """
     scheme, _, token = http.headers.get("authorization", "").partition(" ")
     bearer = token if scheme.lower() == "bearer" else ""
     return sorted({bearer, http.headers.get("x-api-key", "")} - {""})

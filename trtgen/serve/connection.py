@@ -93,6 +93,9 @@ class LimitedConnection(HttpToolsProtocol):
 
 
 def _refuse_unless(is_within_limit: bool) -> None:
-    """uvicorn answers an exception in a parser's callback with a 400, and closes the connection."""
+    """Refuse the request by raising an exception, unless a condition holds.
+
+    uvicorn answers an exception in a parser's callback with a 400, and closes the connection.
+    """
     if not is_within_limit:
         raise ValueError("The request is past a limit.")

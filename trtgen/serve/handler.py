@@ -42,7 +42,10 @@ class Endpoint(NamedTuple):
 
 
 class RequestHandler(Response):
-    """The status goes out with the first token, so an error before that gets its own status."""
+    """Reads one request, runs it, and sends its response.
+
+    The status goes out with the first token, so an error before that gets its own status.
+    """
 
     def __init__(self, state: ServerState, endpoint: Endpoint, http: Request) -> None:
         super().__init__()
@@ -104,7 +107,8 @@ class RequestHandler(Response):
     async def _prepare(self, body: bytes) -> PreparedRequest | bytes:
         state = self._state
         state.check_health()
-        state.admission.check_room(self._client.queue_key, 1)  # A full server spares its workers.
+        # A full server refuses here, before a worker has spent time on the request.
+        state.admission.check_room(self._client.queue_key, 1)
         job = PrepareJob(self._endpoint.body_type, body, state.config.name, self._client)
         result = await state.run_job(job)
         if isinstance(result, StoredIds):
@@ -140,7 +144,8 @@ class RequestHandler(Response):
                 pieces += part
                 await asyncio.sleep(0)
             self._send_whole(200, pieces)
-        if builder.stored:  # No byte of the end is sent before this, so no next turn comes sooner.
+        # The response is stored before its end is sent, so the client's next turn will find it.
+        if builder.stored:
             state.store.add(self._client.owner, builder.stored)
 
     async def _generate(self, generation: Generation, builder: ResponseBuilder) -> None:

@@ -7,7 +7,8 @@ MAX_HEADER_BYTES = 64 * 2**10
 MAX_PIPELINED_REQUESTS = 16
 HEADER_SECONDS = 30
 UNREAD_SECONDS = 30  # A client has this long to read what was written to it.
-# A client must drop an idle connection sooner, or a request may be lost as the server closes it.
+# A client must drop an idle connection sooner than this, or a request may be lost as the server
+# closes it.
 IDLE_SECONDS = 120
 SHUTDOWN_SECONDS = 120
 

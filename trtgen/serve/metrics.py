@@ -26,7 +26,7 @@ LATENCY_BOUNDS = [*FINE_BOUNDS[4::5], *COARSE_BOUNDS, 30, 60, 120, 300, 600, INF
 
 
 class Histogram:
-    """The library's own histogram takes locks, which is too slow for each token."""
+    """A histogram without locks, as those of prometheus_client are too slow for each token."""
 
     def __init__(self, name: str, description: str, bounds: list[float]) -> None:
         self._name = name

@@ -32,12 +32,15 @@ class Replica:
         return create_app(self._state, id_headers=[ANTHROPIC_ID_HEADER])
 
     async def check_health(self) -> None:
-        """Ray replaces the replica when this raises."""
+        """Raise an error if the server has failed. Ray then replaces the replica."""
         self._state.check_health()
 
 
 def application(arguments: dict[str, Any]) -> Any:
-    """`arguments` are those of Generator, and the `SERVER_SETTINGS`."""
+    """Return the application for Ray Serve to deploy.
+
+    `arguments` are those of Generator, and the `SERVER_SETTINGS`.
+    """
     deployment = serve.deployment(
         name="trtgen",
         ray_actor_options={"num_gpus": 0 if arguments.get("device") == "cpu" else 1},

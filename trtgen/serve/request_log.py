@@ -46,7 +46,7 @@ class RequestRecord:
 
 
 class RequestLogMiddleware:
-    """Each response gets the request's id in all of the `id_headers`."""
+    """Logs each request, and puts its id into all of the response's `id_headers`."""
 
     def __init__(self, app: ASGIApp, id_headers: Sequence[str]) -> None:
         self._app = app
@@ -121,7 +121,10 @@ class BackgroundHandler(logging.Handler):
         self._write_lines()
 
     def _write_lines(self) -> None:
-        """This bypasses sys.stderr, whose lock a blocked write would hold at exit."""
+        """Write the waiting lines.
+
+        This bypasses sys.stderr, whose lock a blocked write would hold at exit.
+        """
         lines = [self._lines.popleft() + "\n" for _ in range(len(self._lines))]
         unwritten = "".join(lines).encode(errors="replace")
         with suppress(OSError):

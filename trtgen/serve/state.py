@@ -36,7 +36,10 @@ EXPIRY_SECONDS = 10  # Expired responses are dropped from memory this often.
 
 
 class ServerState:
-    """Call `start` in the event loop that will handle the requests, before any other use."""
+    """The parts of the server that outlive a request.
+
+    Call `start` in the event loop that will handle the requests, before any other use.
+    """
 
     def __init__(self, config: ServerConfig) -> None:
         self.config = config
@@ -48,7 +51,7 @@ class ServerState:
         """Load the model with Generator's arguments, and start the workers."""
         if self.config.name in (load_arguments.get("adapters") or ()):
             raise ArgumentError(f"The model and an adapter are both called {self.config.name!r}.")
-        # This gets its result, the cause, when the server cannot go on.
+        # This future gets the cause as its result when the server cannot go on.
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         child = await Child.start(model_process.main)
         self._cleanup.callback(child.kill)

@@ -19,7 +19,7 @@ from trtgen.structured.reasoning_limit import ReasoningLimit
 from trtgen.structured.sandbox import Sandbox
 from trtgen.structured.vocabulary import Vocabulary
 
-NUM_CACHED = 64  # Grammars, and lists of bad words.
+NUM_CACHED = 64  # This many grammars are cached, and as many lists of bad words.
 FOREVER = 2**30  # A number of tokens that no answer reaches.
 
 

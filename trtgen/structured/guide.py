@@ -170,7 +170,10 @@ def compute_ahead(guides: Iterable[Guide]) -> None:
 
 @cache
 def _thread_pool(process_id: int) -> LLExecutor:
-    """The id is part of the cache's key, because a forked process needs a pool of its own."""
+    """Return the threads that compute masks.
+
+    The id is part of the cache's key, because a forked process needs a pool of its own.
+    """
     return LLExecutor(mask_threads())
 
 

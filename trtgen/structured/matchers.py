@@ -14,8 +14,8 @@ from trtgen.host import threads
 from trtgen.structured.limits import MAX_PROPERTIES
 from trtgen.structured.stack import start_with_deep_stack
 
-# So that threads can compute masks at once, a grammar is compiled again for each so many sequences
-# that use it together, unless it is long.
+# So that threads can compute masks at once, only this many sequences share a lexer. For further
+# ones the grammar is compiled again, unless it is long.
 SEQUENCES_PER_LEXER = 16
 MAX_RECOMPILED_LENGTH = 2**14
 
@@ -58,7 +58,10 @@ class CompiledGrammar:
         self.matchers = [SharedMatcher(tokenizer, lark)]
 
     def matcher_with_room(self) -> SharedMatcher:
-        """Fill one matcher before the next, as a lexer is slow until it has seen similar text."""
+        """Return the matcher that a new sequence should copy.
+
+        Fill one matcher before the next, as a lexer is slow until it has seen similar text.
+        """
         matcher = min(self.matchers, key=lambda each: len(each.users) // SEQUENCES_PER_LEXER)
         is_full = len(matcher.users) >= SEQUENCES_PER_LEXER
         may_add = len(self.matchers) < mask_threads() and len(self._lark) <= MAX_RECOMPILED_LENGTH

@@ -24,8 +24,8 @@ class InvalidAnswer(ArgumentError):
 class AnswerSchemas(NamedTuple):
     """The schemas that an answer must fit, as JSON in the standard form."""
 
-    text: str | None  # For an answer that calls no tool.
-    tools: dict[str, str]  # For the arguments of enforced tools, by the tool's name.
+    text: str | None  # The schema of an answer that calls no tool.
+    tools: dict[str, str]  # The schemas of the enforced tools' arguments, by the tool's name.
 
 
 def answer_schemas(

@@ -14,7 +14,7 @@ Outcome = Result | TrtgenError
 FIELDS = "text", "finish_reason", "prompt_tokens", "token_ids"
 SCORES = "logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"
 LINE_START = '{"input": '
-MAX_HEADING_PROMPT = 60  # characters
+MAX_HEADING_PROMPT = 60  # This counts characters.
 
 _strict_json = json.JSONEncoder(allow_nan=False).encode
 

@@ -30,7 +30,8 @@ SAVE_AS = (
 OR_TEXT = "If each line is a prompt as it stands, pass --input-format text."
 INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}  # A logit_bias may hold them.
 
-# Editors add these unseen, and a model gets other tokens for them. They may also be meant.
+# Editors add these characters unseen, and a model gets other tokens for them. The user may also
+# mean them.
 LOOKALIKES: dict[str, Callable[[str], bool]] = {
     "ends in a space or tab": lambda text: text.endswith((" ", "\t")),
     "has a no-break space": lambda text: "\xa0" in text,

@@ -21,12 +21,13 @@ class ResultsFile:
 
     def __init__(self, path: Path, entries: list[Entry], resume: bool) -> None:
         self._path = path
-        self.num_done = 0  # The first entries, whose lines are all in the file.
-        self.num_failed = 0  # Those of them that have an error.
+        self.num_done = 0  # The number of leading entries whose lines are all in the file.
+        self.num_failed = 0  # The number of those entries that have an error.
         self._incomplete_from: int | None = None  # The offset of lines that a kill cut short.
 
         with self._naming_the_file():
-            is_stream = path.exists() and not path.is_file()  # Such as a pipe, or /dev/null.
+            # A stream is a pipe, /dev/null or the like.
+            is_stream = path.exists() and not path.is_file()
             self._file = path.open("ab") if is_stream else path.open("a+b")
             try:
                 if not is_stream:

@@ -91,7 +91,10 @@ class Gemma4(ToolFormat):
 
 
 class EarlyGemma4(Gemma4):
-    """Between two messages of the model, these templates end its turn and open no new one."""
+    """The format of Gemma 4's early chat templates.
+
+    Between two messages of the model, these templates end its turn and open no new one.
+    """
 
     @staticmethod
     def is_written_by(template: str) -> bool:

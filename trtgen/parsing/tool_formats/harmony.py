@@ -41,7 +41,10 @@ class Header(NamedTuple):
 
 
 class Harmony(ToolFormat):
-    """A call starts with its header, so the parser and the grammar work on whole messages."""
+    """The tool calls of gpt-oss.
+
+    A call starts with its header, so the parser and the grammar work on whole messages.
+    """
 
     name = "Harmony"
     signs = "<|start|>", CHANNEL, MESSAGE
@@ -89,7 +92,10 @@ class Harmony(ToolFormat):
         return f"{role} ({builder.text(ANALYSIS + MESSAGE)} {to_next_header})? {last_message}"
 
     def adapt_messages(self, messages: list[Message]) -> list[Message]:
-        """The template takes one call in a message, and credits a result to the call before it."""
+        """Rearrange earlier turns for gpt-oss's template.
+
+        The template takes one call in a message, and credits a result to the call before it.
+        """
         joined = join_leading_instructions(messages)
         return one_call_per_message([_with_thinking(message) for message in joined])
 
@@ -135,7 +141,10 @@ def _with_thinking(message: Message) -> Message:
 
 
 def _adapt_tool(function: dict[str, Any]) -> dict[str, Any]:
-    """The template joins the description and some defaults to a text, so they must be strings."""
+    """Return a tool in the form that gpt-oss's template can render.
+
+    The template joins the description and some defaults to a text, so they must be strings.
+    """
     adapted = {"description": ""} | function
     parameters = function.get("parameters") or {}
     if properties := parameters.get("properties"):

@@ -28,7 +28,7 @@ CALLS_AS_CONTENT = """
 
 
 class JsonCalls(ToolFormat):
-    """Each call has markers of its own."""
+    """A format in which each JSON call stands between markers of its own."""
 
     before_name = '{"name": "'
     before_arguments = '", "arguments": '
@@ -62,7 +62,7 @@ class JsonCalls(ToolFormat):
 
 
 class JsonCallList(JsonCalls):
-    """One opening is followed by a JSON array of all calls."""
+    """A format in which one opening marker is followed by a JSON array of all calls."""
 
     separator = ", "
     unmarked_start = '[{"name"'

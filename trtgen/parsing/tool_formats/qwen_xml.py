@@ -40,7 +40,9 @@ TAG_ON_OWN_LINE = re.compile(rf"(?<=\n)<parameter=({KEY})>(?=\n)")
 
 
 class XmlArgumentGrammar(ArgumentGrammar):
-    """Each parameter's expression starts after the "<" of its tag, and ends with that of the next.
+    """The grammar of a call's arguments as XML tags.
+
+    Each parameter's expression starts after the "<" of its tag, and ends with that of the next.
 
     A raw string can thus hold the text </parameter>, unless a tag follows it.
     """

@@ -26,7 +26,7 @@ REQUIRED_FIELDS = {
 
 
 class Tool(Fields):
-    """A tool with a `type` of its own is built into Claude, and has no schema to show a model."""
+    """A tool. One with a `type` of its own is built into Claude, and has no schema."""
 
     type: str | None = None
     name: str | None = None
@@ -56,7 +56,7 @@ class ToolChange(Fields):
 
 
 class ImageSource(Fields):
-    """Any other source than base64 or a data URL is refused later, with the reason."""
+    """An image's source. Any but base64 or a data URL is refused later, with the reason."""
 
     type: str
     data: str = ""
@@ -136,7 +136,7 @@ def offered_tools(tools: list[Tool], messages: list[Message]) -> list[Tool]:
 
 
 def _turns(messages: list[Message]) -> list[tuple[str, list[Block]]]:
-    """Consecutive messages of one role are one turn."""
+    """Group consecutive messages of one role into turns."""
     turns: list[tuple[str, list[Block]]] = []
     for index, message in enumerate(messages):
         blocks = _blocks(message.content)

@@ -90,7 +90,10 @@ class MessagesBody(GenerationBody, TemplateFields):
         return None
 
     def _thinking_options(self, effort: str | None) -> Json:
-        """As in Anthropic's API, thinking is off unless the request asks for it in some way."""
+        """Translate the fields that control thinking into trtgen's options.
+
+        As in Anthropic's API, thinking is off unless the request asks for it in some way.
+        """
         template_decides = "enable_thinking" in (self.chat_template_kwargs or {})
         if self.thinking is None:
             is_asked_for = effort or self.enable_thinking or template_decides

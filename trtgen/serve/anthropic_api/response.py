@@ -119,7 +119,7 @@ class MessagesBuilder(BlockResponseBuilder):
         return {"stop_reason": "end_turn", "stop_sequence": None}
 
     def _usage(self) -> Json:
-        """In this API, `input_tokens` leaves out the tokens that were found in the cache."""
+        """Return the usage. In this API, `input_tokens` leaves out the prefix cache's hits."""
         usage = self._generation.usage()
         return {
             "input_tokens": usage.num_prompt_tokens - usage.num_cached_tokens,

@@ -33,7 +33,7 @@ class JsonList:
         self.items = bytearray()
 
     def append(self, item: object) -> int:
-        """Return the number of bytes that the item takes."""
+        """Add an item, and return the number of bytes that it takes."""
         size_before = len(self.items)
         if size_before:
             self.items += b","
@@ -141,7 +141,8 @@ class ChoicesBuilder(ResponseBuilder):
     def _event_with_token_ids(self, index: int, chunk: Chunk, choice: Json) -> bytes:
         is_generated = chunk is not EMPTY_CHUNK and not isinstance(chunk, PromptChunk)
         choice["token_ids"] = [chunk.token_id] if is_generated else []
-        start, end = self._event_start, self._event_end
+        start = self._event_start
+        end = self._event_end
         if index in self._needs_prompt_ids:
             self._needs_prompt_ids.remove(index)
             if self.prompt_fields_in_choices:
@@ -172,7 +173,10 @@ class ChoicesBuilder(ResponseBuilder):
         return fields
 
     def _prompt_logprobs_item(self, chunk: Chunk) -> dict[int, Json] | None:
-        """This is vLLM's form. The rank of a token that is not among the best is unknown."""
+        """Return a prompt token's logprobs in vLLM's form.
+
+        The rank of a token that is not among the best is unknown.
+        """
         if chunk.logprob is None:
             return None
         best = chunk.top_logprobs or {}

@@ -32,7 +32,8 @@ class ModelClient:
     def __init__(self, child: Child) -> None:
         self.stats = LoopStats()
         self._child = child
-        self._receivers: dict[int, Callable[[RequestOutput], None]] = {}  # By request id.
+        # The keys are request ids.
+        self._receivers: dict[int, Callable[[RequestOutput], None]] = {}
         self._waiters = Waiters()
         self._num_generating = 0
         self._last_heard = 0.0
@@ -121,7 +122,10 @@ class ModelClient:
         self._waiters.fail(TrtgenError(message))
 
     async def _kill_when_silent(self) -> None:
-        """A timeout around each message would do the same, but would slow every token."""
+        """Kill the model process once it has sent nothing for too long.
+
+        A timeout around each message would do the same, but would slow every token.
+        """
         while time.monotonic() < self._last_heard + limits.STEP_SECONDS:
             await asyncio.sleep(1)
         self._child.kill()

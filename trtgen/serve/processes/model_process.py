@@ -25,7 +25,8 @@ from trtgen.serve.processes.channel import connect_to_front_end
 from trtgen.structured.compiler import GrammarCompiler
 from trtgen.structured.guide import Guide
 
-IDLE_SECONDS = 1  # After this long without work, it collects garbage and sends a sign of life.
+# After this long without work, the process collects garbage and sends a heartbeat.
+IDLE_SECONDS = 1
 COMMAND_SECONDS = 0.001  # This is the most time between two steps for taking commands.
 STATS_SECONDS = 0.05  # This is the least time between two reports of a busy loop's statistics.
 NUM_COMPILER_THREADS = 2
@@ -50,7 +51,10 @@ class StepMessage(msgspec.Struct, array_like=True, gc=False):
 
 
 def main(*channel: str) -> None:
-    """The first message has Generator's arguments. The reply is a ModelInfo or an error's text."""
+    """Load the model, and then run the engine loop for the front end.
+
+    The first message has Generator's arguments. The reply is a ModelInfo or an error's text.
+    """
     parent = connect_to_front_end(*channel)
     try:
         generator = Generator(**with_serving_defaults(pickle.loads(parent.messages.get())))
@@ -72,14 +76,20 @@ def main(*channel: str) -> None:
 
 
 def with_serving_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A server has its GPU's memory to itself, but shares the host's."""
+    """Add the server's defaults to Generator's arguments.
+
+    A server has its GPU's memory to itself, but shares the host's.
+    """
     if choose_gpu(arguments.get("device", "auto")) is None:
         return {**arguments, "device": "cpu"}
     return {"kv_cache_memory": LARGEST_SHARE, **arguments}
 
 
 def _stop_full_collections() -> None:
-    """A full garbage collection would stall the GPU, so the runner makes one only when idle."""
+    """Turn off automatic full garbage collections, which would stall the GPU.
+
+    `LoopRunner` makes one whenever it is idle.
+    """
     gc.collect()
     gc.freeze()
     young, middle, _ = gc.get_threshold()

@@ -23,7 +23,10 @@ WATCH_SECONDS = 0.05  # A job's time and memory are checked this often.
 
 
 class WorkerPool:
-    """`on_failure` is called with the cause if a worker cannot be replaced."""
+    """Runs jobs in worker processes, within limits of time and memory.
+
+    `on_failure` is called with the cause if a worker cannot be replaced.
+    """
 
     def __init__(self, size: int, setup: WorkerSetup, on_failure: Callable[[str], None]) -> None:
         self._size = size

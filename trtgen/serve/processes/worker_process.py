@@ -55,7 +55,7 @@ def main(*channel: str) -> None:
 
 
 def _warm_up(processor: InputProcessor) -> None:
-    """The first chat, image and grammar take seconds, which no client should wait for."""
+    """Pay now for the first chat, image and grammar, which take seconds each."""
     with suppress(TrtgenError):
         processor.tokenizer.encode([{}])
     if processor.model.conventions.encoder:

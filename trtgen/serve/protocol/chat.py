@@ -64,7 +64,10 @@ class TemplateFields(Fields):
     continue_final_message: bool | None = None
 
     def template_options(self, verbosity: Verbosity | None = None) -> Json:
-        """`verbosity` is a hint that only a template can pass on, so it becomes a variable."""
+        """Return the options for the chat template.
+
+        `verbosity` is a hint that only a template can pass on, so it becomes a variable.
+        """
         options = {name: getattr(self, name) for name in TemplateFields.model_fields}
         if verbosity:
             variables = self.chat_template_kwargs or {}

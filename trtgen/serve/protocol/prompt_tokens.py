@@ -25,7 +25,10 @@ class EchoedPrompt(NamedTuple):
 
     @classmethod
     def of(cls, given: object, tokens: list[int], tokenizer: Tokenizer) -> Self:
-        """`given` is the prompt as the client sent it, which is a text or token ids."""
+        """Find a prompt's text, and where each of its tokens starts.
+
+        `given` is the prompt as the client sent it, which is a text or token ids.
+        """
         if isinstance(given, str):
             text = given
             ends = tokenizer.ends(given)

@@ -45,7 +45,7 @@ class VllmFields(Fields):
 
 
 class GenerationBody(OptionFields, VllmFields):  # type: ignore[misc, valid-type]
-    """Each API subclasses this to translate its body into prompts and options."""
+    """The base of each API's body, which translates itself into prompts and options."""
 
     model: str
     n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES)] | None = None

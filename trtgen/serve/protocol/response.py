@@ -57,7 +57,7 @@ class Generation:
     num_completion_tokens: int = 0
 
     def usage(self) -> Usage:
-        """A prompt counts once, however many choices it has."""
+        """Count the request's tokens. A prompt counts once, however many choices it has."""
         first_choices = self.outputs[:: self.prepared.n]
         return Usage(
             num_prompt_tokens=self.prepared.num_prompt_tokens,
@@ -98,7 +98,7 @@ class ResponseBuilder(ABC):
 
 
 class BlockResponseBuilder(ResponseBuilder):
-    """For the APIs whose one answer is a list of blocks of reasoning, text and tool calls."""
+    """The base for APIs whose one answer is a list of reasoning, text and tool call blocks."""
 
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation)

@@ -35,7 +35,10 @@ FIELD_OR_INDEX = re.compile(r"(?!(str|int)$)\w+")
 
 
 def explain(invalid: ValidationError) -> ApiError:
-    """A field of several types has an error for each. The one that got furthest says most."""
+    """Turn pydantic's errors into one error that names the field.
+
+    A field of several types has an error for each. The one that got furthest says most.
+    """
     errors = invalid.errors(include_url=False)
     error = max(errors, key=lambda e: (_path(e).count("."), e["type"] not in EXPECTED_TYPES))
     param = _path(error)[:80] or None

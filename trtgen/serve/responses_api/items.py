@@ -49,7 +49,7 @@ class Item(Fields):
 
     @property
     def kind(self) -> str:
-        """Messages and references may leave their type out."""
+        """Return the item's type, which messages and references may leave out."""
         if self.type:
             return str(self.type)
         return "item_reference" if self.id and not (self.role or self.content) else "message"
@@ -87,7 +87,10 @@ class Item(Fields):
 
 
 def to_messages(items: list[Item]) -> list[Json]:
-    """The reasoning, the text and the calls of one turn are several items, but one message."""
+    """Convert input items to chat messages.
+
+    The reasoning, the text and the calls of one turn are several items, but one message.
+    """
     messages: list[Json] = []
     for message in filter(None, map(Item.message, items)):
         if not (messages and _continues_turn(messages[-1], message)):

@@ -112,7 +112,10 @@ class FunctionCallItem(OutputItem):
 
 
 class CustomToolCallItem(OutputItem):
-    """The model writes the input inside JSON, so the input is sent whole when the call ends."""
+    """A call of a custom tool, whose input is one text.
+
+    The model writes the input inside JSON, so the input is sent whole when the call ends.
+    """
 
     type = "custom_tool_call"
     id_prefix = "ctc"
@@ -147,7 +150,10 @@ def call_item_for(origin: Origin, call_id: str | None) -> tuple[type[OutputItem]
 
 
 def _custom_input(arguments: str) -> str:
-    """A model may misname the one argument. If it writes several, the tool gets all of them."""
+    """Return a custom tool's input from the JSON arguments of its call.
+
+    A model may misname the one argument. If it writes several, the tool gets all of them.
+    """
     values = parse_arguments(arguments)
     text = values.get(CUSTOM_ARGUMENT)
     if len(values) == 1:

@@ -14,7 +14,10 @@ ITEM_OVERHEAD_BYTES = 64
 
 
 class StoredResponse(NamedTuple):
-    """Each entry has its whole conversation, so dropping an early turn breaks no later one."""
+    """A finished response, as the store keeps it.
+
+    Each entry has its whole conversation, so dropping an early turn breaks no later one.
+    """
 
     id: str
     body: bytes  # The response as it was sent.
@@ -34,12 +37,18 @@ def new_response_id() -> str:
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
-    """An item's id contains that of its response, which is how the store finds the item."""
+    """Make the id of one of a response's items.
+
+    An item's id contains that of its response, which is how the store finds the item.
+    """
     return f"{prefix}_{response_id.removeprefix(RESPONSE_PREFIX)}_{index}"
 
 
 class ResponseStore:
-    """Only the `owner` of a response can reach it. The least recently used are dropped first."""
+    """The stored responses of all clients.
+
+    Only the `owner` of a response can reach it. The least recently used are dropped first.
+    """
 
     def __init__(self) -> None:
         self._responses = TTLCache[tuple[str, str], StoredResponse](

@@ -56,7 +56,7 @@ class Toolbox:
 
     def __init__(self, tools: Iterable[Tool]) -> None:
         self.functions: list[Json] = []
-        self.origins: dict[str, Origin] = {}  # By the name of the function.
+        self.origins: dict[str, Origin] = {}  # The keys are the functions' names.
         self._built_in_types: list[str] = []
         for index, tool in enumerate(tools):
             self._add(tool, f"tools.{index}")

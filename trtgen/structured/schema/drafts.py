@@ -27,7 +27,7 @@ from trtgen.structured.schema.keywords import (
 )
 from trtgen.structured.schema.patterns import rust_pattern
 
-MAX_SCHEMA_LENGTH = 2**21  # In characters of JSON.
+MAX_SCHEMA_LENGTH = 2**21  # This counts characters of JSON.
 NUM_CACHED = 256
 REFERENCES = "$ref", "$dynamicRef", "$recursiveRef"
 RUST_SYNTAX = jsonschema_rs.FancyRegexOptions(syntax="engine")
@@ -83,7 +83,7 @@ class _Rewriter:
     def __init__(self, root: dict[str, Any]) -> None:
         self._root = root
         self._specification = _specification_of(root)
-        self._names: dict[int, str] = {}  # By the id of the schema that is referred to.
+        self._names: dict[int, str] = {}  # The key is the `id()` of the schema that is referred to.
         self._unwritten: deque[tuple[str, Any, Any]] = deque()
         # The library fails on an id that is not a string.
         is_usable = isinstance(root.get("$id", ""), str) and isinstance(root.get("id", ""), str)
@@ -138,7 +138,10 @@ class _Rewriter:
         return DEFS_PREFIX + self._names[key]
 
     def _resolve(self, reference: Any, resolver: Any) -> Any:
-        """Many schemas give each part an id, and still mean their pointers to start at the root."""
+        """Find the schema that a reference points to.
+
+        Many schemas give each part an id, and still mean their pointers to start at the root.
+        """
         for scope in resolver, self._root_resolver:
             try:
                 return scope.lookup(reference)
@@ -199,7 +202,10 @@ def _upgrade(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _upgrade_required(schema: dict[str, Any]) -> None:
-    """Draft 3 marks a required property with `"required": true` in the property's own schema."""
+    """Collect draft 3's required properties into the list that later drafts have.
+
+    Draft 3 marks a required property with `"required": true` in the property's own schema.
+    """
     if isinstance(schema.get("required"), bool):
         del schema["required"]
     required = schema.get("required", [])
@@ -216,6 +222,6 @@ def _upgrade_required(schema: dict[str, Any]) -> None:
 
 
 def _parse_float(text: str) -> float | int:
-    """A large float becomes the integer that its digits say, and not the nearest in binary."""
+    """Parse a JSON float. A large one becomes the integer that its digits say, without rounding."""
     number = float(text)
     return int(Decimal(text)) if abs(number) > MAX_EXACT_INTEGER else number

@@ -66,7 +66,8 @@ class _Reducer:
         self._root = root
         self._max_branches = max_branches
         self._deadline = deadline
-        self._nodes: dict[frozenset[int], _Node] = {}  # By the ids of their conditions.
+        # The keys are the ids of each node's conditions.
+        self._nodes: dict[frozenset[int], _Node] = {}
         self._unmerged: deque[_Node] = deque()
 
     def reduce(self) -> dict[str, Any]:

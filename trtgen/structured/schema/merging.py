@@ -110,7 +110,10 @@ def _array_keywords(parts: Parts, combine: Combine) -> dict[str, Any]:
 
 
 def _object_keywords(parts: Parts, name_parts: Parts, combine: Combine) -> dict[str, Any]:
-    """`name_parts` are the schemas that propertyNames puts on each key."""
+    """Merge the keywords that apply to an object.
+
+    `name_parts` are the schemas that propertyNames puts on each key.
+    """
     required = list(dict.fromkeys(name for part in parts for name in part.get("required", [])))
     names = [name for part in parts for name in part.get("properties", {})] + required
     lists_all_names = any("enum" in part or "const" in part for part in name_parts)
@@ -183,7 +186,10 @@ def _other_properties(
 
 
 def _are_key_patterns_enforceable(patterns: list[str], names: list[str]) -> bool:
-    """llguidance needs patterns that overlap neither each other nor, if recursive, a named key."""
+    """Tell whether llguidance can enforce these patternProperties.
+
+    llguidance needs patterns that overlap neither each other nor, if recursive, a named key.
+    """
     if len(patterns) > MAX_KEY_PATTERNS or not all(map(is_maskable, patterns)):
         return False
     if any(_matches(pattern, name) for pattern in patterns for name in names):

@@ -71,7 +71,9 @@ def _other_suffixes(suffixes: list[str]) -> str:
 
 
 def _translate_for_masks(token: str) -> str:
-    """When llguidance 1.9 adds JSON's escapes to a class that has every control character, it also
+    """Translate one piece of a pattern for llguidance.
+
+    When llguidance 1.9 adds JSON's escapes to a class that has every control character, it also
     lets in the quote and the backslash. Taking NUL out of such a class avoids that.
     """
     translated = _translate(token)

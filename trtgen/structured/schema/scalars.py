@@ -102,7 +102,8 @@ def count_keywords(parts: list[dict[str, Any]], lower: str, upper: str) -> dict[
 
 def integer_range(schema: dict[str, Any]) -> tuple[int | None, int | None]:
     """Return the lowest and the highest integer within a schema's bounds, or None for no bound."""
-    lows, highs = [], []
+    lows = []
+    highs = []
     if "minimum" in schema:
         lows.append(math.ceil(schema["minimum"]))
     if "exclusiveMinimum" in schema:

@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from trtgen.engine.build import build
     from trtgen.generator import Generator
 else:
-    # These take a second to import, which small child processes of trtgen would have to wait for.
+    # The public names are imported on first use. They take a second to import, which small child
+    # processes of trtgen would have to wait for.
     _MODULES = {"build": "trtgen.engine.build", "Generator": "trtgen.generator"}
 
     def __getattr__(name):

@@ -16,7 +16,10 @@ MAX_DEFAULT_SLOTS = 16
 
 
 class Adapters:
-    """Any thread may call any method. A request keeps the adapter that it got from `find`."""
+    """The loaded adapters, by name.
+
+    Any thread may call any method. A request keeps the adapter that it got from `find`.
+    """
 
     def __init__(self, engine: Engine, config: LoadConfig, has_encoder: bool = False) -> None:
         """Read the adapters of the setting `adapters`, and choose the limits that were not set."""

@@ -101,7 +101,8 @@ class Parent:
 class Worker:
     """A child that calls the functions it is sent, one at a time. It cannot import torch.
 
-    The child gets the environment `variables`. If it crashes, the error ends with `cure`.
+    The child gets the environment `variables`. If it crashes, the error's message ends with the
+    advice in `cure`.
     """
 
     def __init__(self, variables: Mapping[str, str] = {}, cure: str = "") -> None:
@@ -161,7 +162,7 @@ class Worker:
 def with_transformers(function: Callable[..., T], *arguments: Any) -> T:
     """Call a function that imports transformers, without importing that into this process.
 
-    transformers imports torch if it can, which takes many seconds and 700 MiB for good.
+    transformers imports torch if it can, which takes many seconds and 700 MiB that are never freed.
     """
     if "transformers" in sys.modules:
         return function(*arguments)

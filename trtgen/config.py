@@ -184,7 +184,7 @@ class LoadConfig:
 
 
 class LoadSettings(TypedDict, total=False):
-    """`Generator`'s keyword arguments for type checkers. A test holds them to `LoadConfig`."""
+    """`Generator`'s keyword arguments for type checkers. A test compares them with `LoadConfig`."""
 
     max_context: int | None
     max_batch: int | None
@@ -231,7 +231,7 @@ def _check_gap_budget(seconds: object) -> None:
 
 
 def _check_kv_cache_memory(memory: Any) -> None:
-    """Refuse 1 too, which could mean one byte or all of the memory."""
+    """Refuse a bad `kv_cache_memory`. That includes 1, which could mean a byte or all memory."""
     if isinstance(memory, Real):
         is_share = 0 < memory < 1  # type: ignore[operator]
         is_bytes = 1 < memory < 2**63 and float(memory).is_integer()  # type: ignore[operator]

@@ -120,7 +120,7 @@ class Generator:
         A prompt such as {"prompt": "a", "seed": 1} has options of its own. With `n`, each prompt
         gets that many results, all in one list.
         """
-        readers = list(self._streams.run(self._jobs(prompt, options)))
+        readers = list(self._streams.run(self._make_jobs(prompt, options)))
         return _results(prompt, options, readers)
 
     @overload
@@ -137,7 +137,7 @@ class Generator:
     async def agenerate(self, prompt: Any, **options: Unpack[Options]) -> Any: ...
     async def agenerate(self, prompt: Prompt, **options: Any) -> Result | list[Result]:
         """`generate` for asyncio. Cancelling the task cancels the request."""
-        jobs = await self._ajobs(prompt, options)
+        jobs = await self._amake_jobs(prompt, options)
         await self._streams.arun(jobs)
         return _results(prompt, options, [job.reader for job in jobs])
 
@@ -154,12 +154,12 @@ class Generator:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream[Chunk, None, None]:
         """Yield a chunk for each new token. Leaving the loop early cancels the request."""
-        (job,) = self._jobs(prompt, options, streamed=True)
+        (job,) = self._make_jobs(prompt, options, streamed=True)
         return self._streams.stream(job)
 
     def astream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio."""
-        return self._streams.astream(partial(self._ajobs, prompt, options, streamed=True))
+        return self._streams.astream(partial(self._amake_jobs, prompt, options, streamed=True))
 
     def encode(self, prompt: Prompt, **options: Unpack[PromptOptions]) -> list[int]:
         """Return the token ids that a prompt runs as. A prompt that is too long is refused."""
@@ -232,17 +232,17 @@ class Generator:
     def _find_adapter(self, name: str | None) -> LoraAdapter | None:
         return None if name is None else require_adapters(self._adapters).find(name)
 
-    async def _ajobs(
+    async def _amake_jobs(
         self, prompt: Prompt, given: Mapping[str, Any], streamed: bool = False
     ) -> list[Job[OutputProcessor]]:
-        """Tokenizing and compiling take longer than a step, so they stay out of the event loop."""
+        """Make the jobs in a thread, as tokenizing and compiling take longer than a step."""
         compiles = not given.keys().isdisjoint([*CONSTRAINTS, "bad_words"])
         is_token_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
         if is_token_ids and not compiles:
-            return self._jobs(prompt, given, streamed)
-        return await asyncio.to_thread(self._jobs, prompt, given, streamed)
+            return self._make_jobs(prompt, given, streamed)
+        return await asyncio.to_thread(self._make_jobs, prompt, given, streamed)
 
-    def _jobs(
+    def _make_jobs(
         self, prompt: Prompt, given: Mapping[str, Any], streamed: bool = False
     ) -> list[Job[OutputProcessor]]:
         """Check and tokenize a call's prompts. Return a job for each answer."""
@@ -283,7 +283,7 @@ def check_prompt(generator: Generator, prompt: Prompt, options: Mapping[str, Any
 
 def outcomes_of(generator: Generator, prompts: Iterable[Prompt]) -> Iterator[Result | TrtgenError]:
     """Run any number of prompts, and yield each one's result or error in order, once it is in."""
-    jobs = (job for prompt in prompts for job in generator._jobs(prompt, {}))
+    jobs = (job for prompt in prompts for job in generator._make_jobs(prompt, {}))
     return (reader.error or reader.result() for reader in generator._streams.run(jobs))
 
 

@@ -22,7 +22,7 @@ HALF_WRITTEN = (
 
 class LiveWeights:
     def __init__(self, loop: Loop, manifest: Manifest | None) -> None:
-        """An export has no manifest."""
+        """Take a loaded model's loop and its manifest, which is None for an export."""
         self._loop = loop
         self._manifest = manifest
         self._is_asleep = False

@@ -117,7 +117,7 @@ class Loader:
         return executor
 
     def conventions(self, engine: Engine, executor: Executor) -> Conventions:
-        """Add the vision encoder that the executor has loaded, or else the reason for its lack."""
+        """Add the executor's vision encoder, or else the reason why it has none."""
         if executor.encoder:
             return engine.conventions._replace(encoder=executor.encoder.config)
         if engine.manifest.encoder is None:

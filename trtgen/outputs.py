@@ -29,7 +29,7 @@ class ToolCallDelta:
 class Chunk:
     """One new token."""
 
-    text: str  # Empty while a character is incomplete or a stop string may be starting.
+    text: str  # This is empty while a character is incomplete or a stop string may be starting.
     token_id: int
     device_time: float = field(compare=False)  # When it was sampled, on the device's clock.
     finish_reason: FinishReason | None = None  # Only the last chunk has one.
@@ -46,9 +46,10 @@ class Chunk:
 class Timings:
     """A request's times, in seconds. A gap is the time between two tokens: inter-token latency."""
 
-    time_to_first_token: float | None  # From the call on. None if there was no token.
-    gaps: list[float] = field(repr=False)  # As the tokens reached the host.
-    device_gaps: list[float] = field(repr=False)  # On the device's own clock.
+    # The time from the call to the first token, or None if there was no token.
+    time_to_first_token: float | None
+    gaps: list[float] = field(repr=False)  # The gaps as the tokens reached the host.
+    device_gaps: list[float] = field(repr=False)  # The gaps on the device's own clock.
     acceptance_rate: float | None = None  # The share of the draft tokens that were right, if any.
 
 

@@ -75,7 +75,8 @@ class RequestOutput(msgspec.Struct, array_like=True, omit_defaults=True, gc=Fals
     samples: Sequence[Sample]
     timestamp: float  # When the step's results reached the host, by `time.perf_counter`.
     stats: RequestStats
-    ending: Ending | None = None  # Only the request's last output has one.
+    # The finish reason or the error. Only the request's last output has one.
+    ending: Ending | None = None
     scores: Sequence[Sample] = ()
     logits: memoryview | None = None  # Rows of float32, with one value for each token id.
 

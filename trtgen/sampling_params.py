@@ -80,7 +80,7 @@ class SamplingParams:
 
     # The fields below are not options. `resolve` derives them from the options and the checkpoint.
 
-    # For each of these tokens, the number of first new tokens among which it may not be.
+    # Each of these tokens is banned until the answer has this many tokens.
     banned: Mapping[int, int] = field(default_factory=dict)
     # The checkpoint's counterpart of `min_new_tokens`, which counts the prompt too.
     min_length: int = 0
@@ -146,7 +146,7 @@ OVERRIDES = {
 
 
 class GivenParams(TypedDict, total=False):
-    """The options for type checkers. A test holds them to `OPTIONS`. None is the default."""
+    """The options for type checkers. None is the default. A test compares them with `OPTIONS`."""
 
     max_new_tokens: int | None
     min_new_tokens: int | None
@@ -172,7 +172,7 @@ class GivenParams(TypedDict, total=False):
     bad_words: str | Sequence[str] | None
     cache_salt: str | None
     adapter: str | None
-    # As in transformers.
+    # These are the defaults of transformers.
     do_sample: bool | None
     eos_token_id: int | Sequence[int] | None
     suppress_tokens: Sequence[int] | None

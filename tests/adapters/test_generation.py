@@ -100,7 +100,7 @@ def test_a_stream_goes_on_during_an_upload(engine, sources, references, monkeypa
         slow_upload.add_done_callback(lambda done: copy(*done.result()))
         uploads = []
         monkeypatch.setattr(memory, "upload", lambda *given: uploads.append(given) or slow_upload)
-        (job,) = generator._jobs(PROMPT[:5], {"adapter": "uneven", "max_new_tokens": 4})
+        (job,) = generator._make_jobs(PROMPT[:5], {"adapter": "uneven", "max_new_tokens": 4})
         loop.add_request(job.reader.request, job.reader.add, adapter=job.adapter)
         tokens += [next(running).token_id for _ in range(10)]
         assert (len(uploads), loop.stats().num_waiting) == (1, 1)

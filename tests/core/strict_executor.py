@@ -90,7 +90,7 @@ class StrictExecutor:
 
     def submit(self, batch):
         assert len(self.outputs) < self.depth and not self._unsampled
-        assert_within(self.limits, batch, self.spare_rows(), self.drafter)
+        assert_within(self.limits, batch, self.extra_scoring_rows(), self.drafter)
         self.batches.append(batch)
         for slot, penalties in batch.penalties.items():
             self._penalties[slot] = PenaltyState(VOCABULARY, penalties)
@@ -141,7 +141,7 @@ class StrictExecutor:
         drafting = 0 if self.drafter.looks_up else 0.08 * (1 + num_drafts)
         return self.seconds(num_sequences * (1 + num_drafts)) + drafting * self.step
 
-    def spare_rows(self):
+    def extra_scoring_rows(self):
         """Two steps in flight may have spare rows."""
         in_flight = self.batches[len(self.batches) - len(self.outputs) :]
         num_scoring = sum(batch.scores_in_passes for batch in in_flight)
@@ -273,15 +273,15 @@ class StrictExecutor:
             slot.drafts.append(token)
 
 
-def assert_within(limits, batch, spare_rows=0, drafter=None):
+def assert_within(limits, batch, extra_scoring_rows=0, drafter=None):
     """Assert that a GPU could run the batch."""
     spans = batch.spans
     assert 0 < sum(len(span.tokens) for span in spans) <= limits.max_tokens
     scored = [bool(span.targets) for span in spans for _ in range(span.num_samples)]
-    assert len(spans) <= limits.max_rows and len(scored) <= limits.max_rows + spare_rows
+    assert len(spans) <= limits.max_rows and len(scored) <= limits.max_rows + extra_scoring_rows
     assert all(scored[limits.max_rows :])
     if batch.scores_in_passes:
-        assert spare_rows and not batch.masked and not batch.returns_logits
+        assert extra_scoring_rows and not batch.masked and not batch.returns_logits
     else:
         assert len(scored) <= limits.max_rows
     assert len({span.slot for span in spans}) == len(spans)

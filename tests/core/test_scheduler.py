@@ -8,7 +8,7 @@ import pytest
 from tests.core.simulation import Simulation, text
 from tests.core.strict_executor import STEP
 from trtgen import Generator
-from trtgen.core.chunked_prefill import CROWD
+from trtgen.core.chunked_prefill import STREAMS_PER_EXTRA_STEP
 from trtgen.kernels.span import MAX_CHUNKS
 from trtgen.request import LoopStats
 
@@ -47,11 +47,11 @@ def test_by_default_prompts_may_double_a_step():
 @pytest.mark.parametrize(
     ("count", "streamed", "budget", "size"),
     [
-        (CROWD, True, None, 384),
-        (2 * CROWD, True, None, 768),
-        (4 * CROWD, True, None, 1536),
-        (4 * CROWD, False, None, 384),
-        (4 * CROWD, True, 402, 384),
+        (STREAMS_PER_EXTRA_STEP, True, None, 384),
+        (2 * STREAMS_PER_EXTRA_STEP, True, None, 768),
+        (4 * STREAMS_PER_EXTRA_STEP, True, None, 1536),
+        (4 * STREAMS_PER_EXTRA_STEP, False, None, 384),
+        (4 * STREAMS_PER_EXTRA_STEP, True, 402, 384),
     ],
 )
 def test_the_default_budget_grows_with_the_streams_that_wait(count, streamed, budget, size):

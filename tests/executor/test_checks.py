@@ -64,7 +64,7 @@ def test_the_check_reaches_late_positions(tiny_engine):
 @pytest.mark.parametrize("size", [1, 8, 16, 64, 128, 384, 2048])
 def test_a_fault_in_one_bucket_is_refused(size, checkpoint, monkeypatch):
     """The text is as short as that of a large model."""
-    monkeypatch.setattr("trtgen.engine.reference.MULTIPLICATIONS", 0)
+    monkeypatch.setattr("trtgen.engine.reference.MAX_MULTIPLICATIONS", 0)
     engine = Engine(build(checkpoint, dtype="float32"))
     assert len(engine.reference.tokens) >= 3 * BLOCK_SIZE
     break_bucket(monkeypatch, size)
@@ -75,7 +75,7 @@ def test_a_fault_in_one_bucket_is_refused(size, checkpoint, monkeypatch):
 
 
 def test_experts_that_a_token_does_not_meet_do_not_shorten_the_text(tmp_path, monkeypatch):
-    monkeypatch.setattr("trtgen.engine.reference.MULTIPLICATIONS", 2e7)
+    monkeypatch.setattr("trtgen.engine.reference.MAX_MULTIPLICATIONS", 2e7)
     folder = save(tiny_model("mixtral", num_local_experts=16), tmp_path)
     attention, experts, router, norms = 192 * 64, 2 * 3 * 32 * 64, 16 * 64, 2 * 64
     met = 2 * (attention + experts + router + norms) + 211 * 64

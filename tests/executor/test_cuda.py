@@ -102,7 +102,7 @@ def test_a_full_queue_of_scoring_steps_loses_no_result(tiny_engine):
         for seed in range(3 * MAX_SCORING_STEPS):
             if seed == 2 * MAX_SCORING_STEPS:  # one place is free again
                 assert [s.token for s in executor.collect().samples] == queued.pop(0)
-            wide = executor.spare_rows() > 0
+            wide = executor.extra_scoring_rows() > 0
             assert wide == (seed < MAX_SCORING_STEPS or seed == 2 * MAX_SCORING_STEPS)
             count = executor.limits.max_rows + 9 * wide
             queued.append(tokens := random_tokens(count, seed))

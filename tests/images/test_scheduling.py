@@ -131,7 +131,7 @@ def test_a_request_that_ends_while_its_image_is_encoded(tiny):
         batches = record_batches(generator)
         stream = generator.stream("a", max_new_tokens=900, **GREEDY)
         next(stream)
-        (job,) = generator._jobs([user(noise(40, 40, 1))], {})
+        (job,) = generator._make_jobs([user(noise(40, 40, 1))], {})
         generator._loop.add_request(job.reader.request, lambda output: None)
         while not any(batch.encodes for batch in batches):
             next(stream)

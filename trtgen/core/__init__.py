@@ -1,1 +1,1 @@
-"""The engine loop, the scheduler and the KV cache manager. They know no device."""
+"""The engine loop, the scheduler and the KV cache manager. They are the same on every device."""

@@ -1,4 +1,4 @@
-"""Which LoRA adapter is in each of the device's slots. The least recently used gives way."""
+"""Which LoRA adapter is in each of the device's slots. The least recently used is evicted."""
 
 from collections import OrderedDict
 from collections.abc import Iterable

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from trtgen.core.loop import Loop
 
 MAX_BURST = 8
-CHUNKS_PER_ROUND = 512  # For all tasks together. Longer bursts would make the others fall behind.
+# This bounds the chunks of all tasks together. Longer bursts would make the others fall behind.
+CHUNKS_PER_ROUND = 512
 
 
 @cache

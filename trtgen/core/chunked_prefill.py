@@ -10,8 +10,9 @@ from trtgen.executor.limits import bucket_for
 from trtgen.executor.protocol import Executor
 from trtgen.kernels.span import MAX_CHUNKS
 
-MIN_PROMPT_TOKENS = 96  # Each step has room for these, whatever the gap budget.
-CROWD = 16  # The default gap budget grows by one decoding step for each so many waiting streams.
+MIN_PROMPT_TOKENS = 96  # Each step has room for this many prompt tokens, whatever the gap budget.
+# For every this many waiting streams, the default gap budget grows by one decoding step.
+STREAMS_PER_EXTRA_STEP = 16
 
 
 class PrefillBudget:
@@ -24,14 +25,14 @@ class PrefillBudget:
         self._limits = executor.limits
         self._step = step
         self._num_rows = step.num_decoding
-        self._num_spare_rows = 0  # Rows past `max_rows`, which only scored chunks may take.
+        self._num_extra_scoring_rows = 0  # Rows past `max_rows`, which only scored chunks may take.
         self._logprobs: int | None = None  # The largest `prompt_logprobs` among the scored chunks.
         self._max_seconds: float | None = None
         self._encodes = False  # The vision encoder has taken some of the time.
         if any(sequence.request.streamed for sequence in step.sequences):
             decoding_seconds = executor.seconds(step.num_decoding)
             if gap_budget is None:
-                gap_budget = decoding_seconds * max(1, num_waiting_streams / CROWD)
+                gap_budget = decoding_seconds * max(1, num_waiting_streams / STREAMS_PER_EXTRA_STEP)
             self._max_seconds = decoding_seconds + gap_budget
 
     def has_room(self) -> bool:
@@ -46,16 +47,16 @@ class PrefillBudget:
     def max_chunk(self, sequence: Sequence, scored: bool) -> int:
         """Return the most tokens that the sequence's next chunk may have."""
         batch = self._step.batch
-        self._num_spare_rows = 0
+        self._num_extra_scoring_rows = 0
         if scored:
             wanted = sequence.request.params.prompt_logprobs or 0
             self._logprobs = max(self._logprobs or 0, wanted)
             if not (batch.masked or batch.returns_logits):
-                self._num_spare_rows = self._executor.spare_rows()
+                self._num_extra_scoring_rows = self._executor.extra_scoring_rows()
         return self._room(sequence, scored, self._max_tokens(sequence.num_computed))
 
     def max_lone_chunk(self, sequence: Sequence, scored: bool) -> int:
-        """Return the most tokens for a chunk that cannot be cut, and so may pass the gap budget.
+        """Return the most tokens for a chunk that cannot be cut, and so may exceed the gap budget.
 
         Within a gap budget, the step must have no other prompt work.
         """
@@ -96,7 +97,7 @@ class PrefillBudget:
 
     @property
     def _free_rows(self) -> int:
-        return self._limits.max_rows + self._num_spare_rows - self._num_rows
+        return self._limits.max_rows + self._num_extra_scoring_rows - self._num_rows
 
     def _max_tokens(self, start: int) -> int:
         """Return the largest bucket within the gap budget, for a chunk that begins at `start`."""

@@ -1,4 +1,4 @@
-"""Continuous batching: which tokens go into the next step, and who gets its samples."""
+"""Continuous batching: choosing the next step's tokens, and giving sequences their samples."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,7 +31,9 @@ class Totals:
 
 
 class Scheduler:
-    """A step takes a token of each decoding sequence, and then prompt chunks, oldest first.
+    """Builds each step's batch from the running and the waiting sequences.
+
+    A step takes a token of each decoding sequence, and then prompt chunks, oldest first.
 
     `schedule` may run many steps ahead of `update`. When blocks run out, the newest sequence is
     preempted: it frees its blocks, waits, and is later computed again.
@@ -59,7 +61,7 @@ class Scheduler:
         for sequence in [sequence for sequence in self.running if sequence.finished]:
             self._release(sequence)
         self.cache.free_passed_blocks(self.running)
-        decoding, prefilling = self._sort_running()
+        decoding, prefilling = self._partition_running()
         step = Step()
         step.add_decoding(decoding)
         if prefilling or (self._free_slots and self.waiting):
@@ -130,7 +132,7 @@ class Scheduler:
         """Cache the blocks that are full by now. The latest token may never be computed."""
         self.cache.cache_full_blocks(sequence, min(sequence.num_computed, len(sequence.tokens) - 1))
 
-    def _sort_running(self) -> tuple[list[Sequence], list[Sequence]]:
+    def _partition_running(self) -> tuple[list[Sequence], list[Sequence]]:
         """Return the sequences that decode, each with room for a token, and those that prefill."""
         decoding = []
         prefilling = []
@@ -158,8 +160,8 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, end: int | None = None) -> bool:
         """Preempt the newest sequences until one more token fits, or all tokens up to `end`.
 
-        Return False if this sequence had to go. The KV cache holds a lone sequence of any length,
-        so the oldest never has to.
+        Return False if this sequence was itself preempted. The KV cache holds a lone sequence of
+        any length, so the oldest is never preempted.
         """
         while not self.cache.grow(sequence, end or sequence.num_computed + 1):
             newest = self.running[-1]

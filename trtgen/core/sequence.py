@@ -58,7 +58,7 @@ class Sequence:
         self.tokens = list(request.prompt)  # The prompt, and the new tokens collected so far.
         self.num_scored = 0  # The prompt's scores or rows of logits collected so far.
         self.ending: Ending | None = None
-        self.finished = False  # The sequence has an ending, or was aborted.
+        self.finished = False  # The sequence has a finish reason or an error, or was aborted.
         self.stats = RequestStats()
         self.queued_at: float | None = perf_counter()  # None once it has been admitted.
         self._receiver = receiver
@@ -68,7 +68,8 @@ class Sequence:
     def _forget_device(self) -> None:
         self.blocks = SequenceBlocks()
         self.slot = 0
-        self.in_slot = [~0]  # The tokens of a one-token span that is in its slot.
+        # A span has these tokens if the device reads its one token from the slot. See `Span`.
+        self.in_slot = [~0]
         self.rope_offset = 0  # With M-RoPE, images take fewer positions than they have tokens.
         self.is_prefilling = True  # No step has sampled for the sequence since its admission.
         # The positions that submitted steps fill if no draft in flight is accepted: a lower bound.
@@ -101,12 +102,12 @@ class Sequence:
 
     @property
     def needs_every_row(self) -> bool:
-        """Whether scores or logits are still missing, which cached blocks cannot give."""
+        """Tell whether the prompt's scores or logits are missing, which rules out cache hits."""
         return self.request.returns_logits or self.num_scored < self.request.num_scores
 
     @property
     def prefill_end(self) -> int:
-        """Where the last prompt chunk ends. Scores alone do not need the prompt's last token."""
+        """Where the last prompt chunk ends. Scoring a prompt does not need its last token."""
         if self.request.params.max_new_tokens or self.request.returns_logits:
             return len(self.tokens)
         return len(self.tokens) - 1

@@ -4,13 +4,14 @@ from trtgen.executor.protocol import DrafterInfo, Executor
 
 PRIOR_RATE = 0.7  # The acceptance rate that is assumed until one has been measured.
 PRIOR_WEIGHT = 1.0  # The number of measurements that this assumption counts as.
-INHERITED_WEIGHT = 8.0  # The same for assuming that a position is like the one before it.
+# The number of measurements that a draft position inherits from the position before it.
+INHERITED_WEIGHT = 8.0
 DECAY = 0.99  # What is left of a measurement's weight after each step that speculates.
 MARGIN = 1.05  # Another number of drafts must be this much better, so that steps keep their shape.
 TRUSTED_WEIGHT = 16.0  # The number of measurements that show a drafter to be good.
 
-PROBE_STEPS = 4  # The first only proposes, and the others verify.
-PROBE_SHARE = 0.015  # The most of the decoding time that goes into probes.
+PROBE_STEPS = 4  # A probe has this many steps. The first only proposes, and the others verify.
+PROBE_SHARE = 0.015  # Probes take at most this share of the decoding time.
 MAX_BACKOFF = 4  # Probes become up to this many times rarer while they fail.
 
 
@@ -62,21 +63,22 @@ class SpeculationPolicy:
     def __init__(self, executor: Executor, drafter: DrafterInfo) -> None:
         self._executor = executor
         self._drafter = drafter
-        self._is_fixed = len(drafter.choices) == 1  # By the setting `num_draft_tokens`.
+        # The setting `num_draft_tokens` fixes the number of drafts.
+        self._is_fixed = len(drafter.choices) == 1
         self._acceptance = Acceptance(max(drafter.choices))
         self._expected = self._acceptance.expected()
-        self._has_news = False  # There are measurements that `_expected` lacks.
+        self._is_outdated = False  # There are measurements that `_expected` lacks.
         self._is_good = False  # Drafts are known to pay for a lone sequence.
         self._num_drafts = 0
 
-        self._probe_credit = 0.0  # In seconds.
+        self._probe_credit = 0.0  # The seconds that probes may still spend.
         self._probe_steps_left = 0
         self._backoff = 1
 
     def observe(self, num_drafts: int, num_accepted: int) -> None:
         """Note the result of one span that verified drafts."""
         self._acceptance.observe(num_drafts, num_accepted)
-        self._has_news = True
+        self._is_outdated = True
 
     def max_drafts(self, num_sequences: int) -> int:
         """Return the largest choice for which a step has the rows of logits, or 0."""
@@ -95,7 +97,7 @@ class SpeculationPolicy:
             return 0
         if self._is_fixed:
             return choices[0]
-        if self._has_news:
+        if self._is_outdated:
             self._update_estimates()
 
         costs = {count: self._cost(num_sequences, count) for count in choices}
@@ -127,7 +129,7 @@ class SpeculationPolicy:
         return seconds / self._executor.seconds(num_sequences)
 
     def _update_estimates(self) -> None:
-        self._has_news = False
+        self._is_outdated = False
         self._acceptance.fade(DECAY)
         self._expected = self._acceptance.expected()
         pays = any(1 + self._expected[n] > MARGIN * self._cost(1, n) for n in self._choices(1))

@@ -1,8 +1,8 @@
 """Keeping the device at work while the host's Python is stalled.
 
-The queue of steps is short, so that a new request has little to wait behind. Two things make up for
-that. The queue deepens when the loop wakes late, as beside a thread that computes. And a background
-thread steps in when nobody drives the loop, as with a slow reader.
+The queue of steps is short, so that a new request has little to wait behind. Two things keep it
+from running empty. The queue deepens when the loop wakes late, as when another thread holds the
+GIL. And a background thread drives the loop when no caller does, as with a slow reader.
 """
 
 import ctypes

@@ -18,13 +18,14 @@ from trtgen.parsing.output_processor import LogitsCollector, OutputProcessor
 from trtgen.structured.guide import Guide
 from trtgen.structured.sandbox import Sandbox
 
-EVENT_LOOP_TURN = 40e-6  # Seconds. The last part of a token's hold is too short for such a turn.
+# The seconds that one turn of the event loop may take. A shorter pacing delay gives it no turn.
+EVENT_LOOP_TURN = 40e-6
 
 Reader = TypeVar("Reader", OutputProcessor, LogitsCollector)
 
 
 class Job(NamedTuple, Generic[Reader]):
-    """A request that is ready to run: the reader that holds it, and its grammar's guide."""
+    """A request that is ready to run, with its output processor (the reader) and grammar guide."""
 
     reader: Reader
     guide: Guide | None = None
@@ -33,7 +34,10 @@ class Job(NamedTuple, Generic[Reader]):
 
 
 class Streams:
-    """`spins` says that the host may keep a core busy while it waits for the GPU."""
+    """Submits jobs to the loop, and waits for their outputs.
+
+    `spins` says that the host may keep a core busy while it waits for the GPU.
+    """
 
     def __init__(self, loop: Loop, spins: bool) -> None:
         self._loop = loop

@@ -8,17 +8,19 @@ from trtgen.core.sequence import Sequence
 
 
 class WaitingQueue:
-    """Preempted sequences go first, and then the client with the fewest running sequences.
+    """A queue that admits preempted sequences first, and is otherwise fair among clients.
 
-    Clients that are level take turns, and each client's requests keep their order. Any thread may
-    call `add`. The other methods are for the scheduler.
+    The client with the fewest running sequences goes first. Tied clients take turns, and each
+    client's requests keep their order. Any thread may call `add`. The other methods are for the
+    scheduler.
     """
 
     def __init__(self) -> None:
         self.num_streamed = 0  # The streams that wait for their first admission.
         self._arrivals: deque[Sequence] = deque()
         self._preempted: deque[Sequence] = deque()
-        self._by_client: dict[str, deque[Sequence]] = {}  # In the order of the clients' turns.
+        # The keys are in the order of the clients' turns.
+        self._by_client: dict[str, deque[Sequence]] = {}
         self._num_running = Counter[str]()
 
     def __bool__(self) -> bool:

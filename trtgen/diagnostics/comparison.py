@@ -13,7 +13,7 @@ Floats = NDArray[np.float32]
 
 
 class Tolerance(NamedTuple):
-    """The most that passes."""
+    """The largest errors with which a comparison passes."""
 
     relative_error: float
     kl: float  # The mean KL divergence, in nats.
@@ -26,7 +26,7 @@ class Comparison:
     step: str
     positions: int
     max_error: float  # The largest error in any logit.
-    relative_error: float  # The largest at any position that is no outlier.
+    relative_error: float  # The largest relative error at any position that is no outlier.
     top1: float  # The share of positions at which the best token is the same.
     kl: float
     passed: bool

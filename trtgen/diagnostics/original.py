@@ -39,7 +39,8 @@ def load_original(
     Only `with_encoder` is the model sure to have its vision encoder.
     """
     is_adapted = has_adapter(folder)
-    for package in ("torch", "peft") if is_adapted else ("torch",):
+    packages = ("torch", "peft") if is_adapted else ("torch",)
+    for package in packages:
         if importlib.util.find_spec(package) is None:
             raise TrtgenError(f"Running the original needs {package}. Run: pip install {package}")
 
@@ -192,7 +193,7 @@ class _LazyLayer:
         module.register_forward_hook(lambda *_: self._release(), always_call=True)
 
     def keep_vectors(self) -> None:
-        """Load the biases and norms for good, so that only the matrices come and go."""
+        """Load the biases and norms permanently, so that only the matrices are loaded on demand."""
         self._load()
         self._tensors = {name: tensor for name, tensor in self._tensors.items() if tensor.ndim > 1}
         self._release()
@@ -203,7 +204,8 @@ class _LazyLayer:
             tensor.data = loaded[name].data
 
     def _release(self) -> None:
-        for tensor in self._tensors.values():  # Each keeps its shape, over a single number.
+        # Each tensor keeps its shape, but stores only one number.
+        for tensor in self._tensors.values():
             tensor.data = tensor.new_zeros(()).expand(tensor.shape)
 
 
@@ -249,7 +251,10 @@ def _naming_the_checkpoint(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """transformers would draw a progress bar and list the unused tensors again for each layer."""
+    """Silence transformers while a layer loads.
+
+    transformers would draw a progress bar and list the unused tensors again for each layer.
+    """
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()

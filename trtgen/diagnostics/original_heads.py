@@ -36,7 +36,7 @@ def _makers_package(method: Method, folder: Path) -> str:
 
 
 def load_original_head(method: Method, folder: Path, target: Any, checkpoint: Path) -> OriginalHead:
-    """`target` is transformers' model of `checkpoint`."""
+    """Load a head with its makers' package. `target` is transformers' model of `checkpoint`."""
     target.requires_grad_(False)
     package = _makers_package(method, folder)
     if importlib.util.find_spec(package) is None:
@@ -64,7 +64,8 @@ class _DFlash:
     def logits(self, tokens: list[int], drafts: list[int]) -> Floats:
         from dflash.model import extract_context_feature
 
-        head, target = self._head, self._target
+        head = self._head
+        target = self._target
         states = target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
         block = torch.tensor([[tokens[-1]] + [head.mask_token_id] * len(drafts)])
         options = head.config.to_dict() | getattr(head.config, "dflash_config", {})
@@ -96,7 +97,8 @@ class _Speculator:
         last_layer = self._target.get_decoder().layers[-1]
         with last_layer.register_forward_hook(lambda _, __, output: outputs.append(output)):
             result = self._target(torch.tensor([tokens]), output_hidden_states=True)
-        states = [*result.hidden_states[:-1], *outputs]  # The last of theirs is normed.
+        # transformers applies the final norm to its last one.
+        states = [*result.hidden_states[:-1], *outputs]
         chosen = torch.cat([states[index] for index in self._head.target_layer_ids], dim=-1)
         return torch.nn.functional.pad(chosen, (0, 0, 0, length - len(tokens)))
 
@@ -172,7 +174,7 @@ class _Mtp(_Speculator):
 
 
 def _load_speculator(method: Method, folder: Path, checkpoint: Path) -> Any:
-    """A head in another format first passes through the package's own converter."""
+    """Load a head with the speculators package, whose converter reads the other formats."""
     from speculators import SpeculatorModel, SpeculatorModelConfig
     from speculators.convert.eagle.eagle3_converter import Eagle3Converter
     from speculators.convert.mtp.converter import MTPConverter

@@ -48,10 +48,10 @@ class Kernel(NamedTuple):
 class Timeline:
     """The durations in a report, in microseconds."""
 
-    ranges: dict[str, list[float]]  # Of each NVTX range on the host.
-    kernels: dict[str, list[float]]  # Of each kernel in the decode steps.
-    steps: list[float]  # From the end of one decode step to the end of the next.
-    idle: list[float]  # Before each of those steps.
+    ranges: dict[str, list[float]]  # The durations of each NVTX range on the host.
+    kernels: dict[str, list[float]]  # The durations of each kernel in the decode steps.
+    steps: list[float]  # The times from the end of one decode step to the end of the next.
+    idle: list[float]  # The GPU's idle time before each of those steps.
     allocations: Counter[str]
     synchronous_copies: Counter[str]
 

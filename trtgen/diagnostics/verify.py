@@ -39,8 +39,8 @@ TOLERANCES = {
     "float16": Tolerance(relative_error=0.03, kl=1e-3),
     "bfloat16": Tolerance(relative_error=0.2, kl=0.03),
 }
-# This is for the matrices in int8, which transformers does not get rounded. An engine in int4 or
-# fp8 has some too. Such a divergence adds about 2% to the perplexity.
+# This tolerance is for the matrices in int8, which are not rounded for transformers. An engine in
+# int4 or fp8 has some too. Such a divergence adds about 2% to the perplexity.
 QUANTIZED_TOLERANCE = Tolerance(relative_error=0.2, kl=0.02)
 # The rounding to these formats would hide a fault, so transformers gets its layers rounded alike.
 COARSE_FORMATS = "int4", "fp8", "fp8-dynamic"
@@ -61,7 +61,8 @@ class Report:
     title: str
     comparisons: list[Comparison]
     divergence: str | None  # The first place where the hidden states are wrong.
-    perplexities: tuple[float, float]  # Of the text, by the engine and by transformers.
+    # The text's perplexity under the engine, and under transformers.
+    perplexities: tuple[float, float]
     w8a8_perplexity: float | None = None  # With 8-bit activations, if the engine has them.
 
     @property

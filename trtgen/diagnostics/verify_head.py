@@ -32,7 +32,7 @@ NUM_STEPS = 8
 class Proposal(NamedTuple):
     tokens: list[int]  # The sequence so far, with the token that was sampled last.
     drafts: list[int]
-    logits: Floats  # For the last drafts, which came from the head's last pass.
+    logits: Floats  # The logits of the last drafts, which came from the head's last pass.
 
 
 def proposals(
@@ -94,7 +94,7 @@ def open_head(engine: Engine, loader: Loader) -> DraftHeadEngine | None:
 
 
 def load_original_of(head: DraftHeadEngine, target: Any, checkpoint: Path) -> "OriginalHead":
-    """`target` is transformers' model of `checkpoint`."""
+    """Load the head's original implementation. `target` is transformers' model of `checkpoint`."""
     from trtgen.diagnostics.original_heads import load_original_head  # It imports torch.
 
     method = head.config.method
@@ -112,7 +112,8 @@ def compare_head(
     """Compare the drafts after a prompt and after each step, for each number of drafts."""
     max_context = executor.limits.max_context
     comparisons = []
-    for num_drafts in executor.drafter.choices if executor.drafter else ():
+    draft_counts = executor.drafter.choices if executor.drafter else ()
+    for num_drafts in draft_counts:
         num_steps = min(NUM_STEPS, max_context // (2 * (1 + num_drafts)))
         prompt = tokens[: min(PROMPT_TOKENS, max_context - num_steps * (1 + num_drafts))]
         steps = proposals(executor, [prompt], num_drafts, num_steps)

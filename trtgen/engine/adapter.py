@@ -18,16 +18,17 @@ from trtgen.models.family import Family
 class LoraAdapter(NamedTuple):
     """An adapter in host memory. The device gets a copy while requests use it."""
 
-    pages: NDArray[Any]  # [pages, page size], in the engine's dtype
-    rank: int  # the largest among its matrices
-    digest: bytes  # of the pages. It identifies the adapter in the slots and in the prefix cache.
+    pages: NDArray[Any]  # The shape is [pages, page size], and the dtype is the engine's.
+    rank: int  # The largest rank among the adapter's matrices.
+    # A hash of the pages. It identifies the adapter in the slots and in the prefix cache.
+    digest: bytes
 
 
 class Segment(NamedTuple):
     """The rows of one of our matrices that come from one of the checkpoint's matrices."""
 
     source: str
-    rows: NDArray[Any]  # their indices in that matrix
+    rows: NDArray[Any]  # The indices of those rows in the checkpoint's matrix.
 
 
 def read_adapter(

@@ -9,7 +9,7 @@ import xxhash
 
 from trtgen.errors import DamagedEngine, TrtgenError
 
-CHUNK = 2**21  # in bytes; the engine format fixes this
+CHUNK = 2**21  # The bytes in a chunk. The engine format fixes this.
 checksum = xxhash.xxh3_64_hexdigest
 
 

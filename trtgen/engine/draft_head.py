@@ -58,7 +58,7 @@ def open_draft_head(source: str, method: Method, target: Engine) -> DraftHeadEng
 
 
 def use_draft_head(head: DraftHeadEngine, target: Engine, use: Callable[[DraftHeadEngine], T]) -> T:
-    """If `use` finds the head's weights damaged, they are converted again for one more try."""
+    """Call `use` with the head's engine. If its weights are damaged, rebuild it and retry once."""
     try:
         return use(head)
     except DamagedEngine as error:
@@ -161,7 +161,7 @@ class _TargetWeights:
         names = precision.matrix_tensors(stored_as, num_rows, width)
         parts = {part: weights[f"{stored_as}.{part}"] for part in names}
         packing = precision.packings.get(stored_as)
-        # The LM head is stored less its mean row, and if it is packed, with scaled columns.
+        # The LM head is stored minus its mean row, and if it is packed, with scaled columns.
         is_lm_head = module == "head" or self.config.tied
         mean = cast(weights["head.mean"]) if is_lm_head else np.float32(0)
         scales = weights["head.column_scales"] if is_lm_head and packing else np.float32(1)

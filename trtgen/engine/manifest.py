@@ -75,7 +75,8 @@ class Manifest:
     special_tokens: dict[str, Any]  # such as bos_token, for the chat template
     data: str  # the subfolder with the weights, tokenizer and reference values
     offsets: dict[str, int]  # where each tensor starts in the weights file
-    checksums: dict[str, list[str]] | None = None  # of each file in `data`; None in format 1
+    # The checksums of each file in `data`. Format 1 has none.
+    checksums: dict[str, list[str]] | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -118,7 +119,8 @@ class Manifest:
             return None
 
     def to_bytes(self) -> bytes:
-        fields = json.loads(json.dumps(asdict(self)))  # as `read` will see them
+        # These are the fields as `read` will see them.
+        fields = json.loads(json.dumps(asdict(self)))
         # Unused features leave no field, as earlier releases refuse one that they do not know.
         if self.encoder is None:
             del fields["encoder"]

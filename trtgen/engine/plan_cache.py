@@ -26,7 +26,8 @@ class PlanCache:
         self.folder = folder / re.sub(r"\W+", "-", target.name)
         self._target = target
         self._children = children
-        self._unsaved: dict[str, tuple[bytes, Built]] = {}  # each with its key
+        # Each new entry's key and content, by name.
+        self._unsaved: dict[str, tuple[bytes, Built]] = {}
 
     @property
     def is_new(self) -> bool:

@@ -16,14 +16,14 @@ from trtgen.step.model import ModelWeights
 
 MIN_TOKENS = 3 * BLOCK_SIZE  # This is enough for attention to use split-KV.
 MAX_TOKENS = 1024
-MULTIPLICATIONS = 2e11  # The text is as long as this allows, which takes a CPU a few seconds.
+MAX_MULTIPLICATIONS = 2e11  # The text is as long as this allows, which takes a CPU a few seconds.
 COLUMNS = 1024
 
 
 class Reference(NamedTuple):
     tokens: NDArray[np.int64]
     columns: NDArray[np.int64]  # A sample of the vocabulary.
-    logits: NDArray[np.float32]  # [tokens, columns]
+    logits: NDArray[np.float32]  # The shape is [tokens, columns].
 
     @classmethod
     def compute(
@@ -34,7 +34,7 @@ class Reference(NamedTuple):
         max_context: int,
     ) -> Self:
         multiplications_per_token = config.active_weights + config.vocabulary * config.hidden
-        affordable = max(int(MULTIPLICATIONS / multiplications_per_token), MIN_TOKENS)
+        affordable = max(int(MAX_MULTIPLICATIONS / multiplications_per_token), MIN_TOKENS)
         num_tokens = min(affordable, MAX_TOKENS, max_context, config.longrope_threshold)
         random = np.random.default_rng(0)
         tokens = random.integers(config.vocabulary, size=num_tokens)

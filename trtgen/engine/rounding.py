@@ -7,7 +7,7 @@ from trtgen.graph.packing import COLUMN_ALIGNMENT, INT8, Packing, Tensors
 from trtgen.models.quantized.arrays import Bytes, Floats
 
 FORMATS = "int4", "int8", "fp8", "fp8-dynamic"
-INT4_GROUP_SIZES = 128, 64  # in order of preference
+INT4_GROUP_SIZES = 128, 64  # These are in order of preference.
 INT4_MAX_CODE = 15
 INT4_CLIP_RATIOS = 1.0, 0.94, 0.88  # the fractions of a group's range that its codes may span
 FP8_MAX = 448
@@ -62,7 +62,7 @@ def _round_to_int4(rows: Floats, group_size: int) -> tuple[Bytes, Floats, Floats
     low = groups.min(axis=0, initial=0)
     high = groups.max(axis=0, initial=0)
     exact = np.empty_like(groups)  # the weights divided by their scale
-    codes = np.empty_like(groups)  # the same rounded and clipped, still without the zero point
+    codes = np.empty_like(groups)  # The rounded and clipped `exact`, still without the zero point.
 
     def round_with(scales: Floats, zeros: Floats) -> None:
         np.multiply(groups, 1 / np.where(scales > 1e-30, scales, 1), out=exact)

@@ -44,7 +44,7 @@ class TorchConverter:
                 yield "head.mean", 0, self._mean_row
 
     def multiply(self, name: str, vectors: list[Floats]) -> list[Floats] | None:
-        """Multiply one of these matrices, as it is stored, by each vector. Others give None."""
+        """Multiply a stored matrix by each vector. Return None unless it is one of these."""
         if name not in self._names:
             return None
         matrix = self._state.arranged(name).to(self._dtype).float()
@@ -55,7 +55,7 @@ class TorchConverter:
 def require_in_range(tensors: Mapping[str, torch.Tensor], dtype: DType) -> None:
     """Refuse values that are not finite, or would not be in `dtype`."""
     largest = torch.finfo(getattr(torch, dtype.name)).max
-    # All are queued before the first is waited for.
+    # The checks of all tensors are queued before the first result is waited for.
     extremes = {name: torch.stack(torch.aminmax(tensor)) for name, tensor in tensors.items()}
     for name, pair in extremes.items():
         lowest, highest = pair.tolist()

@@ -30,7 +30,7 @@ class Block(NamedTuple):
 
 
 class WeightUpdate:
-    """Making one raises any error that the tensors can cause. It changes no weight."""
+    """Checked new weights. The constructor raises any error in them, and changes no weight."""
 
     def __init__(self, state: StateDict, manifest: Manifest) -> None:
         self.names = state.names
@@ -77,7 +77,7 @@ class WeightUpdate:
         return name.removesuffix(".weight") in self._precision.packings
 
     def _refuse_prequantized(self, manifest: Manifest) -> None:
-        """Only the packings that `quantize` makes can be made from new values."""
+        """Refuse a matrix that came quantized, as we can only make `quantize`'s packings."""
         rounded = rounded_packings(self._config, manifest.dtype, manifest.quantize)
         for name in self.names:
             module = name.removesuffix(".weight")
@@ -88,7 +88,7 @@ class WeightUpdate:
                 )
 
     def _require_finite(self) -> None:
-        """Name the caller's tensor. The build's converter would blame a checkpoint."""
+        """Refuse values that are not finite, naming the caller's tensor and not a checkpoint."""
         arrays = {name: x for name, x in self._state.given.items() if not is_torch(x)}
         for name, array in arrays.items():
             if not all(is_finite(array[rows]) for rows in blocks(len(array), array[:1].size)):

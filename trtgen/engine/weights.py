@@ -125,7 +125,7 @@ class TensorFile(Mapping[str, NDArray[Any]]):
 
 
 class Weights(TensorFile):
-    """A decoder's weights file. It also has the names that are views of its tensors."""
+    """A decoder's weights file. A name may also stand for a view of a stored tensor."""
 
     def __init__(
         self, path: Path, config: ModelConfig, precision: Precision, checksums: list[str] | None

@@ -18,7 +18,7 @@ from trtgen.kernels.span import AdapterPages, Span
 from trtgen.step.batch import Batch
 from trtgen.step.model import ModelWeights
 
-# The most `relative_error` that passes. It is far above rounding, and far below a wrong plan's.
+# The largest `relative_error` that passes. It is far above rounding, and far below a wrong plan's.
 PLAN_TOLERANCE = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.3}
 QUANTIZED_CACHE_TOLERANCE = 0.3  # The build's logits come from a KV cache without rounding.
 W8A8_MARGIN = 2  # 8-bit activations may add this many times the error that the build measured.
@@ -145,8 +145,8 @@ def replay(
 ) -> Iterator[tuple[str, Replayed]]:
     """Yield each kind of step by its name. The step runs when its logits are iterated over.
 
-    The first fills the KV cache, which the others then share. Those keep off the last `spared`
-    tokens of the text.
+    The first step fills the KV cache, which the later steps share. They do not compute the last
+    `spared` tokens of the text.
     """
     limits = executor.limits
     text = known_text(tokens[: limits.max_context], limits, spared)

@@ -22,10 +22,11 @@ def known_text(tokens: Sequence[int], limits: Limits, spared: int = 0) -> "Known
 
 
 class KnownText:
-    """`reading` fills the KV cache. The other steps then compute positions again, in its blocks.
+    """Steps over one text, for a model without recurrent layers.
 
+    `reading` fills the KV cache, and the other steps then compute positions again in its blocks.
     Sliding-window blocks are used as a ring, so those steps stay in the part of the text that the
-    ring still holds. They also keep off the `spared` last tokens, if there are others.
+    ring still holds. They also avoid the last `spared` tokens, unless the text has no others.
     """
 
     def __init__(self, tokens: Sequence[int], limits: Limits, spared: int) -> None:
@@ -57,7 +58,10 @@ class KnownText:
         return self._prepared(self._singles(num_rows))
 
     def verifying(self, num_spans: int, num_drafts: int, proposes: bool = False) -> Steps:
-        """Give each span the same tokens from one block. A proposal needs room behind them."""
+        """Make a step that verifies drafts. All spans have the same tokens, from one block.
+
+        The block has room for a proposal after those tokens.
+        """
         count = min(1 + num_drafts, len(self._decoded))
         end = self._decoded.stop - (count if proposes else 0)
         if 0 < end % BLOCK_SIZE < count and end > BLOCK_SIZE:
@@ -112,7 +116,9 @@ class KnownText:
 
 
 class RecurrentText(KnownText):
-    """A recurrent state cannot go back to any position, so each span gets a state of its own.
+    """Steps over one text, for a model with recurrent layers.
+
+    A recurrent state cannot go back to any position, so each span gets a state of its own.
 
     An earlier step brings that state to the span's start. That step begins at the start of the
     text, or at a snapshot near its end that `reading` has left.
@@ -130,7 +136,7 @@ class RecurrentText(KnownText):
         self._longest_read = (limits.num_hybrid_blocks - 2) * BLOCK_SIZE
 
     def decoding(self, num_rows: int) -> Steps:
-        """If too few sequences can run to reach this bucket, chunks fill its rows instead."""
+        """Make a decoding step. If too few sequences can run, prompt chunks fill its rows."""
         num_spans = min(num_rows, self._max_spans)
         if bucket_for(num_spans, self._limits.row_buckets) == num_rows:
             return super().decoding(num_spans)
@@ -170,7 +176,10 @@ class RecurrentText(KnownText):
         yield spans
 
     def _final_state(self, span: Span, state: int, spare_states: list[int]) -> int:
-        """A chunk that enters a new block needs a second state. Without one, it is moved to 0."""
+        """Choose the state in which a span ends.
+
+        A chunk that enters a new block needs a second state. Without one, it is moved to 0.
+        """
         count = len(span.tokens)
         if span.start and count > 1 and blocks_for(span.start) < blocks_for(span.start + count):
             if spare_states:

@@ -36,7 +36,7 @@ class NumBlocks(NamedTuple):
 
 
 class Margins(NamedTuple):
-    """What matters on a GPU whose memory is short."""
+    """The extra rules for sizing a KV cache on a GPU whose memory is short."""
 
     min_context: int = 0  # To reach this length, a default context may take the largest share.
     graph_bytes: int = 0  # No share includes these bytes, which the CUDA graphs will need.
@@ -59,7 +59,8 @@ def with_kv_cache(
         )
     limits = _fit_context(limits, memory, sizes, free, margins)
     budget = _budget(memory, free, DEFAULT_SHARE, margins)
-    capped = memory is None or memory < 1  # Only a size in bytes buys more than a batch can use.
+    # Only a size in bytes may give more blocks than a full batch can use.
+    capped = memory is None or memory < 1
 
     def num_bytes(amount: int) -> int:
         return _pools(limits, amount, capped).num_bytes(sizes)

@@ -1,4 +1,4 @@
-"""How much an executor takes at once."""
+"""An executor's limits: its context, its batch, its KV cache and the buckets of its steps."""
 
 import math
 from bisect import bisect_left
@@ -12,8 +12,8 @@ from trtgen.kernels.layers import NO_WINDOW, layers_of
 from trtgen.kernels.span import blocks_for
 from trtgen.models.config import ModelConfig
 
-# A step is padded to one of these numbers of tokens. Up to 256, reading the weights takes the time.
-# There is no 32, because TensorRT's matmuls for 32 tokens are slower than those for 64.
+# A step is padded to one of these numbers of tokens. Up to 256, a step is bound by reading the
+# weights. There is no 32, because TensorRT's matmuls for 32 tokens are slower than those for 64.
 BUCKETS = (1, 8, 16, 64, 128, 256, 384, 512, 768, 1024, 1536, MAX_TOKENS)
 MIN_ROWS = 64  # This many rows of logits serve `logits` and speculation, whatever the batch.
 DEFAULT_BATCH = 256

@@ -21,7 +21,7 @@ from trtgen.step.model import Model
 from trtgen.step.stages import StepStages
 
 MIN_CONTEXT = 16384
-# Each pair is a default `max_batch` and the most tokens of a step. Still less would save little.
+# Each pair is a default `max_batch` and the most tokens of a step. Smaller ones would save little.
 SMALLER_STEPS = ((128, 1024), (64, 1024), (32, 512))
 
 # These are allowances for what the driver and TensorRT allocate. With a CUDA context of 0.5 GiB,

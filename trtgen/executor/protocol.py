@@ -74,7 +74,7 @@ class Executor(Protocol):
 
     @property
     def adapters(self) -> AdapterMemory | None:
-        """This is None if the model was loaded without adapters."""
+        """The device's memory for adapters, or None if the model was loaded without them."""
 
     def submit(self, batch: Batch) -> None:
         """Queue a step. The batch is not read again after this."""
@@ -111,7 +111,7 @@ class Executor(Protocol):
         further tokens are never accepted.
         """
 
-    def spare_rows(self) -> int:
+    def extra_scoring_rows(self) -> int:
         """Return how many samples beyond `max_rows` the next batch may have, to score prompts."""
 
     def scoring_seconds(self, rows: int, logprobs: int) -> float:

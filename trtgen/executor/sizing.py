@@ -27,9 +27,10 @@ class DoesNotFit(TrtgenError):
 
 
 class Sizing:
-    """A load calls `fit_gpu` or `note_cpu` before it allocates, and `size_kv_cache` afterwards.
+    """Fits the limits of one load to the device's memory.
 
-    An export calls only the last, because its sizes are unknown.
+    A load calls `fit_gpu` or `note_cpu` before it allocates, and `size_kv_cache` afterwards. An
+    export calls only `size_kv_cache`, because its sizes are unknown.
     """
 
     def __init__(self, kv_cache_memory: float | None) -> None:
@@ -76,7 +77,7 @@ class Sizing:
         return plan.limits
 
     def size_kv_cache(self, wanted: Limits, block_bytes: BlockBytes, free: int) -> Limits:
-        """Return the final limits, and give one notice of all that the memory has cost."""
+        """Return the final limits, and log one notice of all that was lowered to fit the memory."""
         self._context_may_shrink = wanted.may_shrink
         limits = self._with_kv_cache(wanted, block_bytes, free)
         savings = self._savings

@@ -11,7 +11,9 @@ from trtgen.exports.signature import Shape, Signature
 
 
 class BoundPlan:
-    """With a padded past, each shape has an execution context of its own.
+    """A loaded plan with its buffers and its execution contexts.
+
+    With a padded past, each shape has an execution context of its own.
 
     At the exact length, all shapes of an optimization profile share one context.
     """
@@ -68,7 +70,7 @@ class BoundPlan:
                     self._shape_contexts[shape] = context
 
     def run(self, shape: Shape, inputs: Arrays) -> Arrays:
-        """Run once on arrays from the host, for the probe."""
+        """Run once on arrays from the host. The checks in probe.py use this."""
         context = self.context(shape)
         for name, array in inputs.items():
             if array.size:

@@ -16,11 +16,11 @@ LONGEST_CHUNK = 128
 
 @dataclass(frozen=True, kw_only=True)
 class ShapeChooser:
-    """It takes the limits that the user asked for, or else the widest that the profiles allow."""
+    """Chooses the limits that the user asked for, or else the widest that the profiles allow."""
 
     signature: Signature
     profiles: list[Profile]
-    max_context: int | None  # The user's settings.
+    max_context: int | None  # These two are the user's settings.
     max_batch: int | None
     max_positions: int | None  # These two come from the model's config.json.
     sliding_window: int | None
@@ -98,7 +98,7 @@ class ShapeChooser:
         return past
 
     def _end_of_profile(self, profile: Profile, mode: Mode, num_tokens: int, pasts: range) -> int:
-        """A profile allows one run of lengths. Return the first of `pasts` behind that run."""
+        """Return the first of `pasts` beyond the one range of lengths that a profile allows."""
 
         def is_outside(past: int) -> bool:
             shape = mode.exact_shape(past, num_tokens)

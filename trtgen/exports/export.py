@@ -32,7 +32,10 @@ def is_export(model: object) -> bool:
 
 
 class Export:
-    """`model` is an ONNX file, a plan file or an ICudaEngine. The rest is as in Generator."""
+    """A user's model, opened.
+
+    `model` is an ONNX file, a plan file or an ICudaEngine. The rest is as in Generator.
+    """
 
     def __init__(
         self, model: Any, tokenizer: Any, max_context: int | None, max_batch: int | None

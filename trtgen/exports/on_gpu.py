@@ -77,7 +77,7 @@ def kernel_source(signature: Signature, masks_past: bool = True) -> CudaSource:
 
 
 class ExportOnGpu:
-    """Each pass of a step is a graph if its shape has one, and one more graph samples."""
+    """Runs an export. Each pass whose shape was captured is a graph, and one more graph samples."""
 
     drafter: Drafter | None = None
     encoder: EncoderRunner | None = None
@@ -170,7 +170,7 @@ class ExportOnGpu:
         self._sampler.sample(num_rows)
 
     def _repair(self, executor: Executor, shapes: ExactShapes) -> None:
-        """Give the shapes that come out wrong kernels of their own, until all are right."""
+        """Isolate the shapes that give wrong logits on kernels of their own, until all pass."""
         tolerance = PLAN_TOLERANCE.get(self._signature.pasts[0].dtype.name, 0)
         for attempt in itertools.count():
             wrong = wrong_shapes(executor, shapes, max(tolerance, MIN_TOLERANCE))
@@ -194,7 +194,7 @@ class ExportOnGpu:
         return capture(self._gpu, partial(self._enqueue_pass, shape, self._bound.context(shape)))
 
     def _to_capture(self) -> Iterator[Shape]:
-        """Graphs may take half of the memory that is left, on the GPU and on the host."""
+        """Yield the shapes to capture. Graphs may take half of the free GPU and host memory."""
         gpu_reserve = self._gpu.free_bytes() // 2
         host_reserve = host.free_memory() // 2
         for shape in self._shapes.prepared:

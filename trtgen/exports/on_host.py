@@ -50,7 +50,10 @@ class OnHost(OpaqueRunner):
         check_export(executor, self._shapes, self._shapes.decodes[-1:], self._signature)
 
     def _inputs(self, shape: Shape, rows: list[Row]) -> Arrays:
-        """A chunk's padding repeats its last token in the same position, so it cannot overflow."""
+        """Return the export's inputs for one pass.
+
+        A chunk's padding repeats its last token in the same position, so it cannot overflow.
+        """
         signature = self._signature
         sizes = signature.input_shapes(shape)
         inputs = {past.name: np.zeros(sizes[past.name], past.dtype) for past in signature.pasts}

@@ -24,13 +24,12 @@ from trtgen.exports.shapes import MODES, PADDED, ExactShapes, Mode
 from trtgen.kernels.compile import Target
 
 NAME = "export"
-OBJECTS = (
-    "engine objects"  # This names the folder for engines without a file. No hub id has a space.
-)
+# This names the folder for engines without a file. No hub id has a space.
+IN_MEMORY_ENGINES = "engine objects"
 
 
 class UsersPlan(NamedTuple):
-    """A user's own plan file is not copied into the cache. Only its kernels are."""
+    """The recipe for a user's own plan file. The cache keeps its kernels, but not the plan."""
 
     identity: bytes
 
@@ -68,7 +67,9 @@ class OnnxRecipe(NamedTuple):
 
 
 def export_recipe(export: Export, mode: Mode = PADDED) -> Recipe:
-    """A padded past gets a profile for each shape, as kernels for fixed shapes are the fastest.
+    """Return the recipe for an export's plan in this mode.
+
+    A padded past gets a profile for each shape, as kernels for fixed shapes are the fastest.
 
     At the exact length there is one for single tokens, and one for chunks.
     """
@@ -95,11 +96,14 @@ def export_recipe(export: Export, mode: Mode = PADDED) -> Recipe:
 
 
 class Plans:
-    """An engine is one plan for all modes. An ONNX file is built for each mode that is tried."""
+    """Finds or builds the TensorRT plan for each mode of an export.
+
+    An engine is one plan for all modes. An ONNX file is built for each mode that is tried.
+    """
 
     def __init__(self, gpu: Gpu, export: Export) -> None:
         self._export = export
-        folder = default_folder(str(export.path or OBJECTS)) / PLANS
+        folder = default_folder(str(export.path or IN_MEMORY_ENGINES)) / PLANS
         mark_used(folder.parent)
         self.programs = Programs(gpu, folder, weight_bytes=0)
         self._mode_file = self.programs.cache.folder / f"{NAME}.mode"

@@ -61,7 +61,7 @@ Passes = Iterator[tuple[Shape, list[Row]]]
 
 
 class Probe(NamedTuple):
-    """It forces all spans into one pass of `shape`, and can limit how much past is filled."""
+    """Shapes for probe.py: all spans run in one pass of `shape`, perhaps with less past filled."""
 
     shape: Shape
     num_filled: int | None = None
@@ -69,7 +69,7 @@ class Probe(NamedTuple):
 
 @dataclass
 class Shapes:
-    """With a padded past, a few shapes serve every length."""
+    """The shapes of an export with a padded past, of which a few serve every length."""
 
     max_batch: int
     max_context: int
@@ -120,7 +120,10 @@ class Shapes:
             yield self.probe.shape if self.probe else self._fitting(rows), rows
 
     def _chunks(self, span: Span, logits_row: int, first: int = 0) -> Passes:
-        """Where no chunk can start, tokens go singly. So a chunk ends where the next can start."""
+        """Cut a span into prompt chunks and single tokens.
+
+        Where no chunk can start, tokens go singly. So a chunk ends where the next can start.
+        """
         starts = self.chunk_starts
         while remaining := len(span.tokens) - first:
             position = span.start + first
@@ -138,7 +141,10 @@ class Shapes:
         return next(shape for shape in shapes if shape.rows >= len(rows) and shape.past >= past)
 
     def _row(self, span: Span, first: int, count: int, logits_row: int) -> Row:
-        """`logits_row` is the step's row of logits for the span's first sample."""
+        """Describe some of a span's tokens as a row of a pass.
+
+        `logits_row` is the step's row of logits for the span's first sample.
+        """
         num_unsampled = len(span.tokens) - span.num_samples
         num_filled = span.start + first
         if self.probe and self.probe.num_filled is not None:
@@ -160,7 +166,9 @@ class Shapes:
 
 @dataclass
 class ExactShapes(Shapes):
-    """Each length of the past is a shape, so each sequence has a pass of its own.
+    """The shapes of an export whose past has its exact length.
+
+    Each length of the past is a shape, so each sequence has a pass of its own.
 
     `decodes` and `prefills` hold only the shapes with the shortest and the longest past.
     """
@@ -182,7 +190,10 @@ class ExactShapes(Shapes):
 
     @cached_property
     def chunk_starts(self) -> Sequence[int]:
-        """Chunks start at few positions, so that a load can capture and check all shapes."""
+        """Return the positions at which a prompt chunk may start.
+
+        Chunks start at few positions, so that a load can capture and check all shapes.
+        """
         first = self.mode.min_past
         last = self.last_start
         return sorted({first, *range(self.chunk, last, self.chunk), last})

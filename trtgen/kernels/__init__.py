@@ -1,1 +1,1 @@
-"""What TensorRT cannot do: paged attention and sampling. Each has a reference in NumPy."""
+"""Our own GPU kernels, for what TensorRT cannot do. Each has a reference in Python or NumPy."""

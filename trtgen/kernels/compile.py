@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from trtgen.errors import TrtgenError
 
-HOPPER = 90  # its compute capability
+HOPPER = 90  # This is Hopper's compute capability.
 TMEM_COLUMNS = 512  # the size of an SM's tensor memory
 
 # Triton's type for a pointer to each dtype.
@@ -34,7 +34,7 @@ class Target(NamedTuple):
     """A GPU to compile for."""
 
     name: str
-    capability: int  # 86 for compute capability 8.6
+    capability: int  # For example, this is 86 for compute capability 8.6.
     multiprocessors: int
     shared_bytes: int  # the most shared memory that one thread block can have
     ordinal: int = 0  # its CUDA device number
@@ -42,13 +42,13 @@ class Target(NamedTuple):
 
     @property
     def has_tensor_memory(self) -> bool:
-        """Data-centre Blackwell GPUs have tensor memory, and RTX cards do not."""
+        """Whether the GPU has tensor memory, as only data-centre Blackwell GPUs do."""
         return 100 <= self.capability < 120
 
 
 class Binary(NamedTuple):
     code: bytes  # a cubin
-    launch: bytes = b""  # for a Triton kernel, JSON with what its launch must know
+    launch: bytes = b""  # For a Triton kernel, this is JSON with what a launch must know.
 
 
 class TritonKernel(NamedTuple):
@@ -64,11 +64,11 @@ class TritonKernel(NamedTuple):
 
     module: str
     function: str
-    types: Mapping[str, str]  # of the runtime parameters
+    types: Mapping[str, str]  # The Triton type of each runtime parameter.
     constants: Mapping[str, object]
     num_warps: int
     num_stages: int  # the kernel gets fewer if the GPU's memories do not hold this many
-    max_registers: int | None = None  # for each thread
+    max_registers: int | None = None  # The most registers for each thread.
     allow_wgmma: bool = True  # False keeps `tl.dot` on Ampere's mma instructions on Hopper too
 
     @property
@@ -141,7 +141,10 @@ class TritonKernel(NamedTuple):
 
 @contextmanager
 def _wgmma(allowed: bool) -> Iterator[None]:
-    """Triton has no compile option for this, but its compiler reads an environment variable."""
+    """Allow or forbid Hopper's wgmma instructions while a kernel compiles.
+
+    Triton has no compile option for this, but its compiler reads an environment variable.
+    """
     before = os.environ.get("DISABLE_MMA_V3", "0")
     os.environ["DISABLE_MMA_V3"] = before if allowed else "1"
     try:

@@ -6,14 +6,14 @@ from trtgen.step.shape import PassShape
 
 
 def embed(model: Model, shape: PassShape) -> list[Op]:
-    return [_dense(model, "embedding", shape.num_tokens, layer=-1, proposal=shape.proposal)]
+    return [_subgraph_op(model, "embedding", shape.num_tokens, layer=-1, proposal=shape.proposal)]
 
 
 def decoder_layer(model: Model, layer: int, shape: PassShape, causal: bool = True) -> list[Op]:
     return [
-        _dense(model, "qkv", shape.num_tokens, layer, shape.proposal, shape.has_adapters),
+        _subgraph_op(model, "qkv", shape.num_tokens, layer, shape.proposal, shape.has_adapters),
         Attend(model=model, layer=layer, proposal=shape.proposal, shape=shape, causal=causal),
-        _dense(model, "mlp", shape.num_tokens, layer, shape.proposal, shape.has_adapters),
+        _subgraph_op(model, "mlp", shape.num_tokens, layer, shape.proposal, shape.has_adapters),
     ]
 
 
@@ -30,15 +30,15 @@ def lm_head(model: Model, num_rows: int, select: bool, proposal: bool = False) -
     layer = model.config.layers
     ops: list[Op] = []
     if select:
-        ops.append(_dense(model, "select", num_rows, layer, proposal))
+        ops.append(_subgraph_op(model, "select", num_rows, layer, proposal))
         layer += 1
     if num_rows == 1 and model.static_shapes:  # Otherwise TensorRT repeats it for each logit.
-        ops.append(_dense(model, "final_norm", num_rows, layer, proposal))
-    ops.append(_dense(model, "head", num_rows, layer, proposal))
+        ops.append(_subgraph_op(model, "final_norm", num_rows, layer, proposal))
+    ops.append(_subgraph_op(model, "head", num_rows, layer, proposal))
     return ops
 
 
-def _dense(
+def _subgraph_op(
     model: Model, kind: str, num_tokens: int, layer: int, proposal: bool, has_adapters: bool = False
 ) -> RunSubgraph:
     own_layer = layer if layer in range(model.config.layers) else 0

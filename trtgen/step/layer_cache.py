@@ -17,6 +17,7 @@ from trtgen.kernels.attention.reference import Cache, Floats, attend
 from trtgen.kernels.compile import Target
 from trtgen.kernels.delta.planner import GatedDeltaRule
 from trtgen.kernels.delta.reference import advance
+from trtgen.kernels.delta.state import StateLayout
 from trtgen.kernels.layers import NO_WINDOW, Layer
 from trtgen.kernels.span import BLOCK_SIZE, Span, StepMode
 
@@ -124,7 +125,8 @@ class RecurrentStateCache(LayerCache):
     hybrid = True
 
     def block_bytes(self, itemsize: int) -> int:
-        return self.layer.block_bytes(itemsize)
+        assert self.config.delta
+        return FLOAT32.itemsize * StateLayout.of(self.config.delta).size
 
     def offsets(self, num_bytes: int) -> dict[str, int]:
         return {"states": 0}
@@ -145,7 +147,7 @@ class RecurrentStateCache(LayerCache):
             _widened(find("qkv")),
             find("gates"),
             _widened(find("layer.convolution.weight")),
-            find("layer.cache").reshape(-1, self.block_bytes(4) // 4),
+            find("layer.cache").reshape(-1, StateLayout.of(self.config.delta).size),
             mode=mode,
         )
 

@@ -59,7 +59,9 @@ class Model:
         target: "Model | None" = None,
         kv_cache_dtype: str | None = None,
     ) -> None:
-        """A drafter's model names its `target`, and can use the target's memory as `target.*`.
+        """Set up a model on its weights.
+
+        A drafter's model names its `target`, and can use the target's memory as `target.*`.
 
         It also has the target's `kv_cache_dtype`, which is "int8" or "fp8" for a quantized cache.
         """

@@ -69,7 +69,7 @@ class KernelOp(ModelOp, ABC):
 class Attend(KernelOp):
     """Paged attention, or the gated delta rule in a recurrent layer. Both update the cache."""
 
-    # If not, tokens see each other both ways: those of a span, or in a mixed step those of a crop.
+    # If this is False, attention is bidirectional within a span, or in a mixed step within a crop.
     causal: bool = True
 
     def launches(self, gpu: Target) -> list[Launch]:

@@ -16,7 +16,8 @@ class PassShape(NamedTuple):
     mode: StepMode
     num_tokens: int
     max_spans: int
-    span_tokens: int = 1  # In the mode "verify": the most tokens in a span, as a power of two.
+    # In the mode "verify", this is the most tokens in a span, as a power of two.
+    span_tokens: int = 1
     # The pass proposes drafts. Its inputs are then the proposing sequences, not the step's spans.
     proposal: bool = False
     has_adapters: bool = False  # The target applies each span's LoRA adapter. A drafter never does.

@@ -33,7 +33,8 @@ def outputs_of(loop, requests, grammars=None, after_each_send=lambda: None):
 @pytest.mark.parametrize(("limit", "prompt_logprobs"), [(9, None), (9, 0), (0, 0)])
 def test_nothing_is_lost_when_the_alarm_drives_during_a_send(limit, prompt_logprobs, monkeypatch):
     loop = Simulation().loop
-    monkeypatch.setattr(loop.executor, "spare_rows", lambda: 0)  # Scoring then takes several steps.
+    # Scoring then takes several steps.
+    monkeypatch.setattr(loop.executor, "extra_scoring_rows", lambda: 0)
     prompt = text(900)
     params = SamplingParams(max_new_tokens=limit, prompt_logprobs=prompt_logprobs)
 

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 
 class BlockPool:
-    """Any number of sequences may share a cached block.
+    """Allocates blocks, and finds cached blocks by their prefix hashes.
+
+    Any number of sequences may share a cached block.
 
     A cached block that nobody uses counts as free, but keeps its content until it is evicted.
     """

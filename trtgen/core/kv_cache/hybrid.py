@@ -19,7 +19,9 @@ from trtgen.executor.protocol import DrafterInfo
 from trtgen.kernels.span import BLOCK_SIZE, blocks_for
 
 NO_BLOCK = -1
-REWRITTEN = 16  # A chat template may render this many last tokens differently in the next turn.
+NUM_REWRITTEN_TOKENS = (
+    16  # A chat template may render this many last tokens differently in the next turn.
+)
 SPARE_STATES = 0.05  # The share of the states that is left for snapshots when the batch is full.
 
 
@@ -35,7 +37,7 @@ def kv_cache_manager(
 
 
 class HybridKVCacheManager(KVCacheManager):
-    """What the managers of sliding windows and of recurrent states have in common."""
+    """The base class of the managers for sliding windows and for recurrent states."""
 
     def __init__(self, limits: Limits, prefix_caching: bool, drafter: DrafterInfo | None) -> None:
         super().__init__(limits, prefix_caching, drafter)
@@ -100,11 +102,12 @@ class HybridKVCacheManager(KVCacheManager):
         if self.prefix_caching:
             prompt_length = len(sequence.request.prompt)
             blocks.prefix_boundaries = (
-                len(prefix),  # The hit that it had.
-                num_common,  # The hit that it missed, such as a system prompt.
-                (prompt_length - REWRITTEN - 1) // BLOCK_SIZE,  # The next turn of a chat.
-                (prompt_length - 1) // BLOCK_SIZE,  # The same prompt again.
-                self.max_prefix_blocks(sequence),  # Itself, if it is preempted.
+                len(prefix),  # This is the prefix that was found in the cache.
+                num_common,  # This prefix would have been a hit, such as a system prompt.
+                # The next turn of a chat shares this.
+                (prompt_length - NUM_REWRITTEN_TOKENS - 1) // BLOCK_SIZE,
+                (prompt_length - 1) // BLOCK_SIZE,  # The same prompt shares this if it comes again.
+                self.max_prefix_blocks(sequence),  # The sequence resumes here if it is preempted.
             )
 
     def _append_blocks(self, sequence: Sequence, count: int) -> None:
@@ -113,7 +116,10 @@ class HybridKVCacheManager(KVCacheManager):
 
 
 class SlidingWindowManager(HybridKVCacheManager):
-    """A span has sliding-window blocks for its own positions and for the window before them."""
+    """The KV cache manager for a model with sliding-window attention.
+
+    A span has sliding-window blocks for its own positions and for the window before them.
+    """
 
     def grow(self, sequence: Sequence, end: int, num_spare: int = 0) -> bool:
         num_needed = blocks_for(end - sequence.blocks.num_allocated)
@@ -130,7 +136,10 @@ class SlidingWindowManager(HybridKVCacheManager):
         return min(end, blocks.num_allocated)
 
     def _has_room(self, sequence: Sequence, prefix: list[int], num_running: int) -> bool:
-        """One window must fit. The prompt's chunks make do with the blocks that are free."""
+        """Tell whether the hybrid pool can admit a sequence.
+
+        One window must fit. The prompt's chunks make do with the blocks that are free.
+        """
         num_needed = blocks_for(len(sequence.tokens)) - len(prefix)
         num_needed += self.hybrid_pool.num_free_among(self._cached_window(sequence, len(prefix)))
         num_needed = min(num_needed, self._limits.window_blocks)
@@ -145,7 +154,9 @@ class SlidingWindowManager(HybridKVCacheManager):
 
 
 class RecurrentStateManager(HybridKVCacheManager):
-    """A hybrid block holds the recurrent state after the last computed position of its block.
+    """The KV cache manager for a model with recurrent layers.
+
+    A hybrid block holds the recurrent state after the last computed position of its block.
 
     A sequence needs one live state. At a block boundary it moves on to a free one, and leaves the
     old one behind as a snapshot for the prefix cache.
@@ -198,11 +209,14 @@ class RecurrentStateManager(HybridKVCacheManager):
         return self.hybrid_pool.ref_counts[state] == table.count(state)
 
     def _free_before(self, sequence: Sequence, first_needed: int) -> None:
-        """A snapshot is held until it is cached, which needs its tokens to reach the host."""
+        """Free earlier states, but keep a snapshot until its tokens arrive and it is cached."""
         super()._free_before(sequence, min(first_needed, sequence.blocks.num_cached_blocks))
 
     def _has_room(self, sequence: Sequence, prefix: list[int], num_running: int) -> bool:
-        """A state and a snapshot must fit, and this step must not write the one it starts from."""
+        """Tell whether the pool of recurrent states can admit a sequence.
+
+        A state and a snapshot must fit, and this step must not write the one it starts from.
+        """
         start = self._cached_window(sequence, len(prefix))
         return (
             num_running < self._max_running

@@ -107,7 +107,7 @@ class KVCacheManager:
         return prefix
 
     def _can_resume(self, sequence: Sequence, num_blocks: int) -> bool:
-        """Whether the cache has all else that is needed to go on after this many cached blocks."""
+        """Tell whether a sequence can resume after this many cached blocks, in every layer."""
         return True
 
     def _has_room(self, sequence: Sequence, prefix: list[int], num_running: int) -> bool:

@@ -16,7 +16,7 @@ class CpuAdapterMemory:
         self.arrays = pool.layout.tensors_in(self._pages)
 
     def upload(self, first_page: int, pages: NDArray[Any]) -> Future[None]:
-        """Copy at once, as the layers of every submitted step have run already."""
+        """Copy the pages at once, as the layers of every submitted step have run already."""
         self._pages[first_page : first_page + len(pages)] = pages
         done = Future[None]()
         done.set_result(None)

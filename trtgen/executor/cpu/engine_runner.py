@@ -83,10 +83,10 @@ class CpuEngineRunner:
                 self.memory.arrays[name][:] = table
 
     def prepare_to_sleep(self) -> None:
-        """The weights are in host memory already, and stay there."""
+        """Do nothing, as the weights are in host memory already and stay there."""
 
     def sleep(self) -> None:
         self.memory.free_caches()
 
     def wake(self) -> None:
-        """The KV cache takes its memory again as it is written."""
+        """Do nothing, as the KV cache takes its memory again when it is written."""

@@ -37,7 +37,7 @@ class CpuExecutor:
         self._stages: deque[Stage] = deque()
         self._step_seconds = 0.0
         self._step_cost = 1.0
-        # What a step of one token would take, going by each of the latest steps.
+        # Each of the latest steps gives an estimate of the time of a one-token step.
         self._token_seconds = deque([1e-3], maxlen=5)
 
     def free_bytes(self) -> int:
@@ -94,7 +94,7 @@ class CpuExecutor:
         state = self._slots[slot]
         return state.tokens[1 : 1 + state.num_drafts]
 
-    def spare_rows(self) -> int:
+    def extra_scoring_rows(self) -> int:
         return 0  # More rows would take more memory for logits, and save no time.
 
     def scoring_seconds(self, rows: int, logprobs: int) -> float:
@@ -121,5 +121,5 @@ class CpuExecutor:
 
 
 def _cost(num_tokens: int) -> float:
-    """Estimate a step's time in steps of one token. With more, matmuls first repack the weights."""
+    """Estimate a step's time, in one-token steps. For more tokens, matmuls repack the weights."""
     return 1 if num_tokens == 1 else 2 + num_tokens / 16

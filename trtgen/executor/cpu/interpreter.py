@@ -165,7 +165,7 @@ class StepInterpreter:
 
     @property
     def _memory(self) -> CpuMemory:
-        """Only an engine folder can have a drafter or an encoder."""
+        """Return the engine's memory. Only drafters and encoders need it, and exports have none."""
         return cast("CpuEngineRunner", self._runner).memory
 
     @property

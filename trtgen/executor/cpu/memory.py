@@ -20,7 +20,10 @@ from trtgen.step.stages import StepStages
 
 
 class CpuMemory:
-    """Buffers and caches start as untouched zeros, so they take memory only once written."""
+    """The weights, buffers and caches of a step's models, by name.
+
+    Buffers and caches start as untouched zeros, so they take memory only once written.
+    """
 
     def __init__(
         self, stages: StepStages, max_context: int, num_blocks: int, num_hybrid_blocks: int
@@ -63,7 +66,8 @@ class CpuMemory:
 
     def run(self, op: ModelOp, spans: Sequence[Span]) -> None:
         if isinstance(op, RunSubgraph):
-            for part in self._bound(op) if op.num_tokens else []:
+            parts = self._bound(op) if op.num_tokens else []
+            for part in parts:
                 part()
             return
         assert isinstance(op, KernelOp)

@@ -23,7 +23,7 @@ class CpuRunner(Runner, Protocol):
     def stages(self, shape: StepShape) -> list[Stage]: ...
 
     def prepare(self, spans: Sequence[Span]) -> None:
-        """Take the inputs of a step. None of the spans is in its slot any more."""
+        """Take the inputs of a step. Each span has its real tokens and start, not a slot's."""
 
     def run(self, op: Op, spans: Sequence[Span]) -> None:
         """Run one of the model's own ops."""

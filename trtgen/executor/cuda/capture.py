@@ -1,8 +1,9 @@
 """Capturing a step as a CUDA graph, with hints for the L2 cache.
 
-Without hints, the weights push out of the L2 cache all that the next step reads again: biases,
-working memory, and a short text's keys and values. A kernel then waits for each of those to come
-from memory. So the weights, which are too large to stay, are marked as the first to be evicted.
+Without hints, the weights evict from the L2 cache everything that the next step reads again:
+biases, working memory, and a short text's keys and values. A kernel then waits for each of those to
+come from memory. So the weights, which are too large to stay, are marked as the first to be
+evicted.
 """
 
 import ctypes
@@ -50,7 +51,7 @@ def capture(gpu: Gpu, enqueue: Callable[[], None], read_once: Sequence[range] = 
 
 
 def join(gpu: Gpu, graphs: Sequence[CudaGraph]) -> CudaGraph:
-    """Make one graph that runs these one after another."""
+    """Make one graph that runs these graphs one after another."""
     joined = call(cu.cuGraphCreate, 0)
     gpu.on_close(cu.cuGraphDestroy, joined)
     before: list[Any] = []

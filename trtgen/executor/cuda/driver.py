@@ -42,7 +42,7 @@ def device_errors(action: str) -> Iterator[None]:
 def call_holding_gil(name: str, *handles: int) -> bool:
     """Call a function that does not wait, and keep the GIL. False means "not ready".
 
-    Beside a thread that computes, each call that releases the GIL takes 5 ms to get it back.
+    Beside a thread that computes, each call that releases the GIL takes 5 ms to get the GIL back.
     """
     status = _function_holding_gil(name, len(handles))(*handles)
     if status and status != NOT_READY:
@@ -116,7 +116,7 @@ class Gpu:
         return int(call(cu.cuMemGetInfo)[0])
 
     def zeros(self, size: int) -> int:
-        """Allocate zeroed memory. The pool of cuda.core would keep it after `close`."""
+        """Allocate zeroed memory, outside cuda.core's pool, which would keep it after `close`."""
         address = call(cu.cuMemAlloc, max(size, 1))
         self.on_close(cu.cuMemFree, address)
         self.fill(int(address), 0, size)
@@ -146,7 +146,7 @@ class Gpu:
         return int(event)
 
     def upload(self, target: int, array: NDArray[Any]) -> None:
-        """Queue a copy. The driver first copies `array` aside."""
+        """Queue a copy to the GPU. The driver first copies `array` to a buffer of its own."""
         call(cu.cuMemcpyHtoDAsync, target, array, array.nbytes, self.stream)
 
     def download(self, source: int, *shape: int) -> NDArray[np.float32]:

@@ -90,8 +90,10 @@ class CudaEngineRunner:
                 num_slots=limits.max_batch,
             )
 
-        self._forward: dict[PassShape, CudaGraph] = {}  # Unless it is mixed, this also samples.
-        self._lm_head: dict[int, CudaGraph] = {}  # These sample for mixed steps, by rows.
+        # These graphs also sample, except those of mixed steps.
+        self._forward: dict[PassShape, CudaGraph] = {}
+        # These graphs compute logits and sample for mixed steps. The key is the number of rows.
+        self._lm_head: dict[int, CudaGraph] = {}
         self._accept: dict[PassShape, CudaGraph] = {}
         self._draft: dict[ProposalShape, CudaGraph] = {}
         self._whole_step: dict[StepShape, CudaGraph] = {}
@@ -114,7 +116,10 @@ class CudaEngineRunner:
         self._launch_until_sampled(self._send(batch, sample_rows))
 
     def sample_again(self, rows: list[int], sample_rows: bytes) -> None:
-        """The last layer's output is still there, because `select` writes another buffer."""
+        """Run the lm_head and the sampler for more of the last step's tokens.
+
+        The last layer's output is still there, because `select` writes another buffer.
+        """
         self._staging.send({"rows": rows, "sample_rows": sample_rows}, keep_others=True)
         self._prepare.launch()
         self._lm_head[self._shapes.pad_rows(len(rows))].launch()
@@ -246,7 +251,10 @@ def _only(stages: list[Stage], *names: StageName) -> tuple[Stage, ...]:
 
 
 def _attention_share(stages: StepStages) -> float:
-    """Attention has two matmuls for each pair, which run a bit slower than the dense ones."""
+    """Estimate the cost of attention for one query and one key, as a share of a token's cost.
+
+    Attention has two matmuls for each such pair, which run a bit slower than the dense ones.
+    """
     caches = stages.target.caches
     width = sum(cache.config.attention_width for cache in caches if not cache.hybrid)
     return 3 * width / stages.target.config.active_weights

@@ -38,7 +38,7 @@ MAX_SCORING_STEPS = 16
 
 @dataclass(slots=True)
 class InFlight:
-    page: int  # Where its samples start in the sampler's ring. This also picks its event.
+    page: int  # Where the step's samples start in the sampler's ring. This also picks its event.
     wanted_logprobs: WantedLogprobs
     words_sent: int = 0  # The staging buffer's count after this step's packets.
     logits: NDArray[np.float32] | None = None
@@ -66,7 +66,7 @@ class CudaExecutor:
 
     @traced("warm-up")
     def start(self, limits: Limits) -> None:
-        """After this, nothing is allocated, compiled, rebound or reshaped."""
+        """Capture and time all steps. Later, nothing is allocated, compiled or reshaped."""
         self.limits = limits
         self.drafter = drafter_info(self.model.drafter, limits)
         with self._allocating():
@@ -142,7 +142,7 @@ class CudaExecutor:
         assert self._staged
         return self._staged.drafts(slot)
 
-    def spare_rows(self) -> int:
+    def extra_scoring_rows(self) -> int:
         num_scoring = sum(step.page >= self.depth for step in self._in_flight)
         if self._staged and num_scoring < MAX_SCORING_STEPS:
             return self.limits.max_tokens - self.limits.max_rows
@@ -208,8 +208,8 @@ class CudaExecutor:
             self._staged.launch_rest()
 
     def _score_remaining_rows(self, batch: Batch, sample_rows: bytes) -> None:
-        """The layers have run once. The lm_head and the sampler run for each `max_rows` rows."""
-        assert self._staged and self.spare_rows()
+        """Run the lm_head and the sampler on the rest of a step's rows, `max_rows` at a time."""
+        assert self._staged and self.extra_scoring_rows()
         rows = flatten(batch.spans).rows
         for start in range(self.limits.max_rows, len(rows), self.limits.max_rows):
             end = start + self.limits.max_rows
@@ -223,7 +223,7 @@ class CudaExecutor:
 
     @traced("wait")
     def _sleep_or_spin(self) -> None:
-        """This is the only call of a plain step that lets other threads have the GIL."""
+        """Wait for the oldest step. No other call of a plain step releases the GIL."""
         call(cu.cuEventSynchronize, self._events[self._in_flight[0].page])
 
     def _time_scoring_pass(self, logprobs: int) -> float:

@@ -17,7 +17,7 @@ Task = str | Launch  # A string is the name of a plan.
 
 
 class Lowering:
-    """It also collects the programs and the scratch buffers of all ops that it has lowered."""
+    """Turns ops into tasks, and collects the programs and scratch buffers that they need."""
 
     def __init__(self, gpu: Target) -> None:
         self._gpu = gpu

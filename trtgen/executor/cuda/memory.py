@@ -31,7 +31,7 @@ class GpuMemory:
             self._upload_weights(model, limits.host_embedding and model is stages.target)
 
         sizes = {name: size * limits.max_tokens for name, size in stages.buffer_row_bytes().items()}
-        del sizes["logits"]  # The sampler has those.
+        del sizes["logits"]  # The sampler allocates the logits.
         if stages.drafter:
             inputs = DRAFTER + "tokens", *(PROPOSAL + n for n in ("tokens", "positions", "rows"))
             sizes |= dict.fromkeys(inputs, WORD * limits.max_tokens)

@@ -20,11 +20,15 @@ def step_recipes(vocabulary: int) -> dict[str, Recipe]:
 
 
 class CudaRunner(Runner, Protocol):
-    """Its methods are called with the GPU's context current, except `check`."""
+    """A model on a GPU: an engine folder, or an export.
+
+    Its methods are called with the GPU's context current, except `check`.
+    """
 
     programs: Programs
     input_sizes: dict[str, int]
-    attention_share: float  # What a pair of a query and a key costs, as a share of a token.
+    # The cost of attention for one query and one key, as a share of a token's cost.
+    attention_share: float
 
     @property
     def adapters(self) -> CudaAdapterMemory | None: ...

@@ -33,7 +33,10 @@ def sampler_input_sizes(vocabulary: int, limits: Limits) -> dict[str, int]:
 
 
 class CudaSampler:
-    """Each step in flight has a *page* of the ring, with room for `max_rows` samples."""
+    """Launches the sampling kernels, and reads their samples from a ring buffer.
+
+    Each step in flight has a *page* of the ring, with room for `max_rows` samples.
+    """
 
     def __init__(
         self,

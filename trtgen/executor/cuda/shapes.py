@@ -17,7 +17,10 @@ class PaddedShapes:
         return shape_of(batch, self._pad_tokens, self.pad_rows)
 
     def pad_rows(self, count: int) -> int:
-        """A step that scores prompts may have more rows. It then samples in several passes."""
+        """Round a number of rows of logits up to a bucket.
+
+        A step that scores prompts may have more rows. It then samples in several passes.
+        """
         return bucket_for(min(count, self._limits.max_rows), self._limits.row_buckets)
 
     def mixed(self, num_tokens: int) -> PassShape:
@@ -32,7 +35,8 @@ class PaddedShapes:
         for num_tokens in self._prompt_buckets:
             for num_rows in self._limits.row_buckets:
                 yield StepShape(self.mixed(num_tokens), num_rows, updates_drafter)
-        for proposal in self.proposals(drafter) if drafter else {}:
+        proposals = self.proposals(drafter) if drafter else {}
+        for proposal in proposals:
             forward = PassShape.of_blocks(proposal.num_block_tokens, proposal.num_drafts)
             yield StepShape(forward, proposal.num_block_tokens, True, proposal)
             if drafter and drafter.looks_up:

@@ -27,7 +27,7 @@ class StagingBuffer:
     def __init__(
         self, gpu: Gpu, module: Module, input_sizes: Mapping[str, int], num_slots: int
     ) -> None:
-        """`input_sizes` gives the most words of each input. It must have "tokens"."""
+        """Allocate the ring. `input_sizes` has the most words of each input, including "tokens"."""
         sizes = {"tokens": 0, "positions": input_sizes["tokens"], **input_sizes}
         if len(sizes) > MAX_INPUTS:
             raise TrtgenError(
@@ -60,7 +60,7 @@ class StagingBuffer:
         self._module.launch("prepare", (1,), PREPARE_THREADS, *self._arguments)
 
     def send(self, inputs: StepInputs, keep_others: bool = False) -> None:
-        """Write a packet. The inputs that it lacks become empty, unless we `keep_others`."""
+        """Write a packet. The inputs that it lacks become empty, unless `keep_others` is set."""
         packet = array("i", [-1 if keep_others else 0]) * len(self.addresses)
         for index, name in enumerate(self.addresses):
             if words := inputs.get(name):

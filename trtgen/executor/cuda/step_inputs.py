@@ -77,7 +77,10 @@ class InputPacker:
     def _proposal_inputs(
         self, spans: Sequence[Span], shape: ProposalShape, max_context: int
     ) -> StepInputs:
-        """All passes of a proposal share their work lists, which are planned for an upper bound."""
+        """Return the inputs of the drafter's passes.
+
+        All passes of a proposal share their work lists, which are planned for an upper bound.
+        """
         assert self._drafter and self._drafter.model
         one_pass = self._drafter.proposal_pass(shape)
         span_tokens = 1 + shape.num_drafts if one_pass.mode == "verify" else 1

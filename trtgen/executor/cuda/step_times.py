@@ -13,7 +13,7 @@ TIMED_CONTEXT = 256
 
 
 class StepTimes:
-    """It measures each bucket once, at load."""
+    """Estimates of a step's time. Each bucket is measured once, at load."""
 
     def __init__(self, executor: Executor, attention_share: float) -> None:
         self._executor = executor
@@ -56,7 +56,7 @@ class StepTimes:
             self._speculative[shape] = self._time(batch) / decoding[shape.num_sequences]
 
     def _time(self, batch: Batch, runs: int = 4) -> float:
-        """Measure on the GPU's clock, from the end of one such step to the end of the next."""
+        """Time a step on the GPU's clock, from the end of one run of it to the end of the next."""
         for _ in range(runs):
             self._executor.submit(batch)
         ends = [self._executor.collect().samples[0].device_time for _ in range(runs)]

@@ -11,9 +11,10 @@ SPARE_BYTES = 4096
 
 
 class Region:
-    """It starts out acquired. Both methods need the GPU's context, and may be called twice.
+    """A range of GPU addresses whose memory can be released and acquired again.
 
-    Some virtual GPUs lack virtual memory management. There it is plain memory, and stays acquired.
+    It starts out acquired. Both methods need the GPU's context, and may be called twice. Some
+    virtual GPUs lack virtual memory management. There a region is plain memory, and stays acquired.
     """
 
     def __init__(self, gpu: Gpu, size: int) -> None:
@@ -62,7 +63,7 @@ class Region:
             self._is_mapped = False
 
     def _close(self) -> None:
-        """Errors are ignored, as the GPU may have failed."""
+        """Free the memory and the addresses. Errors are ignored, as the GPU may have failed."""
         if self._is_mapped:
             cu.cuMemUnmap(self.address, self.size)
         cu.cuMemAddressFree(self.address, self.size)

@@ -22,7 +22,7 @@ from trtgen.step.model import Model
 
 
 def stored_weights(model: Model) -> Weights:
-    """On a GPU, a model runs on its engine's weights file as it is."""
+    """Return the engine's weights as they are stored, which is how a GPU runs them."""
     assert isinstance(model.weights, Weights)
     return model.weights
 
@@ -31,7 +31,7 @@ class GpuWeights(Mapping[str, NDArray[Any]]):
     """The bytes of a weights file. Looking up a name copies that tensor's current values."""
 
     def __init__(self, gpu: Gpu, model: Model, host_embedding: bool) -> None:
-        """With `host_embedding`, the start of the file goes to pinned memory instead."""
+        """Upload the file. With `host_embedding`, its start goes to pinned memory instead."""
         weights = stored_weights(model)
         self._gpu = gpu
         self._tensors = stored_tensors(model.config, model.precision)
@@ -76,7 +76,7 @@ class GpuWeights(Mapping[str, NDArray[Any]]):
                 stream.synchronize()
 
     def allocate_backup(self) -> None:
-        """Pinning is slower than the copy itself, so the memory is kept for the next sleep."""
+        """Allocate pinned memory for sleep, once. Pinning is slower than the copy itself."""
         if self._backup:
             return
         free = host.free_memory()

@@ -31,7 +31,8 @@ from trtgen.kernels.delta.rings import (
     store_conv_inputs,
 )
 
-MIN_LOG_DECAY = tl.constexpr(-30.0)  # Lower ones forget no more, and cost their sums precision.
+# Lower values forget no more, and only make their sums less precise.
+MIN_LOG_DECAY = tl.constexpr(-30.0)
 
 
 @triton.jit

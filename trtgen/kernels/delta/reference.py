@@ -134,7 +134,8 @@ def _scan(
     from_matrices = vectors @ matrices.swapaxes(1, 2)
     overlaps = vectors @ vectors[1].swapaxes(1, 2)
 
-    fades = np.ones((heads, 1 + num_tokens), np.float32)  # Of the old matrix, and of each update.
+    # How far the old matrix and each update have decayed.
+    fades = np.ones((heads, 1 + num_tokens), np.float32)
     updates = np.empty_like(from_matrices[0])
     out = np.empty_like(values)
     for token in range(num_tokens):

@@ -20,7 +20,7 @@ Constants = dict[str, float | str]
 
 
 class KernelPlan(NamedTuple):
-    function: str  # with its module
+    function: str  # The function's name, after that of its module.
     grid: int
     num_warps: int
     constants: Constants

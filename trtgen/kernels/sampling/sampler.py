@@ -41,7 +41,7 @@ class Sample(msgspec.Struct, array_like=True, gc=False):
     """One sampled token. Requests keep many, so the garbage collector does not track them."""
 
     token: int
-    device_time: float  # In seconds, on the clock of the device that sampled the token.
+    device_time: float  # When it was sampled, in seconds on the device's clock.
     logprob: float | None = None
     top_logprobs: dict[int, float] | None = None
 

@@ -24,7 +24,10 @@ PREPARE_SOURCE = CudaSource(
 
 
 def speculation_source(target_vocabulary: int, drafter_vocabulary: int) -> CudaSource:
-    """Two models with one tokenizer may pad their vocabularies differently."""
+    """Return the source of the kernels that accept and propose drafts.
+
+    Two models with one tokenizer may pad their vocabularies differently.
+    """
     constants = choose_constants(min(target_vocabulary, drafter_vocabulary)) | {
         "TARGET_VOCABULARY": target_vocabulary,
         "LOGITS_WIDTH": drafter_vocabulary,

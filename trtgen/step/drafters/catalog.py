@@ -42,7 +42,10 @@ def open_draft_engine(speculate: Location, target: Engine) -> DraftEngine | None
 
 
 def make_drafter(target: Model, weights: ModelWeights | None, num_drafts: int | None) -> Drafter:
-    """`num_drafts` is the setting `num_draft_tokens`, which fixes the number of drafts."""
+    """Make the drafter for a target model.
+
+    `num_drafts` is the setting `num_draft_tokens`, which fixes the number of drafts.
+    """
     drafter = _drafter_for(target, weights)
     if any(layer.recurrent for layer in target.config.each_layer):
         drafter.max_drafts = min(drafter.max_drafts, MAX_RECURRENT_DRAFTS)

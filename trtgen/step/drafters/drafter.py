@@ -10,9 +10,10 @@ from trtgen.step.shape import PassShape, ProposalShape
 
 
 class Drafter(ABC):
-    """A drafter keeps a cache of its own, in the blocks of the target's block tables.
+    """A source of draft tokens for speculative decoding.
 
-    So prefix caching and preemption cover that cache too.
+    A drafter keeps a cache of its own, in the blocks of the target's block tables. So prefix
+    caching and preemption cover that cache too.
     """
 
     choices: tuple[int, ...]  # The numbers of drafts that are worth a step shape, in rising order.

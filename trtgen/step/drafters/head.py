@@ -40,7 +40,7 @@ class HeadModel(Model):
         return super().resolve(self._states.get(name, name), layer, proposal)
 
     def constants(self, max_context: int) -> Arrays:
-        """DFlash 2 also needs each token's index in its block, for every number of drafts."""
+        """Add what DFlash 2 needs: each token's index in its block, for every number of drafts."""
         tables = dict(super().constants(max_context))
         if self.config.convolution:
             rows = np.arange(MAX_TOKENS, dtype=np.int32)
@@ -78,9 +78,10 @@ class StoreContext(KernelOp):
 
 
 class HeadDrafter(Drafter):
-    """A head's cache entry for a position comes from the target's hidden states there.
+    """The base class of the drafters that run a draft head.
 
-    So the tokens of the target's pass need neither the head's attention nor its MLP.
+    A head's cache entry for a position comes from the target's hidden states there. So the tokens
+    of the target's pass need neither the head's attention nor its MLP.
     """
 
     model: HeadModel

@@ -1,4 +1,4 @@
-"""Drafts from the text itself: what followed the last time that it ended as it does now."""
+"""N-gram drafts (prompt lookup): the tokens that followed an earlier copy of the text's end."""
 
 from trtgen.kernels.span import MAX_DRAFTS
 from trtgen.step.drafters.drafter import Drafter

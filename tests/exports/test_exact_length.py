@@ -1,5 +1,7 @@
 """Exports whose past cannot be padded, and merged decoders."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +11,7 @@ from onnx import TensorProto, helper
 
 from tests.checkpoints import H100, assert_greedy, logits_of, random_tokens, save, tiny_model
 from tests.exports.editing import constant, edited, replace_input, value
-from trtgen import Generator, TrtgenError
+from trtgen import Generator, TrtgenError, build
 from trtgen.backends import tensorrt
 from trtgen.backends.ort import open_file
 from trtgen.backends.tensors import Tensor
@@ -264,6 +266,21 @@ def test_a_merged_onnx_file_without_positions_on_the_gpu(export_with, original):
     with Generator(path, "cuda", max_context=CONTEXT) as generator:
         assert len(generator._loop.executor.model._passes) == CONTEXT + 2
         assert_right(generator, original)
+
+
+@pytest.mark.gpu
+def test_a_merged_onnx_file_stays_exact_after_a_16_bit_engine(export_with, original, tmp_path):
+    """Its kernels are compiled in the caller's process, whose first plan decides about TF32."""
+    engine = build(save(original, tmp_path / "checkpoint"), dtype="float16", max_context=64, max_batch=1)
+    path = export_with(no_positions, merged)
+    prompt = random_tokens(CONTEXT - 1)
+    script = f"""import sys, numpy, trtgen
+trtgen.Generator(sys.argv[1], "cuda")
+export = trtgen.Generator(sys.argv[2], "cuda", max_context={CONTEXT})
+numpy.save(sys.argv[3], export.logits({prompt}))"""
+    saved = tmp_path / "logits.npy"
+    subprocess.run([sys.executable, "-c", script, engine, path, saved], check=True)
+    assert relative_error(np.load(saved), logits_of(original, prompt)) < 1e-4
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from trtgen.core.speculation import SpeculationPolicy
 from trtgen.core.step import Step
 from trtgen.executor.protocol import DrafterInfo, Executor
 
-STEPS_NEAR_THE_END = 2  # The most steps in flight for a sequence that they may already finish.
+STEPS_NEAR_THE_END = 2  # The most steps in flight for a sequence that they will likely finish.
 
 
 class DraftScheduler:
@@ -28,9 +28,12 @@ class DraftScheduler:
 
     def can_run_ahead(self, sequence: Sequence, num_running: int) -> bool:
         """Whether a sequence with drafts in flight can take a step. Otherwise it waits for them."""
-        end = sequence.num_computed + sequence.num_unverified + 1
-        if end >= sequence.max_length and sequence.num_pending >= STEPS_NEAR_THE_END:
+        stats = sequence.stats
+        acceptance = (stats.num_accepted_tokens + 1) / (stats.num_draft_tokens + 1)
+        likely_end = sequence.num_computed + acceptance * sequence.num_unverified + 1
+        if likely_end >= sequence.max_length and sequence.num_pending >= STEPS_NEAR_THE_END:
             return False
+        end = sequence.num_computed + sequence.num_unverified + 1
         if end > self._position_limit(sequence):
             return False
         return self._cache.grow(sequence, end, num_spare=num_running - 1)

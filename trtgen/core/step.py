@@ -31,10 +31,17 @@ class Step:
             tokens = sequence.in_slot if sequence.num_pending else sequence.tokens[-1:]
             start = sequence.num_computed + sequence.num_unverified
             # Keyword arguments would cost time for each token.
-            span = Span(tokens, start, blocks.table, 1, sequence.slot, sequence.sampler)
-            span.long_rope = blocks.long_rope
-            span.hybrid_table = blocks.hybrid_table
-            span.rope_offset = sequence.rope_offset
+            span = Span(
+                tokens,
+                start,
+                blocks.table,
+                1,
+                sequence.slot,
+                sequence.sampler,
+                blocks.long_rope,
+                blocks.hybrid_table,
+                sequence.rope_offset,
+            )
             spans.append(span)
             sequence.num_computed += 1
             sequence.num_pending += 1

@@ -1,8 +1,8 @@
 """Building TensorRT plans and compiling kernels, in child processes.
 
 TensorRT's builder runs one build at a time in a process, cannot be interrupted, and can crash. The
-child also compiles the kernels of a plan, because they would use TF32 if they were compiled in a
-process that has loaded a 16-bit plan. Children also keep Triton out of the caller's process.
+child also compiles the kernels of a plan, so that many plans are compiled at once. Children also
+keep Triton out of the caller's process.
 """
 
 import math

@@ -50,13 +50,13 @@ class Span(msgspec.Struct, gc=False):
     slot: int = 0  # The row in which the device keeps the sequence's state.
     sampler: Sampler = GREEDY
     long_rope: bool = False  # The sequence has crossed the LongRoPE threshold.
-    masked: bool = False  # Each sample gets a grammar mask. The sampler must have penalties.
-    targets: Sequence[int] = ()  # If given, each sample scores this token instead of choosing one.
     # The sliding-window blocks or recurrent states of a hybrid model, with -1 where there is none.
     hybrid_table: "array[int] | None" = None
+    rope_offset: int = 0  # With M-RoPE, a token's row of the RoPE table is its position plus this.
+    masked: bool = False  # Each sample gets a grammar mask. The sampler must have penalties.
+    targets: Sequence[int] = ()  # If given, each sample scores this token instead of choosing one.
     proposes: bool = False  # The drafter leaves `Batch.num_drafts` new draft tokens in the slot.
     next_token: int = -1  # For a chunk that ends inside its prompt: the token that follows it.
-    rope_offset: int = 0  # With M-RoPE, a token's row of the RoPE table is its position plus this.
     adapter: AdapterPages = NO_ADAPTER  # Only a batch that `has_adapters` applies it.
 
     @property

@@ -94,8 +94,8 @@ def loading(exact_fp32: bool) -> Iterator[None]:
     """Hold this around building and loading plans. It admits one thread at a time.
 
     Whatever its builder flag says, TensorRT-RTX rounds FP32 operands to TF32's 11 bits unless an
-    environment variable forbids that. It also loads a plan only under the value that the variable
-    had when the plan was built.
+    environment variable forbids that. It also makes a plan's context only under the value that the
+    variable had when the plan was built.
     """
     with _loading_lock:
         sets_variable = exact_fp32 and TF32 not in os.environ

@@ -10,7 +10,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 from cuda.core import LaunchConfig, ObjectCode, Stream, launch
 
-from trtgen.backends.tensorrt import Context, Loaded, Plan
+from trtgen.backends.tensorrt import Context, Loaded, Plan, loading
 from trtgen.engine import compiler
 from trtgen.engine.compiler import Built, PlanRecipe, Recipe
 from trtgen.engine.plan_cache import PlanCache
@@ -80,7 +80,10 @@ class Programs:
         self.cache.load(recipes, use)
 
     def add_plan(self, name: str, plan: Plan) -> Loaded:
-        self.plans[name] = loaded = Loaded(plan, self._gpu.target.ordinal)
+        # The first plan that a process loads decides whether all kernels compiled there use TF32.
+        with loading(exact_fp32=True):
+            loaded = Loaded(plan, self._gpu.target.ordinal)
+        self.plans[name] = loaded
         self._gpu.on_close(loaded.close)
         return loaded
 

@@ -32,13 +32,16 @@ def mask_after(output):
 
 
 class HashGuide:
-    matcher = None
+    _origin = _matcher = None  # It has no grammar whose masks could be computed ahead.
 
     def __init__(self):
         self.output = []
 
     def forget(self):
         self.output = []
+
+    def needs_mask(self, index):
+        return True
 
     def follow(self, tokens, prompt_length):
         self.output += tokens[prompt_length + len(self.output) :]

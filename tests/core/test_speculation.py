@@ -51,6 +51,14 @@ def test_a_perfect_drafter_takes_few_steps_and_runs_hardly_past_the_end():
     assert simulation.loop.stats().num_accepted_tokens == 30
 
 
+def test_the_queue_stays_deep_until_the_end_is_likely():
+    simulation = simulate(FIXED, acceptance=0, depth=8)
+    run = simulation.submit(text(10), 30)
+    simulation.step(16)
+    assert len(simulation.batches) - len(run.samples) == 7
+    simulation.finish(run)
+
+
 def test_a_fixed_number_is_used_whenever_the_rows_allow():
     for num_streams, verifies in (1, True), (64, True), (65, False):
         simulation = simulate(FIXED, acceptance=0, depth=1)

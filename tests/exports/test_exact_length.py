@@ -271,7 +271,9 @@ def test_a_merged_onnx_file_without_positions_on_the_gpu(export_with, original):
 @pytest.mark.gpu
 def test_a_merged_onnx_file_stays_exact_after_a_16_bit_engine(export_with, original, tmp_path):
     """Its kernels are compiled in the caller's process, whose first plan decides about TF32."""
-    engine = build(save(original, tmp_path / "checkpoint"), dtype="float16", max_context=64, max_batch=1)
+    engine = build(
+        save(original, tmp_path / "checkpoint"), dtype="float16", max_context=64, max_batch=1
+    )
     path = export_with(no_positions, merged)
     prompt = random_tokens(CONTEXT - 1)
     script = f"""import sys, numpy, trtgen

@@ -63,7 +63,7 @@ class Loop:
         self._lock = threading.RLock()  # It is entered directly, as C code is not interrupted.
         self._changed = threading.Condition(self._lock)
         self._driver: int | None = None  # The thread whose turn it is to drive the loop.
-        self._num_turns = 0
+        self.num_turns = 0  # Outputs are sent during turns, and this counts those that have ended.
         self._closed = False
         self._freed = False
         self._pid = os.getpid()
@@ -142,8 +142,8 @@ class Loop:
 
     def wait_for_a_step(self) -> None:
         """Return once a step's outputs have been sent, or at once if there is nothing to run."""
-        num_turns = self._num_turns
-        self.wait_until(lambda: self._num_turns != num_turns)
+        num_turns = self.num_turns
+        self.wait_until(lambda: self.num_turns != num_turns)
 
     def poll(self) -> None:
         """Advance without waiting for the device, unless another thread is driving."""
@@ -309,9 +309,9 @@ class Loop:
                 if self._driver is None and not (self._pauser and self._is_pausers_turn()):
                     self._driver = threading.get_ident()
                     return True
-                num_turns = self._num_turns
+                num_turns = self.num_turns
                 self._changed.wait()
-                if self._num_turns != num_turns:
+                if self.num_turns != num_turns:
                     self._changed.notify()
             return False
 
@@ -331,7 +331,7 @@ class Loop:
     def _end_turn(self) -> None:
         with self._lock:
             if self._driver == threading.get_ident():
-                self._num_turns += 1
+                self.num_turns += 1
                 self._driver = None
             self._changed.notify(sys.maxsize if self._closed else 1)
             self._free_if_closed()

@@ -125,6 +125,13 @@ class Streams:
         max_active = 2 * self._loop.executor.limits.max_batch
         unreported: deque[Job[Reader]] = deque()
         active: list[Reader] = []
+        turns_read = self._loop.num_turns
+
+        def has_news() -> bool:
+            if self._loop.num_turns == turns_read:  # This saves asking hundreds of readers.
+                return False
+            return any(reader.ready() or reader.finished for reader in active)
+
         try:
             while True:
                 for job in islice(jobs, max_active - len(active)):
@@ -135,7 +142,8 @@ class Streams:
                     yield unreported.popleft()
                 if not active:
                     return
-                yield lambda: any(reader.ready() or reader.finished for reader in active)
+                yield has_news
+                turns_read = self._loop.num_turns
                 for reader in active:
                     reader.catch_up()
                 for reader in [reader for reader in active if reader.finished]:

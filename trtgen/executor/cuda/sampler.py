@@ -121,6 +121,13 @@ class CudaSampler:
         first_result = page * self._max_rows
         for span in spans:
             in_slot = span.tokens[0] < 0
+            sampler = span.sampler
+            if in_slot and span.num_samples == 1:  # Nearly every span decodes one token.
+                result = first_result + len(wanted)
+                row = ROW.pack(1, result, span.slot, True, True, span.masked, -1, sampler.packed)
+                rows.append(row)
+                wanted.append(sampler.params.logprobs)
+                continue
             last = len(span.tokens) if in_slot else span.start + len(span.tokens)
             position = last - span.num_samples + 1
             while position <= last:
@@ -132,14 +139,14 @@ class CudaSampler:
                     span.num_samples == 1,
                     span.masked,
                     -1,
-                    span.sampler.packed,
+                    sampler.packed,
                 )
                 if span.targets:
                     rows.append(_scoring_rows(row, span.targets))
-                    wanted += [span.sampler.params.logprobs] * span.num_samples
+                    wanted += [sampler.params.logprobs] * span.num_samples
                     break
                 rows.append(row)
-                wanted.append(span.sampler.params.logprobs)
+                wanted.append(sampler.params.logprobs)
                 position += 1
         return b"".join(rows), wanted
 

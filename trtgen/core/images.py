@@ -158,7 +158,10 @@ class ImageScheduler:
 
 
 def _key(sequence: Sequence, crop: Crop) -> Hashable:
-    """Requests with different salts share no features, as the time would reveal a hit."""
+    """Return a crop's key in the feature cache.
+
+    Requests with different salts share no features, as the time would reveal a hit.
+    """
     return sequence.request.params.cache_salt, crop.digest
 
 
@@ -167,7 +170,10 @@ def _crops_within(sequence: Sequence, start: int, end: int) -> list[Crop]:
 
 
 def _rope_offset(sequence: Sequence, position: int) -> int:
-    """With M-RoPE, a crop takes only as many positions as its longer side has tokens."""
+    """Return what the crops add to a later token's RoPE position.
+
+    With M-RoPE, a crop takes only as many positions as its longer side has tokens.
+    """
     passed = (crop for crop in sequence.request.crops if crop.end <= position)
     return sum(max(crop.rows, crop.columns) - crop.num_tokens for crop in passed)
 

@@ -54,7 +54,7 @@ def compare_image(
 
 
 def _drawn_picture() -> "Image":
-    """It is wide and low, as some models cut a square picture into many crops."""
+    """Draw a test picture. It is wide and low, as some models cut a square into many crops."""
     from PIL import Image, ImageDraw
 
     picture = Image.linear_gradient("L").resize((640, 160)).convert("RGB")
@@ -66,7 +66,7 @@ def _drawn_picture() -> "Image":
 
 
 def _logits_at(scheduler: Scheduler, executor: Executor, tokens: ChatIds, position: int) -> Floats:
-    """Run the prompt up to that position as a request, and return the logits of its one sample."""
+    """Return the logits at a position, by running the prompt up to there as a request."""
     params = SamplingParams(max_new_tokens=1)
     request = Request(prompt=tokens[: position + 1], params=params, crops=tokens.crops)
     scheduler.waiting.add(Sequence(request, receiver=lambda output: None, guide=None))
@@ -84,7 +84,7 @@ def _logits_at(scheduler: Scheduler, executor: Executor, tokens: ChatIds, positi
 def _run_transformers(
     model: Any, folder: Path, config: EncoderConfig, tokens: list[int], picture: "Image"
 ) -> Floats:
-    """The picture goes through the checkpoint's own image processor, with all of its settings."""
+    """Return transformers' logits, with the checkpoint's own image processor and settings."""
     import torch
 
     inputs = dict(processor_class(config).from_pretrained(folder)([picture], return_tensors="pt"))

@@ -22,7 +22,7 @@ from trtgen.reporting import in_parallel
 MAX_TENSORS_IN_MEMORY = 8
 BLOCKS_PER_WRITE = 8  # a thread converts this many blocks of rows, and then writes them at once
 
-# It gets a stored tensor's name, a byte offset in that tensor, and the values that belong there.
+# This function gets a stored tensor's name, a byte offset in it, and the values that belong there.
 Store = Callable[[str, int, NDArray[Any]], None]
 
 
@@ -181,7 +181,7 @@ def _damaged(name: str) -> TrtgenError:
 
 
 def is_finite(values: NDArray[Any]) -> bool:
-    """Compare bit patterns, as `np.isfinite` is ten times slower on 16-bit floats."""
+    """Tell whether all values are finite. `np.isfinite` is ten times slower on 16-bit floats."""
     unsigned = f"u{values.itemsize}"
     infinity = np.array(np.inf, values.dtype).view(unsigned)
     return bool((values.view(unsigned) << 1).max() < infinity << 1)  # the shift drops the sign

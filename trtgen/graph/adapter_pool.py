@@ -23,7 +23,7 @@ class AdaptedMatrix(NamedTuple):
     """A layer's matmul. Each segment of its outputs, such as the keys, has an A of its own."""
 
     in_features: int
-    segments: tuple[int, ...]  # the number of outputs of each
+    segments: tuple[int, ...]  # The number of outputs of each segment.
     modules: tuple[str, ...]  # the layer's weights that are stacked to give its matrix
 
     @property
@@ -50,7 +50,9 @@ def adapted_matrices(config: ModelConfig) -> dict[str, AdaptedMatrix]:
 
 
 class PageLayout:
-    """For each adapted matrix, such as `layers.0.qkv`, a page holds two tensors.
+    """Where each matrix's A and B lie within a page.
+
+    For each adapted matrix, such as `layers.0.qkv`, a page holds two tensors.
 
     lora_a   [segments, PAGE_RANK, in_features]
     lora_b   [PAGE_RANK, out_features]: B, transposed and multiplied by LoRA's scale

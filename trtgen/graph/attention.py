@@ -69,7 +69,8 @@ def delta_gates(modules: Modules, projection: Value) -> Value:
 
     def activate(projection: Value, dt_bias: Value, a_log: Value) -> Value:
         dt = projection + dt_bias
-        softplus = dt.op("Relu") + ((dt.op("Abs") * -1).op("Exp") + 1).op("Log")  # cannot overflow
+        # This form of softplus cannot overflow.
+        softplus = dt.op("Relu") + ((dt.op("Abs") * -1).op("Exp") + 1).op("Log")
         beta = projection.op("Sigmoid")
         log_decay = softplus * a_log.op("Exp") * -1
         return beta.where(is_beta, log_decay)
@@ -89,5 +90,6 @@ def apply_output_gate(modules: Modules, x: Value, qkv: Value) -> Value:
     if config.recurrent and config.delta:
         heads = x.reshape(-1, config.delta.value_heads, config.delta.value_dim)
         heads = modules.norm(heads, "layer.delta_norm", gain="weight")
-        x = heads.reshape(-1, config.attention_width) * gate  # with the sigmoid below, a SiLU
+        # With the sigmoid below, this makes a SiLU.
+        x = heads.reshape(-1, config.attention_width) * gate
     return modules.materialize(x * gate.op("Sigmoid"))

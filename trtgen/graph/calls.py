@@ -42,9 +42,9 @@ class Matmul(NamedTuple):
     In an MoE matmul, `out` has a row for each pair of a token and one of its top-k experts.
     """
 
-    out_features: int  # in an MoE matmul, those of one expert
+    out_features: int  # In an MoE matmul, this counts the outputs of one expert.
     in_features: int
-    packing: Packing | None = None  # None if the weight is not quantized
+    packing: Packing | None = None  # This is None if the weight is not quantized.
     bias_scale: float = 0  # the bias is multiplied by this; 0 means that there is no bias
     experts: Experts | None = None
     # True for the experts' down projection: `x` already has a row for each pair of token and
@@ -71,7 +71,7 @@ class Lora(NamedTuple):
 
     in_features: int
     segments: tuple[int, ...]  # the outputs come in parts of these sizes, each with its own `a`
-    dtype: DType  # of `x` and `out`
+    dtype: DType  # The dtype of `x` and `out`.
     norm_epsilon: float
     gain_offset: int  # this is added to the gain
 
@@ -89,7 +89,7 @@ class Call(NamedTuple):
 class Lowered(NamedTuple):
     """A subgraph as the ONNX models and kernel calls that compute it."""
 
-    steps: list[onnx.ModelProto | Call]  # in the order in which they run
+    steps: list[onnx.ModelProto | Call]  # These are in the order in which they run.
     work: dict[str, Stored]  # one token's row of each buffer that passes between the steps
 
 

@@ -65,7 +65,7 @@ def lower_draft_subgraph(
 
 
 class HeadLowering(Lowering):
-    """What all methods share."""
+    """The subgraphs that all kinds of draft head share."""
 
     config: DraftHeadConfig
 
@@ -158,7 +158,10 @@ class DFlashLowering(HeadLowering):
 
 
 class DFlash2Lowering(DFlashLowering):
-    """A convolution over the block wraps attention and the MLP, and a selector picks the tokens."""
+    """Lowers the subgraphs of a DFlash 2 head.
+
+    A convolution over the block wraps attention and the MLP, and a selector picks the tokens.
+    """
 
     def qkv(self) -> None:
         if self.norms_for_next_layer:

@@ -56,7 +56,7 @@ def lower_encoder_subgraph(
 
 
 class _Lowering:
-    """Each kind of subgraph has a public method of the same name."""
+    """Writes one of the encoder's subgraphs. Each kind has a public method of the same name."""
 
     def __init__(
         self, config: EncoderConfig, dtype: DType, kind: SubgraphKind, num_patches: int | None
@@ -124,7 +124,10 @@ class _Lowering:
             self._finish_mlp(x, activate(self.config.activation, up))
 
     def gated_down(self) -> None:
-        """In the plan before, TensorRT would fuse the gating into a matmul that has a race."""
+        """Apply a gated MLP's gating and its down projection.
+
+        In the plan before, TensorRT would fuse the gating into a matmul that has a race.
+        """
         gated = activate(self.config.activation, self._read("gate")) * self._read("up")
         self._finish_mlp(self._read("residual"), gated)
 
@@ -159,7 +162,7 @@ class _Lowering:
         return output + residual
 
     def _linear(self, x: Value, module: str, headroom: int = 1) -> Value:
-        """The matmul's 16-bit result is computed `headroom` times smaller."""
+        """Apply a linear layer, whose 16-bit result is computed `headroom` times smaller."""
         limits = []
         if f"{module}.limits" in self._tensors:
             limits = self._weight(f"{module}.limits").split(0, 4, 4)

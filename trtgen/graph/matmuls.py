@@ -26,9 +26,10 @@ INT8_HALVED_K = 2048  # one warp sums an INT8 row of this length, and is faster 
 
 SMALL_BATCH = 64  # up to this many tokens, a GEMM's time goes into loading its weights
 SPLIT_K_LENGTH = 1024  # a small batch's GEMM aims for splits of this length
-LARGE_N = 16384  # from this many outputs on, a small batch's GEMM has enough tiles unsplit
+# From this many output features on, a small batch's GEMM has enough tiles without split-K.
+LARGE_N = 16384
 GEMM_TILE = 128
-NUM_SMS = 132  # of an H100; split-K aims for one tile on each
+NUM_SMS = 132  # An H100 has this many. Split-K aims for one tile on each SM.
 
 
 class MatmulLowering(Protocol):

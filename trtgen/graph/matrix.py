@@ -10,9 +10,13 @@ from trtgen.graph.packing import Packing
 
 @dataclass(frozen=True)
 class Matrix:
-    """The methods serve plain and INT8 matrices. Only our own kernel reads other packings."""
+    """The tensors that store one matrix.
 
-    tensors: Mapping[str, Value]  # "weight", and if it is quantized "scales", "zeros" and "order"
+    The methods serve plain and INT8 matrices. Only our own kernel reads other packings.
+    """
+
+    # The keys are "weight", and for a quantized matrix "scales", "zeros" and "order".
+    tensors: Mapping[str, Value]
     shape: tuple[int, ...]  # [out_features, in_features], before packing
     packing: Packing | None = None
 

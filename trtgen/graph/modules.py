@@ -18,7 +18,7 @@ SPLIT_GEMV = Gemv(max_unsplit_k=0)
 # Split in two, a row of up to this length needs only one warp. That makes the several sums of a
 # GEMV with a fused norm much faster.
 SHORT_ROW = 1024
-LARGE_MATRIX = 24e6  # in weights
+LARGE_MATRIX = 24e6  # This counts weights.
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Modules:
 
     config: ModelConfig
     dtype: DType
-    vectors: dict[str, Value]  # by tensor name, such as "layer.qkv.bias"
-    matrices: dict[str, Matrix]  # by module name
+    vectors: dict[str, Value]  # The keys are tensor names, such as "layer.qkv.bias".
+    matrices: dict[str, Matrix]  # The keys are module names.
     matmul: MatmulLowering
     tokens: int | str  # the number of tokens, or the name of that axis if it is dynamic
     calls: list[Call] = field(default_factory=list)  # the kernel calls that were recorded so far
@@ -165,7 +165,7 @@ class Modules:
         return out.cast(FLOAT32)
 
     def _needs_kernel(self, module: str) -> bool:
-        """Of all quantized matmuls, TensorRT runs only the INT8 GEMV."""
+        """Tell whether a matmul is quantized and not the INT8 GEMV, which TensorRT runs."""
         packing = self.matrices[module].packing
         return packing is not None and not (packing == INT8 and self.uses_gemv)
 

@@ -23,7 +23,7 @@ COLUMN_ALIGNMENT = 32  # the length of a group and of a slice is a multiple of t
 CODES_PER_WORD = {"int8": int8.PER_WORD, "uint4": 4, "e2m1": 4, "nvfp4": 4, "uint8": 2, "e4m3": 2}
 SHARED_BY_ROWS = "order", "input_scales"  # the tensors that have no entry for each row
 
-Tensors = Mapping[str, NDArray[Any]]  # one matrix's, as `Packing.tensors` lists them
+Tensors = Mapping[str, NDArray[Any]]  # One matrix's tensors, as `Packing.tensors` lists them.
 
 
 class Stored(NamedTuple):

@@ -17,12 +17,12 @@ from trtgen.errors import ArgumentError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_IMAGES = 100  # For a request.
-MAX_BYTES = 64 * 2**20  # For an image's file.
+MAX_IMAGES = 100  # This bounds a request.
+MAX_BYTES = 64 * 2**20  # This bounds an image's file.
 MAX_PIXELS = 80_000_000
 MAX_JPEG_PIXELS = 320_000_000  # A JPEG can be decoded at a smaller size.
 WORKING_PIXELS = 25_000_000  # No model sees as many, so a larger image is first reduced to these.
-MAX_TOTAL_PIXELS = 1_500_000_000  # For a request.
+MAX_TOTAL_PIXELS = 1_500_000_000  # This bounds all images of a request together.
 
 PART_TYPES = "image", "image_url", "input_image"
 FORMATS = "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"  # JPEG is opened apart from these.

@@ -31,13 +31,13 @@ class Layer(NamedTuple):
     kv_cache_dtype: str | None = None  # This is "int8" or "fp8" for a quantized KV cache.
 
     @property
-    def recent(self) -> bool:
+    def uses_hybrid_blocks(self) -> bool:
         """Whether the layer uses hybrid blocks, as sliding-window and recurrent layers do."""
         return self.config.recurrent or self.window != NO_WINDOW
 
     def table(self, span: Span) -> Sequence[int]:
         """Return the span's block table for this kind of layer."""
-        return span.hybrid_blocks if self.recent else span.block_table
+        return span.hybrid_blocks if self.uses_hybrid_blocks else span.block_table
 
 
 def layers_of(config: ModelConfig, kv_cache_dtype: str | None = None) -> list[Layer]:

@@ -56,7 +56,8 @@ class Adapter:
         if path is None:
             raise TrtgenError(f"The adapter is incomplete: {folder / ADAPTER_NAMES[0]} is missing.")
         self._path = path
-        self._modules: dict[str, Readers] = defaultdict(dict)  # by module, and then by role
+        # The keys are modules, and the inner keys are the tensors' roles.
+        self._modules: dict[str, Readers] = defaultdict(dict)
         for name, read in only_floats(open_tensors(path)).items():
             match = SAVED_NAME.fullmatch(name)
             module, role = match.groups() if match else (name, "")
@@ -212,7 +213,8 @@ class Adapter:
         try:
             values = (self._settings.get(patterns) or {}).items()
             matches = (v for pattern, v in values if re.fullmatch(rf"(.*\.)?({pattern})", module))
-            return float(next(matches, self._settings.get(field, 8)))  # PEFT's default for both
+            # 8 is PEFT's default for both the rank and alpha.
+            return float(next(matches, self._settings.get(field, 8)))
         except (AttributeError, TypeError, ValueError, re.error) as error:
             raise TrtgenError(f"{field} or {patterns} in {self._config} is not valid.") from error
 

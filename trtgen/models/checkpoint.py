@@ -30,7 +30,7 @@ class Checkpoint:
     as long as this object lives.
     """
 
-    _stored: Readers  # by the checkpoint's names, without their prefix
+    _stored: Readers  # The keys are the checkpoint's names, without their prefix.
 
     def __init__(self, model: str) -> None:
         # The configs come first, so that a model we cannot run is refused before its download.

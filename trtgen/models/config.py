@@ -110,7 +110,8 @@ class ModelConfig:
     qkv_bias: bool = False
     out_bias: bool = False
     rope: Rope | None = None  # None means learned position embeddings
-    sliding_window: int | None = None  # the number of positions that a query sees, with its own
+    # The number of positions that a query sees, including its own.
+    sliding_window: int | None = None
     sliding_layers: list[int] = field(default_factory=list)  # the layers that have that window
     sliding_rope: Rope | None = None  # the RoPE of those layers, if it differs
 
@@ -238,8 +239,10 @@ class ModelConfig:
         shapes = Shapes()
         parts = self.qkv_parts
         if self.recurrent and (delta := self.delta):
-            shapes |= _module("convolution", delta.taps, delta.channels)  # the newest input last
-            shapes |= _module("delta_gates", 2 * delta.value_heads, self.hidden)  # beta, then decay
+            # The tap of the newest input comes last.
+            shapes |= _module("convolution", delta.taps, delta.channels)
+            # The rows for beta come first, and then those for the decay.
+            shapes |= _module("delta_gates", 2 * delta.value_heads, self.hidden)
             shapes |= _module("decay", delta.value_heads, bias=True)  # A_log and dt_bias
             shapes |= _module("delta_norm", delta.value_dim)  # its gain is always the weight
         else:
@@ -264,7 +267,10 @@ class ModelConfig:
         return shapes
 
     def _moe_shapes(self, experts: Experts) -> Shapes:
-        """The experts are stacked by rows. Within an expert, the gate's rows come before up's."""
+        """List the weights of an MoE layer.
+
+        The experts are stacked by rows. Within an expert, the gate's rows come before up's.
+        """
         hidden = self.hidden
         width = experts.intermediate
         shapes = _module("router", experts.count, hidden, bias=experts.bias)

@@ -11,10 +11,10 @@ from xxhash import xxh3_128
 from trtgen.host import default_root
 
 RECORD_ERRORS = OSError, RuntimeError  # RuntimeError means that there is no home folder
-LARGE = 2**25  # in bytes; a smaller file is hashed in a few milliseconds
+LARGE = 2**25  # This counts bytes. A smaller file is hashed in a few milliseconds.
 SAMPLES = 64
 SAMPLE_BYTES = 4096
-CLOCK_TICK = 2.0  # seconds within which a file system may give two writes the same time
+CLOCK_TICK = 2.0  # Within this many seconds, a file system may give two writes the same time.
 
 
 def digest(path: Path) -> str:

@@ -92,7 +92,7 @@ def _number(name: str, stored: dict[str, Any]) -> Any:
         return checked(option, value, sys.maxsize)
     except ArgumentError as error:
         is_unused = name in SAMPLING_FIELDS and not stored.get("do_sample")
-        means_off = name == "top_k" and value == -1  # as vLLM writes it
+        means_off = name == "top_k" and value == -1  # vLLM turns the filter off this way.
         if not is_unused and not means_off:
             _notice(name, value, str(error))
         return None

@@ -24,12 +24,15 @@ BUFFERS = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", ".attn.
 
 
 class StateDict:
-    """It refuses wrong names and types when it is made, and wrong shapes when a weight is read."""
+    """The tensors that a caller gave, matched to the model's weights.
+
+    It refuses wrong names and types when it is made, and wrong shapes when a weight is read.
+    """
 
     def __init__(
         self, tensors: NamedTensors, config: ModelConfig, family: Family, hf_config: dict[str, Any]
     ) -> None:
-        """Only a family that has `folded` tensors needs `hf_config`."""
+        """Check and index the tensors. Only a family with `folded` tensors needs `hf_config`."""
         self.config = config
         self._family = family
         self._shapes = config.weight_shapes()
@@ -72,7 +75,7 @@ class StateDict:
         return as_numpy(self.arranged(name))
 
     def packed(self, name: str) -> None:
-        """A checkpoint may have a weight in a quantized form, but a state dict has only floats."""
+        """Return None, as a state dict has only floats and no quantized matrices."""
 
     def _add(self, name: str, tensor: Tensor) -> None:
         unwrapped = WRAPPERS.sub("", name)
@@ -90,7 +93,10 @@ class StateDict:
         self._given_names[bare] = name
 
     def _refuse_reused_memory(self) -> None:
-        """No tensor is read before the last has come, so an iterator must not reuse a buffer."""
+        """Refuse tensors that an iterator has given in the same memory.
+
+        No tensor is read before the last has come, so an iterator must not reuse a buffer.
+        """
         tied = self._family.stored_names("head.weight") if self.config.tied else []
         names_by_address: dict[int, str] = {}
         for bare, name in self._given_names.items():
@@ -104,7 +110,10 @@ class StateDict:
                 )
 
     def _merge_tied(self) -> None:
-        """Either name may bring the matrix that the LM head shares with the embedding."""
+        """Treat a tied LM head and the embedding as one tensor.
+
+        Either name may bring the matrix that the LM head shares with the embedding.
+        """
         (head,) = self._family.stored_names("head.weight")
         (embedding,) = self._family.stored_names("embedding.weight")
         if head not in self._tensors:
@@ -155,7 +164,10 @@ class StateDict:
 
 
 def is_torch(tensor: object) -> bool:
-    """Only a caller that has imported torch can have its tensors."""
+    """Tell whether a value is a torch tensor, without importing torch.
+
+    Only a caller that has imported torch can have its tensors.
+    """
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(tensor, torch.Tensor)
 
@@ -168,7 +180,8 @@ def _pairs(tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
     usage = "update_weights takes a state dict, or an iterable of pairs of a name and a tensor"
     if isinstance(tensors, str) or not isinstance(tensors, Iterable):
         raise ArgumentError(f"{usage}, not {type(tensors).__name__}.")
-    for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
+    pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
+    for pair in pairs:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise ArgumentError(f"{usage}, and one item is a {type(pair).__name__}.")
         yield pair[0], pair[1]

@@ -22,7 +22,7 @@ from trtgen.models.quantized.format import refusal
 from trtgen.models.source import first_of, refuse_gguf, shard_index, weight_names
 
 Reader = Callable[[], NDArray[Any]]
-Readers = dict[str, Reader]  # by the name of the tensor
+Readers = dict[str, Reader]  # The keys are the tensors' names.
 
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
 FLOATS = ("float16", "bfloat16", "float32", "float64")

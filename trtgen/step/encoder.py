@@ -86,7 +86,10 @@ class Encoder:
 
 
 def _ops_by_layer(config: EncoderConfig) -> list[list[EncoderOp]]:
-    """The first layer's ops start with the embedding, and those of the last end with the merger."""
+    """List the ops of each of the encoder's layers.
+
+    The first layer's ops start with the embedding, and those of the last end with the merger.
+    """
     layers: list[list[EncoderOp]] = [[] for _ in range(config.layers)]
     layers[0].append(EncoderOp("embed", "", turn=1))
     turn = 0

@@ -16,7 +16,10 @@ from trtgen.step.shape import PassShape
 
 @dataclass(frozen=True, kw_only=True)
 class InsertFeatures(KernelOp):
-    """After the embedding, features replace the hidden states. After a layer, they are added."""
+    """Puts the features of images into the decoder's hidden states.
+
+    After the embedding, features replace the hidden states. After a layer, they are added.
+    """
 
     features: str  # The name of their plane of the feature cache.
 

@@ -43,7 +43,8 @@ class Loaded:
 
         # Only TensorRT-RTX has runtime configs, each of which must outlive its contexts.
         self._runtime_cache: Any = None
-        self._shared_configs: dict[bool, Any] = {}  # By whether they specialise their kernels.
+        # The key tells whether the config specialises its kernels.
+        self._shared_configs: dict[bool, Any] = {}
         self._private_configs: list[Any] = []  # These do not use the runtime cache.
         if is_rtx():
             config = self._new_config(specialised=True)

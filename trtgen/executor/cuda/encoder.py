@@ -33,7 +33,7 @@ TOLERANCES = {"float32": 0.02, "float16": 0.1, "bfloat16": 0.5}
 
 
 class CudaEncoder:
-    """Its methods are called with the GPU's context current."""
+    """The vision encoder on a GPU. Its methods are called with the GPU's context current."""
 
     def __init__(self, gpu: Gpu, encoder: Encoder) -> None:
         self.config = encoder.config

@@ -68,7 +68,10 @@ class Tiling:
 
     @property
     def max_partials(self) -> int:
-        """Only a tile with more than a split's keys is split, so rounding at most doubles them."""
+        """Return the most partial results that the splits of a step can leave.
+
+        Only a tile with more than a split's keys is split, so rounding at most doubles the splits.
+        """
         return 4 * self.target_splits
 
     def work_list(self, tiles: list[Tile]) -> list[int]:
@@ -405,7 +408,7 @@ def _cache_arguments(layer: Layer) -> Arguments:
     arguments: Arguments = {
         "qkv": "qkv",
         "positions": "positions",
-        "block_tables": "hybrid_tables" if layer.recent else "block_tables",
+        "block_tables": "hybrid_tables" if layer.uses_hybrid_blocks else "block_tables",
         "key_cache": f"layers.{layer.owner}.keys",
         "value_cache": f"layers.{layer.owner}.values",
     }

@@ -41,7 +41,8 @@ def apply_scales(values, scales, DTYPE: tl.constexpr):
 def _decode_integer(words, zero_point, INDEX: tl.constexpr, BITS: tl.constexpr, HALF: tl.constexpr):
     """Put the code into the mantissa of a power of two, and subtract that power. This is exact."""
     MANTISSA_BITS: tl.constexpr = HALF.fp_mantissa_width
-    POWER_OF_TWO: tl.constexpr = HALF.exponent_bias + MANTISSA_BITS << MANTISSA_BITS  # its bits
+    # These are the bits of that power of two.
+    POWER_OF_TWO: tl.constexpr = HALF.exponent_bias + MANTISSA_BITS << MANTISSA_BITS
     bits = shift_mask_or(words, BITS * INDEX, 2**BITS - 1, POWER_OF_TWO)
     return bits.to(HALF, bitcast=True) - (tl.cast(zero_point, HALF) + 2**MANTISSA_BITS)
 

@@ -12,7 +12,7 @@ from trtgen.graph.packing import NVFP4
 from trtgen.kernels.compile import HOPPER, TMEM_COLUMNS, Target, power_of_two
 from trtgen.models.config import Experts
 
-LARGE_MATRIX = 2**25  # in weights
+LARGE_MATRIX = 2**25  # This counts weights.
 MAX_SPLIT_K = 4
 MAX_CODES_PER_WORD = 4
 
@@ -39,7 +39,8 @@ def choose_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Target)
 
     has_many_tiles = num_m_tiles * matmul.out_features > 512 * target.multiprocessors
     is_large = matmul.out_features * matmul.in_features > LARGE_MATRIX
-    if block_m <= 16:  # loading the weights takes the time, so many small programs do it at once
+    # The matmul is bound by loading the weights, so many small programs do that at once.
+    if block_m <= 16:
         block_n = 128 if has_many_tiles else 64
         block_words = 128
         num_stages = 4 if codes_per_word == 2 else 3
@@ -58,7 +59,7 @@ def choose_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Target)
         scale_after_dot = num_tokens == 1 and block_words == block_m * group_size
     elif group_size:  # one turn of the loop must stay within one group
         block_words = math.gcd(block_words, group_size, words_per_row)
-    has_small_groups = matmul.experts is not None and 0 < group_size <= 32  # as MXFP4 has
+    has_small_groups = matmul.experts is not None and 0 < group_size <= 32  # MXFP4 has such groups.
     if has_small_groups and block_m == 128:  # fewer stages leave the scales more of the L1 cache
         num_stages = 2
 

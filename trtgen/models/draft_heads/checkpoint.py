@@ -20,7 +20,8 @@ from trtgen.models.quantized.catalog import split_config
 from trtgen.models.tensors import Readers, only_floats, stored_tensors
 
 DESCRIBERS = {"dflash": dflash.describe, "eagle3": eagle3.describe, "mtp": mtp.describe}
-EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
 # Tensors that only training uses, or that are read apart from the head's own weights.
 SPARE_TENSORS = ("t2d", "d2t", EMBEDDING, LM_HEAD, "verifier_", "rotary_emb.inv_freq")
 MASK_EMBEDDING_FILE = "mask_embedding.pt"
@@ -39,7 +40,7 @@ class Target(Protocol):
 
 
 class DraftHeadCheckpoint:
-    """For MTP, `model` is the target's own checkpoint."""
+    """A draft head's config and weights. For MTP, `model` is the target's own checkpoint."""
 
     def __init__(self, model: str, method: Method, target: Target) -> None:
         self._target = target
@@ -67,7 +68,7 @@ class DraftHeadCheckpoint:
         return tensor
 
     def packed(self, name: str) -> None:
-        """A quantized head is read widened, so no matrix stays packed as it is stored."""
+        """Return None, as a quantized head is dequantized when it is read."""
 
     def _describe(self, method: Method, hf_config: HfJson) -> Description:
         try:
@@ -84,7 +85,10 @@ class DraftHeadCheckpoint:
         return tensor.ravel() if name.endswith("_conv.weight") else tensor
 
     def _lm_head(self) -> NDArray[Any]:
-        """A head that has no LM head gets a copy of the target's, which can be rounded."""
+        """Read the draft head's LM head.
+
+        A head that has no LM head gets a copy of the target's, which can be rounded.
+        """
         if LM_HEAD in self._stored:
             matrix = self._stacked("head.weight")
         else:
@@ -106,7 +110,10 @@ class DraftHeadCheckpoint:
         return self._family.stored_names(name, self.config, self._stored)
 
     def _check_tensor_names(self) -> None:
-        """A tensor that we would not read belongs to a variant of the method that we lack."""
+        """Refuse a checkpoint that has tensors which we would not read.
+
+        Such a tensor belongs to a variant of the method that we lack.
+        """
         used = {own for name in self._shapes for own in self._sources(name)}
         if missing := used - self._stored.keys() - {LM_HEAD}:
             raise TrtgenError(f"The draft head in {self._folder} lacks the tensor {min(missing)}.")
@@ -118,7 +125,10 @@ class DraftHeadCheckpoint:
                 )
 
     def _has_own_embedding(self) -> bool:
-        """Many checkpoints hold a copy of the target's embedding, which we need not load."""
+        """Tell whether the head's embedding differs from the target's.
+
+        Many checkpoints hold a copy of the target's embedding, which we need not load.
+        """
         needs_own = self.config.hidden != self.config.target_hidden
         if needs_own and not {EMBEDDING, LM_HEAD} <= self._stored.keys():
             raise misfit("its hidden size differs, and it lacks its own embedding or LM head")
@@ -136,7 +146,10 @@ class DraftHeadCheckpoint:
         return False
 
     def _target_ids(self) -> list[int] | None:
-        """`d2t` holds what to add to each of the head's token ids to get the target's."""
+        """Return the target's id for each token of the head's vocabulary.
+
+        `d2t` holds what to add to each of the head's token ids to get the target's.
+        """
         if "d2t" not in self._stored:
             return None
         offsets = self._stored["d2t"]().astype(np.int64).ravel()

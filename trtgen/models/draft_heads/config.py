@@ -29,7 +29,10 @@ class Selector:
 
 @dataclass(frozen=True, kw_only=True)
 class DraftHeadConfig(ModelConfig):
-    """The inherited fields describe the head's own layers, and `vocabulary` is its LM head's."""
+    """The architecture of a draft head.
+
+    The inherited fields describe the head's own layers, and `vocabulary` is its LM head's.
+    """
 
     method: Method
     max_drafts: int | None = None  # A DFlash head was trained for blocks of one more token.
@@ -89,7 +92,10 @@ class DraftHeadConfig(ModelConfig):
         return shapes | context_shapes | self._convolution_shapes() | self._selector_shapes()
 
     def _context_shapes(self, num_columns: int) -> Shapes:
-        """A copy of all layers' key and value projections, so that one matmul fills the cache."""
+        """List the weights that turn the target's states into the head's keys and values.
+
+        They copy all layers' key and value projections, so that one matmul fills the cache.
+        """
         shapes: Shapes = {"context_kv.weight": (self.context_kv_width, num_columns)}
         if self.qkv_bias:
             shapes["context_kv.bias"] = (self.context_kv_width,)

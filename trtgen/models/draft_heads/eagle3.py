@@ -46,7 +46,9 @@ def describe(hf_config: HfJson, stored: Container[str], target: ModelConfig) -> 
 
 
 def _target_layers(hf_config: HfJson, target: ModelConfig) -> list[int]:
-    """Inside `eagle_config` the ids are of the layers that write the states, as ours are.
+    """Return the layers of the target whose outputs the head reads.
+
+    Inside `eagle_config` the ids are of the layers that write the states, as ours are.
 
     Elsewhere, and in the default, they are of the layers that read them.
     """

@@ -22,7 +22,7 @@ FAMILIES = {
 
 
 class EncoderCheckpoint:
-    """It raises a `TrtgenError` for an encoder that trtgen cannot run."""
+    """A checkpoint's vision encoder. One that trtgen cannot run raises a `TrtgenError`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         settings = _processor_settings(checkpoint.folder)
@@ -65,7 +65,10 @@ def has_encoder(checkpoint: Checkpoint) -> bool:
 
 
 def _processor_settings(folder: Path) -> Settings | None:
-    """As in transformers, the settings within the processor's own file win."""
+    """Read the settings of the checkpoint's image processor.
+
+    As in transformers, the settings within the processor's own file win.
+    """
     if (folder / PROCESSOR_CONFIG).exists():
         nested = read_json(folder / PROCESSOR_CONFIG).get("image_processor")
         if isinstance(nested, dict):

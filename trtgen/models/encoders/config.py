@@ -1,4 +1,4 @@
-"""The one vision encoder that every family's is a case of."""
+"""`EncoderConfig`, which describes every family's vision encoder with one set of fields."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -124,7 +124,10 @@ class EncoderConfig:
         return shapes
 
     def merger_shapes(self, deepstack: bool) -> Shapes:
-        """A deepstack merger norms the joined patches, and the main one norms each patch."""
+        """List a merger's weights by name.
+
+        A deepstack merger norms the joined patches, and the main one norms each patch.
+        """
         joined = self.hidden * self.patches_per_token
         shapes = (
             self._norms(joined if deepstack else self.hidden, "norm") if self.final_norm else {}

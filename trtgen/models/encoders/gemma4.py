@@ -97,7 +97,7 @@ def weight(name: str, read: Read, config: EncoderConfig) -> Floats:
         limits = np.array([read(f"{module}.{limit}").item() for limit in LIMITS], np.float32)
         return np.nan_to_num(limits, nan=np.nan)  # An infinite limit becomes the largest number.
     tensor = read(stored)
-    if name == "patches.weight":  # Their patches have the channels last.
+    if name == "patches.weight":  # The checkpoint's patches have the channels last.
         return tensor.reshape(config.hidden, -1, CHANNELS).swapaxes(1, 2).reshape(tensor.shape)
     if name.split(".")[-2] in ("query", "key", "query_norm", "key_norm"):
         return _in_our_rope_order(tensor, config.head_dim)
@@ -116,9 +116,11 @@ def _average_vector(name: str, read: Read, config: EncoderConfig) -> Floats:
 
 
 def _in_our_rope_order(tensor: Floats, head_dim: int) -> Floats:
-    """Their head has a half for columns and then one for rows, and each half has its own pairs.
+    """Reorder the rows of the queries or keys from the checkpoint's RoPE layout to ours.
 
-    Our pairs span the head, with the rows' first. Queries and keys move alike, so scores stay.
+    The checkpoint's head has a half for columns and then one for rows, and each half has its own
+    pairs. Our pairs span the head, and those for rows come first. Queries and keys are permuted
+    alike, so the scores stay the same.
     """
     quarters = tensor.reshape(len(tensor) // head_dim, 4, -1)
     return quarters[:, [2, 0, 3, 1]].reshape(tensor.shape)

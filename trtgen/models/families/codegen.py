@@ -10,7 +10,10 @@ from trtgen.models.families import gptj
 
 
 def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
-    """The QKV matrix has four parts, each with queries, then values, and then keys."""
+    """Reorder a weight into our layout.
+
+    The QKV matrix has four parts, each with queries, then values, and then keys.
+    """
     if ".qkv." in name:
         tensor = tensor.reshape(4, 3, -1).swapaxes(0, 1)[[0, 2, 1]].reshape(tensor.shape)
     return gptj.arrange(name, tensor, config)

@@ -105,7 +105,7 @@ def describe(hf_config: HfConfig) -> ModelConfig:
 
 
 def of_layer(layer: ModelConfig) -> Names:
-    """A layer may lack the projection for keys or for values."""
+    """Name a layer's QKV modules, as it may lack the projection for keys or for values."""
     return in_layer({"qkv": [f"self_attn.{part[0]}_proj" for part in layer.qkv_parts]})
 
 

@@ -34,7 +34,7 @@ def describe(hf_config: HfConfig) -> ModelConfig:
 
 
 def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
-    """The layers store their matrices as [in, out]."""
+    """Transpose the layers' matrices, which the checkpoint stores as [in, out]."""
     return tensor.T if name.startswith("layers.") and tensor.ndim == 2 else tensor
 
 

@@ -48,7 +48,10 @@ def describe(hf_config: HfConfig) -> ModelConfig:
 
 
 def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
-    """Fused experts are stored as [experts, in, out], with gate and up interleaved."""
+    """Reorder the experts into our layout.
+
+    Fused experts are stored as [experts, in, out], with gate and up interleaved.
+    """
     if ".experts_" not in name or not config.experts:
         return tensor
     tensor = tensor.swapaxes(1, 2) if tensor.ndim == 3 else tensor
@@ -63,7 +66,7 @@ FAMILY = replace(
     architectures=("GptOssForCausalLM", "GptOssModel"),
     describe=describe,
     arrange=arrange,
-    dtype="bfloat16",  # as it was trained; FP16 is untested with real weights
+    dtype="bfloat16",  # The model was trained in BF16, and FP16 is untested with real weights.
     modules={**llama.FAMILY.modules, **qwen3_moe.FUSED, **LAYER_MODULES},
     other_layouts=(PER_EXPERT,),
 )

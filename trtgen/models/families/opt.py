@@ -27,7 +27,7 @@ def describe(hf_config: HfConfig) -> ModelConfig:
 
 
 def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
-    """OPT's position embedding starts at its row 2."""
+    """Drop the first two rows of the position embedding, as OPT's positions start at row 2."""
     return tensor[2:] if name == "position_embedding.weight" else tensor
 
 

@@ -31,7 +31,8 @@ DELTA = in_layer(
 def describe(hf_config: HfConfig, **differences: Any) -> ModelConfig:
     text = hf_config.get_text_config()
     require(text, "attn_output_gate", True)
-    for field in "hidden_act", "output_gate_type":  # the convolution's, and the delta rule's gate
+    # These name the activations of the convolution and of the delta rule's gate.
+    for field in "hidden_act", "output_gate_type":
         require(text, field, "silu", "swish")
     if not set(text.layer_types) <= {"linear_attention", "full_attention"}:
         raise unsupported("layer_types", text.layer_types)
@@ -60,7 +61,10 @@ def describe(hf_config: HfConfig, **differences: Any) -> ModelConfig:
 
 
 def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
-    """The checkpoint has each head's gate after its query. We put all gates after the values."""
+    """Reorder a weight into our layout.
+
+    The checkpoint has each head's gate after its query. We put all gates after the values.
+    """
     if ".convolution." in name:
         return tensor.squeeze(1).T
     if ".qkv." not in name or config.layer(int(name.split(".")[1])).recurrent:
@@ -79,7 +83,7 @@ FAMILY = replace(
     ),
     describe=describe,
     arrange=arrange,
-    dtype="bfloat16",  # as it was trained; FP16 is untested with real weights
+    dtype="bfloat16",  # The model was trained in BF16, and FP16 is untested with real weights.
     prefixes=gemma3.FAMILY.prefixes,
     of_layer=lambda layer: DELTA if layer.recurrent else {},
     other_modules=("visual", "mtp"),

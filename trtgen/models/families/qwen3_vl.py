@@ -17,7 +17,7 @@ FAMILY = replace(
     qwen3.FAMILY,
     architectures=("Qwen3VLForConditionalGeneration", "Qwen3VLModel"),
     describe=describe,
-    dtype="bfloat16",  # It was trained so, and no real weights have shown that FP16 is safe.
+    dtype="bfloat16",  # The model was trained in BF16, and FP16 is untested with real weights.
     prefixes=gemma3.FAMILY.prefixes,
     other_modules=("visual",),
 )

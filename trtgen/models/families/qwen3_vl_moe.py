@@ -16,7 +16,9 @@ def describe(hf_config: HfConfig) -> ModelConfig:
 
 
 def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
-    """The published checkpoints hold the experts as [experts, in, out].
+    """Reorder the experts into our layout.
+
+    The published checkpoints hold the experts as [experts, in, out].
 
     Only the shape tells that layout from [experts, out, in], in transformers too.
     """

@@ -97,7 +97,7 @@ def _unsigned_zero_points(
         if not any(scheme.get("symmetric", True) for scheme in schemes):
             raise KeyError("weight_zero_point")
         return np.array(middle)
-    if stored.dtype == np.int32:  # already offset, and packed down the rows
+    if stored.dtype == np.int32:  # These are offset already, and packed down the rows.
         return unpack(stored.T, bits).T[: len(scales)]
     return np.asarray(stored.astype(np.int16) + middle)
 

@@ -21,10 +21,10 @@ INSTEAD = (
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    check: Callable[[Settings], None]  # refuses the variants that we would get wrong
+    check: Callable[[Settings], None]  # This refuses the variants that we would get wrong.
     marks: tuple[str, ...]  # a module with one of these tensors is quantized
     outline: Callable[[Parts, Settings], Packed]  # reads everything but the codes
-    codes: Callable[[Parts], Bytes]  # reads the codes, in the layout of `Packed`
+    codes: Callable[[Parts], Bytes]  # This reads the codes, in the layout of `Packed`.
     # True if the rows that it reads are outputs even where the model stores a matrix as [in, out].
     by_output: bool = False
     # Tells whether each expert's tensors must be transposed before they are read.

@@ -13,7 +13,7 @@ from trtgen.models.quantized.packed import Packed
 
 def check(settings: Settings) -> None:
     require(settings, "fmt", [None, "e4m3"])
-    forbid(settings, "weight_scale_semantics")  # GPTQModel's FP8, whose scales divide
+    forbid(settings, "weight_scale_semantics")  # This marks GPTQModel's FP8, whose scales divide.
 
 
 def outline(parts: Parts, settings: Settings) -> Packed:

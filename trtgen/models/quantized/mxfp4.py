@@ -14,7 +14,8 @@ GROUP = 32
 
 
 def outline(parts: Parts, settings: Settings) -> Packed:
-    blocks, scales = parts["blocks"], parts["scales"]
+    blocks = parts["blocks"]
+    scales = parts["scales"]
     if blocks.shape != (*scales.shape, GROUP // 2) or not blocks.dtype == scales.dtype == np.uint8:
         raise ValueError(f"its blocks are not {GROUP // 2} bytes for each byte of its scales")
     size = len(scales), scales.shape[1] * GROUP

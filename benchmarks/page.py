@@ -42,6 +42,8 @@ PARTS = {
         qwen3.5-4b+mtp""",
     "adapters": """workloads.py --side-by-side --discard --models
         llama-8b:lone llama-8b+lora1:lone llama-1b:mixed llama-1b+lora16:mixed""",
+    "images": """workloads.py --side-by-side --discard --models
+        qwen3.5-4b:lone,mixed qwen3.5-4b+images:images,lone,mixed""",
     "families": """workloads.py --side-by-side --discard --peers trtgen --cases lone ttft-128
         --trtgen-settings {"max_context":384,"max_batch":1} --models """
     + " ".join(FAMILIES),

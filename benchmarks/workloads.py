@@ -12,7 +12,15 @@ from trtgen import TrtgenError, host
 
 from harness import Row, peer_process
 from harness.cases import GROUPS, TRTGEN_ONLY, Plan, plan_for
-from harness.checkpoints import MODEL_NAMES, NUM_DRAFTS, discard, provide, with_adapters, with_head
+from harness.checkpoints import (
+    MODEL_NAMES,
+    NUM_DRAFTS,
+    discard,
+    provide,
+    with_adapters,
+    with_head,
+    with_images,
+)
 from harness.command import Command
 from harness.http_clients import ClientPool, client_pool
 from harness.machine import bandwidth, free_bytes, restore_fast_launches
@@ -33,7 +41,8 @@ LOADS = Table("The peers, with whatever their caches held at the start", keys=("
 MODELS_HELP = (
     f"{MODEL_NAMES}. MODEL+HEAD adds a random draft head ({', '.join(NUM_DRAFTS)}), and with "
     "MODEL+HEAD-adaptive trtgen chooses the number of drafts. MODEL+loraN spreads requests "
-    "over N random adapters of rank 16. MODEL:CASE,CASE sets a model's cases"
+    "over N random adapters of rank 16. MODEL+images adds a vision encoder, for the case images. "
+    "MODEL:CASE,CASE sets a model's cases"
 )
 GIB = 2**30
 CASE_TIMEOUT = 90  # This is in seconds.
@@ -173,6 +182,8 @@ def plan_model(command: Command, text: str) -> Plan:
     model = command.find(name)
     if head_name.startswith("lora"):
         model = with_adapters(model, head_name)
+    elif head_name == "images":
+        model = with_images(model)
     elif head_name:
         model = with_head(model, head_name)
     model = model._replace(

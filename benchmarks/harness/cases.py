@@ -17,7 +17,7 @@ USUAL = ["lone", *STEPS, "mixed", *TTFT, "arrivals", "chats"]
 FULL_BATCH = ["mixed", "mixed-short", "mixed-long", "sweep", "http"]
 TRTGEN_ONLY = [*THROUGHPUT, "thread", "idle"]
 # They run in this order. The profiler of "idle" can slow down the launches after it.
-CASES = list(dict.fromkeys([*USUAL, *DRAFTS, "sustained", *FULL_BATCH, *TRTGEN_ONLY]))
+CASES = list(dict.fromkeys([*USUAL, *DRAFTS, "images", "sustained", *FULL_BATCH, *TRTGEN_ONLY]))
 GROUPS = {
     "usual": USUAL,
     "all": [*USUAL, *FULL_BATCH],
@@ -75,7 +75,7 @@ def _needs(case: str, model: Model, num_requests: int) -> tuple[int, int]:
     tokens_per_sequence = {"step": 160, "draft": 1024, "throughput": 448}
     if kind in tokens_per_sequence:
         return int(size), int(size) * tokens_per_sequence[kind]
-    if case in ("arrivals", "chats"):
+    if case in ("arrivals", "chats", "images"):
         return 32, 32 * 1024
     if case in FULL_BATCH:
         return num_requests, int(num_requests * 640 * min(1, model.max_positions / 2048))

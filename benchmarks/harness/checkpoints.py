@@ -19,6 +19,7 @@ from trtgen.step.layer_cache import cache_for
 from harness import Row
 from harness.adapters import ADAPTER_CONFIG, num_adapter_weights, write_random_adapter
 from harness.draft_heads import head_config, tensor_shapes, write_random_head
+from harness.images import with_encoder
 from harness.models import DraftHead, Model
 from harness.random_weights import quantization_of, write_random_checkpoint
 from harness.shapes import LLAMA_LIKE, SHAPES, shape
@@ -33,6 +34,7 @@ MODEL_NAMES = (
     f"{', '.join([*HUB_IDS, *SHAPES])}, SHAPE-8-layers, {LLAMA_LIKE}SHAPE, hub ids or folders"
 )
 BITS_PER_WEIGHT = {"int4": 4.125, "mxfp4": 4.25, "fp8": 8}  # These include the scales.
+ENCODER_BYTES = 3 * 2**29  # This is about a vision encoder with its buffers.
 NUM_DRAFTS = {"dflash": 15, "eagle3": 3, "mtp": 3}  # These are usual for the published heads.
 
 
@@ -111,6 +113,24 @@ def with_adapters(model: Model, name: str) -> Model:
         weight_bytes=model.weight_bytes + int(count) * adapter_bytes,
         step_bytes=model.step_bytes + adapter_bytes,
         adapters=tuple(str(WORK / f"{model.name}+lora" / str(n)) for n in range(int(count))),
+    )
+
+
+def with_images(model: Model) -> Model:
+    """Give a shape a random vision encoder. A folder must bring an encoder of its own."""
+    config = _config_json(model)
+    if not str(config.get("model_type")).startswith("qwen3_5") or "vision_config" not in config:
+        raise TrtgenError("Images need a model of the Qwen3.5 family, as in qwen3.5-4b+images.")
+    name = f"{model.name}+images"
+    if model.config:
+        _, sizes = describe(split_config(config)[0])
+        source = str((WORK / name).resolve())
+        model = model._replace(source=source, config=with_encoder(config, sizes.vocabulary))
+    return model._replace(
+        name=name,
+        weight_bytes=model.weight_bytes + ENCODER_BYTES,
+        settings=model.settings | {"images": True},
+        takes_images=True,
     )
 
 

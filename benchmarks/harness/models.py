@@ -36,6 +36,7 @@ class Model(NamedTuple):
     config: Row  # The config.json of a model with random weights. It is empty for a real model.
     head: DraftHead | None = None
     adapters: tuple[str, ...] = ()  # The folders of the LoRA adapters that its requests use.
+    takes_images: bool = False
 
     def adapter_for(self, prompt: list[int]) -> int:
         """Spread random prompts over the adapters, in the same way for every peer."""

@@ -10,7 +10,7 @@ from string import ascii_lowercase
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from harness import Row
+from harness import Row, images
 from harness.random_tensors import Tensor, write_tensors
 
 USUAL_VALUES = (0, 0.02)  # These are a mean and a standard deviation.
@@ -38,9 +38,16 @@ def write_random_checkpoint(config: Row, folder: Path) -> None:
     tensors = list(_model_tensors(config))
     if _text_config(config).get("mtp_num_hidden_layers"):
         tensors += _mtp_tensors(tensors)
+    has_encoder = images.has_encoder(config)
+    if has_encoder:
+        tensors += images.encoder_tensors(config)
     write_tensors(tensors, folder)
     embedding = next(each for each in tensors if re.search("embed_(tokens|in)|wte", each.name))
-    write_tokenizer(embedding.shape[0], folder)
+    if has_encoder:
+        write_tokenizer(embedding.shape[0] - len(images.SPECIAL_TOKENS), folder)
+        images.write_processor(folder)
+    else:
+        write_tokenizer(embedding.shape[0], folder)
     # The config comes last, because it marks the folder as complete.
     (folder / "config.json").write_text(json.dumps(config))
 

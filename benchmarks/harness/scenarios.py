@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from harness import Row
 from harness.cases import LARGE_MODEL, Plan
 from harness.gpu_monitor import monitoring_gpu
+from harness.images import IMAGE_SIDE
 from harness.traffic import Outcome, Request, Traffic, closed_loop, perform, poisson, summarize
 from peers import AsyncPeer
 
@@ -45,6 +46,10 @@ MIN_TOKENS_PER_DRAFT_STEP = 1.05
 NUM_RUNNING_STREAMS = 16
 NUM_ARRIVALS = 15
 ARRIVAL_LENGTH = 1000
+
+NUM_LONE_IMAGES = 6
+NUM_IMAGE_ARRIVALS = 8
+IMAGES_PER_SECOND = 2
 
 NUM_CHATS = 32
 NUM_TURNS = 5
@@ -131,6 +136,25 @@ class Scenarios:
         return {
             "arrivals": summarize(streamed),
             "those arrivals": summarize(arrived) | {"served": share_served},
+        }
+
+    def images(self) -> dict[str, Row]:
+        """Time an image's first token, and then running streams while images arrive."""
+        side = min(IMAGE_SIDE, self.model.max_positions // 4)
+        lone = Traffic(f"{self.name} lone", [8], [1], num_requests=NUM_LONE_IMAGES, image_side=side)
+        _first, *alone = self._send_all(lone, num_clients=1)  # A new shape may be slow once.
+        seconds = self.plan.seconds * NUM_IMAGE_ARRIVALS / IMAGES_PER_SECOND
+        running = Traffic(self.name, [128], self._lengths(128, 768))
+        arriving = Traffic(f"{self.name} arriving", [8], [16], image_side=side)
+        # The arrivals come first, so that their pictures are made before any stream starts.
+        arrived, streamed = self._together(
+            poisson(self.peer.send, arriving, IMAGES_PER_SECOND, seconds),
+            closed_loop(self.peer.send, running.requests(), NUM_RUNNING_STREAMS, seconds),
+        )
+        return {
+            "image": {"requests": len(alone), "TTFT p50": summarize(alone)["TTFT p50"]},
+            "beside images": summarize(streamed),
+            "those images": summarize(arrived),
         }
 
     def chats(self) -> Row:

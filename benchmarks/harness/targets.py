@@ -19,6 +19,8 @@ METRICS = {
     "ttft": "TTFT p50",
     "arrivals": "ITL p99",
     "those arrivals": "served",
+    "image": "TTFT p50",
+    "beside images": "ITL p99",
     "chats": "tokens/s",
     "http-lone": "ITL p50",
     "http": "rate",
@@ -51,6 +53,7 @@ OTHERS_AGAINST_VLLM = {
     "llama-8b+eagle3": {"draft-1": 0.95, "draft-8": 1.0},
     "llama-8b+lora1": {"lone": 1.0},
     "llama-1b+lora16": {"mixed": 1.5},
+    "qwen3.5-4b+images": {"image": 0.7, "beside images": 0.33},
     "qwen3.5-4b+mtp": {"draft-1": 0.8, "draft-8": 0.8},
 }
 HYBRID_AND_MOE_AGAINST_VLLM = {"lone": 0.8, "mixed": 0.8}
@@ -148,7 +151,7 @@ def _with_fp16(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
 def _of_a_lone_stream(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
     if case not in ("lone", "sustained") or figures.get(LLAMA_LIKE + model, case, "ITL p50"):
         return
-    has_head = "+" in model and "+lora" not in model
+    has_head = "+" in model and "+lora" not in model and "+images" not in model
     is_hybrid_or_moe = model.startswith(HYBRID_AND_MOE_MODELS)
     if case == "lone" and not has_head:
         floor = figures.get(model, "load", "floor (ms)")

@@ -8,11 +8,12 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from itertools import count, islice, takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from harness import Row
+from harness.images import random_picture
 from harness.models import NUM_PROMPT_IDS
 
 GRACE_SECONDS = 0.5  # Requests may run on for this long after the last one has arrived.
@@ -24,6 +25,7 @@ class Request(NamedTuple):
     num_new_tokens: int
     options: Row | None = None  # These override greedy decoding.
     leaves_after: int | None = None  # The client disconnects after this many tokens.
+    image: Any = None  # If given, the prompt is this PIL image and a question about it.
 
 
 class Traffic(NamedTuple):
@@ -34,6 +36,7 @@ class Traffic(NamedTuple):
     answer_lengths: Sequence[int]
     options: Row | None = None
     num_requests: int | None = None  # By default there is no end.
+    image_side: int = 0  # If given, each request has a random picture of this width and height.
 
     @property
     def seed(self) -> int:
@@ -45,7 +48,8 @@ class Traffic(NamedTuple):
             prompt_length = self.prompt_lengths[random.integers(len(self.prompt_lengths))]
             answer_length = self.answer_lengths[random.integers(len(self.answer_lengths))]
             prompt = random.integers(NUM_PROMPT_IDS, size=prompt_length).tolist()
-            yield Request(prompt, answer_length, self.options)
+            image = random_picture(prompt, self.image_side) if self.image_side else None
+            yield Request(prompt, answer_length, self.options, image=image)
 
 
 @dataclass

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from trtgen import Generator
 
 from harness import Row
+from harness.images import QUESTION
 from harness.models import GREEDY, Model
 from harness.traffic import Request, TokenStream
 from peers import DraftCounts
@@ -35,9 +36,11 @@ class AsyncTrtgen:
         options = GREEDY | (request.options or {})
         if self._model.adapters:
             options["adapter"] = str(self._model.adapter_for(request.prompt))
-        chunks = self.generator.astream(
-            request.prompt, max_new_tokens=request.num_new_tokens, **options
-        )
+        prompt: list = request.prompt
+        if request.image:
+            parts = [{"type": "image", "image": request.image}, {"type": "text", "text": QUESTION}]
+            prompt = [{"role": "user", "content": parts}]
+        chunks = self.generator.astream(prompt, max_new_tokens=request.num_new_tokens, **options)
         async with aclosing(chunks):
             async for chunk in chunks:
                 yield chunk.token_id, chunk.finish_reason

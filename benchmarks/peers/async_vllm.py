@@ -12,6 +12,7 @@ from pathlib import Path
 
 from harness import Row
 from harness.adapters import RANK
+from harness.images import PROMPT
 from harness.models import GREEDY, Model
 from harness.traffic import Request, TokenStream
 from peers import DraftCounts
@@ -36,8 +37,10 @@ def engine_arguments(model: Model, settings: Row) -> Row:
         "skip_tokenizer_init": not any(Path(model.source).glob("tokenizer*")),
         "disable_log_stats": True,
         "served_model_name": "model",
-        "language_model_only": True,
+        "language_model_only": not model.takes_images,
     }
+    if model.takes_images:
+        arguments["limit_mm_per_prompt"] = {"image": 1, "video": 0}
     if "kv_cache_memory_bytes" in settings:
         # vLLM then measures no memory, and this share only says how much must be free at its start.
         arguments["gpu_memory_utilization"] = 0.01
@@ -109,8 +112,13 @@ class AsyncVllm:
         adapter = (
             self._adapters[self._model.adapter_for(request.prompt)] if self._adapters else None
         )
+        if request.image:  # As in vLLM's server, the image is processed outside the event loop.
+            given = {"prompt": PROMPT, "multi_modal_data": {"image": request.image}}
+            (prompt,) = await self.engine.renderer.render_cmpl_async([given])
+        else:
+            prompt = self._tokens_input(request.prompt)
         outputs = self.engine.generate(
-            self._tokens_input(request.prompt),
+            prompt,
             self._sampling_params(request.num_new_tokens),
             next(self._request_ids),
             lora_request=adapter,

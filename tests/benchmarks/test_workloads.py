@@ -4,12 +4,13 @@ import time
 
 import psutil
 
-from tests.checkpoints import LLAMA
+from tests.checkpoints import HYBRID, LLAMA
 
 import workloads
 from harness.cases import plan_for
-from harness.checkpoints import find_model, with_adapters, with_head
+from harness.checkpoints import find_model, with_adapters, with_head, with_images
 from harness.gpu_idle import Kernel, summarize_idle_time
+from harness.images import with_encoder
 from harness.processes import Python
 from harness.random_weights import write_random_checkpoint
 from harness.turns import take_turns
@@ -51,6 +52,19 @@ def test_both_peers_get_the_random_adapters(run, tmp_path):
     model = with_adapters(find_model(str(llama), None, "cuda"), "lora3")
     assert {model.adapter_for([token]) for token in range(9)} == {0, 1, 2}
     assert engine_arguments(model, {})["max_loras"] == 3
+
+
+def test_images_are_timed_alone_and_beside_streams(run, tmp_path):
+    model = with_images(find_model("qwen3.5-4b", None, "cuda"))
+    assert not engine_arguments(model, {})["language_model_only"]
+
+    text = {"model_type": "qwen3_5_text", "vocab_size": 300, **HYBRID}
+    vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = model.config | {"text_config": text, "vision_config": vision}
+    write_random_checkpoint(with_encoder(config, vocabulary_size=300), tmp_path / "qwen")
+    rows = run("workloads", f"{tmp_path / 'qwen'}+images:images", "--seconds 0.25")
+    rows = {row["case"]: row for row in rows if "case" in row}
+    assert rows["image"]["TTFT p50"] > 0 and rows["those images"]["requests"] == 2
 
 
 def test_vllm_gets_the_same_head_and_number_of_drafts():

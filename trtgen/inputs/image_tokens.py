@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from trtgen.errors import ArgumentError, PromptTooLong
 from trtgen.inputs.images import read_images
 from trtgen.models.encoders.config import CHANNELS, EncoderConfig
-from trtgen.models.encoders.crop import Crop, crop_of, crop_of_patches
+from trtgen.models.encoders.crop import Crop, crop_of
 from trtgen.models.encoders.qwen import MAX_ASPECT_RATIO
 
 if TYPE_CHECKING:
@@ -103,12 +103,23 @@ class ImageTokens:
         return np.repeat(ids, counts).tolist(), tuple(placed)
 
     def _for_qwen(self, picture: "Image") -> PreparedImage:
-        output = self._process(_within_aspect_ratio(picture))
-        rows, columns = map(int, output["image_grid_thw"][0, 1:] // self._config.merge_size)
-        patches = output["pixel_values"].astype(np.uint8)
-        if len(patches) > self._config.max_patches:
+        """The processor only chooses the size, as it is slow to cut patches in FP32."""
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        config = self._config
+        picture = _within_aspect_ratio(picture)
+        height, width = smart_resize(
+            picture.height,
+            picture.width,
+            factor=config.patch_size * config.merge_size,
+            min_pixels=self._processor.size["shortest_edge"],
+            max_pixels=self._processor.size["longest_edge"],
+        )
+        if height * width > config.max_patches * config.patch_size**2:
             raise ArgumentError(f"An image of {picture.width} x {picture.height} is too narrow.")
-        return PreparedImage(self._token, [crop_of_patches(self._config, patches, rows, columns)])
+        resized = picture.resize((width, height), self._processor.resample)
+        channels = np.stack([np.asarray(channel) for channel in resized.split()])
+        return PreparedImage(self._token, [crop_of(config, channels)])
 
     def _for_idefics3(self, picture: "Image") -> PreparedImage:
         """A large image is a grid of crops, and then one more crop that shows all of it."""

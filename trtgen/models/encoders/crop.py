@@ -44,15 +44,10 @@ def crop_of(config: EncoderConfig, picture: NDArray[np.uint8]) -> Crop:
     size = config.patch_size
     merge = config.merge_size
     rows, columns = (side // (size * merge) for side in picture.shape[1:])
-    grid = picture.reshape(CHANNELS, rows, merge, size, columns, merge, size)
-    return crop_of_patches(config, grid.transpose(1, 4, 2, 5, 0, 3, 6), rows, columns)
-
-
-def crop_of_patches(
-    config: EncoderConfig, patches: NDArray[np.uint8], rows: int, columns: int
-) -> Crop:
-    """Make a crop of patches that are in the order of its tokens."""
-    pixels = patches.tobytes()
+    # Moving each line of a patch as one item is several times as quick.
+    lines = np.ascontiguousarray(picture).view(f"V{size}")
+    grid = lines.reshape(CHANNELS, rows, merge, size, columns, merge)
+    pixels = np.ascontiguousarray(grid.transpose(1, 4, 2, 5, 0, 3)).tobytes()
     digest = sha256(f"{rows} x {columns} ".encode())
     digest.update(pixels)
     return Crop(rows, columns, pixels, _geometry(config, rows, columns).tobytes(), digest.digest())

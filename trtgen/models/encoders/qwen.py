@@ -55,9 +55,6 @@ def describe(hf_config: HfConfig, settings: Settings) -> EncoderConfig:
         "size": {"shortest_edge": min_pixels, "longest_edge": max_pixels},
         "min_pixels": None,
         "max_pixels": None,
-        "patch_size": patch_size,
-        "merge_size": merge_size,
-        "temporal_patch_size": 1,  # See `weight`.
     }
     head_dim = vision.hidden_size // vision.num_heads
     has_deepstack = hf_config.model_type.startswith("qwen3_vl")

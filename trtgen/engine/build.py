@@ -61,7 +61,7 @@ def write_engine(source: str, checkpoint: Checkpoint, folder: Path, settings: Se
 
     def write(data: Path) -> Manifest:
         offsets = write_weights(data / WEIGHTS, checkpoint, choice)
-        mapped = np.memmap(data / WEIGHTS, np.uint8, "r")  # the model need not fit in memory
+        mapped = np.memmap(data / WEIGHTS, np.uint8, "r")  # The model need not fit in memory.
         weights = Weights(data / WEIGHTS, config, precision, checksums=None).arrays_in(mapped)
         context_length = max_context or config.max_positions
         reference = Reference.compute(config, precision, weights, context_length)

@@ -27,7 +27,7 @@ HOST_BYTES_PER_WORKER = 450 * 2**20
 SPARE_HOST_BYTES = 1400 * 2**20
 WORKERS_VARIABLE = "TRTGEN_BUILDERS"
 
-Built = tuple[bytes, bytes]  # a `Plan` or a `Binary`
+Built = tuple[bytes, bytes]  # A `Plan` or a `Binary`.
 
 
 class Recipe(Protocol):
@@ -40,7 +40,7 @@ class Recipe(Protocol):
 
 
 class PlanRecipe(NamedTuple):
-    graph: bytes  # a serialized ONNX model
+    graph: bytes  # A serialized ONNX model.
 
     def key(self) -> bytes:
         return f"{tensorrt.version()} {os.getenv(tensorrt.TF32)}".encode() + self.graph
@@ -55,7 +55,7 @@ def build_with_kernels(
     """Build a plan, and attach the kernels that TensorRT-RTX compiles while `use` runs on it."""
     has_gpu = _use_gpu(target)
     plan = Plan(build())
-    if not has_gpu:  # the caller's process then compiles the kernels as it loads the plan
+    if not has_gpu:  # The caller's process then compiles the kernels as it loads the plan.
         return plan
     with suppress(TrtgenError), closing(Loaded(plan, target.ordinal)) as loaded:
         use(loaded)
@@ -65,7 +65,7 @@ def build_with_kernels(
 
 def workers(target: Target, free_gpu_bytes: int, weight_bytes: int) -> int:
     """Choose how many children build at once. Their memory stays in proportion to the model's."""
-    if not tensorrt.is_rtx():  # standard TensorRT times its kernels, so it needs a quiet GPU
+    if not tensorrt.is_rtx():  # Standard TensorRT times its kernels, so it needs a quiet GPU.
         return 0 if target.exclusive else 1
     if setting := os.environ.get(WORKERS_VARIABLE):
         return whole_number(WORKERS_VARIABLE, int(setting) if setting.isdecimal() else setting, 1)
@@ -105,6 +105,6 @@ def _use_gpu(target: Target) -> bool:
 
     try:
         Device(target.ordinal).set_current()
-    except Exception:  # there is no GPU, or it admits no second process
+    except Exception:  # There is no GPU, or it admits no second process.
         return False
     return True

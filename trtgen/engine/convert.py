@@ -20,7 +20,7 @@ from trtgen.models.quantized.packed import Packed
 from trtgen.reporting import in_parallel
 
 MAX_TENSORS_IN_MEMORY = 8
-BLOCKS_PER_WRITE = 8  # a thread converts this many blocks of rows, and then writes them at once
+BLOCKS_PER_WRITE = 8  # A thread converts this many blocks of rows, and then writes them at once.
 
 # This function gets a stored tensor's name, a byte offset in it, and the values that belong there.
 Store = Callable[[str, int, NDArray[Any]], None]
@@ -154,7 +154,7 @@ class Converter:
 
     @np.errstate(all="ignore")
     def _mean_over_rows(self, matrix: NDArray[Any], function: Callable[[Floats], Floats]) -> Floats:
-        @np.errstate(all="ignore")  # each thread has its own error state
+        @np.errstate(all="ignore")  # Each thread has its own error state.
         def block_sum(rows: slice) -> Any:
             return function(cast(matrix[rows])).sum(axis=0)
 
@@ -184,4 +184,4 @@ def is_finite(values: NDArray[Any]) -> bool:
     """Tell whether all values are finite. `np.isfinite` is ten times slower on 16-bit floats."""
     unsigned = f"u{values.itemsize}"
     infinity = np.array(np.inf, values.dtype).view(unsigned)
-    return bool((values.view(unsigned) << 1).max() < infinity << 1)  # the shift drops the sign
+    return bool((values.view(unsigned) << 1).max() < infinity << 1)  # The shift drops the sign.

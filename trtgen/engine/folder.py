@@ -54,7 +54,7 @@ class Engine:
         self.vocabulary = manifest.spec.vocabulary
         self.precision = manifest.precision
         self.dtype = self.precision.dtype
-        self.checksummed = manifest.checksums is not None  # format 1 has no checksums
+        self.checksummed = manifest.checksums is not None  # Format 1 has no checksums.
         checksums = manifest.checksums or {}
         if not self.checksummed:
             tokenizer = _format1_tokenizer(self.data / TOKENIZER, manifest)

@@ -44,7 +44,7 @@ def use_engine(engine: Engine, use: Callable[[Engine], T]) -> T:
     except DamagedEngine as error:
         if not (engine.automatic and error.path.is_relative_to(engine.folder)):
             raise
-        damage = DamagedEngine(error.path, error.cause)  # the traceback would hold memory
+        damage = DamagedEngine(error.path, error.cause)  # The traceback would hold memory.
     old = engine.manifest
     wanted = Settings(old.dtype if old.dtype_chosen else None, old.quantize)
     return use(_rebuild(engine.folder, old.source, wanted, damage))
@@ -99,10 +99,10 @@ def _open_if_current(folder: Path, source: str, wanted: Settings) -> Engine | No
 def _rebuild(
     folder: Path, source: str, wanted: Settings, damage: DamagedEngine | None = None
 ) -> Engine:
-    checkpoint = Checkpoint(source)  # a wrong name is refused before a folder is made for it
+    checkpoint = Checkpoint(source)  # A wrong name is refused before a folder is made for it.
     check_destination(folder)
     with writing(folder):
-        try:  # another process may have built the engine while this one waited for the lock
+        try:  # Another process may have built the engine while this one waited for the lock.
             engine = _open_if_current(folder, source, wanted)
             if engine and not (damage and damage.path.is_relative_to(engine.data)):
                 return engine

@@ -23,7 +23,7 @@ from trtgen.models.encoders.config import EncoderConfig
 
 MANIFEST = "trtgen.json"
 FORMAT = 2
-DATA = re.compile(r"data-[0-9a-f]{32}")  # the name of a data folder
+DATA = re.compile(r"data-[0-9a-f]{32}")  # The name of a data folder.
 MAX_BATCH = 1024
 
 
@@ -57,24 +57,25 @@ class Settings:
 class Manifest:
     """The content of trtgen.json. Engine folders store these fields by name."""
 
-    source: str  # the checkpoint: a hub id or an absolute path
-    fingerprint: str  # a hash of the content of the checkpoint's files
-    model_type: str | None = None  # from the checkpoint's config.json; older engines lack it
+    source: str  # The checkpoint: a hub id or an absolute path.
+    fingerprint: str  # A hash of the content of the checkpoint's files.
+    model_type: str | None = None  # From the checkpoint's config.json. Older engines lack it.
     dtype: str
-    dtype_chosen: bool = False  # True if the user gave the dtype
+    dtype_chosen: bool = False  # True if the user gave the dtype.
     quantize: str | None = None
     # The packing of each quantized matrix. Format 1 has None, and `quantize` implies its packings.
     packings: dict[str, Packing] | None = None
-    w8a8_error: float = 0.0  # how far 8-bit activations moved the reference logits in the build
-    max_context: int | None  # None unless the user set it, though format 1 always has both
+    w8a8_error: float = 0.0  # How far 8-bit activations moved the reference logits in the build.
+    max_context: int | None  # None unless the user set it, though format 1 always has both.
     max_batch: int | None
-    spec: ModelConfig  # the architecture; it has nothing to do with speculation
-    encoder: EncoderConfig | None = None  # the vision encoder; stored only if there is one
-    generation: dict[str, Any]  # the checkpoint's generation config
+    spec: ModelConfig  # The architecture. It has nothing to do with speculation.
+    # The vision encoder, which is stored only if there is one.
+    encoder: EncoderConfig | None = None
+    generation: dict[str, Any]  # The checkpoint's generation config.
     chat_template: str | None
-    special_tokens: dict[str, Any]  # such as bos_token, for the chat template
-    data: str  # the subfolder with the weights, tokenizer and reference values
-    offsets: dict[str, int]  # where each tensor starts in the weights file
+    special_tokens: dict[str, Any]  # The chat template gets these, such as bos_token.
+    data: str  # The subfolder with the weights, tokenizer and reference values.
+    offsets: dict[str, int]  # Where each tensor starts in the weights file.
     # The checksums of each file in `data`. Format 1 has none.
     checksums: dict[str, list[str]] | None = None
 
@@ -107,7 +108,7 @@ class Manifest:
         typed = msgspec.convert(fields, cls)
         config_class = DraftHeadConfig if "method" in fields["spec"] else ModelConfig
         replace(typed, spec=msgspec.convert(fields["spec"], config_class))._validate()
-        if version == 1:  # its flag for FP32 attention scores is obsolete, as all scores are FP32
+        if version == 1:  # Its flag for FP32 attention scores is obsolete, as all scores are FP32.
             fields["spec"].pop("large_scores", None)
         try:
             if record := fields.get("packings"):

@@ -32,8 +32,8 @@ class Choice(NamedTuple):
     """The precision of a build."""
 
     precision: Precision
-    kept: Packings  # the matrices that stay quantized as the checkpoint has them
-    notice: str | None  # a warning for the user
+    kept: Packings  # The matrices that stay quantized as the checkpoint has them.
+    notice: str | None  # A warning for the user.
 
 
 def choose(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Choice:
@@ -140,7 +140,7 @@ def _dequantization_notice(
     )
     is_quantized_again = any(module in precision.packings for module in modules)
     fate = "and rounded a second time" if is_quantized_again else f"to {precision.dtype}"
-    names = _with_wildcards(dict.fromkeys(modules, INT8), shapes)  # only the keys matter
+    names = _with_wildcards(dict.fromkeys(modules, INT8), shapes)  # Only the keys matter.
     return (
         f"These {method} matrices cannot stay packed, and are widened {fate}: {', '.join(names)}. "
         f"They take {num_bytes / 2**30:.3g} GiB."

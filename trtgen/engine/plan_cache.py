@@ -40,7 +40,7 @@ class PlanCache:
         missing = dict(recipes)
         for name, key in keys.items():
             if saved := self._read(name, key):
-                with suppress(TrtgenError):  # for example, after a change of driver
+                with suppress(TrtgenError):  # For example, after a change of driver.
                     use(name, saved)
                     del missing[name]
         results = compiler.build_all(list(missing.values()), self._target, self._children)

@@ -48,7 +48,7 @@ def publish(folder: Path, write: Callable[[Path], Manifest]) -> None:
         data = folder / f"data-{uuid.uuid4().hex}"
         data.mkdir()
         try:
-            (data / MANIFEST).touch()  # until it moves out, it marks the data as unfinished
+            (data / MANIFEST).touch()  # Until it moves out, it marks the data as unfinished.
             (data / MANIFEST).write_bytes(write(data).to_bytes())
             for path in data.iterdir():
                 with path.open("r+b") as file:

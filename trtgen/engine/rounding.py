@@ -9,7 +9,7 @@ from trtgen.models.quantized.arrays import Bytes, Floats
 FORMATS = "int4", "int8", "fp8", "fp8-dynamic"
 INT4_GROUP_SIZES = 128, 64  # These are in order of preference.
 INT4_MAX_CODE = 15
-INT4_CLIP_RATIOS = 1.0, 0.94, 0.88  # the fractions of a group's range that its codes may span
+INT4_CLIP_RATIOS = 1.0, 0.94, 0.88  # The fractions of a group's range that its codes may span.
 FP8_MAX = 448
 
 
@@ -38,9 +38,9 @@ def _round_to_fp8(rows: Floats) -> tuple[Bytes, Floats]:
     """Return E4M3 codes and a scale for each row."""
     scales = np.abs(rows).max(axis=1, keepdims=True) / FP8_MAX
     values = rows / np.where(scales > 0, scales, 1)
-    values *= 2.0**-120  # with E4M3's exponent bias, bits 20 to 26 of the FP32 are the code
+    values *= 2.0**-120  # With E4M3's exponent bias, bits 20 to 26 of the FP32 are the code.
     bits = values.view(np.uint32)
-    bits += 1 << 19  # round to nearest
+    bits += 1 << 19  # Round to nearest.
     bits >>= 20
     codes = bits.astype(np.uint16)
     signs = (codes >> 4) & 0x80
@@ -61,7 +61,7 @@ def _round_to_int4(rows: Floats, group_size: int) -> tuple[Bytes, Floats, Floats
     groups = np.ascontiguousarray(rows.reshape(-1, group_size).T)
     low = groups.min(axis=0, initial=0)
     high = groups.max(axis=0, initial=0)
-    exact = np.empty_like(groups)  # the weights divided by their scale
+    exact = np.empty_like(groups)  # The weights divided by their scale.
     codes = np.empty_like(groups)  # The rounded and clipped `exact`, still without the zero point.
 
     def round_with(scales: Floats, zeros: Floats) -> None:

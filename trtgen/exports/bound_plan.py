@@ -45,9 +45,9 @@ class BoundPlan:
                 self._shape_contexts[shape] = new_context(self._profile(shape), specialised=True)
 
         sizes = [self._tensor_bytes(shape) for shape in shapes.all]
-        self.addresses = {  # `run` downloads whole words, so each size is rounded up.
-            name: memory.zeros(max(size[name] for size in sizes) // 4 * 4 + 4) for name in sizes[0]
-        }
+        largest = {name: max(size[name] for size in sizes) for name in sizes[0]}
+        # `run` downloads whole words, so each size is rounded up.
+        self.addresses = {name: memory.zeros(size // 4 * 4 + 4) for name, size in largest.items()}
         self._workspace = memory.zeros(loaded.scratch_bytes)
         memory.synchronize()
         for context in (*self._shape_contexts.values(), *self._profile_contexts):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from trtgen.graph.builder import DType
 from trtgen.models.config import ModelConfig
 
-PAGE_RANK = 16  # the least inner size of a matmul on the tensor cores
+PAGE_RANK = 16  # The least inner size of a matmul on the tensor cores.
 # These are adapted if a layer has them. The last three are for Gemma 4's per-layer embedding.
 PLAIN_MATRICES = "out", "down", "input_projection", "input_gate", "input_out"
 
@@ -24,7 +24,7 @@ class AdaptedMatrix(NamedTuple):
 
     in_features: int
     segments: tuple[int, ...]  # The number of outputs of each segment.
-    modules: tuple[str, ...]  # the layer's weights that are stacked to give its matrix
+    modules: tuple[str, ...]  # The layer's weights that are stacked to give its matrix.
 
     @property
     def out_features(self) -> int:

@@ -64,7 +64,7 @@ def delta_gates(modules: Modules, projection: Value) -> Value:
     assert modules.config.delta
     num_heads = modules.config.delta.value_heads
     is_beta = np.arange(2 * num_heads) < num_heads
-    if modules.uses_gemv:  # a GEMV's epilogue works on columns
+    if modules.uses_gemv:  # A GEMV's epilogue works on columns.
         is_beta = is_beta[:, None]
 
     def activate(projection: Value, dt_bias: Value, a_log: Value) -> Value:

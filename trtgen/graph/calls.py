@@ -45,13 +45,14 @@ class Matmul(NamedTuple):
     out_features: int  # In an MoE matmul, this counts the outputs of one expert.
     in_features: int
     packing: Packing | None = None  # This is None if the weight is not quantized.
-    bias_scale: float = 0  # the bias is multiplied by this; 0 means that there is no bias
+    bias_scale: float = 0  # The bias is multiplied by this. 0 means that there is no bias.
     experts: Experts | None = None
     # True for the experts' down projection: `x` already has a row for each pair of token and
     # expert, and each row of `out` is multiplied by that pair's routing weight.
     applies_routing_weights: bool = False
-    quantizes_input: bool = False  # W8A8: `x` is first rounded to the 8-bit type of the weight
-    epilogue: SwiGlu | AddAndNorm | None = None  # not with experts, a bias or W8A8
+    quantizes_input: bool = False  # W8A8: `x` is first rounded to the 8-bit type of the weight.
+    # A matmul with experts, a bias or W8A8 cannot have an epilogue.
+    epilogue: SwiGlu | AddAndNorm | None = None
 
 
 class Route(NamedTuple):
@@ -70,10 +71,10 @@ class Lora(NamedTuple):
     """
 
     in_features: int
-    segments: tuple[int, ...]  # the outputs come in parts of these sizes, each with its own `a`
+    segments: tuple[int, ...]  # The outputs come in parts of these sizes, each with its own `a`.
     dtype: DType  # The dtype of `x` and `out`.
     norm_epsilon: float
-    gain_offset: int  # this is added to the gain
+    gain_offset: int  # This is added to the gain.
 
 
 Operation = Matmul | Route | Lora
@@ -83,14 +84,14 @@ class Call(NamedTuple):
     """One launch of our own kernels, with the tensors that it reads and writes."""
 
     operation: Operation
-    tensors: Mapping[str, str]  # the tensor's name for each argument; the result goes to "out"
+    tensors: Mapping[str, str]  # The tensor's name for each argument. The result goes to "out".
 
 
 class Lowered(NamedTuple):
     """A subgraph as the ONNX models and kernel calls that compute it."""
 
     steps: list[onnx.ModelProto | Call]  # These are in the order in which they run.
-    work: dict[str, Stored]  # one token's row of each buffer that passes between the steps
+    work: dict[str, Stored]  # One token's row of each buffer that passes between the steps.
 
 
 def cut_at_calls(graph: Graph, calls: list[Call]) -> Lowered:
@@ -207,7 +208,7 @@ class _Cutter:
     def _value_info(self, name: str) -> onnx.ValueInfoProto:
         info = onnx.ValueInfoProto(name=self._buffer_name(name))
         info.type.tensor_type.CopyFrom(self._types[name])
-        if info.name in self._work:  # shape inference loses a symbolic number of tokens
+        if info.name in self._work:  # Shape inference loses a symbolic number of tokens.
             info.type.tensor_type.shape.dim[0].CopyFrom(self._token_dim)
         return info
 

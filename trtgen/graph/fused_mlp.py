@@ -13,7 +13,7 @@ from trtgen.graph.subgraphs import Subgraph
 from trtgen.models.config import ModelConfig
 
 FUSE_EPILOGUES = False
-MAX_HIDDEN = 8192  # one program of the kernel holds a token's hidden state in its registers
+MAX_HIDDEN = 8192  # One program of the kernel holds a token's hidden state in its registers.
 
 
 def can_fuse_mlp(config: ModelConfig, precision: Precision, subgraph: Subgraph) -> bool:

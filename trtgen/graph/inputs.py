@@ -8,8 +8,8 @@ from trtgen.graph.builder import FLOAT32, DType
 from trtgen.graph.packing import SHARED_BY_ROWS, Packing, Stored, round_up
 from trtgen.models.config import ModelConfig
 
-ALIGNMENT = 256  # TensorRT needs every input's address to be a multiple of this many bytes
-VOCAB_ALIGNMENT = 64  # with any other number of rows, TensorRT makes a padded copy of the LM head
+ALIGNMENT = 256  # TensorRT needs every input's address to be a multiple of this many bytes.
+VOCAB_ALIGNMENT = 64  # With any other number of rows, TensorRT makes a padded copy of the LM head.
 
 
 class Precision(NamedTuple):
@@ -97,7 +97,7 @@ def aliases(config: ModelConfig, precision: Precision) -> dict[str, tuple[str, S
     """
     shapes = matrix_shapes(config)
     views = {}
-    if config.tied:  # given one input for both uses, TensorRT would copy it on every step
+    if config.tied:  # Given one input for both uses, TensorRT would copy it on every step.
         views["head"] = "embedding", shapes["embedding"]
     for module, shape in shapes.items():
         layer, _, name = module.rpartition(".")

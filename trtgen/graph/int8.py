@@ -15,7 +15,7 @@ from trtgen.graph.builder import Value
 
 PER_WORD = 4
 MAX_CODE = 127
-TOP_BYTE = 2**24  # the value of 1 in a word's top byte
+TOP_BYTE = 2**24  # The value of 1 in a word's top byte.
 
 Words = TypeVar("Words", Value, NDArray[np.int32])
 
@@ -30,7 +30,7 @@ def pack(matrix: NDArray[np.float32]) -> tuple[NDArray[np.int32], NDArray[np.flo
     step = np.abs(matrix).max(axis=1, keepdims=True) / MAX_CODE
     exact_codes = matrix / np.where(step > 0, step, 1)
     codes = np.empty((len(matrix), matrix.shape[1] // PER_WORD, PER_WORD), np.uint8)
-    fraction = np.zeros(codes.shape[:2], np.float32)  # what the lower bytes add to the next one
+    fraction = np.zeros(codes.shape[:2], np.float32)  # What the lower bytes add to the next one.
     for index, quarter in enumerate(np.hsplit(exact_codes, PER_WORD)):
         byte = np.rint(quarter - fraction).astype(np.int8).view(np.uint8)
         codes[..., index] = byte

@@ -16,7 +16,8 @@ from trtgen.graph.modules import Modules
 
 @dataclass(frozen=True)
 class LoraModules(Modules):
-    adapted: dict[str, AdaptedMatrix] = field(default_factory=dict)  # by names such as "layer.qkv"
+    # The keys are names such as "layer.qkv".
+    adapted: dict[str, AdaptedMatrix] = field(default_factory=dict)
 
     def linear(self, x: Value, module: str, norm: str | None = None, headroom: int = 1) -> Value:
         if module not in self.adapted:

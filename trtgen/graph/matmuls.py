@@ -18,14 +18,14 @@ from trtgen.graph import int8
 from trtgen.graph.builder import FLOAT32, Value
 from trtgen.graph.matrix import Matrix
 
-SPLIT_ALIGNMENT = 64  # K is split only at multiples of this
+SPLIT_ALIGNMENT = 64  # K is split only at multiples of this.
 
-MAX_GEMV_SLICE = 4096  # a GEMV splits K into slices of at most this length, if it can
+MAX_GEMV_SLICE = 4096  # A GEMV splits K into slices of at most this length, if it can.
 MAX_GEMV_SLICES = 16
-INT8_HALVED_K = 2048  # one warp sums an INT8 row of this length, and is faster with two halves
+INT8_HALVED_K = 2048  # One warp sums an INT8 row of this length, and is faster with two halves.
 
-SMALL_BATCH = 64  # up to this many tokens, a GEMM's time goes into loading its weights
-SPLIT_K_LENGTH = 1024  # a small batch's GEMM aims for splits of this length
+SMALL_BATCH = 64  # Up to this many tokens, a GEMM's time goes into loading its weights.
+SPLIT_K_LENGTH = 1024  # A small batch's GEMM aims for splits of this length.
 # From this many output features on, a small batch's GEMM has enough tiles without split-K.
 LARGE_N = 16384
 GEMM_TILE = 128
@@ -80,7 +80,7 @@ class Gemv:
 class Gemm:
     """Lowers a matmul to ONNX's Gemm, or with split-K to a batched MatMul and a sum."""
 
-    num_tokens: int | None = None  # None turns split-K off, as it only costs time on a CPU
+    num_tokens: int | None = None  # None turns split-K off, as it only costs time on a CPU.
 
     def linear(self, x: Value, matrix: Matrix) -> Value:
         n, k = matrix.shape

@@ -30,8 +30,8 @@ class Modules:
     vectors: dict[str, Value]  # The keys are tensor names, such as "layer.qkv.bias".
     matrices: dict[str, Matrix]  # The keys are module names.
     matmul: MatmulLowering
-    tokens: int | str  # the number of tokens, or the name of that axis if it is dynamic
-    calls: list[Call] = field(default_factory=list)  # the kernel calls that were recorded so far
+    tokens: int | str  # The number of tokens, or the name of that axis if it is dynamic.
+    calls: list[Call] = field(default_factory=list)  # The kernel calls that were recorded so far.
 
     @property
     def uses_gemv(self) -> bool:
@@ -48,7 +48,7 @@ class Modules:
     def embed(self, token_ids: Value) -> Value:
         """Look up the embeddings of tokens."""
         x = self.matrices["embedding"].lookup(token_ids)
-        if self.config.tied:  # the matrix is stored as the LM head needs it; see `stored_tensors`
+        if self.config.tied:  # The matrix is stored as the LM head needs it. See `stored_tensors`.
             if column_scales := self.vectors.get("head.column_scales"):
                 x *= column_scales
             x += self.vectors["head.mean"]

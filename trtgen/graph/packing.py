@@ -19,9 +19,9 @@ from trtgen.graph.builder import DTYPES, DType
 from trtgen.models.quantized.arrays import Bytes, blocks, cast, unpack
 from trtgen.models.quantized.packed import VALUES, Kind, Packed
 
-COLUMN_ALIGNMENT = 32  # the length of a group and of a slice is a multiple of this
+COLUMN_ALIGNMENT = 32  # The length of a group and of a slice is a multiple of this.
 CODES_PER_WORD = {"int8": int8.PER_WORD, "uint4": 4, "e2m1": 4, "nvfp4": 4, "uint8": 2, "e4m3": 2}
-SHARED_BY_ROWS = "order", "input_scales"  # the tensors that have no entry for each row
+SHARED_BY_ROWS = "order", "input_scales"  # The tensors that have no entry for each row.
 
 Tensors = Mapping[str, NDArray[Any]]  # One matrix's tensors, as `Packing.tensors` lists them.
 
@@ -46,10 +46,10 @@ class Packing:
     "order", "tensor_scales" and "input_scales". Manifests store these fields by name.
     """
 
-    kind: Kind | Literal["int8", "nvfp4"]  # the type of the codes
-    group: int = 0  # the number of columns that share a scale; 0 means one scale for each row
-    scales: str = "float32"  # the dtype of the scales
-    zero: int | None = 0  # the zero point; None means that "zeros" has one for each group
+    kind: Kind | Literal["int8", "nvfp4"]  # The type of the codes.
+    group: int = 0  # The number of columns that share a scale. 0 means one scale for each row.
+    scales: str = "float32"  # The dtype of the scales.
+    zero: int | None = 0  # The zero point. None means that "zeros" has one for each group.
     # Groups may be scattered (GPTQ's act-order) or have odd sizes. The columns are then stored
     # sorted by group, with each group padded. This is the number of those stored columns, and the
     # tensor "order" has the input feature of each. It is 0 if the columns keep their order.
@@ -247,7 +247,7 @@ def round_up(number: int, multiple: int) -> int:
 
 
 def _smallest_exact_dtype(scales: NDArray[np.float32]) -> str:
-    if not (scales.view(np.uint32) << 16).any():  # BF16 is the upper half of an FP32
+    if not (scales.view(np.uint32) << 16).any():  # BF16 is the upper half of an FP32.
         return "bfloat16"
     if (cast(cast(scales, np.float16)) == scales).all():
         return "float16"

@@ -24,7 +24,7 @@ Vector = NDArray[np.float32]
 
 def fuses_norm(config: ModelConfig, packing: Packing | None) -> bool:
     """Tell whether a GEMV whose matrix has this packing also computes the norm before it."""
-    if config.block != "pre_norm":  # the GEMV would also store its input, once for each output
+    if config.block != "pre_norm":  # The GEMV would also store its input, once for each output.
         return False
     if packing is None and config.norm == "rms":
         return True

@@ -8,8 +8,8 @@ from trtgen.graph.calls import Call, Lowered, Matmul
 from trtgen.graph.packing import Packing
 from trtgen.models.config import Experts
 
-MIN_TOKENS = 65  # on a GPU, that means the bucket of 128 tokens and all larger ones
-MIN_TOKENS_PER_EXPERT = 32  # on average
+MIN_TOKENS = 65  # On a GPU, that means the bucket of 128 tokens and all larger ones.
+MIN_TOKENS_PER_EXPERT = 32  # On average.
 
 
 def quantizes_input(packing: Packing | None, experts: Experts | None, tokens: int | str) -> bool:

@@ -87,7 +87,7 @@ class Lowering:
             self._write("embedded", x)
         is_small_batch = self.num_tokens is not None and self.num_tokens <= SMALL_BATCH
         if self.norms_for_next_layer and is_small_batch and config.hidden >= SEPARATE_LOOKUP_WIDTH:
-            x = fusion_barrier(x)  # fused into the norm, a token's loads run one after another
+            x = fusion_barrier(x)  # Fused into the norm, a token's loads run one after another.
         self._write_residual(x)
 
     def qkv(self) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from trtgen.errors import TrtgenError
 
 HOPPER = 90  # This is Hopper's compute capability.
-TMEM_COLUMNS = 512  # the size of an SM's tensor memory
+TMEM_COLUMNS = 512  # The size of an SM's tensor memory.
 
 # Triton's type for a pointer to each dtype.
 POINTERS = {
@@ -27,7 +27,7 @@ POINTERS = {
     "int32": "*i32",
 }
 
-Arguments = dict[str, str | float]  # a string is the name of a buffer or of a weight
+Arguments = dict[str, str | float]  # A string is the name of a buffer or of a weight.
 
 
 class Target(NamedTuple):
@@ -36,9 +36,9 @@ class Target(NamedTuple):
     name: str
     capability: int  # For example, this is 86 for compute capability 8.6.
     multiprocessors: int
-    shared_bytes: int  # the most shared memory that one thread block can have
-    ordinal: int = 0  # its CUDA device number
-    exclusive: bool = False  # its compute mode admits only one process at a time
+    shared_bytes: int  # The most shared memory that one thread block can have.
+    ordinal: int = 0  # Its CUDA device number.
+    exclusive: bool = False  # Its compute mode admits only one process at a time.
 
     @property
     def has_tensor_memory(self) -> bool:
@@ -47,7 +47,7 @@ class Target(NamedTuple):
 
 
 class Binary(NamedTuple):
-    code: bytes  # a cubin
+    code: bytes  # A cubin.
     launch: bytes = b""  # For a Triton kernel, this is JSON with what a launch must know.
 
 
@@ -67,9 +67,9 @@ class TritonKernel(NamedTuple):
     types: Mapping[str, str]  # The Triton type of each runtime parameter.
     constants: Mapping[str, object]
     num_warps: int
-    num_stages: int  # the kernel gets fewer if the GPU's memories do not hold this many
+    num_stages: int  # The kernel gets fewer if the GPU's memories do not hold this many.
     max_registers: int | None = None  # The most registers for each thread.
-    allow_wgmma: bool = True  # False keeps `tl.dot` on Ampere's mma instructions on Hopper too
+    allow_wgmma: bool = True  # False keeps `tl.dot` on Ampere's mma instructions on Hopper too.
 
     @property
     def name(self) -> str:
@@ -96,7 +96,7 @@ class TritonKernel(NamedTuple):
         source = self._ast_source(target)
         gpu = GPUTarget("cuda", target.capability, warp_size=32)
         with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
-            triton.knobs.cache.dir = folder  # our plan cache keeps the result, so Triton need not
+            triton.knobs.cache.dir = folder  # Our plan cache keeps the result, so Triton need not.
             for num_stages in range(self.num_stages, 0, -1):
                 options = {
                     "num_warps": self.num_warps,
@@ -177,8 +177,8 @@ class Launch(NamedTuple):
 
     kernel: TritonKernel
     grid: int
-    arguments: Arguments  # a pointer that is left out is null
-    scratch: Mapping[str, int] = {}  # the bytes of each scratch buffer; they start as zeros
+    arguments: Arguments  # A pointer that is left out is null.
+    scratch: Mapping[str, int] = {}  # The bytes of each scratch buffer. They start as zeros.
 
 
 class CudaSource(NamedTuple):
@@ -196,7 +196,7 @@ class CudaSource(NamedTuple):
         try:
             options = ProgramOptions(arch=f"sm_{target.capability}", std="c++17")
             return Binary(bytes(Program(self._text(), "c++", options).compile("cubin").code))
-        except Exception as error:  # NVRTC may fail to load, or be too old for the GPU
+        except Exception as error:  # NVRTC may fail to load, or be too old for the GPU.
             raise TrtgenError(
                 f"NVRTC failed: {error}\nRun: pip install -U 'nvidia-cuda-nvrtc>=13,<14'"
             ) from error

@@ -63,7 +63,7 @@ def _model_config(hf_config: dict[str, Any]) -> ModelConfig:
 
     try:
         parsed = CONFIG_MAPPING[hf_config["model_type"]].from_dict(dict(hf_config))
-    except Exception as error:  # its validators share no narrower class
+    except Exception as error:  # Its validators share no narrower class.
         raise TrtgenError(f"The checkpoint's config.json is not valid: {error}") from error
     family = FAMILIES[hf_config["model_type"]]
     per_layer_fields = parsed.get_text_config().per_layer_attributes or ()

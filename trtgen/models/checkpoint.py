@@ -57,7 +57,7 @@ class Checkpoint:
         self._open_tensors(adapter)
         self._shapes = replace(self.config, tied=False).weight_shapes()
         for name in self.config.weight_shapes():
-            self._stored_names(name)  # this reports a missing tensor
+            self._stored_names(name)  # This reports a missing tensor.
         self._stored = self.family.fold(self._stored, hf_config)
 
     @property
@@ -138,7 +138,7 @@ class Checkpoint:
         self._settle_tying(head, embedding)
         if adapter:
             self._stored = adapter.merged(self._stored, self.family, self.config.tied)
-            if embedding in self._stored:  # the adapter may bring new tokens
+            if embedding in self._stored:  # The adapter may bring new tokens.
                 self.config = replace(self.config, vocabulary=len(self._stored[embedding]()))
             self._settle_tying(head, embedding)
 

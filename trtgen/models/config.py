@@ -14,7 +14,7 @@ Block = Literal[
     "post_norm",  # norm(x + f(x))
     "sandwich",  # x + norm(f(norm(x)))
     "output_norm",  # x + norm(f(x))
-    "parallel",  # as pre_norm, but attention and the MLP read the same x
+    "parallel",  # As pre_norm, but attention and the MLP read the same x.
 ]
 Shapes = dict[str, tuple[int, ...]]
 
@@ -42,11 +42,12 @@ class Experts:
     chosen: int  # num_experts_per_tok, the k of top-k
     intermediate: int  # moe_intermediate_size
     renormalized: bool = True  # norm_topk_prob: a token's k routing weights add up to 1
-    bias: bool = False  # the experts and the router have biases
+    bias: bool = False  # The experts and the router have biases.
     limit: float | None = None  # swiglu_limit: gate and up are clamped to it, and 1 is added to up
-    scaled: bool = False  # each expert has a learned factor on its routing weight
-    shared_gate: bool = False  # the shared expert's output is gated by a sigmoid of the input
-    own_norms: bool = False  # the router, the routed experts and the shared one have separate norms
+    scaled: bool = False  # Each expert has a learned factor on its routing weight.
+    shared_gate: bool = False  # The shared expert's output is gated by a sigmoid of the input.
+    # The router, the routed experts and the shared one have separate norms.
+    own_norms: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,24 +81,24 @@ class ModelConfig:
     layers: int  # num_hidden_layers
     hidden: int  # hidden_size
     tied: bool  # tie_word_embeddings
-    embedding_width: int | None = None  # OPT's word_embed_proj_dim, if it differs from `hidden`
+    embedding_width: int | None = None  # OPT's word_embed_proj_dim, if it differs from `hidden`.
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # final_logit_softcapping: x becomes cap * tanh(x / cap)
 
-    block: Block = "pre_norm"  # where a layer has its norms and residual additions
+    block: Block = "pre_norm"  # Where a layer has its norms and residual additions.
     norm: Literal["layer", "rms"]  # LayerNorm or RMSNorm
     norm_epsilon: float
-    norm_gain: Literal["weight", "one_plus_weight", "none"] = "weight"  # what a norm multiplies by
+    norm_gain: Literal["weight", "one_plus_weight", "none"] = "weight"  # What a norm multiplies by.
     final_norm: bool = True
 
     heads: int  # num_attention_heads
     kv_heads: int  # num_key_value_heads
     head_dim: int
-    attention_scales: list[float]  # the softmax scale of each layer, usually head_dim ** -0.5
+    attention_scales: list[float]  # The softmax scale of each layer, usually head_dim ** -0.5.
     attention_cap: float | None = None  # attn_logit_softcapping
-    qk_norm: bool = False  # the queries and keys have a norm over each head
-    qk_norm_across_heads: bool = False  # that norm covers all heads at once, as in OLMo 2
-    value_norm: bool = False  # the values have a norm without a gain over each head
+    qk_norm: bool = False  # The queries and keys have a norm over each head.
+    qk_norm_across_heads: bool = False  # That norm covers all heads at once, as in OLMo 2.
+    value_norm: bool = False  # The values have a norm without a gain over each head.
     keys_as_values: bool = False  # attention_k_eq_v: one projection gives both, before their norms
     # The layer has no keys and values of its own. It reads the KV cache of the last layer that has
     # one, among the layers with the same window.
@@ -109,24 +110,24 @@ class ModelConfig:
     query_period: int = 1
     qkv_bias: bool = False
     out_bias: bool = False
-    rope: Rope | None = None  # None means learned position embeddings
+    rope: Rope | None = None  # None means learned position embeddings.
     # The number of positions that a query sees, including its own.
     sliding_window: int | None = None
-    sliding_layers: list[int] = field(default_factory=list)  # the layers that have that window
-    sliding_rope: Rope | None = None  # the RoPE of those layers, if it differs
+    sliding_layers: list[int] = field(default_factory=list)  # The layers that have that window.
+    sliding_rope: Rope | None = None  # The RoPE of those layers, if it differs.
 
-    recurrent: bool = False  # the layer has `delta` in place of attention
+    recurrent: bool = False  # The layer has `delta` in place of attention.
     delta: Delta | None = None
 
     intermediate: int  # intermediate_size of the dense MLP; 0 if the layer has only routed experts
     activation: Activation
-    gated: bool = False  # the MLP computes activation(gate) * up, as in SwiGLU
+    gated: bool = False  # The MLP computes activation(gate) * up, as in SwiGLU.
     mlp_bias: bool = False
-    sparse: bool = False  # the layer has `experts`
+    sparse: bool = False  # The layer has `experts`.
     experts: Experts | None = None
 
     layer_input: int = 0  # hidden_size_per_layer_input: the width of Gemma 4's per-layer embedding
-    layer_scale: bool = False  # the layer's output has a learned factor
+    layer_scale: bool = False  # The layer's output has a learned factor.
 
     # The fields above that differ between layers, each with its value in every layer.
     by_layer: dict[str, list[int | bool]] = field(default_factory=dict)
@@ -244,7 +245,7 @@ class ModelConfig:
             # The rows for beta come first, and then those for the decay.
             shapes |= _module("delta_gates", 2 * delta.value_heads, self.hidden)
             shapes |= _module("decay", delta.value_heads, bias=True)  # A_log and dt_bias
-            shapes |= _module("delta_norm", delta.value_dim)  # its gain is always the weight
+            shapes |= _module("delta_norm", delta.value_dim)  # Its gain is always the weight.
         else:
             for part in ("query", "key"):
                 if self.qk_norm and part in parts:

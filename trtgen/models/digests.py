@@ -10,7 +10,7 @@ from xxhash import xxh3_128
 
 from trtgen.host import default_root
 
-RECORD_ERRORS = OSError, RuntimeError  # RuntimeError means that there is no home folder
+RECORD_ERRORS = OSError, RuntimeError  # RuntimeError means that there is no home folder.
 LARGE = 2**25  # This counts bytes. A smaller file is hashed in a few milliseconds.
 SAMPLES = 64
 SAMPLE_BYTES = 4096
@@ -25,14 +25,14 @@ def digest(path: Path) -> str:
         state = _state(file, status)
         with suppress(*RECORD_ERRORS, ValueError):
             known_state, known = _record_path(path).read_text().split()
-            if known_state == state and len(known) == len(state):  # a shorter hash is truncated
+            if known_state == state and len(known) == len(state):  # A shorter hash is truncated.
                 return known
         # Right after a write, a second write could leave the times unchanged.
         times = status.st_ctime, status.st_mtime
         settled = all(abs(time.time() - changed) > CLOCK_TICK for changed in times)
         found = _hash(file)
     if settled:
-        with suppress(*RECORD_ERRORS):  # the file is then read again next time
+        with suppress(*RECORD_ERRORS):  # The file is then read again next time.
             record = _record_path(path)
             record.parent.mkdir(parents=True, exist_ok=True)
             record.write_text(f"{state} {found}")

@@ -14,7 +14,7 @@ from trtgen.errors import TrtgenError
 from trtgen.models.config import Activation, Experts, ModelConfig
 from trtgen.models.tensors import Readers
 
-HfConfig = Any  # a transformers config, with the defaults of its class filled in
+HfConfig = Any  # A transformers config, with the defaults of its class filled in.
 # For each of our modules, the checkpoint's modules, which are stacked by rows. "{}" stands for the
 # layer's index, and "*" for each expert's index in turn. A key that ends in ".weight" or ".bias"
 # maps whole tensor names.
@@ -33,15 +33,15 @@ ACTIVATIONS: dict[str, Activation] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    architectures: tuple[str, ...]  # the class names that config.json may list
+    architectures: tuple[str, ...]  # The class names that config.json may list.
     describe: Callable[[HfConfig], ModelConfig]
-    layer_fields: tuple[str, ...] = ()  # the fields of `per_layer_config` that `describe` follows
-    dtype: str = "float16"  # the default: the fastest that is safe for this family
-    prefixes: tuple[str, ...]  # a stored tensor's name may start with one of these
+    layer_fields: tuple[str, ...] = ()  # The fields of `per_layer_config` that `describe` follows.
+    dtype: str = "float16"  # The default: the fastest that is safe for this family.
+    prefixes: tuple[str, ...]  # A stored tensor's name may start with one of these.
     modules: Names
     # Given one layer's config, returns the names that differ from `modules` in that layer.
     of_layer: Callable[[ModelConfig], Names] = lambda layer: {}
-    other_layouts: tuple[Names, ...] = ()  # alternative names that some checkpoints have
+    other_layouts: tuple[Names, ...] = ()  # The other names that some checkpoints have.
     # Given our name for a weight and its stacked tensors, returns it in our layout. A matrix that
     # is stored as [out, in] may be quantized, so only its whole rows may move. `update_weights`
     # passes torch tensors too, so this may use only what both libraries have.
@@ -51,9 +51,9 @@ class Family:
     # Folds arithmetic that `ModelConfig` cannot express into the stored tensors. It gets them after
     # any adapter is merged, with the content of config.json.
     fold: Callable[[Readers, dict[str, Any]], Readers] = lambda stored, hf_config: stored
-    folded: tuple[str, ...] = ()  # the tensors whose values `fold` changes or uses
-    fan_in_fan_out: bool = False  # the layers store their matrices as [in, out]
-    other_modules: tuple[str, ...] = ()  # modules that generating text does not use
+    folded: tuple[str, ...] = ()  # The tensors whose values `fold` changes or uses.
+    fan_in_fan_out: bool = False  # The layers store their matrices as [in, out].
+    other_modules: tuple[str, ...] = ()  # The modules that generating text does not use.
 
     def bare(self, name: str) -> str:
         """Remove the longest matching prefix from a stored name."""
@@ -67,7 +67,7 @@ class Family:
         A layer's weights need `config`. Of several layouts, the first with the most names in
         `stored` is used.
         """
-        layer_indices = re.findall(r"\d+", name)  # one index, or none
+        layer_indices = re.findall(r"\d+", name)  # One index, or none.
         weight = re.sub(r"\d+", "{}", name)
         module, kind = weight.rsplit(".", 1)
         num_experts = config.experts.count if config and config.experts else 0

@@ -18,7 +18,7 @@ NUMBER_FIELDS = {
     "min_length": "min_new_tokens",
     **{name: name for name in SAMPLING_FIELDS},
 }
-STOCK_MAX_LENGTH = 20  # older versions of transformers wrote it into every file
+STOCK_MAX_LENGTH = 20  # Older versions of transformers wrote it into every file.
 
 
 def read_generation(configs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -27,11 +27,12 @@ def read_generation(configs: list[dict[str, Any]]) -> dict[str, Any]:
     `configs` are those of config.json and generation_config.json that exist. Older checkpoints
     keep the fields in the first. Any other field that would change a result is named in a notice.
     """
-    flat = [
-        _present(config.get("text_config") or {}) | _present(config) for config in configs or [{}]
-    ]
+    flat = []
+    for config in configs or [{}]:
+        text_config = config.get("text_config") or {}
+        flat.append(_present(text_config) | _present(config))
     stored = flat[-1]
-    tokens = flat[0] | flat[-1]  # token ids also come from config.json if both files exist
+    tokens = flat[0] | flat[-1]  # Token ids also come from config.json if both files exist.
     eos_tokens = _tokens(tokens.get("eos_token_id"))
     bias = _take_single_token_bias(stored, eos_tokens)
     suppressed = [token for token, value in bias.items() if value == -math.inf]

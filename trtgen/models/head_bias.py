@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from trtgen.errors import TrtgenError
 from trtgen.models.tensors import Readers
 
-SHIFT = 0.25  # a larger value loses digits of the head's input, and a smaller one of its matrix
+SHIFT = 0.25  # A larger value loses digits of the head's input, and a smaller one of its matrix.
 
 
 def folded_names(norm: str, head: str) -> tuple[str, ...]:

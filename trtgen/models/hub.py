@@ -39,7 +39,8 @@ def fetch(model: str, patterns: Sequence[str]) -> Path:
             f"{hub_id} is gated. Accept its terms on its page of the Hugging Face hub, and then "
             "run `hf auth login` or set HF_TOKEN."
         ) from error
-    except Exception as error:  # the hub's client, its HTTP library and Xet share no narrower class
+    # The hub's client, its HTTP library and Xet share no narrower class.
+    except Exception as error:
         parent = Path(model).parent
         if parent.name and parent.is_dir():  # As in engines/gpt2, which could be a hub id too.
             raise TrtgenError(

@@ -14,7 +14,7 @@ def read_rope(hf_config: HfConfig, *, partial: bool = False, layer_type: str | N
     """Compute a model's RoPE. `partial` says that the family may rotate only a part of a head."""
     rope = hf_config.rope_parameters[layer_type] if layer_type else hf_config.rope_parameters
     rotary_fraction = rope.get("partial_rotary_factor", 1.0)
-    if rope["rope_type"] == "proportional":  # it applies the fraction to the frequencies, below
+    if rope["rope_type"] == "proportional":  # It applies the fraction to the frequencies, below.
         rotary_fraction = 1.0
     head_dim = int(usual_fields(hf_config)["head_dim"] * rotary_fraction)
     if (rotary_fraction != 1 and not partial) or head_dim % 2 or not head_dim:
@@ -31,11 +31,11 @@ def read_rope(hf_config: HfConfig, *, partial: bool = False, layer_type: str | N
         return np.asarray(frequencies * (1 + ramp.clip(0, 1) * (1 / factor - 1)))
 
     match rope["rope_type"]:
-        case "default" | "dynamic":  # dynamic scaling only sets in past max_positions
+        case "default" | "dynamic":  # Dynamic scaling only sets in past max_positions.
             pass
         case "linear":
             frequencies /= factor
-        case "proportional":  # pairs span the whole head, and the later ones are not rotated
+        case "proportional":  # Pairs span the whole head, and the later ones are not rotated.
             frequencies[int(rope.get("partial_rotary_factor", 1.0) * head_dim // 2) :] = 0
             frequencies /= rope.get("factor", 1.0)
         case "llama3":
@@ -69,10 +69,14 @@ def read_ropes(hf_config: HfConfig) -> tuple[Rope, Rope]:
 
 def _yarn_ramp(rope: dict[str, Any], head_dim: int, original_length: int) -> NDArray[np.float64]:
     """Rise from 0 at the pair with `beta_fast` rotations to 1 at the pair with `beta_slow`."""
-    first, last = (
-        head_dim / 2 * math.log(original_length / (rotations * math.tau), rope["rope_theta"])
-        for rotations in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
-    )
+
+    def pair_with(rotations: float) -> float:
+        """Return the index of the pair that rotates this often within the original context."""
+        exponent = math.log(original_length / (rotations * math.tau), rope["rope_theta"])
+        return head_dim / 2 * exponent
+
+    first = pair_with(rope.get("beta_fast") or 32)
+    last = pair_with(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         first = math.floor(first)
         last = math.ceil(last)

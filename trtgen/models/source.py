@@ -29,7 +29,7 @@ SMALL_FILES = [
     GENERATION_CONFIG,
     *PROCESSOR_CONFIGS,
     *TOKENIZER_FILES,
-]  # patterns for all but the weights
+]  # These patterns match all files but the weights.
 
 # The first of these files that exists is read, as in transformers and PEFT.
 WEIGHT_NAMES = (
@@ -172,7 +172,7 @@ def small_files(folder: Path, base: Path) -> dict[str, Path]:
     files = matching(base, GENERATION_CONFIG)
     if not matching(folder, *VOCABULARY_FILES):
         files |= matching(base, *TOKENIZER_FILES)
-    if (folder / TOKENIZER_CONFIG).exists():  # the base's template would overrule the one in it
+    if (folder / TOKENIZER_CONFIG).exists():  # The base's template would overrule the one in it.
         files.pop("chat_template.jinja", None)
     return files | matching(folder, *SMALL_FILES) | matching(base, CONFIG, QUANTIZATION_CONFIG)
 

@@ -115,7 +115,7 @@ def _open_safetensors(path: Path) -> Readers:
         offset = data_start + entry["data_offsets"][0]
         return np.ndarray(entry["shape"], DTYPES[entry["dtype"]], content, offset)
 
-    try:  # the library checks the header against the file
+    try:  # The library checks the header against the file.
         with safe_open(path, "numpy") as checked, path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             data_start = file.tell()
@@ -145,5 +145,5 @@ def _open_bin(path: Path) -> Readers:
         raise TrtgenError(
             f"{path} is damaged, or holds more than tensors. trtgen never runs a pickle's code."
         ) from error
-    except Exception as error:  # a truncated pickle can fail in nearly any way
+    except Exception as error:  # A truncated pickle can fail in nearly any way.
         raise TrtgenError(f"{path} is incomplete or damaged: {error}") from error

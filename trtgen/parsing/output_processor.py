@@ -67,10 +67,11 @@ class OutputProcessor:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        return [
-            ToolCall(call[0].id or "", call[0].name or "", "".join(d.arguments for d in call))
-            for call in self._deltas
-        ]
+        calls = []
+        for deltas in self._deltas:
+            arguments = "".join(delta.arguments for delta in deltas)
+            calls.append(ToolCall(deltas[0].id or "", deltas[0].name or "", arguments))
+        return calls
 
     @property
     def needs_validation(self) -> bool:

@@ -19,9 +19,8 @@ from trtgen.executor.protocol import DrafterInfo
 from trtgen.kernels.span import BLOCK_SIZE, blocks_for
 
 NO_BLOCK = -1
-NUM_REWRITTEN_TOKENS = (
-    16  # A chat template may render this many last tokens differently in the next turn.
-)
+# A chat template may render this many last tokens differently in the next turn.
+NUM_REWRITTEN_TOKENS = 16
 SPARE_STATES = 0.05  # The share of the states that is left for snapshots when the batch is full.
 
 

@@ -376,9 +376,9 @@ class PagedAttention:
             function,
             types,
             constants,
-            tiling.num_warps,
-            tiling.num_stages,
-            tiling.max_registers,
+            num_warps=tiling.num_warps,
+            num_stages=tiling.num_stages,
+            max_registers=tiling.max_registers,
         )
 
 

@@ -217,7 +217,7 @@ class GatedDeltaRule:
             function,
             types,
             constants,
-            tiling.num_warps,
-            tiling.num_stages,
-            tiling.max_registers,
+            num_warps=tiling.num_warps,
+            num_stages=tiling.num_stages,
+            max_registers=tiling.max_registers,
         )

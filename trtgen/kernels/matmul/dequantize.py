@@ -14,7 +14,7 @@ def decode(words, zero_point, INDEX: tl.constexpr, KIND: tl.constexpr, DTYPE: tl
     HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE and KIND != "uint8" else tl.float16
     if KIND == "plain":
         values = words
-    elif KIND == "int8":  # see graph/int8.py
+    elif KIND == "int8":  # See graph/int8.py.
         values = _int32_to_float32(words << 24 - 8 * INDEX) * 2.0**-24
     elif KIND == "uint4":
         values = _decode_integer(words, zero_point, INDEX, 4, HALF)

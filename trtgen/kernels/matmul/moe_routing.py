@@ -38,7 +38,7 @@ def moe_route(
 
         weights = tl.exp(logits - tl.max(logits, 0))
         denominator = tl.sum(weights, 0)
-        if RENORMALIZE:  # with `0 * denominator`, a NaN logit of any expert reaches the result
+        if RENORMALIZE:  # With `0 * denominator`, a NaN logit of any expert reaches the result.
             weights /= tl.sum(tl.where(is_chosen, weights, 0.0), 0) + 0 * denominator
         else:
             weights /= denominator

@@ -17,7 +17,7 @@ MAGNITUDE_BITS = tl.constexpr(nvfp4.MAGNITUDE_BITS)
 SCALE_LOWEST_BIT = tl.constexpr(nvfp4.SCALE_LOWEST_BIT)
 # The bits of a code, read as an FP16, are 2**-14 of its value, and the scales are stored too large.
 CORRECTION = tl.constexpr(2.0**14 / nvfp4.SCALE_FACTOR)
-BF16_TO_FP16_BIAS = tl.constexpr(2.0**112)  # read as a BF16, the bits are this much smaller again
+BF16_TO_FP16_BIAS = tl.constexpr(2.0**112)  # Read as a BF16, the bits are this much smaller again.
 
 
 @triton.jit
@@ -67,7 +67,7 @@ def sum_for_one_token(
         for index in tl.static_range(NUM_SLICES):
             inputs = _load_inputs(x_ptrs, in_group, word, index, K, WORDS_PER_ROW, BLOCK_WORDS)
             values = _decode_codes(words, index, DTYPE)
-            if tl.bfloat16 == DTYPE:  # the products would otherwise be too small for FP32
+            if tl.bfloat16 == DTYPE:  # The products would otherwise be too small for FP32.
                 values *= tl.full([], BF16_TO_FP16_BIAS, DTYPE)
             sums = tl.dot(values, inputs)
             accumulator += sums * _decode_scales(scale_words, index).to(tl.float32)

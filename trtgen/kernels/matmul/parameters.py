@@ -37,7 +37,7 @@ def matmul_constants(matmul: Matmul) -> dict[str, float | str | None]:
     if matmul.experts and not matmul.applies_routing_weights:
         outputs_per_input = matmul.experts.chosen
     return _format_constants(matmul) | {
-        "tensor_scales": None,  # unless it has a type, the kernel has no such parameter
+        "tensor_scales": None,  # Unless it has a type, the kernel has no such parameter.
         "N": matmul.out_features,
         "K": matmul.in_features,
         "BIAS_SCALE": matmul.bias_scale,

@@ -62,7 +62,7 @@ def _matmul_launch(
         "max_m_tiles": num_m_tiles,
     }
     if matmul.experts:
-        arguments |= scratch_buffers(["expert_rows", "tiles"])  # the routing kernel fills these
+        arguments |= scratch_buffers(["expert_rows", "tiles"])  # The routing kernel fills these.
     return Launch(
         kernel=_matmul_kernel(matmul, dtype, tiling),
         grid=num_tiles * tiling.split_k,

@@ -50,7 +50,7 @@ def quantized_moe_matmul(
 
     # Find the tile's rows. The grid suits the largest step, so some programs have none.
     if IS_MOE:
-        if EARLY and not PREFETCH_LINES:  # the routing kernel may be the one that is still running
+        if EARLY and not PREFETCH_LINES:  # The routing kernel may be the one that is still running.
             tl.extra.cuda.gdc_wait()
         expert, start, num_rows = load_tile(tiles, m_tile, num_tokens)
     else:
@@ -66,7 +66,7 @@ def quantized_moe_matmul(
         weight_rows = paired_gate_and_up(features, N)
     first_word = split * WORDS_PER_SPLIT
 
-    if EARLY:  # while the kernel before this one runs, start to fetch weights into the L2 cache
+    if EARLY:  # While the kernel before this one runs, start to fetch weights into the L2 cache.
         if PREFETCH_LINES and num_rows > 0:
             WORDS_PER_LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
             lines = tl.minimum(tl.arange(0, PREFETCH_LINES) * WORDS_PER_LINE, WORDS_PER_SPLIT - 1)
@@ -145,7 +145,7 @@ def quantized_moe_matmul(
                     accumulator += tl.load(pointers, m_mask[None, :], 0, cache_modifier=".cg")
             if KIND != "plain" and GROUP_SIZE == 0:
                 row_scales = tl.load(scales + weight_rows)[:, None]
-                accumulator *= row_scales * (2.0**24 if KIND == "int8" else 1.0)  # see `decode`
+                accumulator *= row_scales * (2.0**24 if KIND == "int8" else 1.0)  # See `decode`.
             if BIAS_SCALE != 0:
                 accumulator += tl.load(bias + weight_rows)[:, None].to(tl.float32) * BIAS_SCALE
             if APPLY_ROUTING_WEIGHTS:

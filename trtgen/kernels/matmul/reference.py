@@ -22,7 +22,7 @@ Floats = NDArray[np.float32]
 Tensors = Mapping[str, NDArray[Any]]
 
 
-@np.errstate(all="ignore")  # the sampler reports values that are not finite
+@np.errstate(all="ignore")  # The sampler reports values that are not finite.
 def route(
     experts: Experts, logits: Floats, scales: NDArray[Any] | None
 ) -> tuple[NDArray[Any], Floats]:
@@ -74,7 +74,7 @@ def multiply(
     if len(feature_blocks) == 1:
         for job in jobs:
             compute_block(job)
-    else:  # BLAS has threads of its own, which would spin while they wait for a core
+    else:  # BLAS has threads of its own, which would spin while they wait for a core.
         with threadpool_limits(1, "blas"), ThreadPoolExecutor(host.threads()) as pool:
             list(pool.map(compute_block, jobs))
     if matmul.applies_routing_weights:

@@ -85,7 +85,7 @@ def _encode(values, KIND: tl.constexpr):
     """Round to the nearest E4M3 or int8 value, and return its bits."""
     if KIND == "e4m3":
         codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    else:  # adding 1.5 * 2**23 leaves the rounded integer in the lowest bits
+    else:  # Adding 1.5 * 2**23 leaves the rounded integer in the lowest bits.
         codes = (values + 12582912.0).to(tl.int32, bitcast=True).to(tl.uint8)
     return codes
 

@@ -16,12 +16,12 @@ from trtgen.kernels.matmul.parameters import (
 from trtgen.kernels.matmul.tiling import max_m_tiles, moe_block_m, word_layout
 
 MODULE = f"{__package__}.w8a8"
-FIRST_WITH_FP8 = 89  # the compute capability of Ada
+FIRST_WITH_FP8 = 89  # The compute capability of Ada.
 
 
 class W8A8Tiling(NamedTuple):
-    block_n: int  # the output features of a tile
-    block_m: int  # the tokens of a tile
+    block_n: int  # The output features of a tile.
+    block_m: int  # The tokens of a tile.
     num_warps: int
     num_stages: int
 
@@ -97,7 +97,7 @@ def w8a8_launches(call: Call, num_tokens: int, dtype: DType, tiling: W8A8Tiling)
         "max_m_tiles": num_m_tiles,
     }
     if matmul.experts:
-        arguments |= scratch_buffers(["expert_rows", "tiles"])  # the routing kernel fills these
+        arguments |= scratch_buffers(["expert_rows", "tiles"])  # The routing kernel fills these.
 
     quantize_constants = "K KIND WORDS_PER_ROW BLOCK GROUP_SIZE GROUPS_PER_ROW ROWS_PER_TOKEN"
     quantize = TritonKernel(

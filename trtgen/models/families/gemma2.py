@@ -35,7 +35,7 @@ FAMILY = replace(
     llama.FAMILY,
     architectures=("Gemma2ForCausalLM", "Gemma2Model"),
     describe=describe,
-    dtype="bfloat16",  # nothing bounds a branch's output, as a norm follows it
+    dtype="bfloat16",  # Nothing bounds a branch's output, as a norm follows it.
     modules={
         **llama.FAMILY.modules,
         "layers.{}.attention_output_norm": ["layers.{}.post_attention_layernorm"],

@@ -59,7 +59,7 @@ def describe(hf_config: HfConfig) -> ModelConfig:
     text = hf_config.get_text_config()
     kinds = text.layer_types
     layers = list(text.per_layer_config)
-    first_shared = len(kinds) - text.num_kv_shared_layers  # from here on, layers have no KV cache
+    first_shared = len(kinds) - text.num_kv_shared_layers  # From here on, layers have no KV cache.
     require(text, "use_bidirectional_attention", None, "vision")
     # gemma4_unified has no fields for per-layer embeddings or for experts.
     layer_input = getattr(text, "hidden_size_per_layer_input", None) or 0

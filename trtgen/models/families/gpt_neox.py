@@ -24,7 +24,7 @@ FAMILY = Family(
     architectures=("GPTNeoXForCausalLM", "GPTNeoXModel"),
     describe=describe,
     arrange=split_heads,
-    dtype="float32",  # Pythia's attention scores pass 100,000, and their last digits matter
+    dtype="float32",  # Pythia's attention scores pass 100,000, and their last digits matter.
     prefixes=("gpt_neox.",),
     modules={
         "embedding": ["embed_in"],

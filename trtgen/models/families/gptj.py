@@ -11,7 +11,7 @@ from trtgen.models.head_bias import fold_head_bias, folded_names
 
 
 def describe(hf_config: HfConfig) -> ModelConfig:
-    refuse(hf_config, "tie_word_embeddings")  # the bias goes into the head's matrix
+    refuse(hf_config, "tie_word_embeddings")  # The bias goes into the head's matrix.
     fields = usual_fields(hf_config)
     rotary = hf_config.rotary_dim
     if rotary not in range(2, fields["head_dim"] + 1, 2):

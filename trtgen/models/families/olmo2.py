@@ -20,6 +20,6 @@ FAMILY = replace(
     llama.FAMILY,
     architectures=("Olmo2ForCausalLM", "Olmo2Model"),
     describe=lambda hf_config: like_olmo(hf_config, read_rope(hf_config)),
-    dtype="bfloat16",  # nothing bounds a branch's input or its output
+    dtype="bfloat16",  # Nothing bounds a branch's input or its output.
     modules=gemma3.FAMILY.modules,
 )

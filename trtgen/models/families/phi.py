@@ -7,7 +7,7 @@ from trtgen.models.rope import read_rope
 
 
 def describe(hf_config: HfConfig) -> ModelConfig:
-    refuse(hf_config, "tie_word_embeddings")  # the bias goes into the head's matrix
+    refuse(hf_config, "tie_word_embeddings")  # The bias goes into the head's matrix.
     return ModelConfig(
         **usual_fields(hf_config),
         block="parallel",

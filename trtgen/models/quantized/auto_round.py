@@ -25,7 +25,7 @@ def check(settings: Settings) -> None:
     require(settings, _packing_field(settings), [None, *LAYOUTS])
     forbid(settings, "rotation_config", "hadamard_config", "spinquant_config")
     for scheme in _schemes(settings):
-        if scheme.get("bits") not in (16, 32):  # such a module is not quantized
+        if scheme.get("bits") not in (16, 32):  # Such a module is not quantized.
             require(scheme, "bits", [None, 4] if _layout(settings) == "awq" else [None, 4, 8])
             require(scheme, "data_type", [None, "int", "int_sym", "int_asym"])
 

@@ -56,8 +56,8 @@ VECTOR_PARTS = "weight_shape", "weight_g_idx", "pre_quant_scale"
 class Quantized:
     """The reader of a quantized tensor. Calling it dequantizes the tensor."""
 
-    packed: Callable[[bool], Packed]  # given False, it reads only the outline
-    transposed: bool  # the unquantized tensor is the transpose of the `Packed` matrix
+    packed: Callable[[bool], Packed]  # Given False, it reads only the outline.
+    transposed: bool  # The unquantized tensor is the transpose of the `Packed` matrix.
     stack: tuple[int, ...] = ()  # (num_experts,) for fused experts
 
     def __call__(self) -> NDArray[np.float32]:
@@ -96,7 +96,7 @@ class Quantization:
         """Group the tensors of each quantized module. Modules that were skipped are left out."""
         modules: dict[str, Readers] = defaultdict(dict)
         for name, read in stored.items():
-            if name.endswith(".act.scales"):  # AutoAWQ adds them to GPT-NeoX and the StarCoders
+            if name.endswith(".act.scales"):  # AutoAWQ adds them to GPT-NeoX and the StarCoders.
                 raise refusal(f"scaled activations ({name})")
             module, part = _split(name)
             modules[module][part] = read
@@ -186,7 +186,7 @@ def split_config(config: dict[str, Any]) -> tuple[dict[str, Any], Quantization |
     """Split config.json into the unquantized model's config and its quantization, if any."""
     plain = dict(config)
     settings = plain.pop("quantization_config", None)
-    legacy = plain.pop("compression_config", None)  # from early versions of compressed-tensors
+    legacy = plain.pop("compression_config", None)  # From early versions of compressed-tensors.
     if legacy and isinstance(legacy, dict):
         settings = settings or {"quant_method": "compressed-tensors"} | legacy
     if isinstance(plain.get("text_config"), dict):

@@ -49,7 +49,7 @@ def outline(parts: Parts, settings: Settings) -> Packed:
     if has_float_codes and zeros is not None and zeros.astype(np.float32).any():
         raise ValueError("it has zero points for floating-point codes")
     if nvfp4.is_nvfp4(codes, scales):
-        with np.errstate(all="ignore"):  # this format's scale for the tensor divides
+        with np.errstate(all="ignore"):  # This format's scale for the tensor divides.
             return nvfp4.outline(codes, scales, 1 / cast(parts["weight_global_scale"]))
     if "weight_global_scale" in parts:
         raise ValueError("it has a global scale, though it is not NVFP4")
@@ -67,7 +67,7 @@ def outline(parts: Parts, settings: Settings) -> Packed:
 
     zeros = _unsigned_zero_points(zeros, schemes, bits, scales)
     packed = Packed.from_tiles(UNSIGNED[bits], (rows, columns), scales, zeros, sizes)
-    order = parts.get("weight_g_idx")  # without act-order, it is all -1
+    order = parts.get("weight_g_idx")  # Without act-order, it is all -1.
     return packed if order is None or order.max() < 0 else replace(packed, groups=order)
 
 
@@ -105,7 +105,7 @@ def _unsigned_zero_points(
 def codes(parts: Parts) -> Bytes:
     stored = _stored(parts)
     if stored.dtype == np.int8:
-        stored = stored ^ -128  # flipping the sign bit adds 128
+        stored = stored ^ -128  # Flipping the sign bit adds 128.
     return as_bytes(stored)
 
 

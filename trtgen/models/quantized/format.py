@@ -10,8 +10,8 @@ from trtgen.errors import TrtgenError
 from trtgen.models.quantized.arrays import Bytes
 from trtgen.models.quantized.packed import Packed
 
-Settings = Mapping[str, Any]  # a config's quantization_config
-Parts = Mapping[str, NDArray[Any]]  # the tensors of one module, by the last part of their names
+Settings = Mapping[str, Any]  # A config's quantization_config.
+Parts = Mapping[str, NDArray[Any]]  # The tensors of one module, by the last part of their names.
 
 INSTEAD = (
     "Use the unquantized original, or a checkpoint in AWQ, GPTQ, AutoRound, FP8, NVFP4, MXFP4 or "
@@ -22,8 +22,8 @@ INSTEAD = (
 @dataclass(frozen=True, kw_only=True)
 class Format:
     check: Callable[[Settings], None]  # This refuses the variants that we would get wrong.
-    marks: tuple[str, ...]  # a module with one of these tensors is quantized
-    outline: Callable[[Parts, Settings], Packed]  # reads everything but the codes
+    marks: tuple[str, ...]  # A module with one of these tensors is quantized.
+    outline: Callable[[Parts, Settings], Packed]  # This reads everything but the codes.
     codes: Callable[[Parts], Bytes]  # This reads the codes, in the layout of `Packed`.
     # True if the rows that it reads are outputs even where the model stores a matrix as [in, out].
     by_output: bool = False

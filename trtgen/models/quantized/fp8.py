@@ -31,5 +31,5 @@ FORMAT = Format(
     marks=("weight_scale", "weight_scale_inv"),
     outline=outline,
     codes=lambda parts: as_bytes(parts["weight"]),
-    declares_8_bit_activations=lambda settings: True,  # they are either dynamic or static
+    declares_8_bit_activations=lambda settings: True,  # They are either dynamic or static.
 )

@@ -10,7 +10,7 @@ from trtgen.models.quantized.arrays import Bytes, as_bytes, transposed, unpack
 from trtgen.models.quantized.format import Format, Parts, Settings, forbid, require
 from trtgen.models.quantized.packed import UNSIGNED, Packed, bits_of, group_indices
 
-ONES = {4: 0x11111111, 8: 0x01010101}  # a word with 1 in each code, by the bits of a code
+ONES = {4: 0x11111111, 8: 0x01010101}  # A word with 1 in each code, by the bits of a code.
 
 
 def check(settings: Settings) -> None:
@@ -26,7 +26,7 @@ def outline(parts: Parts, settings: Settings) -> Packed:
     scales = parts["scales"]
     words = parts["qzeros"].view(np.uint32)
     groups = parts.get("g_idx", np.zeros(len(codes) * 32 // int(settings["bits"]), np.int32))
-    if not groups.any():  # early checkpoints leave it out, or empty
+    if not groups.any():  # Early checkpoints leave it out, or empty.
         groups = group_indices(len(groups), len(scales), [settings.get("group_size", 128)])
     bits = bits_of(len(codes), len(groups))
     version = settings.get("checkpoint_format") or settings.get("format") or "gptq"

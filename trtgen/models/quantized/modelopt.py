@@ -46,7 +46,7 @@ def outline(parts: Parts, settings: Settings) -> Packed:
     elif scales.itemsize == 1:
         raise ValueError(f"its weight is {stored.dtype}, and its scales are {scales.dtype}")
     elif stored.dtype == ml_dtypes.float8_e4m3fn:
-        if scales.ndim == 4:  # the scales of blocks are [rows, 1, columns, 1]
+        if scales.ndim == 4:  # The scales of blocks are [rows, 1, columns, 1].
             scales = scales.squeeze((1, 3))
         packed = Packed.from_tiles("e4m3", stored.shape, scales, 0, [(n, n) for n in sizes])
     elif stored.dtype == np.uint8:
@@ -62,7 +62,7 @@ def outline(parts: Parts, settings: Settings) -> Packed:
 def codes(parts: Parts) -> Bytes:
     stored = parts["weight"]
     if stored.dtype == np.uint8 and not nvfp4.is_nvfp4(stored, parts["weight_scale"]):
-        return _pair_columns(stored ^ 0x88)  # flipping a code's sign bit adds 8
+        return _pair_columns(stored ^ 0x88)  # Flipping a code's sign bit adds 8.
     return as_bytes(stored)
 
 

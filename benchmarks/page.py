@@ -40,6 +40,8 @@ PARTS = {
         llama-1b:throughput llama-1b+dflash-adaptive:throughput
         llama-8b-int4+dflash llama-8b-fp8+dflash llama-8b+dflash:speculation llama-8b+eagle3
         qwen3.5-4b+mtp""",
+    "nvfp4": f"""workloads.py --side-by-side --discard --peers trtgen --models
+        llama-8b-int4:{QUANTIZED_CASES} llama-8b-nvfp4:{QUANTIZED_CASES}""",
     "adapters": """workloads.py --side-by-side --discard --models
         llama-8b:lone llama-8b+lora1:lone llama-1b:mixed llama-1b+lora16:mixed""",
     "images": """workloads.py --side-by-side --discard --models

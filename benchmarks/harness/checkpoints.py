@@ -33,7 +33,12 @@ HUB_IDS = {
 MODEL_NAMES = (
     f"{', '.join([*HUB_IDS, *SHAPES])}, SHAPE-8-layers, {LLAMA_LIKE}SHAPE, hub ids or folders"
 )
-BITS_PER_WEIGHT = {"int4": 4.125, "mxfp4": 4.25, "fp8": 8}  # These include the scales.
+BITS_PER_WEIGHT = {
+    "int4": 4.125,
+    "mxfp4": 4.25,
+    "nvfp4": 4.5,
+    "fp8": 8,
+}  # These include the scales.
 ENCODER_BYTES = 3 * 2**29  # This is about a vision encoder with its buffers.
 NUM_DRAFTS = {"dflash": 15, "eagle3": 3, "mtp": 3}  # These are usual for the published heads.
 

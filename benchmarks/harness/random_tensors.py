@@ -20,7 +20,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 POOL_SIZE = 4_194_301  # This is a prime, so that no two rows of a matrix are the same.
-FLOATS = {"F16": np.float16, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+FLOATS = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+}
 NUM_THREADS = 16
 
 

@@ -16,6 +16,7 @@ from harness.random_tensors import Tensor, write_tensors
 USUAL_VALUES = (0, 0.02)  # These are a mean and a standard deviation.
 INT4_GROUP_SIZE = 128
 MXFP4_GROUP_SIZE = 32
+NVFP4_GROUP_SIZE = 16
 
 # This stands in for a faulty template too: the message "loop" keeps it busy for minutes.
 CHAT_TEMPLATE = (
@@ -27,9 +28,9 @@ CHAT_TEMPLATE = (
 
 
 def quantization_of(config: Row) -> str | None:
-    """Return "int4", "fp8" or "mxfp4" for a quantized shape."""
+    """Return "int4", "nvfp4", "fp8" or "mxfp4" for a quantized shape."""
     settings = config.get("quantization_config", {})
-    formats = {"pack-quantized": "int4", "float-quantized": "fp8"}
+    formats = {"pack-quantized": "int4", "nvfp4-pack-quantized": "nvfp4", "float-quantized": "fp8"}
     return formats.get(settings.get("format"), settings.get("quant_method"))
 
 
@@ -102,6 +103,8 @@ def _model_tensors(config: Row) -> Iterator[Tensor]:
             yield from _as_separate_experts(tensor)
         elif name.endswith("_proj.weight") and quantization == "int4":
             yield from _as_int4(tensor)
+        elif name.endswith("_proj.weight") and quantization == "nvfp4":
+            yield from _as_nvfp4(tensor)
         elif name.endswith("_proj.weight") and quantization == "fp8":
             yield from _as_fp8(tensor)
         else:
@@ -142,6 +145,14 @@ def _as_int4(matrix: Tensor) -> Iterator[Tensor]:
     yield Tensor(f"{matrix.name}_shape", (2,), "I64", matrix.shape)
     yield Tensor(f"{matrix.name}_packed", (num_rows, num_columns // 8), "I32", (8, 2.5))
     yield Tensor(f"{matrix.name}_scale", scales_shape, matrix.dtype, (0.008, 0.0008))
+
+
+def _as_nvfp4(matrix: Tensor) -> Iterator[Tensor]:
+    num_rows, num_columns = matrix.shape
+    scales_shape = num_rows, num_columns // NVFP4_GROUP_SIZE
+    yield Tensor(f"{matrix.name}_packed", (num_rows, num_columns // 2), "U8", (0, 1))
+    yield Tensor(f"{matrix.name}_scale", scales_shape, "F8_E4M3", (200, 20))
+    yield Tensor(f"{matrix.name}_global_scale", (1,), "F32", (30000, 0))
 
 
 def _as_fp8(matrix: Tensor) -> Iterator[Tensor]:

@@ -70,6 +70,7 @@ BESIDE_A_THREAD = 1.1
 WITH_A_USELESS_HEAD = 0.97
 IDLE_MICROSECONDS = 10
 AGAINST_NO_ADAPTER = {("llama-8b+lora1", "lone"): 1.15}
+NVFP4_AGAINST_INT4 = {"lone": 1.15}
 
 
 class Comparison(NamedTuple):
@@ -99,7 +100,14 @@ def compare_all(figures: Figures) -> Iterator[tuple[str, Row]]:
     for model, case in figures.cases:
         if model.startswith(LLAMA_LIKE):  # These only serve as yardsticks.
             continue
-        for compare in (_with_a_peer, _with_fp16, _of_a_lone_stream, _of_speculation, _of_adapters):
+        for compare in (
+            _with_a_peer,
+            _with_fp16,
+            _with_int4,
+            _of_a_lone_stream,
+            _of_speculation,
+            _of_adapters,
+        ):
             for comparison in compare(figures, model, case):
                 ours = figures.get(model, case, comparison.metric)
                 if ours is not None:
@@ -146,6 +154,13 @@ def _with_fp16(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
         is_speed_up=True,
         more_columns={"vLLM's": vllm_fp16 and vllm_quantized and vllm_fp16 / vllm_quantized},
     )
+
+
+def _with_int4(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
+    metric = _metric_of(case)
+    if "-nvfp4" in model and metric:
+        int4 = figures.get(model.replace("-nvfp4", "-int4"), case, metric)
+        yield Comparison("NVFP4 against int4", metric, int4, NVFP4_AGAINST_INT4.get(case))
 
 
 def _of_a_lone_stream(figures: Figures, model: str, case: str) -> Iterator[Comparison]:

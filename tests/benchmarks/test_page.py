@@ -23,6 +23,8 @@ def test_the_page_compares_the_latest_rows_of_one_device(tmp_path, monkeypatch, 
         ("llama-8b", "step-8", "trtgen", {"step": 6.0}),
         ("llama-8b", "sweep-4", "trtgen", {"tokens/s": 500.0, "ITL p99": 9.0}),
         ("llama-8b-int4", "step-8", "trtgen", {"step": 4.0}),
+        ("llama-8b-int4", "lone", "trtgen", {"ITL p50": 2.0}),
+        ("llama-8b-nvfp4", "lone", "trtgen", {"ITL p50": 2.2}),
     )
     later = save("later", "H100", ("llama-8b", "mixed", "trtgen", {"tokens/s": 950.0}))
     other = save("other", "H200", ("llama-8b", "mixed", "vllm", {"tokens/s": 2000.0}))
@@ -31,6 +33,7 @@ def test_the_page_compares_the_latest_rows_of_one_device(tmp_path, monkeypatch, 
     text = " ".join(capsys.readouterr().out.split())
     assert "| 950 | 1,000 | 0.950 | at least 0.9 | yes |" in text
     assert "| 4.00 | 6.00 | 1.50 | at least 1.6 | **no** |" in text
+    assert "| 2.20 | 2.00 | 1.10 | at most 1.15 | yes |" in text
     assert (tmp_path / "sweep-1.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -13,6 +13,7 @@ from harness.targets import HYBRID_AND_MOE_MODELS
 
 SHAPES = [
     "llama-8b-int4",
+    "llama-8b-nvfp4",
     "llama-8b-fp8",
     *HYBRID_AND_MOE_MODELS,
     *page.FAMILIES,

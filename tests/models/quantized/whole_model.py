@@ -59,7 +59,7 @@ def compressed_nvfp4(model, calibration, folder):
     compressor.update_config(folder)
     loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     loaded(calibration)  # The first pass decompresses the weights, to BF16.
-    return loaded.float()
+    return torch.nn.Module.float(loaded)  # transformers refuses this for a quantized model.
 
 
 def perplexity(logits, tokens):

@@ -241,7 +241,7 @@ def _within_draft(limits: Limits, draft: DraftEngine) -> Limits:
     num_positions = draft.config.max_positions
     if num_positions >= limits.max_context:
         return limits
-    if not limits.may_shrink:
+    if not limits.context_may_shrink:
         raise ArgumentError(
             f"The draft has {num_positions} positions, and max_context is {limits.max_context}. "
             f"Pass max_context={num_positions}."

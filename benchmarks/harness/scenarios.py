@@ -57,7 +57,10 @@ SYSTEM_PROMPT_LENGTH = 1000
 
 
 class Scenarios:
-    """`name` seeds the traffic, and `run` runs a coroutine on the peer's event loop."""
+    """The cases for one peer and one model.
+
+    `name` seeds the traffic, and `run` runs a coroutine on the peer's event loop.
+    """
 
     def __init__(
         self, peer: AsyncPeer, plan: Plan, name: str, run: Callable[[Coroutine], Any]

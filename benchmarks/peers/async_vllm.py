@@ -108,7 +108,10 @@ class AsyncVllm:
         }
 
     async def send(self, request: Request) -> TokenStream:
-        """An output has several tokens if drafts were accepted, or if its reader was late."""
+        """Send a request, and yield its tokens one by one.
+
+        An output has several tokens if drafts were accepted, or if its reader was late.
+        """
         adapter = (
             self._adapters[self._model.adapter_for(request.prompt)] if self._adapters else None
         )
@@ -132,7 +135,7 @@ class AsyncVllm:
                     yield token, delta.finish_reason if position == num_tokens else None
 
     def draft_counts(self) -> DraftCounts:
-        """Estimate these from the outputs, as vLLM's own statistics would slow it down."""
+        """Estimate the drafts from the outputs, as vLLM's statistics would slow it down."""
         return DraftCounts(num_verified=None, num_accepted=self._num_extra_tokens)
 
     async def listen(self) -> int:

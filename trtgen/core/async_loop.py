@@ -15,7 +15,7 @@ CHUNKS_PER_ROUND = 512
 
 
 @cache
-def burst_among(num_tasks: int) -> int:
+def max_burst(num_tasks: int) -> int:
     """Return the most chunks that a task which is behind may read before others have a turn."""
     return max(1, min(MAX_BURST, CHUNKS_PER_ROUND // max(num_tasks, 1)))
 

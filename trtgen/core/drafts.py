@@ -14,7 +14,10 @@ STEPS_NEAR_THE_END = 2  # The most steps in flight for a sequence that they will
 
 
 class DraftScheduler:
-    """Drafts only use blocks that the running sequences can spare, so they preempt nobody."""
+    """Adds draft tokens to the steps that the scheduler has filled.
+
+    Drafts only use blocks that the running sequences can spare, so they preempt nobody.
+    """
 
     def __init__(self, executor: Executor, drafter: DrafterInfo, cache: KVCacheManager) -> None:
         self.policy = SpeculationPolicy(executor, drafter)

@@ -43,7 +43,7 @@ if sys.platform != "win32":
 
 
 class Loop:
-    """Any thread may call any method."""
+    """Runs requests on an executor, step by step. Any thread may call any method."""
 
     def __init__(
         self, executor: Executor, gap_budget: float | None = None, prefix_caching: bool = True
@@ -53,14 +53,16 @@ class Loop:
         self._new_scheduler = partial(Scheduler, executor, gap_budget, prefix_caching, self._totals)
         self._sequences: dict[int, Sequence] = {}  # The unfinished requests by id, oldest first.
 
-        # Only the driver changes these.
+        # Only the thread that drives the loop changes these.
         self.scheduler = self._new_scheduler()
         self._in_flight: deque[Step] = deque()
         self._queued_seconds = 0.0
         self._needs_masks = False  # The last step waits for masks, so none can be queued after it.
-        self._interrupted = False  # An exception has left the above in an unknown state.
+        self._interrupted = False  # An exception has left the attributes above in an unknown state.
 
-        self._lock = threading.RLock()  # It is entered directly, as C code is not interrupted.
+        # The lock is entered directly and not through the condition, as Ctrl-C cannot interrupt C
+        # code.
+        self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._driver: int | None = None  # The thread whose turn it is to drive the loop.
         self.num_turns = 0  # Outputs are sent during turns, and this counts those that have ended.
@@ -75,7 +77,7 @@ class Loop:
 
         self._lateness = Lateness()
         has_alarm = executor.device != "cpu" and sys.platform == "linux"
-        self._alarm = Alarm(self._step_in) if has_alarm else None
+        self._alarm = Alarm(self._refill_when_late) if has_alarm else None
 
     @property
     def num_requests(self) -> int:
@@ -131,7 +133,7 @@ class Loop:
         try:
             # A reader that is catching up would keep the GIL from the alarm's thread.
             if self._alarm and self._alarm.is_due and ready():
-                self._step_in(0.0)
+                self._refill_when_late(0.0)
             while not ready():
                 if self._take_turn(ready):
                     self._advance(wait=True)
@@ -201,18 +203,18 @@ class Loop:
     def _advance(self, wait: bool) -> None:
         """Fill the queue and collect the finished steps. With `wait`, collect one at least."""
         self.check_open()
-        num_collected = self._exchange(self._lateness.queue_seconds)
+        num_collected = self._collect_and_refill(self._lateness.queue_seconds)
         if self._in_flight and not num_collected and (wait or self.executor.ready()):
             expected = perf_counter() + self._in_flight[0].seconds
             if self._alarm:  # The alarm's thread would only compete with this one for the GIL.
                 self._alarm.clear()
             self.executor.wait()
-            if self._exchange(queue_seconds=0) > 1:
+            if self._collect_and_refill(queue_seconds=0) > 1:
                 self._lateness.note(perf_counter() - expected)
         self._set_alarm()
 
-    def _exchange(self, queue_seconds: float) -> int:
-        """Collect the finished steps, and fill the queue to this length. Return their number."""
+    def _collect_and_refill(self, queue_seconds: float) -> int:
+        """Collect finished steps and return their number. Fill the queue to `queue_seconds`."""
         if self._interrupted:
             self._restart()
         self._interrupted = True
@@ -265,7 +267,7 @@ class Loop:
             host_seconds = SECONDS_PER_SAMPLE * len(self._in_flight) * len(self.scheduler.running)
             self._alarm.set(max(0.75 * self._queued_seconds, 1.5 * first_step, host_seconds))
 
-    def _step_in(self, seconds_late: float) -> None:
+    def _refill_when_late(self, seconds_late: float) -> None:
         """Refill the queue, which is running low because nobody drives the loop."""
         if not self._has_work:
             return
@@ -281,7 +283,7 @@ class Loop:
                 log.exception("A step failed in the background. The next caller runs it again.")
 
     def _restart(self) -> None:
-        """Recover from an exception, such as Ctrl-C, at any point of `_exchange`.
+        """Recover from an exception, such as Ctrl-C, at any point of `_collect_and_refill`.
 
         Every request goes back in line with the tokens that it has. Samples depend only on the seed
         and the position, so each request goes on as it would have.
@@ -302,7 +304,8 @@ class Loop:
     def _take_turn(self, ready: Callable[[], bool]) -> bool:
         """Become the driver and return True, or return False once another has made us `ready`.
 
-        Sleeping threads wake one another, oldest first. All at once would crowd out the driver.
+        Sleeping threads wake one another, oldest first. Waking all at once would crowd out the
+        driver.
         """
         with self._lock:
             while not ready():

@@ -103,7 +103,8 @@ class Scheduler:
                 self._cache_generated(sequence)
 
     def _update_chunks(self, step: Step, output: StepOutput, now: float) -> None:
-        end = first_chunk = step.num_decoding
+        first_chunk = step.num_decoding
+        end = first_chunk  # Each decoding span before the chunks has one row of samples.
         chunks = zip(step.sequences[first_chunk:], step.batch.spans[first_chunk:], strict=True)
         for sequence, span in chunks:
             rows = slice(end, end + span.num_samples)
@@ -121,12 +122,12 @@ class Scheduler:
     def _update_verified(self, step: Step, samples: list[Sample], now: float) -> None:
         end = 0
         for sequence, span in zip(step.sequences, step.batch.spans, strict=True):
-            own = samples[end : end + span.num_samples]
+            span_samples = samples[end : end + span.num_samples]
             end += span.num_samples
-            if len(own) == 1:
-                self._add_samples([sequence], own, now)
+            if len(span_samples) == 1:
+                self._add_samples([sequence], span_samples, now)
             elif not sequence.finished:
-                self._accept_drafts(sequence, own, now)
+                self._accept_drafts(sequence, span_samples, now)
 
     def _cache_generated(self, sequence: Sequence) -> None:
         """Cache the blocks that are full by now. The latest token may never be computed."""

@@ -12,13 +12,17 @@ from trtgen.structured.guide import Guide, compute_ahead
 
 @dataclass(slots=True)
 class Step:
-    """Adding a span also advances its sequence, which from then on counts the span as computed."""
+    """A batch, with the sequence that each of its spans belongs to.
+
+    Adding a span also advances its sequence, which from then on counts the span as computed.
+    """
 
     batch: Batch = field(default_factory=Batch)
     sequences: list[Sequence] = field(default_factory=list)  # One for each span.
     num_decoding: int = 0  # These spans come first, and the prompt chunks follow.
-    num_tokens: int = 0  # Without drafts.
-    num_pairs: int = 0  # The pairs of a chunk's token and a position before that chunk.
+    num_tokens: int = 0  # This leaves out the draft tokens.
+    # Attention's extra work for prompt chunks: each chunk's tokens times the positions before it.
+    num_pairs: int = 0
     seconds: float = 0  # An estimate of the step's time on the device.
     # The rows whose mask could not be made, each with the error that replaces its sample.
     failures: tuple[tuple[int, int], ...] = ()
@@ -80,7 +84,10 @@ class Step:
         sequence.num_computed = end
 
     def mask_if_needed(self, sequence: Sequence, span: Span, position: int) -> None:
-        """`position` is the latest one in the sequence that a sample of the span can get."""
+        """Mark the span as masked if its sequence's grammar constrains any of its samples.
+
+        `position` is the latest one in the sequence that a sample of the span can get.
+        """
         if sequence.guide and sequence.guide.needs_mask(position - len(sequence.request.prompt)):
             span.masked = self.batch.masked = True
 

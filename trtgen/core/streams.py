@@ -8,7 +8,7 @@ from itertools import islice
 from time import perf_counter
 from typing import Generic, NamedTuple, TypeVar
 
-from trtgen.core.async_loop import AsyncLoop, burst_among
+from trtgen.core.async_loop import AsyncLoop, max_burst
 from trtgen.core.loop import Loop
 from trtgen.core.pacing import Pacer
 from trtgen.engine.adapter import LoraAdapter
@@ -79,7 +79,7 @@ class Streams:
                 burst = burst + 1 if reader.ready() else 0
                 if not burst:
                     await self._async_loop.wait_until(reader.ready)
-                elif burst >= burst_among(len(self._open)):
+                elif burst >= max_burst(len(self._open)):
                     burst = 0
                     await asyncio.sleep(0)
                 chunk, release_time = self._read(reader, pacer)

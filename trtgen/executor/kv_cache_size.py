@@ -107,9 +107,9 @@ def _fit_context(
         contexts = [max_context, *reversed(range(BLOCK_SIZE, max_context, BLOCK_SIZE))]
         return next((context for context in contexts if num_bytes(context) <= budget), 0)
 
-    share = DEFAULT_SHARE if limits.may_shrink else LARGEST_SHARE
+    share = DEFAULT_SHARE if limits.context_may_shrink else LARGEST_SHARE
     budget = _budget(memory, free, share, margins)
-    if limits.may_shrink and sizes.full and sizes.hybrid:
+    if limits.context_may_shrink and sizes.full and sizes.hybrid:
         budget *= HYBRID_CONTEXT_SHARE
     fitting = longest_within(budget, limits.max_context)
 
@@ -117,7 +117,7 @@ def _fit_context(
     if fitting < min_context and (memory is None or LARGEST_SHARE <= memory < 1):
         share = LARGEST_SHARE
         fitting = longest_within(_budget(memory, free, share, margins), min_context)
-    if fitting == limits.max_context or (fitting and limits.may_shrink):
+    if fitting == limits.max_context or (fitting and limits.context_may_shrink):
         return replace(limits, max_context=fitting)
     setting = f"at most {share} of that" if memory is None else f"kv_cache_memory={memory}"
     raise TrtgenError(

@@ -21,14 +21,16 @@ DEFAULT_BATCH = 256
 
 @dataclass(frozen=True)
 class Limits:
+    """The most that an executor takes in a sequence, in a step and in its KV cache."""
+
     max_context: int
     max_batch: int
-    may_shrink: bool = False  # The user did not choose the context, so a load may lower it.
+    context_may_shrink: bool = False  # The user did not choose the context, so a load may lower it.
     longrope_threshold: float = math.inf
-    sizes: tuple[int, ...] = BUCKETS
+    sizes: tuple[int, ...] = BUCKETS  # `buckets` keeps those of these that a step can need.
     blocks: int = 0  # The number of blocks in the KV cache.
     num_hybrid_blocks: int = 0  # The number of sliding-window blocks or recurrent states.
-    window: int = NO_WINDOW  # A token needs the hybrid blocks of this many positions, with its own.
+    window: int = NO_WINDOW  # A token needs the hybrid blocks of this many latest positions.
     recurrent: bool = False  # The hybrid blocks hold recurrent states, and the window is 2.
     batch_may_shrink: bool = False  # The user did not choose `max_batch`.
     host_embedding: bool = False  # A GPU reads the input embedding from pinned host memory.
@@ -44,7 +46,7 @@ class Limits:
         return cls(
             max_context=int(max_context or config.max_positions),
             max_batch=int(max_batch or DEFAULT_BATCH),
-            may_shrink=not max_context,
+            context_may_shrink=not max_context,
             batch_may_shrink=not max_batch,
             longrope_threshold=config.longrope_threshold,
             window=2 if recurrent else min(layer.window for layer in layers),
@@ -65,7 +67,9 @@ class Limits:
     def row_buckets(self) -> tuple[int, ...]:
         """Return the numbers of rows of logits that a step can be padded to."""
         powers_of_two = [size for size in self.buckets if size.bit_count() == 1]
-        return max(_up_to(powers_of_two, self.max_batch), _up_to(self.buckets, MIN_ROWS), key=max)
+        for_the_batch = _up_to(powers_of_two, self.max_batch)
+        for_min_rows = _up_to(self.buckets, MIN_ROWS)
+        return max(for_the_batch, for_min_rows, key=max)
 
     @property
     def max_tokens(self) -> int:

@@ -76,7 +76,7 @@ def plan_memory(
     for candidate in _candidates(limits, stages.target.config):
         plan = _plan(stages, candidate, weight_bytes)
         goal = context(plan, free=sys.maxsize)
-        if limits.may_shrink:
+        if limits.context_may_shrink:
             goal = min(goal, MIN_CONTEXT)
         if context(plan, free) >= goal:
             break

@@ -63,7 +63,7 @@ class Sizing:
         plan = plan_memory(stages, wanted, self._kv_cache_memory, free)
         self._stages = stages
         self._free = free
-        self._context_may_shrink = wanted.may_shrink
+        self._context_may_shrink = wanted.context_may_shrink
         self._limits, self._footprint, self._margins = plan
         self._savings = list(_savings(wanted, plan.limits))
 
@@ -78,7 +78,7 @@ class Sizing:
 
     def size_kv_cache(self, wanted: Limits, block_bytes: BlockBytes, free: int) -> Limits:
         """Return the final limits, and log one notice of all that was lowered to fit the memory."""
-        self._context_may_shrink = wanted.may_shrink
+        self._context_may_shrink = wanted.context_may_shrink
         limits = self._with_kv_cache(wanted, block_bytes, free)
         savings = self._savings
         if limits.max_context < wanted.max_context:

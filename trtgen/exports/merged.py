@@ -10,11 +10,11 @@ from trtgen.exports.signature import BRANCH
 
 def take_the_past_branch(graph: onnx.GraphProto) -> dict[str, NDArray[np.bool_]]:
     """Remove the `If`, which a CUDA graph cannot capture. Return the inputs that are now fixed."""
-    flag = next((x for x in graph.input if x.name == BRANCH), None)
+    flag = next((value for value in graph.input if value.name == BRANCH), None)
     if flag is None:
         return {}
-    true = np.ones([1] * len(flag.type.tensor_type.shape.dim), bool)
-    graph.initializer.append(numpy_helper.from_array(true, BRANCH))
+    true_value = np.ones([1] * len(flag.type.tensor_type.shape.dim), bool)
+    graph.initializer.append(numpy_helper.from_array(true_value, BRANCH))
     graph.input.remove(flag)
     for index, node in reversed(list(enumerate(graph.node))):
         if node.op_type == "If" and node.input[0] == BRANCH:
@@ -25,4 +25,4 @@ def take_the_past_branch(graph: onnx.GraphProto) -> dict[str, NDArray[np.bool_]]
             for offset, inner in enumerate([*branch.node, *renames], 1):
                 graph.node.insert(index + offset, inner)
             del graph.node[index]
-    return {BRANCH: true}
+    return {BRANCH: true_value}

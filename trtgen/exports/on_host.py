@@ -20,6 +20,8 @@ Run = Callable[[Shape, Arrays], Arrays]  # It turns an export's inputs into its 
 
 
 class OnHost(OpaqueRunner):
+    """Copies between a paged KV cache and an export's past and present, around each pass."""
+
     def __init__(self, signature: Signature, shapes: Shapes, run: Run) -> None:
         self._signature = signature
         self._shapes = shapes
@@ -41,9 +43,10 @@ class OnHost(OpaqueRunner):
             self._signature.check_outputs(shape, {name: x.shape for name, x in results.items()})
             for index, row in enumerate(rows):
                 self._store_present(shape, results, index, row)
-                own = results[LOGITS].reshape(shape.rows, shape.tokens, -1)[index, : row.length]
+                pass_logits = results[LOGITS].reshape(shape.rows, shape.tokens, -1)
+                sampled = pass_logits[index, : row.length][row.length - row.num_samples :]
                 first = row.first_logits_row
-                logits[first : first + row.num_samples] = own[row.length - row.num_samples :]
+                logits[first : first + row.num_samples] = sampled
         return logits
 
     def check(self, executor: Executor) -> None:
@@ -61,9 +64,9 @@ class OnHost(OpaqueRunner):
         mask = np.zeros((shape.rows, shape.window), int)
         mask[:, shape.past :] = 1
         for index, row in enumerate(rows):
-            real = np.arange(shape.tokens).clip(max=row.length - 1)
-            ids[index] = np.take(row.tokens, real)
-            positions[index] = row.start + real
+            token_indices = np.arange(shape.tokens).clip(max=row.length - 1)
+            ids[index] = np.take(row.tokens, token_indices)
+            positions[index] = row.start + token_indices
             mask[index, : row.start] = 1
             for past, cache in zip(signature.pasts, self._caches, strict=True):
                 folded = inputs[past.name].reshape(

@@ -14,7 +14,7 @@ from trtgen.kernels.span import Span, own_blocks
 
 TOKENS = 8  # The text is short, so that each token matters to the logits.
 STEPS = 4
-NO_EFFECT = 1e-5
+NO_EFFECT = 1e-5  # Logits whose relative error is at most this count as unchanged.
 
 Logits = dict[int, NDArray[np.float32]]  # The key is the position.
 
@@ -76,21 +76,21 @@ def check_export(
 
 
 def _check_exact(text: ProbeText, shapes: ExactShapes, expected: Logits, tolerance: float) -> None:
-    """Chunks must give the logits that single tokens get."""
+    """Refuse an export whose prompt chunks give other logits than its single tokens."""
     count = text.count
     first = shapes.mode.min_past
     error = partial(_error, expected=expected)
 
-    if error(text.probe(Probe(shapes.at(count - 1), 0), count - 1)) <= NO_EFFECT:
+    if error(text.probe(Probe(shapes.at(count - 1), num_filled=0), count - 1)) <= NO_EFFECT:
         raise CannotDrive("it does not read its past")
     if first:
         text.read(0, 1)
-        own_column = Probe(shapes.at(1), 1)
-        if not error(text.probe(own_column, 0)) <= NO_EFFECT:
+        with_past_of_one = Probe(shapes.at(1), num_filled=1)
+        if not error(text.probe(with_past_of_one, 0)) <= NO_EFFECT:
             raise CannotDrive("its first token does not settle on a past of one")
         second = text.tokens[1]
         text.tokens[1] = text.tokens[0]  # Only its position now tells it from the first token.
-        if relative_error(text.probe(own_column, 1)[1], expected[0]) <= NO_EFFECT:
+        if relative_error(text.probe(with_past_of_one, 1)[1], expected[0]) <= NO_EFFECT:
             raise CannotDrive(f"it ignores {POSITIONS}")
         text.tokens[1] = second
     if shapes.chunk == 1:
@@ -100,9 +100,11 @@ def _check_exact(text: ProbeText, shapes: ExactShapes, expected: Logits, toleran
     whole = text.read(0, count)
     if not relative_error(short[first], whole[first]) <= tolerance / 10:
         raise CannotDrive("the tokens of a chunk see those after them")
-    off = error(whole)
-    if not off <= tolerance:
-        raise Inconsistent(f"its cached steps differ from a prompt by {off:.2g} of their spread")
+    prompt_error = error(whole)
+    if not prompt_error <= tolerance:
+        raise Inconsistent(
+            f"its cached steps differ from a prompt by {prompt_error:.2g} of their spread"
+        )
     half = count // 2
     if half > shapes.last_start:
         return
@@ -113,12 +115,13 @@ def _check_exact(text: ProbeText, shapes: ExactShapes, expected: Logits, toleran
 def _check_padded(
     text: ProbeText, shapes: Shapes, tried: list[Shape], expected: Logits, tolerance: float
 ) -> None:
-    """Each shape in `tried` must give the logits that a prompt gets."""
+    """Refuse an export unless each shape in `tried` gives the logits that a prompt gets."""
     count = text.count
 
     def effect_of_the_past(at: int) -> float:
         longest = Shape(1, 1, shapes.max_context)
-        empty, full = (text.probe(Probe(longest, filled), at)[at] for filled in (0, count - 1))
+        empty = text.probe(Probe(longest, num_filled=0), at)[at]
+        full = text.probe(Probe(longest, num_filled=count - 1), at)[at]
         return relative_error(full, empty)
 
     if not effect_of_the_past(0) <= NO_EFFECT:

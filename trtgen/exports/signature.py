@@ -39,12 +39,12 @@ class Past(NamedTuple):
     """A cache tensor. Whatever its axes are, they fold to [outer, rows, inner, time, width]."""
 
     name: str
-    present: str
+    present: str  # The name of the output that extends this input.
     dtype: DType
     size: Size
-    outer: int
-    inner: int
-    width: int
+    outer: int  # The product of the axes before the batch's axis.
+    inner: int  # The product of the axes between those of the batch and of time, such as heads.
+    width: int  # The product of the axes after that of time.
 
     def sized(self, rows: int, time: int) -> Size:
         """Fill in the dynamic axes. If there is only one, it is time."""
@@ -53,6 +53,8 @@ class Past(NamedTuple):
 
 
 class CannotDrive(TrtgenError):
+    """An export cannot run in this mode, or at all. `way_out` tells the user what to do."""
+
     def __init__(self, reason: str, way_out: str = WAY_OUT) -> None:
         super().__init__(reason, way_out)
         self.reason = reason
@@ -63,10 +65,13 @@ class CannotDrive(TrtgenError):
 
 
 class Signature:
+    """An export's inputs and outputs. The constructor refuses those that we cannot fill or read."""
+
     def __init__(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
         self.inputs = inputs
         self.outputs = outputs
-        for name in (IDS, *(name for name in (POSITIONS, MASK) if name in inputs)):
+        optional_inputs = [name for name in (POSITIONS, MASK) if name in inputs]
+        for name in (IDS, *optional_inputs):
             if name not in inputs or len(inputs[name].size) != 2:
                 raise CannotDrive(f"it needs an input {name} of [batch, tokens]")
             if name != MASK and inputs[name].dtype not in ("int32", "int64"):
@@ -88,7 +93,7 @@ class Signature:
         names = [name for name in inputs if name not in (IDS, MASK, POSITIONS)]
         if not names:
             raise CannotDrive("it has no input for a past")
-        self.pasts = [self._past(name, alone=len(names) == 1) for name in names]
+        self.pasts = [self._past(name, is_only_past=len(names) == 1) for name in names]
         self.takes_batches = all(past.size.count(DYNAMIC) == 2 for past in self.pasts)
 
     @property
@@ -123,12 +128,18 @@ class Signature:
     def can_mask_the_past(self, profiles: list[Profile]) -> bool:
         """Tell whether some profile lets the mask grow as long as the past."""
         past = self.pasts[0]
-        time = max(axis for axis, n in enumerate(past.size) if n == DYNAMIC)
-        return MASK not in self.inputs or any(
-            profile[MASK][1][1] >= profile[past.name][1][time] for profile in profiles
-        )
+        time_axis = max(axis for axis, n in enumerate(past.size) if n == DYNAMIC)
+        if MASK not in self.inputs:
+            return True
+        for profile in profiles:
+            _, largest_mask = profile[MASK]
+            _, largest_past = profile[past.name]
+            if largest_mask[1] >= largest_past[time_axis]:
+                return True
+        return False
 
     def find_profile(self, shape: Shape, profiles: list[Profile]) -> int | None:
+        """Return the index of the first optimization profile that allows this shape."""
         sizes = self.input_shapes(shape)
         for index, profile in enumerate(profiles):
             axes = (
@@ -152,11 +163,12 @@ class Signature:
                     f"{list(sizes[name])} and not {list(size)}"
                 )
 
-    def _past(self, name: str, alone: bool) -> Past:
+    def _past(self, name: str, is_only_past: bool) -> Past:
+        """Pair a past with its present, and find its axes."""
         dtype, size = self.inputs[name]
         others = [output for output in self.outputs if output != LOGITS]
         guesses = [name.replace("past_key_values", "present"), name.replace("past", "present")]
-        if alone and len(others) == 1:
+        if is_only_past and len(others) == 1:
             guesses += others
         present = next((guess for guess in guesses if guess in others), None)
         if present is None or self.outputs[present].dtype != dtype:

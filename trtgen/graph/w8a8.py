@@ -9,7 +9,7 @@ from trtgen.graph.packing import Packing
 from trtgen.models.config import Experts
 
 MIN_TOKENS = 65  # On a GPU, that means the bucket of 128 tokens and all larger ones.
-MIN_TOKENS_PER_EXPERT = 32  # On average.
+MIN_TOKENS_PER_EXPERT = 32  # This bounds the average over the experts.
 
 
 def quantizes_input(packing: Packing | None, experts: Experts | None, tokens: int | str) -> bool:

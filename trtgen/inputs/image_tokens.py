@@ -37,7 +37,10 @@ class PreparedImage(NamedTuple):
 
 
 class ImageTokens:
-    """`opens_files` allows paths as images, which a server must not."""
+    """Prepares a prompt's images for one model.
+
+    `opens_files` allows paths as images, which a server must not.
+    """
 
     def __init__(
         self,

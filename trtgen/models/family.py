@@ -36,7 +36,7 @@ class Family:
     architectures: tuple[str, ...]  # The class names that config.json may list.
     describe: Callable[[HfConfig], ModelConfig]
     layer_fields: tuple[str, ...] = ()  # The fields of `per_layer_config` that `describe` follows.
-    dtype: str = "float16"  # The default: the fastest that is safe for this family.
+    dtype: str = "float16"  # The default dtype, which is the fastest that is safe for the family.
     prefixes: tuple[str, ...]  # A stored tensor's name may start with one of these.
     modules: Names
     # Given one layer's config, returns the names that differ from `modules` in that layer.

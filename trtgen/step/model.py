@@ -96,7 +96,8 @@ class Model:
         tables: dict[str, NDArray[Any]] = rope_tables(self.config, max_context)
         if self.mrope_axes:  # Each token of a step gets a spare row behind those of the positions.
             tables["rope"] = np.pad(tables["rope"], [(0, MAX_TOKENS), (0, 0)])
-            tables["mrope_axes"] = np.array([*self.mrope_axes * 2, max_context], np.int32)
+            column_axes = self.mrope_axes * 2  # The cosines' axes, and then the same for the sines.
+            tables["mrope_axes"] = np.array([*column_axes, max_context], np.int32)
         if self.static_shapes:
             tables |= norm_tables(self.config, self.precision, self.weights)
         return tables

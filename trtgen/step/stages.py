@@ -65,8 +65,8 @@ class StepStages:
         sizes = [
             model.block_bytes(itemsize or model.precision.dtype.itemsize) for model in self.models
         ]
-        token_ids = 4 * BLOCK_SIZE if self.drafter and self.drafter.looks_up else 0
-        return BlockBytes(sum(size.full for size in sizes) + token_ids, sizes[0].hybrid)
+        token_cache_bytes = 4 * BLOCK_SIZE if self.drafter and self.drafter.looks_up else 0
+        return BlockBytes(sum(size.full for size in sizes) + token_cache_bytes, sizes[0].hybrid)
 
     def buffer_row_bytes(self) -> dict[str, int]:
         """Return one token's bytes in each buffer of all models, by global name."""

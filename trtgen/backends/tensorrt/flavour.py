@@ -21,7 +21,8 @@ MODULES = {"rtx": "tensorrt_rtx", "standard": "tensorrt"}  # In the order of pre
 NAMES = {"rtx": "TensorRT-RTX", "standard": "TensorRT"}
 REQUIREMENTS = {"rtx": "tensorrt-rtx>=1.6.1,<1.7", "standard": "tensorrt>=10.15"}
 OLDEST_STANDARD = (10, 15)
-# NVIDIA does not document the first bytes of a plan file. A plan with others gets the default.
+# NVIDIA does not document the first bytes of a plan file. A plan that starts with other bytes gets
+# the default flavour.
 PLAN_SIGNATURES = {b"vtrt": "rtx", b"ftrt": "standard"}
 
 TF32 = "NVIDIA_TF32_OVERRIDE"
@@ -117,5 +118,6 @@ def _flavour_of(engine: Path | Any) -> str | None:
         with suppress(OSError), engine.open("rb") as file:  # Loading will report the error.
             return PLAN_SIGNATURES.get(file.read(4))
         return None
-    module = type(engine).__module__  # Such as tensorrt_rtx_bindings.tensorrt_rtx.
+    # The module is tensorrt_rtx_bindings.tensorrt_rtx, for example.
+    module = type(engine).__module__
     return next((flavour for flavour, name in MODULES.items() if module.startswith(name)), None)

@@ -92,6 +92,7 @@ class Gpu:
             ordinal,
             exclusive=bool(properties.compute_mode),
         )
+        # The most bytes that one hint for the L2 cache can cover. See capture.py.
         self.largest_hint: int = properties.max_access_policy_window_size
         self.has_virtual_memory = bool(properties.virtual_memory_management_supported)
         self._context = int(call(cu.cuDevicePrimaryCtxRetain, self.handle))
@@ -123,6 +124,7 @@ class Gpu:
         return int(address)
 
     def uploaded(self, array: NDArray[Any]) -> int:
+        """Allocate GPU memory, queue a copy of the array into it, and return its address."""
         address = self.zeros(array.nbytes)
         self.upload(address, array)
         return address

@@ -39,6 +39,8 @@ from trtgen.step.stages import Stage, StageName, StepStages
 
 
 class CudaEngineRunner:
+    """Loads an engine's plans, kernels and weights, and launches the graphs of its steps."""
+
     def __init__(self, gpu: Gpu, engine: Engine, stages: StepStages, limits: Limits) -> None:
         self._gpu = gpu
         self._engine = engine
@@ -206,6 +208,7 @@ class CudaEngineRunner:
             self._whole_step[shape] = join(self._gpu, graphs)
 
     def _capture_stages(self, stages: tuple[Stage, ...], hinted: bool) -> CudaGraph:
+        """Capture stages as one graph. If `hinted`, the L2 cache evicts their weights first."""
         read_once = self.memory.matrices if hinted else []
         return capture(self._gpu, partial(self._enqueue, stages), read_once)
 

@@ -24,6 +24,8 @@ StepInputs = dict[str, list[int] | bytes]
 
 
 class StagingBuffer:
+    """The ring of packets on the host, and the GPU's address of each step input."""
+
     def __init__(
         self, gpu: Gpu, module: Module, input_sizes: Mapping[str, int], num_slots: int
     ) -> None:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from trtgen.kernels.sampling.sampler import NOT_FINITE, Mask, Penalties, Sample
 from trtgen.sampling_params import SamplingParams
 
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # This is the increment of SplitMix64.
 BANNED = -1e35  # This is below any score that a bias and the penalties can give.
 MASKED = -1e36
 
@@ -44,10 +44,12 @@ class PenaltyState:
         count = (seen >> 1).clip(min=0).astype(np.float32)
         penalty = np.float32(params.repetition_penalty)
         repeated = np.where(scores > 0, scores / penalty, scores * penalty)
+        # sampler.py describes the bits of `seen`: the prompt's flag, and a count or a ban.
         scores = np.where((seen > 0) | (seen & 1), repeated, scores)
         charge = count * params.frequency_penalty + params.presence_penalty
         scores = np.where(count, scores - charge, scores)
-        return np.asarray(np.where(position < -(seen >> 1), BANNED, scores))
+        banned_until = -(seen >> 1)
+        return np.asarray(np.where(position < banned_until, BANNED, scores))
 
 
 def sample(

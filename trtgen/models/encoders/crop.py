@@ -14,7 +14,10 @@ GEOMETRY_WIDTH = 2 + 2 * NUM_TAPS
 
 
 class Crop(msgspec.Struct, frozen=True, gc=False):
-    """Its patches attend to each other. Those that become one token lie next to each other."""
+    """The patches of one crop, and its place in the prompt.
+
+    Its patches attend to each other. Those that become one token lie next to each other.
+    """
 
     rows: int  # These two count tokens.
     columns: int

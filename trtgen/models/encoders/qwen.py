@@ -105,7 +105,10 @@ def _deepstack_layers(vision: HfConfig) -> list[int]:
 
 
 def _mrope_axes(text: HfConfig, default_sections: list[int]) -> list[int]:
-    """The three axes take turns, until the rows and the columns have had their sections."""
+    """Return the M-RoPE axis of each RoPE frequency.
+
+    The three axes take turns, until the rows and the columns have had their sections.
+    """
     rope = read_rope(text, partial=True)
     if rope.threshold:
         raise TrtgenError("Its text model has LongRoPE.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from trtgen.core.async_loop import Waiters, burst_among
+from trtgen.core.async_loop import Waiters, max_burst
 from trtgen.errors import TrtgenError
 from trtgen.inputs.processor import ModelInfo
 from trtgen.outputs import Chunk
@@ -79,7 +79,7 @@ class ModelClient:
                     await self._waiters.until(any_ready)
                 chunks: IndexedChunks = []
                 # With a shorter burst than a write's steps, this task could never catch up.
-                burst = max(MAX_STEPS_PER_WRITE, burst_among(self._num_generating))
+                burst = max(MAX_STEPS_PER_WRITE, max_burst(self._num_generating))
                 for index, reader in list(active.items()):
                     while reader.ready():
                         if len(chunks) == burst:

@@ -10,8 +10,9 @@ from tests.kernels.configs import config_of
 from tests.kernels.runners import LARGE_GPU, SMALL_GPU
 from trtgen.engine import compiler
 from trtgen.graph.builder import DTYPES
-from trtgen.kernels.attention.planner import TILE_WORDS, PagedAttention
+from trtgen.kernels.attention.planner import PagedAttention
 from trtgen.kernels.attention.reference import attend, store_kv
+from trtgen.kernels.attention.tilings import TILE_WORDS
 from trtgen.kernels.layers import layers_of
 from trtgen.kernels.span import Span
 
@@ -118,7 +119,7 @@ def test_long_sequences_are_split_and_merged(config, in_interpreter):
 def test_a_large_bucket_takes_small_and_large_tiles(length, in_interpreter):
     step = Step(config_of(4, 1, 64), "float16", [(30, length)])
     planner = PagedAttention(step.layer.config, step.dtype, LARGE_GPU._replace(multiprocessors=4))
-    assert planner.prefill(40).block_m < planner.prefill(800).block_m
+    assert planner.tilings.prefill(40).block_m < planner.tilings.prefill(800).block_m
     step.num_tokens = 800
     results = step.run(
         in_interpreter, planner, planner.launches(step.layer, 800, 1, "mixed"), "mixed"

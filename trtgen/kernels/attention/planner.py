@@ -1,24 +1,13 @@
-"""Plans paged attention: the kernels that a model and a GPU get, and each step's work lists.
-
-A work list has TILE_WORDS words for each split of each tile:
-
-    0  an upper bound on the tile's position, which only the planner uses
-    1  the tile's first token in the step       2  its number of tokens, which is 0 in padding
-    3  the offset of its block table            4  the row of position 0 in the RoPE table
-    5  the split's index                        6  the tile's number of splits
-    7  the number of partial results that the tiles before it leave
-"""
+"""Plans paged attention: the kernels that a model and a GPU get, and each step's work lists."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from operator import itemgetter
-from typing import Any
+from dataclasses import replace
 
 from trtgen.errors import ArgumentError
 from trtgen.graph.builder import DType
 from trtgen.kernels.attention.cache_dtypes import CACHE_DTYPES
+from trtgen.kernels.attention.tilings import MAX_SPAN_TOKENS, TILE_WORDS, Tile, Tiling, Tilings
 from trtgen.kernels.compile import (
-    HOPPER,
     POINTERS,
     Arguments,
     Launch,
@@ -27,71 +16,8 @@ from trtgen.kernels.compile import (
     power_of_two,
 )
 from trtgen.kernels.layers import Layer
-from trtgen.kernels.span import BLOCK_SIZE, MAX_CHUNKS, MAX_DRAFTS, Span, StepMode
+from trtgen.kernels.span import BLOCK_SIZE, Span, StepMode
 from trtgen.models.config import ModelConfig
-
-TILE_WORDS = 8
-FEW_TILES = 8  # A step with at most this many tiles gets twice as many splits.
-MAX_SPAN_TOKENS = 1 + MAX_DRAFTS
-MIN_DOT = 16  # The smallest side of a matmul in Triton.
-MIN_LARGE_STEP = 768  # Only steps of more tokens than this gain from larger prefill tiles.
-# The settings of prefill with 128 rows on Hopper, by the padded head size.
-LARGE_TILES: dict[int, dict[str, Any]] = {
-    64: {"num_warps": 8, "max_registers": 128},
-    128: {"num_warps": 4, "num_stages": 4},
-    256: {"num_warps": 8},
-}
-
-Tile = tuple[int, int, int, int, int]  # The first five words of a work list's entry.
-_position_of = itemgetter(0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tiling:
-    """The shape of one kernel's programs, and how finely it splits the keys (split-KV)."""
-
-    block_m: int  # The rows of a program: its tokens times the query heads of a KV head.
-    block_n: int  # The keys in one iteration of its loop.
-    merge_rows: int  # The rows that are not padding, rounded up to a power of two.
-    tile_tokens: int  # The most tokens in a tile.
-    target_splits: int  # All keys of a step are divided into about this many splits.
-    min_split_keys: int  # Fewer keys than this are not worth a split.
-    num_row_groups: int = 1  # The programs among which a tile's rows are divided.
-    num_warps: int = 4
-    num_stages: int = 5  # A block's number loads first, so two blocks of keys are in flight.
-    max_registers: int | None = None
-
-    def max_entries(self, num_tiles: int) -> int:
-        """Return the most entries in the work list of up to `num_tiles` tiles."""
-        with_few_tiles = min(num_tiles, FEW_TILES) + 2 * self.target_splits
-        return max(with_few_tiles, num_tiles + self.target_splits)
-
-    @property
-    def max_partials(self) -> int:
-        """Return the most partial results that the splits of a step can leave.
-
-        Only a tile with more than a split's keys is split, so rounding at most doubles the splits.
-        """
-        return 4 * self.target_splits
-
-    def work_list(self, tiles: list[Tile]) -> list[int]:
-        """Split the long tiles, so that a few sequences fill the GPU too, and list those first."""
-        tiles.sort(key=_position_of, reverse=True)
-        target_splits = self.target_splits * (2 if len(tiles) <= FEW_TILES else 1)
-        total_keys = sum(map(_position_of, tiles))
-        split_keys = max(self.min_split_keys, -(-total_keys // target_splits))
-        words: list[int] = []
-        num_partials = 0
-        for tile in tiles:
-            if tile[0] <= split_keys:
-                words += tile
-                words += 0, 1, 0
-                continue
-            num_splits = -(-tile[0] // split_keys)
-            for split in range(num_splits):
-                words += (*tile, split, num_splits, num_partials)
-            num_partials += num_splits
-        return words
 
 
 class PagedAttention:
@@ -100,99 +26,20 @@ class PagedAttention:
     def __init__(
         self, config: ModelConfig, dtype: DType, target: Target, kv_cache_dtype: str | None = None
     ) -> None:
-        self._config = config
         self._dtype = dtype
-        self._target = target
         self._cache_pointer = _cache_pointer(dtype, kv_cache_dtype, target)
-        self._group = config.heads // config.kv_heads
-        self._block_d = max(MIN_DOT, power_of_two(config.head_dim))
+        self.tilings = Tilings(config, dtype, target, quantized=kv_cache_dtype is not None)
+        group = config.heads // config.kv_heads
         # Steps that verify drafts use the list of decode tiles too.
-        self._decode_list = f"decode-{self._group}-{config.head_dim}"
-        self._prefill_list = f"prefill-{self._group}-{config.head_dim}"
-
-        # 16-bit matmuls run on the tensor cores. In FP32 they need four times the registers.
-        row_cost = self._block_d * (1 if dtype.itemsize == 2 else 4)
-        block_n = max(MIN_DOT, min(BLOCK_SIZE, 8192 // row_cost))
-        self._max_rows = max(MIN_DOT, min(BLOCK_SIZE, 16384 // row_cost))
-        group_rows = power_of_two(self._group)
-        splits_to_fill_gpu = max(1, target.multiprocessors // config.kv_heads)
-        self.decode = Tiling(
-            block_m=max(MIN_DOT, group_rows),
-            block_n=block_n,
-            merge_rows=group_rows,
-            tile_tokens=1,
-            target_splits=min(splits_to_fill_gpu, 64),
-            min_split_keys=BLOCK_SIZE,
-        )
-        prefill_rows = max(self._max_rows, group_rows)
-        is_tuned = (
-            target.capability == HOPPER and dtype.itemsize == 2 and self._block_d in LARGE_TILES
-        )
-        self._small_prefill = Tiling(
-            block_m=prefill_rows,
-            block_n=BLOCK_SIZE if is_tuned else block_n,
-            merge_rows=prefill_rows,
-            tile_tokens=prefill_rows // self._group,
-            target_splits=min(splits_to_fill_gpu, 32),
-            min_split_keys=512,
-        )
-        self._large_prefill = self._small_prefill
-        if is_tuned:
-            rows = max(128, group_rows)
-            # More warps share the work of dequantizing a block.
-            settings = {"num_warps": 8} if kv_cache_dtype else LARGE_TILES[self._block_d]
-            self._large_prefill = replace(
-                self._small_prefill,
-                block_m=rows,
-                merge_rows=rows,
-                tile_tokens=rows // self._group,
-                **settings,
-            )
-        tokens_to_fill_gpu = splits_to_fill_gpu * self._large_prefill.tile_tokens
-        self._max_small_step = max(MIN_LARGE_STEP, tokens_to_fill_gpu)
-        self._verify_tilings: dict[tuple[int, int], Tiling] = {}
-
-    def prefill(self, num_tokens: int) -> Tiling:
-        """Return the tiling for prompt chunks. Large tiles are faster, once they fill the GPU."""
-        return self._small_prefill if num_tokens <= self._max_small_step else self._large_prefill
-
-    def verify(self, num_spans: int, span_tokens: int) -> Tiling:
-        """Return the tiling of a step that verifies drafts.
-
-        Few spans get programs of few rows, so that they fill the GPU without many splits to merge.
-        More spans get more rows, so that fewer programs read the same keys. A tiling never has
-        fewer splits than one for fewer spans, so a bucket's launch holds any step that fits it.
-        """
-        if tiling := self._verify_tilings.get((num_spans, span_tokens)):
-            return tiling
-        num_rows = span_tokens * self._group
-        # Without Hopper's wgmma instructions, more than 32 rows spill registers.
-        rows_in_registers = 64 if self._target.capability == HOPPER else 32
-        max_rows = min(self._max_rows, rows_in_registers, power_of_two(num_rows))
-        multiprocessors = self._target.multiprocessors
-        kv_heads = self._config.kv_heads
-        block_m = MIN_DOT
-        while block_m < max_rows and num_spans * kv_heads * num_rows > multiprocessors * block_m:
-            block_m *= 2
-        num_row_groups = -(-num_rows // block_m)
-        # Merging costs more than in `decode`, so a lone span gets about one program for each
-        # multiprocessor. With many row groups it gets two, or its splits would be too long.
-        fewer_splits = max(num_row_groups, min(2 * num_row_groups, 4))
-        tiling = self._verify_tilings[num_spans, span_tokens] = replace(
-            self.decode,
-            block_m=block_m,
-            merge_rows=min(block_m, power_of_two(num_rows)),
-            tile_tokens=MAX_SPAN_TOKENS,
-            target_splits=max(1, self.decode.target_splits // fewer_splits),
-            num_row_groups=num_row_groups,
-        )
-        return tiling
+        self._decode_list = f"decode-{group}-{config.head_dim}"
+        self._prefill_list = f"prefill-{group}-{config.head_dim}"
 
     def input_sizes(self, max_tokens: int, max_spans: int) -> dict[str, int]:
         """Return the most int32 words that each work list has, in a step of any mode."""
         return {
-            self._decode_list: TILE_WORDS * self.decode.max_entries(min(max_tokens, max_spans)),
-            self._prefill_list: TILE_WORDS * self._max_prefill_entries(max_tokens),
+            self._decode_list: TILE_WORDS
+            * self.tilings.decode.max_entries(min(max_tokens, max_spans)),
+            self._prefill_list: TILE_WORDS * self.tilings.max_prefill_entries(max_tokens),
         }
 
     def plan(
@@ -207,7 +54,7 @@ class PagedAttention:
         prefill_tiles: list[Tile] = []
         verifies = mode == "verify"
         step_tokens = sum(len(span.tokens) for span in spans) if mode == "mixed" else 0
-        prefill = self.prefill(step_tokens)
+        prefill = self.tilings.prefill(step_tokens)
         tile_tokens = prefill.tile_tokens
         token = table_offset = 0
         for span in spans:
@@ -222,7 +69,7 @@ class PagedAttention:
                     prefill_tiles.append(tile)
             token += num_tokens
             table_offset += len(span.block_table)
-        tiling = self.verify(len(spans), span_tokens) if verifies else self.decode
+        tiling = self.tilings.verify(len(spans), span_tokens) if verifies else self.tilings.decode
         return {
             self._decode_list: tiling.work_list(decode_tiles),
             self._prefill_list: prefill.work_list(prefill_tiles) if prefill_tiles else [],
@@ -247,8 +94,8 @@ class PagedAttention:
         launches = []
         if mode == "mixed":
             queries = {"queries": num_tokens * layer.config.attention_width * self._dtype.itemsize}
-            num_entries = self._max_prefill_entries(num_tokens)
-            prefill = self.prefill(num_tokens)
+            num_entries = self.tilings.max_prefill_entries(num_tokens)
+            prefill = self.tilings.prefill(num_tokens)
             # With 4 warps, applying RoPE to a large tile spills registers.
             prepare = replace(prefill, num_warps=8) if prefill.block_m >= 128 else prefill
             for kernel in (
@@ -260,10 +107,10 @@ class PagedAttention:
             if not causal:
                 launches[-1] = _with_last_keys(launches[-1])
         if mode == "verify":
-            tiling = self.verify(num_spans, span_tokens)
+            tiling = self.tilings.verify(num_spans, span_tokens)
             kernel = self._kernel("paged_attention.verify", tiling, layer, CAUSAL=causal)
         else:
-            tiling = self.decode
+            tiling = self.tilings.decode
             kernel = self._kernel("paged_attention.decode", tiling, layer)
         num_entries = tiling.max_entries(num_spans)
         return [*launches, self._launch(kernel, tiling, layer, self._decode_list, num_entries)]
@@ -286,15 +133,17 @@ class PagedAttention:
         """
         config = layer.config
         num_spans = min(num_tokens, max_spans)
-        tiling = self.verify(num_spans, span_tokens) if mode == "verify" else self.decode
+        tiling = (
+            self.tilings.verify(num_spans, span_tokens) if mode == "verify" else self.tilings.decode
+        )
         num_tiles = num_entries = tiling.max_entries(num_spans)
         if mode == "mixed":
-            tiling = self.prefill(num_tokens)
-            num_entries += self._max_prefill_entries(num_tokens)
+            tiling = self.tilings.prefill(num_tokens)
+            num_entries += self.tilings.max_prefill_entries(num_tokens)
         # One tiling for all buckets keeps the number of compiled kernels down.
         kernel = self._kernel(
             "store.store_kv",
-            replace(self.decode, tile_tokens=tiling.tile_tokens),
+            replace(self.tilings.decode, tile_tokens=tiling.tile_tokens),
             layer,
             QKV_STRIDE=config.qkv_width if row_stride is None else row_stride,
             KEY_OFFSET=config.attention_width if key_offset is None else key_offset,
@@ -305,22 +154,13 @@ class PagedAttention:
         arguments["num_tiles"] = num_tiles
         return [Launch(kernel, num_entries * config.kv_heads, arguments)]
 
-    def _max_prefill_entries(self, num_tokens: int) -> int:
-        """Count the full tiles, a partly filled one for each prompt chunk, and their splits.
-
-        A step that is padded to a large bucket may have small tiles. The large kernel takes those.
-        """
-        small_tiles = min(num_tokens, self._max_small_step) // self._small_prefill.tile_tokens
-        full_tiles = max(small_tiles, num_tokens // self._large_prefill.tile_tokens)
-        return self._small_prefill.max_entries(full_tiles + min(num_tokens // 2, MAX_CHUNKS))
-
     def _launch(
         self, kernel: TritonKernel, tiling: Tiling, layer: Layer, work_list: str, num_entries: int
     ) -> Launch:
         programs_per_entry = layer.config.kv_heads * tiling.num_row_groups
         num_partials = tiling.max_partials * programs_per_entry
         scratch = {
-            "partials": num_partials * tiling.merge_rows * (self._block_d + 4) * 4,
+            "partials": num_partials * tiling.merge_rows * (self.tilings.block_d + 4) * 4,
             "arrivals": num_partials * 4,
         }
         arguments: Arguments = {
@@ -363,10 +203,10 @@ class PagedAttention:
             "BLOCK_SIZE": BLOCK_SIZE,
             "BLOCK_M": tiling.block_m,
             "BLOCK_N": tiling.block_n,
-            "BLOCK_D": self._block_d,
+            "BLOCK_D": self.tilings.block_d,
             "TILE_TOKENS": power_of_two(tiling.tile_tokens),
             "MERGE_ROWS": tiling.merge_rows,
-            "MERGE_SPLITS": max(1, min(16, 8192 // (tiling.merge_rows * self._block_d))),
+            "MERGE_SPLITS": max(1, min(16, 8192 // (tiling.merge_rows * self.tilings.block_d))),
             "last_keys": None,  # As a constant, it is no argument of the compiled kernel.
             **overrides,
         }

@@ -1,4 +1,4 @@
-"""How a Triton program reads its tile from a work list, which planner.py writes."""
+"""How a Triton program reads its tile from a work list, which tilings.py describes."""
 
 import triton
 import triton.language as tl

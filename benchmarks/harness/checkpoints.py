@@ -52,7 +52,8 @@ def find_model(name: str, dtype: str | None, device: str, usual_dtype: str = "fl
         source = HUB_IDS.get(name, name)
         checkpoint = Checkpoint(source)
         folder = Path(source if Path(source).is_dir() else checkpoint.folder)
-        family, sizes = checkpoint.family, checkpoint.config
+        family = checkpoint.family
+        sizes = checkpoint.config
         config = {}
     if dtype is None:
         dtype = "float32" if device == "cpu" else config.get("dtype", usual_dtype)

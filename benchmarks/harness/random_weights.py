@@ -35,7 +35,10 @@ def quantization_of(config: Row) -> str | None:
 
 
 def write_random_checkpoint(config: Row, folder: Path) -> None:
-    """A config with `mtp_num_hidden_layers` gets the MTP layer of the Qwen3.5 family too."""
+    """Write a checkpoint for a config.json.
+
+    A config with `mtp_num_hidden_layers` gets the MTP layer of the Qwen3.5 family too.
+    """
     tensors = list(_model_tensors(config))
     if _text_config(config).get("mtp_num_hidden_layers"):
         tensors += _mtp_tensors(tensors)
@@ -130,7 +133,7 @@ def _as_mxfp4(experts: Tensor) -> Iterator[Tensor]:
 
 
 def _as_separate_experts(experts: Tensor) -> Iterator[Tensor]:
-    """transformers stacks the experts and fuses gate with up, but the checkpoints do neither."""
+    """Split transformers' stacked experts and its fused gate and up, as checkpoints have them."""
     num_experts, num_rows, num_columns = experts.shape
     module, fused_name = experts.name.rsplit(".", 1)
     projections = fused_name.removesuffix("_proj").split("_")
@@ -162,7 +165,7 @@ def _as_fp8(matrix: Tensor) -> Iterator[Tensor]:
 
 
 def _mtp_tensors(tensors: list[Tensor]) -> list[Tensor]:
-    """The MTP layer has the tensors of a full-attention layer, and a few of its own."""
+    """Return the MTP layer's tensors: those of a full-attention layer, and a few of its own."""
     attention = next(tensor for tensor in tensors if ".self_attn." in tensor.name)
     layer, _ = attention.name.split("self_attn")
     mtp = [

@@ -38,7 +38,7 @@ def outline(parts: Parts, settings: Settings) -> Packed:
     sizes = [scheme.get("group_size") or 0 for scheme in _schemes(settings)]
     groups = group_indices(num_inputs, len(scales), sizes)
     of_module = {"bits": bits, "group_size": int((groups == 0).sum()), "format": layout}
-    return (awq if layout == "awq" else gptq).outline(parts, of_module)
+    return awq.outline(parts, of_module) if layout == "awq" else gptq.outline(parts, of_module)
 
 
 def codes(parts: Parts) -> Bytes:

@@ -180,6 +180,23 @@ def test_verifying_a_quantized_checkpoint_that_takes_images(family, method, quan
     assert report.passed, report
 
 
+def test_verifying_gemma_4_with_quantized_experts_that_are_saved_one_by_one(tmp_path):
+    path = save(variant_model("gemma4-experts"), tmp_path) / "model.safetensors"
+    tensors = load_file(path)
+    for name in [name for name in tensors if ".experts." in name]:
+        module, fused_name = name.rsplit(".", 1)
+        parts = fused_name.removesuffix("_proj").split("_")
+        for index, expert in enumerate(tensors.pop(name)):
+            for part, rows in zip(parts, expert.chunk(len(parts)), strict=True):
+                tensors[f"{module}.{index}.{part}_proj.weight"] = rows.clone()
+    save_file(tensors, path)
+    folder = quantized(tmp_path, "nvfp4", r"\.experts\.")
+    report = verify(
+        Engine(build(folder, dtype="float32", max_context=32, max_batch=1)), Loader(), 32
+    )
+    assert report.passed, report
+
+
 def test_the_published_config_of_gemma_4_names_the_sizes_of_full_layers(tmp_path):
     folder = save(model := variant_model("gemma4-experts"), tmp_path)
     config = json.loads((path := folder / "config.json").read_text())

@@ -28,6 +28,8 @@ from trtgen.models.tensors import stored_tensors
 
 # The start of a layer's tensor names, after the family's prefix.
 LAYER_NAME = re.compile(r"(?:layers|h)\.(\d+)\.")
+# Only in Gemma 4 are the experts a module of the layer itself.
+GEMMA4_EXPERT = re.compile(r"(.*layers\.\d+\.experts\.)0\.down_proj\.weight")
 
 
 def load_original(
@@ -137,7 +139,7 @@ class _Reader:
         arrays = {bare(name): np.array(self._tensors[name](), "f4", order="C") for name in names}
         if self._rounding:
             self._rounding.add_to(arrays, stored=set(map(bare, self._tensors)))
-        return {name: torch.from_numpy(arrays[bare(name)]) for name in names}
+        return _with_fused_experts({name: torch.from_numpy(arrays[bare(name)]) for name in names})
 
     def _load_model(self, layer: int | None) -> Any:
         """Load the model with real weights in only this layer, and outside the layers."""
@@ -207,6 +209,23 @@ class _LazyLayer:
         # Each tensor keeps its shape, but stores only one number.
         for tensor in self._tensors.values():
             tensor.data = tensor.new_zeros(()).expand(tensor.shape)
+
+
+def _with_fused_experts(tensors: dict[str, Any]) -> dict[str, Any]:
+    """Stack Gemma 4's experts, which quantizers save one by one and transformers cannot read so."""
+    import torch
+
+    for module in {match[1] for name in tensors if (match := GEMMA4_EXPERT.fullmatch(name))}:
+        num_experts = sum(name.startswith(module) and ".down_proj" in name for name in tensors)
+        gate, up, down = (
+            torch.stack(
+                [tensors.pop(f"{module}{n}.{part}_proj.weight") for n in range(num_experts)]
+            )
+            for part in ("gate", "up", "down")
+        )
+        tensors[f"{module}gate_up_proj"] = torch.cat([gate, up], dim=1)
+        tensors[f"{module}down_proj"] = down
+    return tensors
 
 
 def _named_tensors(module: Any) -> dict[str, Any]:

@@ -33,10 +33,10 @@ class LiveWeights:
         manifest = self._require_engine()
         family = family_of(manifest)
         state = StateDict(tensors, manifest.spec, family, self._hf_config if family.folded else {})
-        if state.in_other_modules and self._loop.executor.encoder:
+        if state.in_vision_encoder and self._loop.executor.encoder:
             raise ArgumentError(
                 "update_weights cannot change the vision encoder, and got "
-                f"{state.in_other_modules[0]}. Leave its tensors out, or "
+                f"{state.in_vision_encoder[0]}. Leave its tensors out, or "
                 "load the model with images=False."
             )
         update = WeightUpdate(state, manifest)  # Requests go on during this.

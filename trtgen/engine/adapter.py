@@ -41,7 +41,7 @@ def read_adapter(
 ) -> LoraAdapter:
     """Read the adapter in a folder or at a hub id. Refuse one that does not fit the layout."""
     saved = Adapter(source.locate_adapter(location))
-    if has_encoder and saved.changes_other_modules(family):
+    if has_encoder and saved.changes_vision_encoder(family):
         raise TrtgenError(
             f"The adapter {location} also changes the vision encoder, which a served adapter "
             "cannot. To serve it for text alone, pass images=False."

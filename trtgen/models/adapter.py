@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.errors import TrtgenError
+from trtgen.models.encoders.family import in_vision_encoder
 from trtgen.models.family import Family
 from trtgen.models.source import ADAPTER_CONFIG, ADAPTER_NAMES, first_of, read_json
 from trtgen.models.tensors import Reader, Readers, only_floats, open_tensors
@@ -65,10 +66,8 @@ class Adapter:
         if not self._modules:
             raise TrtgenError(f"{path} holds no tensors.")
 
-    def changes_other_modules(self, family: Family) -> bool:
-        """Tell whether the adapter changes a module outside the text model."""
-        names = (module.removeprefix("model.") for module in self._modules)
-        return any(name.startswith(family.other_modules) for name in names)
+    def changes_vision_encoder(self, family: Family) -> bool:
+        return any(in_vision_encoder(module, family) for module in self._modules)
 
     def merged(self, base: Readers, family: Family, tied: bool) -> Readers:
         """Return the tensors of `base` with the adapter applied. Names have no family prefix."""

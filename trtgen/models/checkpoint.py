@@ -45,7 +45,7 @@ class Checkpoint:
         hf_config, self.quantization = split_config(hf_config)
         self.family, self.config = describe(hf_config)
         self.hf_config = hf_config
-        self.adapts_other_modules = bool(adapter and adapter.changes_other_modules(self.family))
+        self.adapts_vision_encoder = bool(adapter and adapter.changes_vision_encoder(self.family))
 
         self._base = source.locate_checkpoint(base_name)
         named_folder = adapter_folder or self._base

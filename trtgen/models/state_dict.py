@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from trtgen.errors import ArgumentError
 from trtgen.models.config import ModelConfig
+from trtgen.models.encoders.family import in_vision_encoder
 from trtgen.models.family import Family
 from trtgen.models.tensors import FLOATS, torch_to_numpy
 
@@ -37,7 +38,7 @@ class StateDict:
         self._family = family
         self._shapes = config.weight_shapes()
         self.given: dict[str, Tensor] = {}  # These have the names that the caller used.
-        self.in_other_modules: list[str] = []  # These names are left out, like a vision tower's.
+        self.in_vision_encoder: list[str] = []  # These tensors are left out.
         self._given_names: dict[str, str] = {}  # The keys here and below lack the family's prefix.
         self._tensors: dict[str, Tensor] = {}
         for name, tensor in _pairs(tensors):
@@ -82,7 +83,8 @@ class StateDict:
         if name.endswith(BUFFERS):
             return
         if unwrapped.removeprefix("model.").startswith(self._family.other_modules):
-            self.in_other_modules.append(name)
+            if in_vision_encoder(unwrapped, self._family):
+                self.in_vision_encoder.append(name)
             return
         bare = self._family.bare(unwrapped)
         if bare == "lm_head.weight":  # transformers may give this name to a checkpoint's embed_out.

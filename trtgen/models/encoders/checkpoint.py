@@ -28,7 +28,7 @@ class EncoderCheckpoint:
         settings = _processor_settings(checkpoint.folder)
         if settings is None:
             raise TrtgenError(f"The checkpoint has no {IMAGE_PROCESSOR_CONFIG}.")
-        if checkpoint.adapts_other_modules:
+        if checkpoint.adapts_vision_encoder:
             raise TrtgenError("The adapter changes it. Merge the adapter into its base first.")
         self._family = FAMILIES[checkpoint.hf_config["model_type"]]
         self.config: EncoderConfig = with_transformers(_describe, checkpoint.hf_config, settings)

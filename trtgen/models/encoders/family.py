@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from trtgen.errors import TrtgenError
 from trtgen.models.encoders.config import CHANNELS, EncoderConfig
-from trtgen.models.family import HfConfig
+from trtgen.models.family import Family, HfConfig
 
 Floats = NDArray[np.float32]
 Read = Callable[[str], Floats]  # It reads a stored tensor by its name, without "model.".
 Settings = dict[str, Any]  # The content of preprocessor_config.json.
+
+NEVER_IN_ENCODER = ("mtp", "audio_tower", "embed_audio")  # They lie outside the text model too.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,12 @@ class EncoderFamily:
     describe: Callable[[HfConfig, Settings], EncoderConfig]
     # This computes the weight that has one of our names from the stored tensors.
     weight: Callable[[str, Read, EncoderConfig], Floats]
+
+
+def in_vision_encoder(name: str, family: Family) -> bool:
+    """Tell whether a tensor or module, under transformers' name, belongs to the vision encoder."""
+    name = name.removeprefix("model.")
+    return name.startswith(family.other_modules) and not name.startswith(NEVER_IN_ENCODER)
 
 
 def stored_name(name: str, modules: Mapping[str, str]) -> str:

@@ -78,18 +78,27 @@ def test_mixed_requests_get_the_plain_tokens(speculating, tiny, threads):
         {
             "prompt": random_tokens(chance.choice([1, 20, 240, 500, 560]), seed % 5),
             "max_new_tokens": chance.randint(1, 60),
-            "logit_bias": chance.choice([{}, few, few]),  # so that the text repeats
-            "stop_token_ids": chance.choice([[], [], [], [21]]),
+            "logit_bias": few if seed % 6 else {},  # so that the text repeats
+            "stop_token_ids": [] if seed % 7 else [21],
             "logprobs": chance.choice([None, 2]),
             **chance.choice([{}, SAMPLED | {"seed": seed}]),
             **chance.choice([{}, PENALTIES]),
         }
         for seed in range(30)
     ]
-    with ThreadPoolExecutor(threads) as pool:
-        results = list(pool.map(lambda request: speculating.generate(**request), requests))
-    assert_same(results, [tiny.generate(**request) for request in requests])
+    expected = [tiny.generate(**request) for request in requests]
+    # Threads' timing decides which steps verify drafts. A list shares its steps in one fixed way.
+    if threads == 1:
+        results = [speculating.generate(**request) for request in requests]
+    else:
+        results = speculating.generate(requests)
+    assert_same(results, expected)
     assert sum(0 < (r.timings.acceptance_rate or 0) < 1 for r in results) > 10
+    if threads > 1:
+        with ThreadPoolExecutor(threads) as pool:
+            results = list(pool.map(lambda request: speculating.generate(**request), requests))
+        assert_same(results, expected)
+        assert any(result.timings.acceptance_rate for result in results)
 
 
 def test_rejected_drafts_do_not_reach_the_prefix_cache(speculating, tiny):

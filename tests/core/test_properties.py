@@ -11,7 +11,8 @@ from trtgen.executor.protocol import DrafterInfo
 from trtgen.kernels.span import blocks_for
 
 LENGTHS = [0, 0, 1, 2, 30, 62, 63, 64, 65, 127, 128, 129, 200]
-DRAFTERS = [None, None, HEAD, LOOKUP, DrafterInfo((15,)), DrafterInfo((2,), hash_lookahead=2)]
+DRAFTERS = [None, None, HEAD, LOOKUP, DrafterInfo((15,), is_fixed=True)]
+DRAFTERS += [DrafterInfo((2,), hash_lookahead=2, is_fixed=True)]
 
 
 def hybrid_limits(kind, chance):

@@ -11,7 +11,7 @@ from tests.core.strict_executor import HEAD, LOOKUP
 from trtgen.core.speculation import SpeculationPolicy
 from trtgen.executor.protocol import DrafterInfo
 
-FIXED = DrafterInfo(choices=(3,), hash_lookahead=1)
+FIXED = DrafterInfo(choices=(3,), hash_lookahead=1, is_fixed=True)
 # A step's milliseconds by its tokens, with a curve like that of a 1B model on an H100.
 CURVE = (1, 8, 16, 64, 128, 256, 2048), (1, 1.32, 1.4, 1.58, 1.9, 2.6, 16)
 

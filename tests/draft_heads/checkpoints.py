@@ -95,7 +95,7 @@ CASES = [*HEADS, *MTP_FAMILIES]
 def write_case(case, folder):
     """Write a target and a head. Return the target's folder, and the value of `speculate`."""
     if case in MTP_FAMILIES:
-        return write_mtp_target(folder / "target", MTP_FAMILIES[case]), "mtp"
+        return with_mtp_layer(write_target(folder / "target", MTP_FAMILIES[case])), "mtp"
     return write_target(folder / "target"), write_head(folder / "head", HEADS[case])
 
 
@@ -108,8 +108,7 @@ def write_target(folder, family="llama", **overrides):
     return save(model, folder)
 
 
-def write_mtp_target(folder, family):
-    write_target(folder, family)
+def with_mtp_layer(folder):
     tensors = load_file(folder / "model.safetensors")
     shapes = {"mtp.fc.weight": (HIDDEN, 2 * HIDDEN)}
     for norm in "norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding":

@@ -63,8 +63,6 @@ class SpeculationPolicy:
     def __init__(self, executor: Executor, drafter: DrafterInfo) -> None:
         self._executor = executor
         self._drafter = drafter
-        # The setting `num_draft_tokens` fixes the number of drafts.
-        self._is_fixed = len(drafter.choices) == 1
         self._acceptance = Acceptance(max(drafter.choices))
         self._expected = self._acceptance.expected()
         self._is_outdated = False  # There are measurements that `_expected` lacks.
@@ -86,7 +84,7 @@ class SpeculationPolicy:
 
     def keeps_drafter_updated(self) -> bool:
         """Whether steps without drafts should still fill the drafter's cache, for later use."""
-        return self._is_good or self._is_fixed or self._drafter.looks_up
+        return self._is_good or self._drafter.is_fixed or self._drafter.looks_up
 
     def choose(
         self, num_sequences: int, share_with_drafts: float = 1.0, after_prompt: bool = False
@@ -95,7 +93,7 @@ class SpeculationPolicy:
         choices = self._choices(num_sequences)
         if not choices:
             return 0
-        if self._is_fixed:
+        if self._drafter.is_fixed:
             return choices[0]
         if self._is_outdated:
             self._update_estimates()

@@ -26,6 +26,7 @@ class DrafterInfo(NamedTuple):
     # Proposing costs almost nothing, and may find nothing. So every step can propose, and
     # `Executor.drafts` shows whether verifying is worth a try.
     looks_up: bool = False
+    is_fixed: bool = False  # The setting `num_draft_tokens` has made the only choice.
 
 
 def drafter_info(drafter: Drafter | None, limits: Limits) -> DrafterInfo | None:
@@ -34,7 +35,14 @@ def drafter_info(drafter: Drafter | None, limits: Limits) -> DrafterInfo | None:
         return None
     most_tokens = min(limits.max_rows, (limits.max_context - 1) // 2)
     choices = tuple(count for count in drafter.choices if 1 + count <= most_tokens)
-    return DrafterInfo(choices, drafter.lookahead, drafter.looks_up) if choices else None
+    if not choices:
+        return None
+    return DrafterInfo(
+        choices=choices,
+        hash_lookahead=drafter.lookahead,
+        looks_up=drafter.looks_up,
+        is_fixed=drafter.is_fixed,
+    )
 
 
 class EncoderRunner(Protocol):

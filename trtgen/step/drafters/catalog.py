@@ -57,6 +57,7 @@ def make_drafter(target: Model, weights: ModelWeights | None, num_drafts: int | 
                 "with this model and drafter."
             )
         drafter.choices = (num_drafts,)
+        drafter.is_fixed = True
     return drafter
 
 

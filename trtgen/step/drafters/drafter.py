@@ -18,6 +18,7 @@ class Drafter(ABC):
 
     choices: tuple[int, ...]  # The numbers of drafts that are worth a step shape, in rising order.
     max_drafts: int  # The most that a user may ask for.
+    is_fixed: bool = False  # The user has chosen the number of drafts.
     vocabulary: int  # The width of its rows of logits.
     model: Model | None = None
     lookahead: int = 0  # With 1, its cache entry for a position depends on the following token.

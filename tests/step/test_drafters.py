@@ -3,6 +3,8 @@
 import copy
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -71,6 +73,22 @@ def assert_same(results, expected):
         ]
 
 
+@contextmanager
+def in_lockstep(generator):
+    """Finish each step as it is submitted, as the CPU does, so that the host sees every lookup."""
+    executor = generator._loop.executor
+    submit = executor.submit
+
+    def submit_and_finish(batch):
+        submit(batch)
+        if generator.device != "cpu":
+            with executor.gpu:
+                executor.gpu.synchronize()
+
+    with patch.object(executor, "submit", submit_and_finish):
+        yield
+
+
 @pytest.mark.parametrize("threads", [1, 4])
 def test_mixed_requests_get_the_plain_tokens(speculating, tiny, threads):
     chance, few = random.Random(threads), dict.fromkeys(range(20, 22), 12)
@@ -87,18 +105,16 @@ def test_mixed_requests_get_the_plain_tokens(speculating, tiny, threads):
         for seed in range(30)
     ]
     expected = [tiny.generate(**request) for request in requests]
-    # Threads' timing decides which steps verify drafts. A list shares its steps in one fixed way.
-    if threads == 1:
-        results = [speculating.generate(**request) for request in requests]
-    else:
+    # Timing decides which steps verify drafts, so they are counted in a run that has none.
+    with in_lockstep(speculating):
         results = speculating.generate(requests)
     assert_same(results, expected)
     assert sum(0 < (r.timings.acceptance_rate or 0) < 1 for r in results) > 10
-    if threads > 1:
-        with ThreadPoolExecutor(threads) as pool:
-            results = list(pool.map(lambda request: speculating.generate(**request), requests))
-        assert_same(results, expected)
-        assert any(result.timings.acceptance_rate for result in results)
+
+    with ThreadPoolExecutor(threads) as pool:
+        results = list(pool.map(lambda request: speculating.generate(**request), requests))
+    assert_same(results, expected)
+    assert any(result.timings.acceptance_rate for result in results)
 
 
 def test_rejected_drafts_do_not_reach_the_prefix_cache(speculating, tiny):

@@ -15,6 +15,7 @@ For KIND "uint8", a weight's code is its int8 value plus 128.
 import triton
 import triton.language as tl
 
+from trtgen.kernels.matmul.dequantize import INTERPRETED
 from trtgen.kernels.matmul.moe_routing import load_tile
 
 

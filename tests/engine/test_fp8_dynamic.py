@@ -75,12 +75,8 @@ def test_an_engine_without_w8a8_has_no_field_for_it(checkpoint, tmp_path):
     assert "quantizes_activations" not in manifest["packings"]["layers.*.qkv"]
 
 
-@pytest.mark.parametrize(
-    ("use_declared", "quantize", "expected"),
-    [(True, None, True), (False, None, False), (False, "fp8-dynamic", True)],
-)
-def test_an_fp8_checkpoint(use_declared, quantize, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr("trtgen.engine.packings.USE_DECLARED_ACTIVATIONS", use_declared)
+@pytest.mark.parametrize(("quantize", "expected"), [(None, True), ("fp8", False), ("int8", True)])
+def test_an_fp8_checkpoint(quantize, expected, tmp_path, monkeypatch):
     monkeypatch.setattr("tests.quantizing.GROUP", 128)
     model = tiny_model("llama", intermediate_size=256)
     folder = quantized(save(model, tmp_path / "model"), "fp8", modules="down_proj")

@@ -104,6 +104,12 @@ def test_the_matmul_uses_the_8_bit_tensor_cores(name, target, instruction):
     assert instruction in matmul.kernel.compile(target).asm["ptx"]
 
 
+def test_scaling_and_rounding_to_int8_do_not_fuse():
+    call = Call(Matmul(64, 256, PACKINGS["int8"], quantizes_input=True), {})
+    quantize, _ = launches_for(call, 128, DTYPES["float16"], H100)
+    assert "fma" not in quantize.kernel.compile(H100).asm["ptx"]
+
+
 def test_a_gpu_without_fp8_keeps_its_activations():
     call = Call(Matmul(64, 256, PACKINGS["fp8"], quantizes_input=True), {})
     (launch,) = launches_for(call, 128, DTYPES["float16"], RTX_3090)

@@ -22,9 +22,6 @@ from trtgen.models.config import ModelConfig
 NEVER_PACKED = "position_embedding", "router", "delta_gates", "convolution"
 ONLY_INT8 = "embedding", "head", "project_in", "project_out"
 
-# Whether a checkpoint that declares 8-bit activations gets them without quantize="fp8-dynamic".
-USE_DECLARED_ACTIVATIONS = False
-
 Packings = dict[str, Packing]
 
 
@@ -45,7 +42,8 @@ def choose(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Choice:
         packings = pool.map(partial(_packing_to_keep, checkpoint), quantized)
         kept = {module: found for module, found in zip(quantized, packings, strict=True) if found}
     is_declared = checkpoint.quantization and checkpoint.quantization.declares_8_bit_activations
-    if quantize == "fp8-dynamic" or (is_declared and USE_DECLARED_ACTIVATIONS):
+    # With quantize="fp8", the user asks for FP8 weights alone.
+    if quantize == "fp8-dynamic" or (is_declared and quantize != "fp8"):
         kept = {
             module: replace(packing, quantizes_activations=packing.supports_w8a8)
             for module, packing in kept.items()

@@ -86,8 +86,12 @@ def _encode(values, KIND: tl.constexpr):
     """Round to the nearest E4M3 or int8 value, and return its bits."""
     if KIND == "e4m3":
         codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    else:  # Adding 1.5 * 2**23 leaves the rounded integer in the lowest bits.
+    elif INTERPRETED:  # Adding 1.5 * 2**23 leaves the rounded integer in the lowest bits.
         codes = (values + 12582912.0).to(tl.int32, bitcast=True).to(tl.uint8)
+    else:  # That addition would fuse with the scaling, and then round ties unlike the reference.
+        codes = tl.inline_asm_elementwise(
+            "cvt.rni.s32.f32 $0, $1;", "=r,r", [values], tl.int32, is_pure=True, pack=1
+        ).to(tl.uint8)
     return codes
 
 

@@ -33,6 +33,7 @@ TILINGS = (
     W8A8Tiling(block_n=64, block_m=128, num_warps=4, num_stages=4),
     W8A8Tiling(block_n=64, block_m=64, num_warps=4, num_stages=6),
 )
+MIN_TILES_PER_SM = 1.4  # With fewer tiles than this, the next smaller tiling was faster.
 # A scale for each group needs a second accumulator, and larger tiles would spill registers.
 GROUP_TILINGS = (
     W8A8Tiling(block_n=128, block_m=64, num_warps=8, num_stages=3),
@@ -48,7 +49,7 @@ def runs_as_w8a8(matmul: Matmul, target: Target) -> bool:
 
 
 def choose_w8a8_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Target) -> W8A8Tiling:
-    """Take the largest tile that still gives nearly every SM a program."""
+    """Take the largest tile that still gives the GPU enough programs."""
     has_groups = bool(matmul.packing and matmul.packing.group)
     if matmul.experts:
         block_m = moe_block_m(matmul.experts, num_tokens, dtype, target)
@@ -60,7 +61,7 @@ def choose_w8a8_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Ta
     for tiling in tilings:
         num_tiles = num_tokens // tiling.block_m * math.ceil(matmul.out_features / tiling.block_n)
         fits = tiling.block_m <= max_block_m and num_tokens % tiling.block_m == 0
-        if fits and num_tiles >= 0.9 * target.multiprocessors:
+        if fits and num_tiles >= MIN_TILES_PER_SM * target.multiprocessors:
             return tiling
     return tilings[-1]
 

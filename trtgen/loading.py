@@ -34,8 +34,6 @@ if TYPE_CHECKING:
     from trtgen.executor.cuda.runner import CudaRunner
 
 
-# Whether a GPU loads a vision encoder without `images=True`. The CPU always does.
-IMAGES_ON_GPU_BY_DEFAULT = False
 NO_ENCODER = (
     "this engine has no vision encoder. If docs/images.md lists its model, build the engine again"
 )
@@ -130,9 +128,7 @@ class Loader:
 
     @property
     def _wants_images(self) -> bool:
-        if self.config.images is None:
-            return self.gpu is None or IMAGES_ON_GPU_BY_DEFAULT
-        return self.config.images
+        return self.config.images is not False
 
     def _load_engine(self, engine: Engine) -> Loaded:
         # A bad adapter is refused before the plans are built.

@@ -78,7 +78,7 @@ def test_cancelling_or_leaving_frees_the_slot(generator):
         assert all(task.cancelled() for task in tasks) and generator._loop.num_requests == 0
 
     asyncio.run(run())
-    assert not generator._streams._async_loop._drivers
+    assert not generator._streams._async_loop._driving_tasks
 
 
 def test_bad_input_is_refused(generator):

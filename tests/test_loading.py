@@ -13,7 +13,11 @@ BLOCK = 2 * 2 * 2 * 16 * 64 * 4  # the bytes of the tiny model's keys and values
 def loaded(engine, **settings):
     """The context, the batch, and the blocks of the KV cache."""
     with Generator(engine, "cpu", **settings) as generator:
-        return generator.max_context, generator.max_batch, generator._loop.executor.limits.blocks
+        return (
+            generator.max_context,
+            generator.max_batch,
+            generator._loop.executor.limits.num_blocks,
+        )
 
 
 def test_the_defaults_are_the_whole_context_256_requests_and_65536_tokens(checkpoint):

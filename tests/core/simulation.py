@@ -90,7 +90,7 @@ class Run:
 
 class Simulation:
     def __init__(self, depth=4, drafter=None, gap_budget=None, prefix_caching=True, **limits):
-        defaults = {"max_context": 1024, "max_batch": 8, "blocks": 128}
+        defaults = {"max_context": 1024, "max_batch": 8, "num_blocks": 128}
         self.limits = Limits(**defaults | limits)
         self.executor = StrictExecutor(self.limits, depth, drafter)
         self.loop = Loop(self.executor, gap_budget, prefix_caching)

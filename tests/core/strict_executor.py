@@ -80,8 +80,8 @@ class StrictExecutor:
         self.batches = []
         self.outputs = deque()
         self._chance = random.Random(0)
-        self._kv_cache = np.full((limits.blocks, BLOCK_SIZE), -1)
-        self._draft_cache = np.full((limits.blocks, BLOCK_SIZE), HOLE)
+        self._kv_cache = np.full((limits.num_blocks, BLOCK_SIZE), -1)
+        self._draft_cache = np.full((limits.num_blocks, BLOCK_SIZE), HOLE)
         self._hybrid_cache = np.full((limits.num_hybrid_blocks, BLOCK_SIZE), -1)
         self._slots = {}
         self._penalties = {}
@@ -290,7 +290,7 @@ def assert_within(limits, batch, extra_scoring_rows=0, drafter=None):
         assert span.start < end <= limits.max_context and span.num_samples <= len(span.tokens)
         assert span.long_rope or end <= limits.longrope_threshold
         assert blocks_for(end) <= len(span.block_table) <= blocks_for(limits.max_context)
-        assert 0 <= span.slot < limits.max_batch and max(span.block_table) < limits.blocks
+        assert 0 <= span.slot < limits.max_batch and max(span.block_table) < limits.num_blocks
         assert not span.masked or (batch.masked and span.sampler.has_penalties)
         assert min(span.tokens) >= 0 or set(span.tokens) == {~span.slot}
         assert span.num_samples or span.next_token >= 0

@@ -111,7 +111,7 @@ def test_sequences_that_cross_a_boundary_together_need_no_second_state(no_preemp
 
 
 def test_when_states_run_out_fewer_run_and_nothing_is_computed_twice(no_preemption):
-    limits = {"max_context": 1536, "max_batch": 256, "blocks": 4096, "num_hybrid_blocks": 150}
+    limits = {"max_context": 1536, "max_batch": 256, "num_blocks": 4096, "num_hybrid_blocks": 150}
     simulation, chance, running = Simulation(**limits, **RECURRENT), random.Random(0), []
     scheduler = simulation.loop.scheduler
     runs = [

@@ -30,7 +30,7 @@ def test_a_block_counts_only_behind_the_same_tokens():
 
 
 def test_running_requests_hold_the_same_blocks():
-    simulation, opening = Simulation(max_context=320, blocks=20), text(256)
+    simulation, opening = Simulation(max_context=320, num_blocks=20), text(256)
     first = simulation.submit([*opening, 0], 30)
     simulation.step(2)
     later = [simulation.submit([*opening, *text(5, seed)], 30) for seed in range(7)]
@@ -62,7 +62,7 @@ def test_a_block_that_a_single_token_fills_is_not_shared_in_that_step():
 
 
 def test_the_least_recently_used_go_first_and_from_their_end():
-    simulation = Simulation(max_context=256, blocks=7)
+    simulation = Simulation(max_context=256, num_blocks=7)
     a, b, c = (text(129, seed) for seed in range(3))
     for prompt in (a, b, c, a):  # each leaves two blocks
         simulation.run(prompt)
@@ -71,7 +71,7 @@ def test_the_least_recently_used_go_first_and_from_their_end():
 
 
 def test_a_request_that_waits_for_blocks_is_hashed_once(monkeypatch):
-    simulation, hashed, sha256 = Simulation(blocks=16), [], manager.sha256
+    simulation, hashed, sha256 = Simulation(num_blocks=16), [], manager.sha256
     first = simulation.submit(text(650), 50)
     simulation.step()
     monkeypatch.setattr(manager, "sha256", lambda data: (hashed.append(data), sha256(data))[1])

@@ -112,7 +112,7 @@ def test_an_abandoned_stream_frees_its_slot_and_blocks(tiny):
     loop = tiny._loop
     loop.poll()
     assert not (loop.num_requests or loop.scheduler.running or loop.scheduler.waiting)
-    assert loop.scheduler.cache.pool.num_free == loop.executor.limits.blocks
+    assert loop.scheduler.cache.pool.num_free == loop.executor.limits.num_blocks
 
 
 def test_streams_that_nobody_reads_hold_nobody_up(tiny):
@@ -175,7 +175,7 @@ def test_ctrl_c_at_any_line_of_a_step_harms_no_other_request(tiny):
 @pytest.mark.parametrize("drafter", [LOOKUP, HEAD])
 def test_ctrl_c_amid_shared_blocks_preemption_and_drafts_harms_no_request(drafter):
     for line in itertools.count():
-        simulation = Simulation(2, drafter, max_context=256, blocks=5)
+        simulation = Simulation(2, drafter, max_context=256, num_blocks=5)
         simulation.executor.hit_rate = 1
         options = {"frequency_penalty": 0.1, "logit_bias": {1: 3}}
         runs = [simulation.submit([1] * 126, 5, **options) for _ in range(3)]

@@ -79,7 +79,7 @@ def test_logits_end_at_the_first_row_with_one_that_is_not_finite(monkeypatch, va
 
 def test_ctrl_c_amid_masks_and_scores_harms_no_request():
     for line in itertools.count():
-        simulation = Simulation(2, LOOKUP, max_context=64, blocks=2)
+        simulation = Simulation(2, LOOKUP, max_context=64, num_blocks=2)
         runs = [simulation.submit([1] * 9, 4, grammar="hash", prompt_logprobs=0)]
         runs.append(simulation.submit([2], 4, grammar="hash"))
         interrupted = interrupted_at(line, simulation.loop, partial(simulation.step, 3))

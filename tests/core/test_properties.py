@@ -33,7 +33,7 @@ def random_simulation(chance, kind):
         prefix_caching=chance.random() < 0.8,
         max_context=context,
         max_batch=chance.choice([1, 3, 8, 40, 64]),
-        blocks=blocks_for(context) + chance.choice([0, 2, 5, 12, 80]),
+        num_blocks=blocks_for(context) + chance.choice([0, 2, 5, 12, 80]),
         longrope_threshold=chance.choice([context, context, 64, 150]),
         sizes=chance.choice([(1, 8, 64), (1, 8, 64, 128, 256, 512)]),
         **{} if kind == "full" else hybrid_limits(kind, chance),
@@ -77,7 +77,7 @@ def run_workload(seed, kind):
     simulation.step(simulation.executor.depth + 1)
     scheduler, limits = simulation.loop.scheduler, simulation.limits
     assert not (scheduler.running or scheduler.waiting or simulation.loop.num_requests)
-    assert scheduler.cache.pool.num_free == limits.blocks
+    assert scheduler.cache.pool.num_free == limits.num_blocks
     assert kind == "full" or scheduler.cache.hybrid_pool.num_free == limits.num_hybrid_blocks
     assert sorted(scheduler._free_slots) == list(range(limits.max_batch))
     return runs, simulation

@@ -55,7 +55,7 @@ def test_by_default_prompts_may_double_a_step():
     ],
 )
 def test_the_default_budget_grows_with_the_streams_that_wait(count, streamed, budget, size):
-    simulation, _ = with_streams(gap_budget=budget, blocks=256)
+    simulation, _ = with_streams(gap_budget=budget, num_blocks=256)
     simulation.executor.seconds = lambda tokens, pairs=0: 400 + tokens
     for seed in range(count):
         simulation.submit(text(900, seed), 1, streamed)
@@ -64,7 +64,7 @@ def test_the_default_budget_grows_with_the_streams_that_wait(count, streamed, bu
 
 
 def test_chunks_get_shorter_as_their_attention_takes_longer():
-    simulation, _ = with_streams(gap_budget=4.5 * STEP, max_context=8192, blocks=256)
+    simulation, _ = with_streams(gap_budget=4.5 * STEP, max_context=8192, num_blocks=256)
     simulation.run(text(3000))
     chunks = [sizes[2] for sizes in simulation.sizes()]
     assert chunks == sorted(chunks, reverse=True) and (chunks[0], chunks[-2]) == (510, 126)
@@ -89,7 +89,7 @@ def test_a_bad_gap_budget_is_refused(tiny_engine):
 
 
 def test_a_step_takes_a_bounded_number_of_prompts():
-    simulation = Simulation(max_batch=256, blocks=600)
+    simulation = Simulation(max_batch=256, num_blocks=600)
     simulation.finish(*[simulation.submit(text(3, seed), 10) for seed in range(300)])
     sizes = simulation.sizes()
     assert sizes[:2] == [[3] * MAX_CHUNKS, [1] * MAX_CHUNKS + [3] * MAX_CHUNKS]
@@ -104,7 +104,7 @@ def test_logits_take_the_rows_that_decoding_leaves():
 
 @pytest.mark.parametrize("prefix_caching", [True, False])
 def test_the_newest_is_preempted_and_the_oldest_never_waits(prefix_caching):
-    simulation = Simulation(prefix_caching=prefix_caching, max_context=256, blocks=6)
+    simulation = Simulation(prefix_caching=prefix_caching, max_context=256, num_blocks=6)
     runs = [simulation.submit(text(60, seed), 190, frequency_penalty=1) for seed in range(3)]
     simulation.step(190)
     assert [len(run.samples) for run in runs] == [190, 133, 69]
@@ -113,7 +113,7 @@ def test_the_newest_is_preempted_and_the_oldest_never_waits(prefix_caching):
 
 
 def test_its_own_blocks_do_not_count_as_cached_for_a_prompt_that_was_preempted():
-    simulation = Simulation(depth=1, max_context=512, blocks=9, sizes=(1, 8, 64))
+    simulation = Simulation(depth=1, max_context=512, num_blocks=9, sizes=(1, 8, 64))
     first = simulation.submit(text(60), 200)
     simulation.step()
     second = simulation.submit(text(448, 1))
@@ -135,13 +135,13 @@ def test_logits_arrive_although_preempted_with_steps_in_flight(depth):
 
 
 def test_a_prompt_waits_rather_than_take_the_block_that_a_running_request_needs_next():
-    simulation = Simulation(max_context=256, blocks=4)
+    simulation = Simulation(max_context=256, num_blocks=4)
     simulation.finish(simulation.submit(text(60), 10), simulation.submit(text(130, 1), 10))
     assert simulation.sizes() == [[60], *[[1]] * 9, [130], *[[1]] * 9]
 
 
 def test_short_requests_do_not_pass_a_long_one_that_waits_for_blocks():
-    simulation = Simulation(blocks=16)
+    simulation = Simulation(num_blocks=16)
     runs = [simulation.submit(text(n, n), 20) for n in (100, 1000, 5, 6)]
     simulation.finish(*runs)
     firsts = [run.arrivals[0] for run in runs]
@@ -192,7 +192,7 @@ def test_clients_share_the_slots_evenly_and_each_keeps_its_order():
 
 
 def test_the_stats_count_requests_blocks_and_preemptions():
-    simulation = Simulation(depth=1, max_batch=2, max_context=256, blocks=4)
+    simulation = Simulation(depth=1, max_batch=2, max_context=256, num_blocks=4)
     runs = [simulation.submit(text(60, seed), 100) for seed in range(3)]
     assert simulation.loop.stats() == LoopStats(num_waiting=3)
     simulation.step()

@@ -17,7 +17,7 @@ CURVE = (1, 8, 16, 64, 128, 256, 2048), (1, 1.32, 1.4, 1.58, 1.9, 2.6, 16)
 
 
 def simulate(drafter, acceptance, depth=4, **settings):
-    simulation = Simulation(depth, drafter, **{"max_batch": 256, "blocks": 1024} | settings)
+    simulation = Simulation(depth, drafter, **{"max_batch": 256, "num_blocks": 1024} | settings)
     executor = simulation.executor
     executor.acceptance = acceptance
     executor.step = 1e-3
@@ -77,7 +77,7 @@ def test_a_step_with_a_prompt_chunk_does_not_verify():
 
 
 def test_a_request_that_waits_for_blocks_does_not_stop_the_drafts():
-    simulation = simulate(FIXED, acceptance=1, depth=1, max_context=256, blocks=4)
+    simulation = simulate(FIXED, acceptance=1, depth=1, max_context=256, num_blocks=4)
     simulation.finish(simulation.submit([1], 13), simulation.submit(text(250)))
     assert simulation.sizes() == [[1], [4], [4], [4], [250]]
 
@@ -85,14 +85,16 @@ def test_a_request_that_waits_for_blocks_does_not_stop_the_drafts():
 @pytest.mark.parametrize("depth", [1, 8])
 @pytest.mark.parametrize("acceptance", [0, 0.6, 1])
 def test_drafts_stay_within_the_context_and_the_longrope_threshold(depth, acceptance):
-    simulation = simulate(FIXED, acceptance, depth, max_context=64, blocks=1, longrope_threshold=30)
+    simulation = simulate(
+        FIXED, acceptance, depth, max_context=64, num_blocks=1, longrope_threshold=30
+    )
     run = simulation.run(text(5), 100)
     assert len(run.tokens) == 64 and run.stats.num_draft_tokens > 20
 
 
 @pytest.mark.parametrize("kind", [{}, {"window": 20, "num_hybrid_blocks": 4}])
 def test_drafts_preempt_nobody(kind):
-    simulation = simulate(FIXED, 0.5, depth=16, max_context=128, blocks=3, **kind)
+    simulation = simulate(FIXED, 0.5, depth=16, max_context=128, num_blocks=3, **kind)
     simulation.finish(simulation.submit(text(9), 55), simulation.submit(text(9, 1), 110))
     assert simulation.loop.stats().num_preemptions == 0
 

@@ -36,7 +36,7 @@ class ClockedExecutor(StrictExecutor):
 
     def __init__(self):
         self.ends = deque()
-        super().__init__(Limits(1024, 4, blocks=64), depth=512, step=1e-3)
+        super().__init__(Limits(1024, 4, num_blocks=64), depth=512, step=1e-3)
 
     def submit(self, batch):
         super().submit(batch)
@@ -162,7 +162,7 @@ def test_a_driver_that_wakes_late_deepens_the_queue(monkeypatch):
 
 @pytest.mark.parametrize(("streams", "deepest"), [(4, 250), (64, 16), (256, 4)])
 def test_a_late_host_queues_no_more_samples_than_it_can_hand_out(streams, deepest):
-    simulation = Simulation(512, max_batch=256, blocks=1024)
+    simulation = Simulation(512, max_batch=256, num_blocks=1024)
     simulation.executor.seconds = lambda *_: 1.001e-3
     simulation.loop._lateness = SimpleNamespace(queue_seconds=stalls.MAX_QUEUE_SECONDS)
     for _ in range(streams):
@@ -174,7 +174,7 @@ def test_a_late_host_queues_no_more_samples_than_it_can_hand_out(streams, deepes
 
 @pytest.mark.parametrize(("streams", "expected"), [(4, 0.00225), (256, 0.01536)])
 def test_the_alarm_leaves_the_host_time_to_hand_out_what_is_queued(streams, expected):
-    simulation, settings = Simulation(3, max_batch=256, blocks=1024), []
+    simulation, settings = Simulation(3, max_batch=256, num_blocks=1024), []
     simulation.executor.seconds = lambda *_: 1e-3
     simulation.loop._lateness = SimpleNamespace(queue_seconds=stalls.MAX_QUEUE_SECONDS)
     for _ in range(streams):

@@ -125,7 +125,7 @@ def test_a_quantized_kv_cache_through_preemption_and_sleep(method, target):
         expected = plain.generate(requests, **options)
     with target.speculating(method, kv_cache_dtype="int8") as generator:
         executor = generator._loop.executor
-        executor.limits = replace(executor.limits, blocks=3)
+        executor.limits = replace(executor.limits, num_blocks=3)
         generator.sleep()  # The scheduler that starts after it has the smaller cache.
         generator.wake()
         results = generator.generate(requests, **options)

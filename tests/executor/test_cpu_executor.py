@@ -11,7 +11,7 @@ from trtgen.step.batch import Batch
 
 class Uniform(OpaqueRunner):
     vocabulary = 5
-    limits = Limits(64, 1, blocks=1)
+    limits = Limits(64, 1, num_blocks=1)
 
     def forward(self, spans):
         return np.zeros((len(spans), self.vocabulary), np.float32)

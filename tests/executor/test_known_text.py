@@ -51,7 +51,7 @@ def test_every_bucket_is_checked_with_few_hybrid_blocks(kind, more, context, bat
     blocks, num_hybrid_blocks = blocks_for_context(
         limits := Limits(context, batch, **kind), context
     )
-    limits = replace(limits, blocks=blocks, num_hybrid_blocks=num_hybrid_blocks + more)
+    limits = replace(limits, num_blocks=blocks, num_hybrid_blocks=num_hybrid_blocks + more)
     executor, tokens = ReplayingExecutor(limits, depth=1), text(length)
     history = cache_entries(tokens, None, False)
     steps = list(replay(executor, tokens))

@@ -13,7 +13,7 @@ TOKEN, GIB = 2**15, 2**30  # so a GiB holds 32,768 tokens
 def sized(context, batch=256, memory=None, free=80 * GIB, chosen=False):
     """The context, and the tokens that the KV cache holds."""
     limits = with_kv_cache(Limits(context, batch, not chosen), memory, BlockBytes(64 * TOKEN), free)
-    return limits.max_context, limits.blocks * 64
+    return limits.max_context, limits.num_blocks * 64
 
 
 @pytest.mark.parametrize("chosen", [False, True])
@@ -89,17 +89,18 @@ def both_pools(model, memory=None, context=131072, batch=256, chosen=True):
 )
 def test_the_sizes_of_both_pools(model, settings, blocks):
     limits = both_pools(model, **settings)
-    assert (limits.blocks, limits.num_hybrid_blocks) == blocks
+    assert (limits.num_blocks, limits.num_hybrid_blocks) == blocks
 
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("memory", [GIB, 3 * GIB, 20 * GIB])
 def test_the_memory_covers_both_pools_and_a_context_fits(model, memory):
     limits, (sizes, _) = both_pools(model, memory, chosen=False), MODELS[model]
-    used = limits.blocks * sizes.full + limits.num_hybrid_blocks * sizes.hybrid
+    used = limits.num_blocks * sizes.full + limits.num_hybrid_blocks * sizes.hybrid
     assert memory - sum(sizes) <= used <= memory
     assert (
-        limits.blocks * 64 >= limits.max_context and limits.num_hybrid_blocks > limits.window_blocks
+        limits.num_blocks * 64 >= limits.max_context
+        and limits.num_hybrid_blocks > limits.window_blocks
     )
 
 

@@ -45,7 +45,7 @@ class Waiters(dict[asyncio.Future[None], Callable[[], bool]]):
         self.clear()
 
 
-class Driver(NamedTuple):
+class DrivingTask(NamedTuple):
     """The task that drives the loop for one event loop's waiters."""
 
     waiters: Waiters
@@ -63,16 +63,16 @@ class AsyncLoop:
         self._loop = loop
         self._polls = polls
         self._threads = ThreadPoolExecutor()  # The event loop's own threads may all be busy.
-        self._drivers: dict[int, Driver] = {}  # By the id of the event loop's thread.
+        self._driving_tasks: dict[int, DrivingTask] = {}  # By the event loop's thread id.
 
     def wait_until(self, ready: Callable[[], bool]) -> asyncio.Future[None]:
         thread = get_ident()
-        driver = self._drivers.get(thread)
-        if not driver or driver.task.done() or not driver.waiters.event_loop.is_running():
+        driving = self._driving_tasks.get(thread)
+        if not driving or driving.task.done() or not driving.waiters.event_loop.is_running():
             waiters = Waiters()
-            driver = Driver(waiters, asyncio.create_task(self._drive(waiters, thread)))
-            self._drivers[thread] = driver
-        return driver.waiters.until(ready)
+            driving = DrivingTask(waiters, asyncio.create_task(self._drive(waiters, thread)))
+            self._driving_tasks[thread] = driving
+        return driving.waiters.until(ready)
 
     async def _drive(self, waiters: Waiters, thread: int) -> None:
         try:
@@ -89,8 +89,8 @@ class AsyncLoop:
             waiters.wake()  # Some may have their tokens, as when `sleep` has let them finish.
             waiters.fail(error)
         finally:
-            driver = self._drivers.get(thread)
-            if driver and driver.waiters is waiters:
-                del self._drivers[thread]
+            driving = self._driving_tasks.get(thread)
+            if driving and driving.waiters is waiters:
+                del self._driving_tasks[thread]
             for future in waiters:
                 future.cancel()

@@ -4,9 +4,9 @@ The loop has no thread of its own. Whichever caller waits for a token drives it 
 stream therefore gets its tokens with no hand-over between threads, and a caller that is slow or
 gone holds nobody up. Only waiting for the device and computing a grammar mask release the GIL.
 
-A masked step needs the tokens of the step before it, but only for sampling. So it is submitted
-without its masks, and they are computed while its forward pass runs. Readers get the earlier tokens
-first, so that a slow mask does not show in their gaps.
+A masked step is one that samples under grammar masks. It needs the tokens of the step before it,
+but only for sampling. So it is submitted without its masks, and they are computed while its forward
+pass runs. Readers get the earlier tokens first, so that a slow mask does not show in their gaps.
 """
 
 import ctypes
@@ -64,7 +64,7 @@ class Loop:
         # code.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._driver: int | None = None  # The thread whose turn it is to drive the loop.
+        self._driving_thread: int | None = None  # Whose turn it is to drive the loop.
         self.num_turns = 0  # Outputs are sent during turns, and this counts those that have ended.
         self._closed = False
         self._freed = False
@@ -151,9 +151,9 @@ class Loop:
         """Advance without waiting for the device, unless another thread is driving."""
         try:
             with self._lock:
-                if self._driver is not None or (self._pauser and self._is_pausers_turn()):
+                if self._driving_thread is not None or (self._pauser and self._is_pausers_turn()):
                     return
-                self._driver = threading.get_ident()
+                self._driving_thread = threading.get_ident()
             self._advance(wait=False)
         finally:
             self._end_turn()
@@ -197,7 +197,7 @@ class Loop:
             return
         with self._lock:
             self._closed = True
-            self._changed.wait_for(lambda: self._driver in (None, threading.get_ident()))
+            self._changed.wait_for(lambda: self._driving_thread in (None, threading.get_ident()))
             self._free_if_closed()
 
     def _advance(self, wait: bool) -> None:
@@ -302,15 +302,15 @@ class Loop:
                     self.scheduler.waiting.add(sequence)
 
     def _take_turn(self, ready: Callable[[], bool]) -> bool:
-        """Become the driver and return True, or return False once another has made us `ready`.
+        """Take a turn at driving and return True, or return False as soon as `ready` holds.
 
         Sleeping threads wake one another, oldest first. Waking all at once would crowd out the
-        driver.
+        thread that drives.
         """
         with self._lock:
             while not ready():
-                if self._driver is None and not (self._pauser and self._is_pausers_turn()):
-                    self._driver = threading.get_ident()
+                if self._driving_thread is None and not (self._pauser and self._is_pausers_turn()):
+                    self._driving_thread = threading.get_ident()
                     return True
                 num_turns = self.num_turns
                 self._changed.wait()
@@ -333,14 +333,14 @@ class Loop:
 
     def _end_turn(self) -> None:
         with self._lock:
-            if self._driver == threading.get_ident():
+            if self._driving_thread == threading.get_ident():
                 self.num_turns += 1
-                self._driver = None
+                self._driving_thread = None
             self._changed.notify(sys.maxsize if self._closed else 1)
             self._free_if_closed()
 
     def _free_if_closed(self) -> None:
-        if self._closed and self._driver is None and not self._freed:
+        if self._closed and self._driving_thread is None and not self._freed:
             self._freed = True
             if self._alarm:
                 self._alarm.close()

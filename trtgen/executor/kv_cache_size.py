@@ -71,7 +71,7 @@ def with_kv_cache(
     if not sizes.full:
         whole_batch = limits.max_batch * blocks_for(limits.max_context)
         num_full = max(num_full, min(whole_batch, MAX_EMPTY_BLOCKS))
-    return replace(limits, blocks=num_full, num_hybrid_blocks=num_hybrid if sizes.hybrid else 0)
+    return replace(limits, num_blocks=num_full, num_hybrid_blocks=num_hybrid if sizes.hybrid else 0)
 
 
 def blocks_for_context(limits: Limits, context: int) -> NumBlocks:

@@ -27,8 +27,8 @@ class Limits:
     max_batch: int
     context_may_shrink: bool = False  # The user did not choose the context, so a load may lower it.
     longrope_threshold: float = math.inf
-    sizes: tuple[int, ...] = BUCKETS  # `buckets` keeps those of these that a step can need.
-    blocks: int = 0  # The number of blocks in the KV cache.
+    sizes: tuple[int, ...] = BUCKETS  # The candidates for `buckets`, in tokens.
+    num_blocks: int = 0  # The size of the KV cache.
     num_hybrid_blocks: int = 0  # The number of sliding-window blocks or recurrent states.
     window: int = NO_WINDOW  # A token needs the hybrid blocks of this many latest positions.
     recurrent: bool = False  # The hybrid blocks hold recurrent states, and the window is 2.

@@ -87,7 +87,8 @@ class Sizing:
                 *savings,
             ]
         if savings:
-            cache_bytes = NumBlocks(limits.blocks, limits.num_hybrid_blocks).num_bytes(block_bytes)
+            num_blocks = NumBlocks(limits.num_blocks, limits.num_hybrid_blocks)
+            cache_bytes = num_blocks.num_bytes(block_bytes)
             explanation = self._explanation(cache_bytes, unused_bytes=free - cache_bytes)
             log.warning(f"To fit the memory, {'; '.join(savings)}. {explanation}")
         return limits

@@ -53,5 +53,5 @@ def probe_from_host(signature: Signature, shapes: Shapes, run: Run) -> Logits:
         shapes = Shapes(1, min(shapes.max_context, FIRST_WINDOW), shapes.chunk)
     model = OnHost(signature, shapes, run)
     executor = CpuExecutor(model)
-    executor.start(replace(model.limits, blocks=1))
+    executor.start(replace(model.limits, num_blocks=1))
     return check_export(executor, shapes, shapes.decodes, signature)

@@ -147,7 +147,7 @@ class ExportOnGpu:
         structs = []
         for past in self._signature.pasts:
             column_bytes = past.width * past.dtype.itemsize
-            num_columns = limits.blocks * past.outer * past.inner * BLOCK_SIZE
+            num_columns = limits.num_blocks * past.outer * past.inner * BLOCK_SIZE
             cache = self._gpu.zeros(num_columns * column_bytes)
             sizes = past.outer, past.inner, column_bytes // word_bytes(self._signature)
             structs.append((cache, tensors[past.name], tensors[past.present], *sizes))

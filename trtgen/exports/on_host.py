@@ -31,8 +31,9 @@ class OnHost(OpaqueRunner):
         self.block_bytes = BlockBytes(BLOCK_SIZE * signature.position_bytes)
 
     def allocate(self, limits: Limits) -> None:
+        num_positions = limits.num_blocks * BLOCK_SIZE
         self._caches = [
-            np.zeros((past.outer, past.inner, limits.blocks * BLOCK_SIZE, past.width), past.dtype)
+            np.zeros((past.outer, past.inner, num_positions, past.width), past.dtype)
             for past in self._signature.pasts
         ]
 

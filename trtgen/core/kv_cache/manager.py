@@ -18,7 +18,7 @@ class KVCacheManager:
 
     def __init__(self, limits: Limits, prefix_caching: bool, drafter: DrafterInfo | None) -> None:
         self.prefix_caching = prefix_caching
-        self.pool = BlockPool(limits.blocks)
+        self.pool = BlockPool(limits.num_blocks)
         self._limits = limits
         self._hash_lookahead = drafter.hash_lookahead if drafter else 0
 

@@ -39,7 +39,7 @@ class CpuEngineRunner:
 
     def allocate(self, limits: Limits) -> None:
         self.memory = CpuMemory(
-            self._stages, limits.max_context, limits.blocks, limits.num_hybrid_blocks
+            self._stages, limits.max_context, limits.num_blocks, limits.num_hybrid_blocks
         )
         if self._encoder:
             self.memory.arrays |= self._encoder.feature_cache

@@ -127,10 +127,10 @@ class CudaEngineRunner:
         self._lm_head[self._shapes.pad_rows(len(rows))].launch()
 
     def launch_rest(self) -> None:
-        if self._paused.updates_drafter:
-            self._accept[self._paused.forward].launch()
-        if self._paused.proposal:
-            self._draft[self._paused.proposal].launch()
+        if self._last_shape.updates_drafter:
+            self._accept[self._last_shape.forward].launch()
+        if self._last_shape.proposal:
+            self._draft[self._last_shape.proposal].launch()
 
     def drafts(self, slot: int) -> list[int]:
         return self._speculation.drafts(slot)
@@ -246,7 +246,7 @@ class CudaEngineRunner:
         self._forward[shape.forward].launch()
         if shape.forward.mode == "mixed":
             self._lm_head[shape.num_rows].launch()
-        self._paused = shape
+        self._last_shape = shape
 
 
 def _only(stages: list[Stage], *names: StageName) -> tuple[Stage, ...]:

@@ -32,13 +32,14 @@ from trtgen.step.batch import Batch, StepOutput
 
 MAX_DEPTH = 1024
 MAX_QUEUED_SAMPLES = 2**17  # At 256 rows, this is a tenth of a second of the quickest steps.
-# This many steps that score in passes can be in flight. Their samples have extra pages of the ring.
+# A step that scores more than `max_rows` prompt tokens runs the lm_head in several passes, and
+# takes extra entries of the sampler's ring. This many such steps can be in flight.
 MAX_SCORING_STEPS = 16
 
 
 @dataclass(slots=True)
 class InFlight:
-    page: int  # Where the step's samples start in the sampler's ring. This also picks its event.
+    entry: int  # The step's first entry in the sampler's ring. This also picks its event.
     wanted_logprobs: WantedLogprobs
     words_sent: int = 0  # The staging buffer's count after this step's packets.
     logits: NDArray[np.float32] | None = None
@@ -87,11 +88,11 @@ class CudaExecutor:
     @traced("launch")
     def submit(self, batch: Batch) -> None:
         if batch.scores_in_passes:
-            page = next(self._scoring_pages)
+            entry = next(self._scoring_entries)
         else:
-            page = self._num_submitted % self.depth
-        sample_rows, wanted_logprobs = self._sampler.pack_rows(batch.spans, page)
-        step = InFlight(page, wanted_logprobs)
+            entry = self._num_submitted % self.depth
+        sample_rows, wanted_logprobs = self._sampler.pack_rows(batch.spans, entry)
+        step = InFlight(entry, wanted_logprobs)
         with self.gpu:
             for slot, penalties in batch.penalties.items():
                 self._staging.send(self._sampler.penalty_inputs(slot, penalties))
@@ -100,7 +101,7 @@ class CudaExecutor:
                 assert self.encoder
                 self.encoder.encode(batch.encodes)
             if batch.masked or batch.returns_logits or batch.scores_in_passes:
-                self._launch_with_pause(batch, sample_rows, step)
+                self._launch_in_parts(batch, sample_rows, step)
             else:
                 self.model.launch(batch, sample_rows)
             self._record_end(step)
@@ -123,10 +124,10 @@ class CudaExecutor:
         self.wait()
         step = self._in_flight.popleft()
         self._staging.words_read = max(self._staging.words_read, step.words_sent)
-        return StepOutput(self._sampler.read(step.page, step.wanted_logprobs), step.logits)
+        return StepOutput(self._sampler.read(step.entry, step.wanted_logprobs), step.logits)
 
     def ready(self) -> bool:
-        return call_holding_gil("cuEventQuery", self._events[self._in_flight[0].page])
+        return call_holding_gil("cuEventQuery", self._events[self._in_flight[0].entry])
 
     def wait(self) -> None:
         if not self.ready():
@@ -143,7 +144,7 @@ class CudaExecutor:
         return self._staged.drafts(slot)
 
     def extra_scoring_rows(self) -> int:
-        num_scoring = sum(step.page >= self.depth for step in self._in_flight)
+        num_scoring = sum(step.entry >= self.depth for step in self._in_flight)
         if self._staged and num_scoring < MAX_SCORING_STEPS:
             return self.limits.max_tokens - self.limits.max_rows
         return 0
@@ -172,9 +173,9 @@ class CudaExecutor:
         self.limits = limits = model.limits
         self._staged = model if isinstance(model, StagedRunner) else None
         self.depth = min(MAX_DEPTH, MAX_QUEUED_SAMPLES // limits.max_rows)
-        pages_per_scoring_step = -(-limits.max_tokens // limits.max_rows)
-        num_pages = self.depth + MAX_SCORING_STEPS * pages_per_scoring_step
-        self._scoring_pages = cycle(range(self.depth, num_pages, pages_per_scoring_step))
+        entries_per_scoring_step = -(-limits.max_tokens // limits.max_rows)
+        num_entries = self.depth + MAX_SCORING_STEPS * entries_per_scoring_step
+        self._scoring_entries = cycle(range(self.depth, num_entries, entries_per_scoring_step))
 
         modules = model.programs.modules
         input_sizes = model.input_sizes | sampler_input_sizes(self.vocabulary, limits)
@@ -186,12 +187,12 @@ class CudaExecutor:
             limits,
             self.vocabulary,
             logits_width=max(self.vocabulary, model.drafter.vocabulary if model.drafter else 0),
-            num_pages=num_pages,
+            num_entries=num_entries,
             workspace=self._staged.workspace if self._staged else None,
         )
-        self._events = [self.gpu.event(blocking=wait == "sleep") for _ in range(num_pages)]
+        self._events = [self.gpu.event(blocking=wait == "sleep") for _ in range(num_entries)]
 
-    def _launch_with_pause(self, batch: Batch, sample_rows: bytes, step: InFlight) -> None:
+    def _launch_in_parts(self, batch: Batch, sample_rows: bytes, step: InFlight) -> None:
         """Launch a step that needs more from the host before its drafter may run."""
         if batch.masked:  # Without rows, the sampler in the model's graph does nothing.
             self._masked_rows = sample_rows
@@ -218,13 +219,13 @@ class CudaExecutor:
             )
 
     def _record_end(self, step: InFlight) -> None:
-        call_holding_gil("cuEventRecord", self._events[step.page], self.gpu.stream)
+        call_holding_gil("cuEventRecord", self._events[step.entry], self.gpu.stream)
         step.words_sent = self._staging.words_sent
 
     @traced("wait")
     def _sleep_or_spin(self) -> None:
         """Wait for the oldest step. No other call of a plain step releases the GIL."""
-        call(cu.cuEventSynchronize, self._events[self._in_flight[0].page])
+        call(cu.cuEventSynchronize, self._events[self._in_flight[0].entry])
 
     def _time_scoring_pass(self, logprobs: int) -> float:
         """Time the lm_head and the sampler on `max_rows` rows of whatever the last step left."""
@@ -234,12 +235,12 @@ class CudaExecutor:
         span = Span(
             rows, 0, own_blocks(0), len(rows), sampler=scorer(logprobs), targets=[0] * len(rows)
         )
-        pages = range(3)
+        entries = range(3)
         with self.gpu:
-            for page in pages:
-                self._staged.sample_again(rows, self._sampler.pack_rows([span], page)[0])
+            for entry in entries:
+                self._staged.sample_again(rows, self._sampler.pack_rows([span], entry)[0])
             self.gpu.synchronize()
-        ends = [self._sampler.read(page, [None])[0].device_time for page in pages]
+        ends = [self._sampler.read(entry, [None])[0].device_time for entry in entries]
         return float(np.diff(ends).min())
 
     @contextmanager

@@ -44,7 +44,8 @@ class GpuMemory:
         offsets: dict[str, int] = {}
         for model in self._stages.models:
             for index, cache in enumerate(model.caches):
-                num_blocks = limits.num_hybrid_blocks if model.is_hybrid(index) else limits.blocks
+                is_hybrid = model.is_hybrid(index)
+                num_blocks = limits.num_hybrid_blocks if is_hybrid else limits.num_blocks
                 size = num_blocks * cache.block_bytes(model.precision.dtype.itemsize)
                 size += -size % ALIGNMENT
                 for name, offset in cache.offsets(size).items():
@@ -54,7 +55,7 @@ class GpuMemory:
                 self.addresses[model.prefix + name] = self._gpu.uploaded(table)
         if self._stages.drafter and self._stages.drafter.looks_up:
             offsets[TOKEN_CACHE] = sum(sizes)
-            sizes.append(limits.blocks * BLOCK_SIZE * WORD)
+            sizes.append(limits.num_blocks * BLOCK_SIZE * WORD)
 
         region = Region(self._gpu, sum(sizes))
         self._regions.append(region)

@@ -42,7 +42,10 @@ class CudaRunner(Runner, Protocol):
 
 @runtime_checkable
 class StagedRunner(Protocol):
-    """A runner that can pause a step after its sampler. An export has no later stages."""
+    """A runner that can launch a step in two parts: up to its sampler, and the rest.
+
+    The runner of a user's own ONNX file or plan is not one, as it has no stages after the sampler.
+    """
 
     workspace: int  # The sampler may keep its scores here, as no plan runs while it samples.
 
@@ -52,6 +55,6 @@ class StagedRunner(Protocol):
         """Run the lm_head and the sampler for more of the last step's tokens."""
 
     def launch_rest(self) -> None:
-        """Launch the stages that accept and propose drafts, if the paused step has them."""
+        """Launch the stages that accept and propose drafts, if the last step has them."""
 
     def drafts(self, slot: int) -> list[int]: ...

@@ -35,7 +35,7 @@ def sampler_input_sizes(vocabulary: int, limits: Limits) -> dict[str, int]:
 class CudaSampler:
     """Launches the sampling kernels, and reads their samples from a ring buffer.
 
-    Each step in flight has a *page* of the ring, with room for `max_rows` samples.
+    Each step in flight has an *entry* of the ring, with room for `max_rows` samples.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class CudaSampler:
         limits: Limits,
         vocabulary: int,
         logits_width: int,  # A drafter's rows of logits may be wider than the vocabulary.
-        num_pages: int,
+        num_entries: int,
         workspace: int | None,  # Without the plans' working memory, the scores get their own.
     ) -> None:
         self._gpu = gpu
@@ -59,7 +59,7 @@ class CudaSampler:
         self.exchanges = gpu.zeros(max_rows * EXCHANGE_BYTES)
         self.penalties = gpu.zeros(limits.max_batch * vocabulary * PENALTY_BYTES)
         self.sampled = gpu.zeros(max_rows * WORD)
-        self.ring, self._ring_bytes = gpu.pinned(num_pages * max_rows * SAMPLE.size)
+        self.ring, self._ring_bytes = gpu.pinned(num_entries * max_rows * SAMPLE.size)
 
         self._mask_size = mask_words(vocabulary) * WORD
         self._host_masks, self._host_mask_bytes = gpu.pinned(max_rows * self._mask_size)
@@ -114,11 +114,11 @@ class CudaSampler:
         header = np.array([slot, len(penalties)], np.int32)
         return {"penalties": header.tobytes() + penalties.tobytes()}
 
-    def pack_rows(self, spans: Sequence[Span], page: int) -> tuple[bytes, WantedLogprobs]:
+    def pack_rows(self, spans: Sequence[Span], entry: int) -> tuple[bytes, WantedLogprobs]:
         """Describe each row of logits to the kernel. This loop runs once for every token."""
         rows: list[bytes] = []
         wanted: WantedLogprobs = []
-        first_result = page * self._max_rows
+        first_result = entry * self._max_rows
         for span in spans:
             in_slot = span.tokens[0] < 0
             sampler = span.sampler
@@ -150,8 +150,8 @@ class CudaSampler:
                 position += 1
         return b"".join(rows), wanted
 
-    def read(self, page: int, wanted: WantedLogprobs) -> list[Sample]:
-        start = page * self._max_rows * SAMPLE.size
+    def read(self, entry: int, wanted: WantedLogprobs) -> list[Sample]:
+        start = entry * self._max_rows * SAMPLE.size
         results = self._ring_bytes[start : start + len(wanted) * SAMPLE.size]
         samples = [
             Sample(token, (nanoseconds & CLOCK_MASK) * 1e-9)

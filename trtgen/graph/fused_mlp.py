@@ -8,7 +8,7 @@ from trtgen.graph.builder import FLOAT32
 from trtgen.graph.calls import AddAndNorm, Call, Lowered, Matmul, SwiGlu
 from trtgen.graph.inputs import Precision, can_merge_gate_up
 from trtgen.graph.mlp import HEADROOM
-from trtgen.graph.packing import Stored
+from trtgen.graph.packing import SHARED_BY_ROWS, Packing, Stored
 from trtgen.graph.subgraphs import Subgraph
 from trtgen.models.config import ModelConfig
 
@@ -30,9 +30,14 @@ def can_fuse_mlp(config: ModelConfig, precision: Precision, subgraph: Subgraph) 
         and has_plain_swiglu
         and not (has_extras or layer.out_bias or subgraph.has_adapters)
         and layer.hidden <= MAX_HIDDEN
-        and all(packing and not packing.ordered for packing in packings)
+        and all(packing and _takes_plain_input(packing) for packing in packings)
         and can_merge_gate_up(prefix, (layer.intermediate, layer.hidden), precision)
     )
+
+
+def _takes_plain_input(packing: Packing) -> bool:
+    """A plan must first reorder or scale the input if the matrix has a tensor for its columns."""
+    return packing.tensors(num_rows=1, num_columns=1).keys().isdisjoint(SHARED_BY_ROWS)
 
 
 def lower_fused_mlp(config: ModelConfig, precision: Precision, subgraph: Subgraph) -> Lowered:

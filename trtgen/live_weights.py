@@ -22,7 +22,7 @@ HALF_WRITTEN = (
 
 class LiveWeights:
     def __init__(self, loop: Loop, manifest: Manifest | None) -> None:
-        """Take a loaded model's loop and its manifest, which is None for an export."""
+        """Take a loaded model's loop and its manifest, which a user's ONNX file or plan lacks."""
         self._loop = loop
         self._manifest = manifest
         self._is_asleep = False

@@ -42,7 +42,7 @@ NO_ENCODER = (
 class Loaded(NamedTuple):
     conventions: Conventions
     executor: Executor
-    manifest: Manifest | None = None  # An export has none.
+    manifest: Manifest | None = None  # A user's own ONNX file or plan has none.
     adapters: Adapters | None = None
 
 

@@ -38,15 +38,15 @@ class Session:
         self._inputs = list(graph.graph.input)
         self._outputs = list(graph.graph.output)
 
-    def bind(self, address_of: Callable[[str], int], tokens: int) -> Callable[[], None]:
+    def bind(self, address_of: Callable[[str], int], num_tokens: int) -> Callable[[], None]:
         """Return a function that runs the graph on the memory at those addresses.
 
-        Each dynamic axis gets the length `tokens`.
+        Each dynamic axis gets the length `num_tokens`.
         """
 
         def placed(tensor: onnx.ValueInfoProto) -> tuple[Any, ...]:
             kind = tensor.type.tensor_type
-            shape = [dim.dim_value or tokens for dim in kind.shape.dim]
+            shape = [dim.dim_value or num_tokens for dim in kind.shape.dim]
             return tensor.name, "cpu", 0, kind.elem_type, shape, address_of(tensor.name)
 
         binding = self._session.io_binding()

@@ -97,7 +97,7 @@ def build_all(recipes: Sequence[Recipe], target: Target, children: int) -> list[
 
 
 def _use_gpu(target: Target) -> bool:
-    """Make the target the current device, and tell whether that worked.
+    """Make the target GPU the current device, and tell whether that worked.
 
     A child sees the GPUs and MIG instances that its parent sees, under the same numbers.
     """

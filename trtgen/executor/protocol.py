@@ -102,8 +102,12 @@ class Executor(Protocol):
     def wait(self) -> None:
         """Wait until the oldest step is ready. Another thread may submit meanwhile."""
 
-    def seconds(self, tokens: int, pairs: int = 0) -> float:
-        """Estimate a step's time. `pairs` counts a prompt token once for each cached position."""
+    def seconds(self, num_tokens: int, num_pairs: int = 0) -> float:
+        """Estimate a step's time.
+
+        `num_pairs` measures the work of attention: the query-key pairs between the step's prompt
+        tokens and the positions that are already in the KV cache.
+        """
 
     def speculative_seconds(self, num_sequences: int, num_drafts: int) -> float:
         """Estimate the time of a step that verifies and proposes this many drafts per sequence.
@@ -122,8 +126,8 @@ class Executor(Protocol):
     def extra_scoring_rows(self) -> int:
         """Return how many samples beyond `max_rows` the next batch may have, to score prompts."""
 
-    def scoring_seconds(self, rows: int, logprobs: int) -> float:
-        """Estimate what scoring adds to a step with this many samples, each with `logprobs`."""
+    def scoring_seconds(self, num_rows: int, num_logprobs: int) -> float:
+        """Estimate the time that scoring adds for `num_rows` samples, each with `num_logprobs`."""
 
     def reset(self) -> None:
         """Wait for all steps and forget them. This recovers from an exception in any method."""
@@ -133,7 +137,7 @@ class Executor(Protocol):
 
 
 class Runner(Protocol):
-    """What both executors know of the model that they run: an engine folder, or an export."""
+    """What both executors know of their model: an engine folder, or a user's ONNX file or plan."""
 
     vocabulary: int
     limits: Limits  # These are the limits that were asked for, until the KV cache has its size.
@@ -152,7 +156,7 @@ class LiveRunner(Protocol):
     """What the runner of an engine folder can do while no step is queued."""
 
     def write_weights(self, update: WeightUpdate) -> None:
-        """Overwrite the target's weights and all that is derived from them, also during sleep."""
+        """Overwrite the target model's weights and all that derives from them, even in sleep."""
 
     def prepare_to_sleep(self) -> None:
         """Do all that can fail before `sleep`. After an error, the model still runs."""

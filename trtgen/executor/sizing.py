@@ -29,8 +29,8 @@ class DoesNotFit(TrtgenError):
 class Sizing:
     """Fits the limits of one load to the device's memory.
 
-    A load calls `fit_gpu` or `note_cpu` before it allocates, and `size_kv_cache` afterwards. An
-    export calls only `size_kv_cache`, because its sizes are unknown.
+    The loader calls `fit_gpu` or `note_cpu` before it allocates, and `size_kv_cache` afterwards.
+    For a user's own ONNX file or plan, whose sizes are unknown, it calls only `size_kv_cache`.
     """
 
     def __init__(self, kv_cache_memory: float | None) -> None:

@@ -1,4 +1,4 @@
-"""Choosing how to drive an export: the first `Mode` that passes the checks in probe.py."""
+"""Choosing how to run an export: the first `Mode` that passes the checks in probe.py."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

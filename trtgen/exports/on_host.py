@@ -1,4 +1,4 @@
-"""Driving an export from arrays on the host. It is the reference for past.cu."""
+"""Running an export from arrays on the host. It is the reference for past.cu."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

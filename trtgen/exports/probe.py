@@ -59,7 +59,7 @@ def check_export(
     signature: Signature,
     earlier: Logits | None = None,
 ) -> Logits:
-    """Refuse an export that is driven wrongly. Return logits, which must match any `earlier`."""
+    """Refuse an export that is run wrongly. Return logits, which must match any `earlier`."""
     tolerance = 0.3 if signature.pasts[0].dtype.name == "bfloat16" else 0.1
     text = ProbeText(executor, shapes)
     cuts = range(text.count + 1) if isinstance(shapes, ExactShapes) else (0, text.count)

@@ -1,4 +1,4 @@
-"""The shapes that an export is driven in, and how a batch is cut into passes of them."""
+"""The shapes that an export runs in, and how a batch is cut into passes of them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ STEP_TOKENS = 256  # Passes run one after another, so a longer step would gain n
 
 
 class Mode(NamedTuple):
-    """A way to drive an export."""
+    """A way to run an export."""
 
     exact: bool = False  # The past has its exact length. Otherwise it is padded and masked.
     # Where a prompt chunk may start. "first" means only on the shortest past.

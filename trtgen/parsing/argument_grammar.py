@@ -117,8 +117,8 @@ class ArgumentGrammar:
     def members(self, case: Case, punctuation: Punctuation) -> str | None:
         """Return the expression for an object whose keys come in any order, each at most once.
 
-        The parameter of its two rules has a bit for each key that was seen. The required keys have
-        the lowest bits, and the object can end once all those are set.
+        It uses two of llguidance's parametric rules, whose parameter has a bit for each key that
+        was seen. The required keys have the lowest bits, and the object can end once those are set.
         """
         others = other_properties(case)
         required = list(dict.fromkeys(case.get("required", ())))

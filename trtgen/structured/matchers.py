@@ -1,7 +1,7 @@
 """A grammar's compiled llguidance matchers, of which each sequence takes a copy.
 
 The copies of a matcher share its lexer, whose cache makes their masks fast. They also share its
-lock, and its fate: once one copy passes a limit on the lexer's work, all of them fail.
+lock, and its fate: once one copy exceeds a limit on the lexer's work, all of them fail.
 """
 
 from concurrent.futures import Future

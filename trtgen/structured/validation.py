@@ -22,7 +22,7 @@ class InvalidAnswer(ArgumentError):
 
 
 class AnswerSchemas(NamedTuple):
-    """The schemas that an answer must fit, as JSON in the standard form."""
+    """The schemas that an answer must fit, as JSON in the standard form of schema/drafts.py."""
 
     text: str | None  # The schema of an answer that calls no tool.
     tools: dict[str, str]  # The schemas of the enforced tools' arguments, by the tool's name.

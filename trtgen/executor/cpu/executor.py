@@ -80,8 +80,8 @@ class CpuExecutor:
     def wait(self) -> None:
         pass
 
-    def seconds(self, tokens: int, pairs: int = 0) -> float:
-        return median(self._token_seconds) * _cost(tokens)  # One step may have been late.
+    def seconds(self, num_tokens: int, num_pairs: int = 0) -> float:
+        return median(self._token_seconds) * _cost(num_tokens)  # One step may have been late.
 
     def speculative_seconds(self, num_sequences: int, num_drafts: int) -> float:
         assert self.model.drafter
@@ -97,7 +97,7 @@ class CpuExecutor:
     def extra_scoring_rows(self) -> int:
         return 0  # More rows would take more memory for logits, and save no time.
 
-    def scoring_seconds(self, rows: int, logprobs: int) -> float:
+    def scoring_seconds(self, num_rows: int, num_logprobs: int) -> float:
         return 0  # `seconds` follows the latest steps, whatever they did.
 
     def reset(self) -> None:

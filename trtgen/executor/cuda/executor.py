@@ -133,8 +133,8 @@ class CudaExecutor:
         if not self.ready():
             self._sleep_or_spin()
 
-    def seconds(self, tokens: int, pairs: int = 0) -> float:
-        return self._times.plain(tokens, pairs)
+    def seconds(self, num_tokens: int, num_pairs: int = 0) -> float:
+        return self._times.plain(num_tokens, num_pairs)
 
     def speculative_seconds(self, num_sequences: int, num_drafts: int) -> float:
         return self._times.speculative(num_sequences, num_drafts)
@@ -149,10 +149,10 @@ class CudaExecutor:
             return self.limits.max_tokens - self.limits.max_rows
         return 0
 
-    def scoring_seconds(self, rows: int, logprobs: int) -> float:
+    def scoring_seconds(self, num_rows: int, num_logprobs: int) -> float:
         fastest, slowest = self._scoring_pass_seconds
-        num_passes = -(-rows // self.limits.max_rows)
-        return num_passes * (fastest + (slowest - fastest) * logprobs / MAX_LOGPROBS)
+        num_passes = -(-num_rows // self.limits.max_rows)
+        return num_passes * (fastest + (slowest - fastest) * num_logprobs / MAX_LOGPROBS)
 
     def reset(self) -> None:
         if self.adapters:
@@ -227,13 +227,13 @@ class CudaExecutor:
         """Wait for the oldest step. No other call of a plain step releases the GIL."""
         call(cu.cuEventSynchronize, self._events[self._in_flight[0].entry])
 
-    def _time_scoring_pass(self, logprobs: int) -> float:
+    def _time_scoring_pass(self, num_logprobs: int) -> float:
         """Time the lm_head and the sampler on `max_rows` rows of whatever the last step left."""
         if not self._staged:
             return 0
         rows = list(range(self.limits.max_rows))
         span = Span(
-            rows, 0, own_blocks(0), len(rows), sampler=scorer(logprobs), targets=[0] * len(rows)
+            rows, 0, own_blocks(0), len(rows), sampler=scorer(num_logprobs), targets=[0] * len(rows)
         )
         entries = range(3)
         with self.gpu:

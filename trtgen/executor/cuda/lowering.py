@@ -52,7 +52,7 @@ class Lowering:
         return tasks
 
     def _add_plan(self, model: Model, name: str, graph: bytes) -> str:
-        if model.target:  # The target's plan cache may hold the plans of several drafters.
+        if model.target:  # The target model's plan cache may serve several drafters.
             name = f"{model.prefix}{name}-{sha256(graph).hexdigest()[:12]}"
         name = self._plan_names.setdefault(graph, name)  # Two kinds of layer may share a plan.
         self.recipes[name] = PlanRecipe(graph)

@@ -64,7 +64,7 @@ class GpuMemory:
         self.addresses |= {name: start + offset for name, offset in offsets.items()}
 
     def write_weights(self, update: WeightUpdate) -> None:
-        weights = self._weights[0]  # These are the target's, whose names have no prefix.
+        weights = self._weights[0]  # The target model's weights have no prefix in their names.
         weights.write(update.blocks())
         tables = update.norm_tables(weights)
         with self._gpu:

@@ -20,7 +20,7 @@ def step_recipes(vocabulary: int) -> dict[str, Recipe]:
 
 
 class CudaRunner(Runner, Protocol):
-    """A model on a GPU: an engine folder, or an export.
+    """A model on a GPU: an engine folder, or a user's own ONNX file or plan (an export).
 
     Its methods are called with the GPU's context current, except `check`.
     """
@@ -44,7 +44,7 @@ class CudaRunner(Runner, Protocol):
 class StagedRunner(Protocol):
     """A runner that can launch a step in two parts: up to its sampler, and the rest.
 
-    The runner of a user's own ONNX file or plan is not one, as it has no stages after the sampler.
+    The runner of an export is not one, as it has no stages after the sampler.
     """
 
     workspace: int  # The sampler may keep its scores here, as no plan runs while it samples.

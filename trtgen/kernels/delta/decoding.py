@@ -189,7 +189,7 @@ def _load_token(
 
 @triton.jit
 def _first_to_store(position, source, target, LAYOUT: tl.constexpr):
-    """Return the first position whose convolution input the target lacks, if there is a target."""
+    """Return the first position whose convolution input the target state, if any, lacks."""
     first = tl.where(target == source, position, position + 1 - LAYOUT.taps)
     return tl.where(target >= 0, first, position + MAX_PENDING)
 

@@ -1,6 +1,6 @@
 """The matmul kernel's loops over K for NVFP4 weights. graph/nvfp4.py has the layout.
 
-A group of 16 columns is far shorter than a turn of the loop, so a turn needs a tile of scales.
+A group of 16 columns is far shorter than a loop iteration, which thus needs a tile of scales.
 Both loops return sums that still lack the tensor's scale.
 """
 
@@ -51,8 +51,8 @@ def sum_for_one_token(
     """Scale each group's sum after the dot, which saves a multiplication for each weight.
 
     The tensor cores compute eight columns of results, of which one token needs only one. So column
-    `j` gets the token's inputs for group `j` of the turn, and zeros elsewhere, and thereby sums
-    that group alone. In the end, every column has the total.
+    `j` gets the token's inputs for group `j` of the iteration, and zeros elsewhere, and thereby
+    sums that group alone. In the end, every column has the total.
     """
     DTYPE: tl.constexpr = x_row.dtype.element_ty
     NUM_GROUPS: tl.constexpr = BLOCK_WORDS // GROUP
@@ -79,7 +79,7 @@ def sum_for_one_token(
 def _load_weights(
     word_ptrs, scale_rows, word, WORDS_PER_ROW: tl.constexpr, BLOCK_WORDS: tl.constexpr
 ):
-    """Load one turn's words of codes and of scales. Past the end of a row, both are zero."""
+    """Load one iteration's words of codes and of scales. Past the end of a row, both are zero."""
     NUM_GROUPS: tl.constexpr = BLOCK_WORDS // GROUP
     groups = word // BLOCK_WORDS * NUM_GROUPS + tl.arange(0, NUM_GROUPS)[None, :]
     if WORDS_PER_ROW % BLOCK_WORDS == 0:

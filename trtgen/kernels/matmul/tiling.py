@@ -20,7 +20,7 @@ MAX_CODES_PER_WORD = 4
 class Tiling(NamedTuple):
     block_n: int  # The output features of a tile.
     block_m: int  # The tokens of a tile.
-    block_words: int  # The words of a weight's row that one turn of the loop over K takes.
+    block_words: int  # The words of a weight's row that one iteration of the loop over K takes.
     split_k: int
     # Multiply a group's sum by its scale, and not each weight. That is less work for few tokens.
     scale_after_dot: bool
@@ -55,9 +55,9 @@ def choose_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Target)
     if dtype.itemsize == 4:
         block_words = min(block_words, 32)
     scale_after_dot = block_m <= 16
-    if matmul.packing == NVFP4:  # A turn takes several groups. See nvfp4.py.
+    if matmul.packing == NVFP4:  # An iteration takes several groups. See nvfp4.py.
         scale_after_dot = num_tokens == 1 and block_words == block_m * group_size
-    elif group_size:  # One turn of the loop must stay within one group.
+    elif group_size:  # One iteration of the loop must stay within one group.
         block_words = math.gcd(block_words, group_size, words_per_row)
     has_small_groups = matmul.experts is not None and 0 < group_size <= 32  # MXFP4 has such groups.
     if has_small_groups and block_m == 128:  # Fewer stages leave the scales more of the L1 cache.

@@ -81,7 +81,7 @@ def w8a8_launches(call: Call, num_tokens: int, dtype: DType, tiling: W8A8Tiling)
         "ROWS_PER_TOKEN": rows_per_token,
         "BLOCK_N": tiling.block_n,
         "BLOCK_M": tiling.block_m,
-        # With groups, a turn of the loop takes this many words, and otherwise this many bytes.
+        # A loop iteration takes this many words if scales are per group, or else this many bytes.
         "BLOCK_K": math.gcd(128, words_per_row if group_size else 2 * words_per_row),
     }
 

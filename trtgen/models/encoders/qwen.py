@@ -48,7 +48,7 @@ def describe(hf_config: HfConfig, settings: Settings) -> EncoderConfig:
     min_pixels = settings.get("min_pixels") or size["shortest_edge"]
     max_pixels = settings.get("max_pixels") or size["longest_edge"]
     max_pixels = min(max_pixels, MAX_PATCHES * patch_size**2)
-    # Rounding a small image's sides up, or a long one's width, can pass the processor's limit.
+    # Rounding a small image's sides up, or a long one's width, can exceed the processor's limit.
     max_patches = max(max_pixels, 4 * min_pixels) // patch_size**2
     max_patches = min(max(max_patches, MAX_ASPECT_RATIO * merge_size**2), MAX_PATCHES)
     own_settings = {

@@ -30,7 +30,7 @@ class Job(Protocol[T_co]):
     def max_seconds(self) -> float: ...
 
     def limit_error(self, limit: str) -> ApiError:
-        """Return the error for a job that has passed a limit of time or memory, given in words."""
+        """Return the error for a job that exceeded a limit of time or memory, given in words."""
 
     def run(self, processor: InputProcessor) -> T_co: ...
 

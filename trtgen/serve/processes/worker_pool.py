@@ -1,4 +1,4 @@
-"""The front end's handle on worker processes. A worker that passes a limit is replaced."""
+"""The front end's handle on worker processes. A worker that exceeds a limit is replaced."""
 
 import asyncio
 import pickle
@@ -108,7 +108,7 @@ class WorkerPool:
 
 
 async def _watch(worker: Child, receiving: "asyncio.Task[bytes]", seconds: float) -> str | None:
-    """Wait for a worker's reply. If the worker passes a limit first, return that limit in words."""
+    """Wait for a worker's reply. If the worker exceeds a limit first, describe that limit."""
     deadline = time.monotonic() + seconds
     memory_limit = None  # Reading a process's memory is slow, and most jobs end before a check.
     while True:

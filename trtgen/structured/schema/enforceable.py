@@ -17,7 +17,7 @@ from trtgen.structured.schema.merging import TYPES, merge
 from trtgen.structured.schema.scalars import Unsatisfiable
 
 COMBINATORS = {"$ref", "$defs", "allOf", "anyOf", "oneOf"}
-# Several anyOf on one value multiply into one. Those that would pass this size are left out.
+# Several anyOf on one value multiply into one. Those that would exceed this size are left out.
 MAX_BRANCHES = 64
 MAX_NODES = 20_000
 MAX_INLINED_DEPTH = 16  # llguidance cannot read deeply nested JSON.

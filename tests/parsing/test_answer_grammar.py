@@ -1,5 +1,6 @@
 """Enforcing tool calls and schemas in every format."""
 
+import json
 import random
 from itertools import permutations
 
@@ -8,6 +9,7 @@ import pytest
 
 from tests.inputs.kinds import CHATML
 from tests.inputs.templates import (
+    HARMONY,
     TOOLS,
     spelled,
     tokenizer_for,
@@ -111,7 +113,6 @@ def closed(required=(), **properties):
 
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
-three_formats = pytest.mark.parametrize("form", ["Hermes", "Qwen XML", "Gemma 4"])
 
 
 @every_format
@@ -203,7 +204,7 @@ SCHEMAS = {
 }
 
 
-@three_formats
+@every_format
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_a_schema_works_in_every_format(form, name):
     schema, good, bad = SCHEMAS[name]
@@ -212,7 +213,21 @@ def test_a_schema_works_in_every_format(form, name):
     assert_takes(form, schema, good, bad)
 
 
-@three_formats
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_a_schema_works_in_harmony(name):
+    schema, good, bad = SCHEMAS[name]
+    model = model_with(HARMONY)
+    header = "<|channel|>commentary to=functions.f<|message|>"
+    options = {"tools": [{"name": "f", "strict": True, "parameters": schema}]}
+    for arguments in good:
+        answer = header + json.dumps(arguments)
+        assert model.allows(answer, **options), arguments
+        assert calls_of(model.says(answer, **options)) == [("f", arguments)]
+    for arguments in bad:
+        assert not model.allows(header + json.dumps(arguments), **options), arguments
+
+
+@every_format
 def test_allowed_tools_stay_in_the_prompt(form):
     model = model_of(form)
     subset = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "launch_all"}}]}

@@ -51,6 +51,16 @@ def test_reasoning_and_text(agent, saying):
     assert " ".join(events) == "created in_progress {} {} completed".format(*items)
 
 
+def test_a_limit_closes_the_reasoning(agent, speller):
+    only_q = {"logit_bias": {speller.convert_tokens_to_ids("Q"): 100}}
+    reasoning = {"effort": "low", "max_tokens": 2}
+    response = agent.responses.create(
+        reasoning=reasoning, max_output_tokens=9, extra_body=only_q, **REQUEST
+    )
+    assert response.output[0].content[0].text == "QQ"
+    assert set(response.output_text) == {"Q"}
+
+
 def test_a_typed_answer(agent):
     response, _ = both_ways(agent, text_format=Ship, reasoning={"effort": "none"})
     assert isinstance(response.output_parsed, Ship)

@@ -1,5 +1,6 @@
-"""Images through the commands and the three HTTP APIs."""
+"""Images through streams, the commands and the three HTTP APIs."""
 
+import asyncio
 import json
 
 import anthropic
@@ -40,6 +41,21 @@ def path(tmp_path):
     return tmp_path / "a picture.png"
 
 
+def test_streams_and_asyncio_take_a_path(engine, answer, path):
+    messages = [user({"type": "image", "image": path}, "Well?")]
+    options = {"max_new_tokens": 8, "temperature": 0}
+
+    async def async_texts(generator):
+        result = await generator.agenerate(messages, **options)
+        chunks = [chunk.text async for chunk in generator.astream(messages, **options)]
+        return result.text, "".join(chunks)
+
+    with Generator(engine, "cpu") as generator:
+        streamed = "".join(chunk.text for chunk in generator.stream(messages, **options))
+        texts = {streamed, *asyncio.run(async_texts(generator))}
+    assert texts == {answer(user(PICTURE, "Well?"))}
+
+
 def complete(server, url):
     messages = [user({"type": "image_url", "image_url": {"url": url, "detail": "auto"}}, "Well?")]
     completion = server.client().chat.completions.create(messages=messages, max_tokens=8, **LIMIT)
@@ -78,6 +94,28 @@ def test_anthropics_messages_with_an_image_in_a_tools_result(server, answer):
     reply = client.messages.create(messages=messages, max_tokens=8, model="model", extra_body=LIMIT)
     call = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f"}}]}
     assert reply.content[0].text == answer(user(PICTURE), call, user(PICTURE) | {"role": "tool"})
+
+
+def test_openais_apis_take_an_image_in_a_tools_result(server, answer):
+    function = {"name": "f", "arguments": "{}"}
+    calls = [{"id": "a", "type": "function", "function": function}]
+    before = [user("Look."), {"role": "assistant", "tool_calls": calls}]
+    expected = answer(*before, user(PICTURE) | {"role": "tool"})
+    client = server.client()
+
+    part = {"type": "image_url", "image_url": {"url": data_url(PICTURE)}}
+    messages = [*before, {"role": "tool", "tool_call_id": "a", "content": [part]}]
+    completion = client.chat.completions.create(messages=messages, max_tokens=8, **LIMIT)
+    assert completion.choices[0].message.content == expected
+
+    part = {"type": "input_image", "image_url": data_url(PICTURE)}
+    items = [
+        {"role": "user", "content": "Look."},
+        {"type": "function_call", "call_id": "a", **function},
+        {"type": "function_call_output", "call_id": "a", "output": [part]},
+    ]
+    response = client.responses.create(input=items, max_output_tokens=8, **LIMIT)
+    assert response.output_text == expected
 
 
 def test_the_server_opens_no_path_and_fetches_no_url(server, path):

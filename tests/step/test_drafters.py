@@ -241,8 +241,8 @@ def test_a_draft_that_does_not_fit_is_refused(tmp_path):
         (with_tokenizer(save(tiny_model("gpt2"), tmp_path / "a"), "b"), "tokenizers differ"),
         (save(tiny_model("gpt2"), tmp_path / "b"), "tokenizers differ"),
         (with_tokenizer(save(tiny_model("gpt2", n_positions=99), tmp_path / "c")), "99 positions"),
-        (tmp_path, '"ngram" or a draft'),
-        (True, '"ngram" or a draft'),
+        (tmp_path, '"ngram", "mtp", a draft head or a draft model'),
+        (True, '"ngram", "mtp", a draft head or a draft model'),
     ]:
         with pytest.raises(ValueError, match=cause):
             Generator(engine, "cpu", speculate=draft, max_context=100)

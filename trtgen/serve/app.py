@@ -63,7 +63,7 @@ def create_app(state: ServerState, id_headers: Sequence[str] = ID_HEADERS) -> St
         *_information_routes(state),
         Route("/health", health),
     ]
-    middleware = [Middleware(RequestLogMiddleware, id_headers)]
+    middleware = [Middleware(RequestLogMiddleware, id_headers=id_headers)]
     if state.config.origins:
         cors = Middleware(
             CORSMiddleware,

@@ -42,5 +42,6 @@ SMOKE_SET = [
     r"test_drafters.py::test_mixed_requests_get_the_plain_tokens\[cuda-\w+-4",
     r"test_drafters.py::test_the_device_matches_ngrams",
     r"test_drafts.py::test_draft_logits_are_those_of_the_makers",
+    r"test_combinations.py::test_grammars_hold_for_drafts\[cuda-dflash",
     r"test_lifecycle.py::test_a_server_that_speculates",
 ]

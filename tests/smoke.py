@@ -16,7 +16,6 @@ SMOKE_SET = [
     r"test_matmul.py::test_matmuls_on_the_gpu\[sm_86-code-(int8|uint4-zeros|e4m3-blocks|nvfp4)\]",
     r"test_matmul.py::test_nvfp4_for_one_token_on_the_gpu",
     r"test_matmul.py::test_experts_on_the_gpu.*-(plain-1-1|e2m1-50-64|nvfp4-1-1)",
-    r"test_fused_mlp.py::test_fused_steps_give_the_reference_logits\[cuda-llama",
     r"test_w8a8.py::test_w8a8_on_the_gpu\[own-code",
     r"test_w8a8.py::test_w8a8_experts_on_the_gpu\[own-code-fp8-blocks\]",
     r"test_fp8_dynamic.py::test_only_large_steps_round_their_activations\[cuda-llama",

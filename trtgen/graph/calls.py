@@ -19,23 +19,6 @@ from trtgen.models.config import Experts
 ACTIVATION_ARGUMENTS = ("x", "routing_weights", "out")
 
 
-class SwiGlu(NamedTuple):
-    """An epilogue for a merged gate and up matmul: `out = silu(gate) * up * output_scale`."""
-
-    output_scale: float
-
-
-class AddAndNorm(NamedTuple):
-    """An epilogue for one token's matmul, whose result is `y`:
-
-    new_residual = residual + y * output_scale
-    out = rms_norm(new_residual) * gain
-    """
-
-    output_scale: float
-    epsilon: float
-
-
 class Matmul(NamedTuple):
     """Computes `out = x @ weight.T`, with a quantized weight, the weights of MoE experts, or both.
 
@@ -51,8 +34,6 @@ class Matmul(NamedTuple):
     # expert, and each row of `out` is multiplied by that pair's routing weight.
     applies_routing_weights: bool = False
     quantizes_input: bool = False  # W8A8: `x` is first rounded to the 8-bit type of the weight.
-    # A matmul with experts, a bias or W8A8 cannot have an epilogue.
-    epilogue: SwiGlu | AddAndNorm | None = None
 
 
 class Route(NamedTuple):

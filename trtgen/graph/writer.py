@@ -14,7 +14,6 @@ from trtgen.graph.adapter_pool import adapted_matrices
 from trtgen.graph.attention import apply_output_gate, delta_gates, normalize_qkv
 from trtgen.graph.builder import FLOAT32, Graph, Value
 from trtgen.graph.calls import Lowered, cut_at_calls
-from trtgen.graph.fused_mlp import can_fuse_mlp, lower_fused_mlp
 from trtgen.graph.inputs import Precision, can_merge_gate_up, matrix_shapes, stored_tensors
 from trtgen.graph.lora import LoraModules
 from trtgen.graph.matmuls import SMALL_BATCH, Gemm, Gemv, fusion_barrier
@@ -31,8 +30,6 @@ SEPARATE_LOOKUP_WIDTH = 2048
 
 def lower_subgraph(config: ModelConfig, precision: Precision, subgraph: Subgraph) -> Lowered:
     """Return the ONNX models and kernel calls that compute one subgraph of a model."""
-    if can_fuse_mlp(config, precision, subgraph) and not _uses_gemv(precision, subgraph):
-        return lower_fused_mlp(config, precision, subgraph)
     lowering = Lowering(config, precision, subgraph)
     getattr(lowering, subgraph.kind)()
     return cut_at_calls(lowering.graph, lowering.modules.calls)

@@ -3,7 +3,6 @@
     quantized_moe_matmul.py   the Triton kernel for both
     dequantize.py             its conversion of codes to floats
     nvfp4.py                  its loops for NVFP4
-    epilogues.py              the activation, residual and norm that it can fuse
     moe_routing.py            the Triton kernel that picks each token's top-k experts
     tiling.py, planner.py     the tile sizes, and the launches that use them
     w8a8.py, w8a8_planner.py  the kernels and launches for 8-bit activations

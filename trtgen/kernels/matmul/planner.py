@@ -3,7 +3,7 @@
 import math
 
 from trtgen.graph.builder import DType
-from trtgen.graph.calls import AddAndNorm, Call, Matmul, Route
+from trtgen.graph.calls import Call, Matmul, Route
 from trtgen.graph.subgraphs import MAX_TOKENS
 from trtgen.kernels.compile import POINTERS, Arguments, Launch, Target, TritonKernel, power_of_two
 from trtgen.kernels.matmul.parameters import (
@@ -52,9 +52,6 @@ def _matmul_launch(
         "num_finished": num_split_tiles,
         "partial_sums": num_split_tiles * tiling.split_k * tiling.block_n * tiling.block_m,
     }
-    if isinstance(matmul.epilogue, AddAndNorm):
-        assert num_tokens == 1
-        scratch_words["num_finished_tiles"] = 1
     arguments: Arguments = {
         **call.tensors,
         **STEP_INPUTS,
@@ -72,13 +69,7 @@ def _matmul_launch(
 
 
 def _matmul_kernel(matmul: Matmul, dtype: DType, tiling: Tiling) -> TritonKernel:
-    types = matmul_types(matmul, dtype)
-    if isinstance(matmul.epilogue, AddAndNorm):
-        types |= {"residual": "*fp32", "new_residual": "*fp32", "num_finished_tiles": "*i32"}
-        types["gain"] = POINTERS[dtype.name]
-    constants = {
-        **matmul_constants(matmul),
-        **_epilogue_constants(matmul),
+    constants = matmul_constants(matmul) | {
         "BLOCK_N": tiling.block_n,
         "BLOCK_M": tiling.block_m,
         "BLOCK_WORDS": tiling.block_words,
@@ -89,25 +80,13 @@ def _matmul_kernel(matmul: Matmul, dtype: DType, tiling: Tiling) -> TritonKernel
     return TritonKernel(
         module=f"{__package__}.quantized_moe_matmul",
         function="quantized_moe_matmul",
-        types=types,
+        types=matmul_types(matmul, dtype),
         constants=constants,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
         max_registers=tiling.max_registers,
         allow_wgmma=tiling.allow_wgmma,
     )
-
-
-def _epilogue_constants(matmul: Matmul) -> dict[str, float | str | None]:
-    epilogue = matmul.epilogue
-    return {
-        # Unless these have a type, the kernel has no such parameters.
-        **dict.fromkeys(("residual", "new_residual", "gain", "num_finished_tiles")),
-        "EPILOGUE": type(epilogue).__name__ if epilogue else "none",
-        "OUTPUT_SCALE": float(epilogue.output_scale) if epilogue else None,
-        "EPSILON": epilogue.epsilon if isinstance(epilogue, AddAndNorm) else None,
-        "BLOCK_ROW": power_of_two(matmul.out_features),
-    }
 
 
 def _routing_launch(

@@ -12,11 +12,6 @@ import triton
 import triton.language as tl
 
 from trtgen.kernels.matmul.dequantize import apply_scales, decode
-from trtgen.kernels.matmul.epilogues import (
-    paired_gate_and_up,
-    store_residual_and_norm,
-    store_swiglu,
-)
 from trtgen.kernels.matmul.moe_routing import load_tile
 from trtgen.kernels.matmul.nvfp4 import sum_for_one_token, sum_for_tokens
 
@@ -25,16 +20,12 @@ from trtgen.kernels.matmul.nvfp4 import sum_for_one_token, sum_for_tokens
 def quantized_moe_matmul(
     x, out, weight, scales, zeros, bias, routing_weights, num_tokens_ptr, expert_rows, tiles,
     partial_sums, num_finished, max_m_tiles, tensor_scales,
-    residual, new_residual, gain, num_finished_tiles,
     N: tl.constexpr, K: tl.constexpr, BIAS_SCALE: tl.constexpr,
     # The weight's format. ZERO_POINT is -1 if `zeros` has one for each group.
     KIND: tl.constexpr, CODES_PER_WORD: tl.constexpr, WORDS_PER_ROW: tl.constexpr,
     GROUP_SIZE: tl.constexpr, GROUPS_PER_ROW: tl.constexpr, ZERO_POINT: tl.constexpr,
     # In the experts' first matmul, a token's one row of `x` gives top-k rows of `out`.
     IS_MOE: tl.constexpr, OUTPUTS_PER_INPUT: tl.constexpr, APPLY_ROUTING_WEIGHTS: tl.constexpr,
-    # EPILOGUE is "none", or the name of a `Matmul`'s epilogue. See graph/calls.py.
-    EPILOGUE: tl.constexpr, OUTPUT_SCALE: tl.constexpr, EPSILON: tl.constexpr,
-    BLOCK_ROW: tl.constexpr,
     # `Tiling` in tiling.py explains these, and `TritonKernel` explains EARLY.
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_WORDS: tl.constexpr, SPLIT_K: tl.constexpr,
     SCALE_AFTER_DOT: tl.constexpr, PREFETCH_LINES: tl.constexpr, EARLY: tl.constexpr,
@@ -62,8 +53,6 @@ def quantized_moe_matmul(
     if IS_MOE:
         rows = tl.load(expert_rows + start + m_offsets, m_mask, 0)
     weight_rows = expert * N + (features if N % BLOCK_N == 0 else tl.minimum(features, N - 1))
-    if EPILOGUE == "SwiGlu":
-        weight_rows = paired_gate_and_up(features, N)
     first_word = split * WORDS_PER_SPLIT
 
     if EARLY:  # While the kernel before this one runs, start to fetch weights into the L2 cache.
@@ -150,18 +139,8 @@ def quantized_moe_matmul(
                 accumulator += tl.load(bias + weight_rows)[:, None].to(tl.float32) * BIAS_SCALE
             if APPLY_ROUTING_WEIGHTS:
                 accumulator *= tl.load(routing_weights + rows, m_mask, 0.0)[None, :]
-            if EPILOGUE == "SwiGlu":
-                first_feature = tile // max_m_tiles * BLOCK_N
-                store_swiglu(accumulator, out, rows, m_mask, first_feature, N, OUTPUT_SCALE)
-            elif EPILOGUE == "AddAndNorm":
-                store_residual_and_norm(
-                    accumulator, out, residual, new_residual, gain, num_finished_tiles, features,
-                    m_mask, N, BLOCK_ROW, OUTPUT_SCALE, EPSILON,
-                )  # fmt: skip
-            else:
-                out_mask = m_mask[None, :] & (features < N)[:, None]
-                out_ptrs = out + rows[None, :] * N + features[:, None]
-                tl.store(out_ptrs, accumulator.to(DTYPE), out_mask)
+            out_mask = m_mask[None, :] & (features < N)[:, None]
+            tl.store(out + rows[None, :] * N + features[:, None], accumulator.to(DTYPE), out_mask)
 
 
 @triton.jit

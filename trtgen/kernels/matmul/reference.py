@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from trtgen import host
-from trtgen.graph.calls import AddAndNorm, Matmul, SwiGlu
+from trtgen.graph.calls import Matmul
 from trtgen.graph.packing import Packing
 from trtgen.models.config import Experts
 from trtgen.models.quantized.arrays import blocks, cast
@@ -79,22 +79,7 @@ def multiply(
             list(pool.map(compute_block, jobs))
     if matmul.applies_routing_weights:
         out *= tensors["routing_weights"].reshape(-1, 1)
-    return _apply_epilogue(matmul, out.reshape(num_tokens, -1), tensors)
-
-
-@np.errstate(all="ignore")
-def _apply_epilogue(matmul: Matmul, y: Floats, tensors: Tensors) -> Floats:
-    """Return what goes to "out". `AddAndNorm` also writes to the tensor "new_residual"."""
-    match matmul.epilogue:
-        case SwiGlu(output_scale):
-            gate, up = np.split(y, 2, axis=1)
-            return np.asarray(gate / (1 + np.exp(-gate)) * up * output_scale)
-        case AddAndNorm(output_scale, epsilon):
-            total = tensors["residual"] + y * output_scale
-            tensors["new_residual"][:] = total
-            deviation = np.sqrt(np.square(total).mean(axis=1, keepdims=True) + epsilon)
-            return np.asarray(total / deviation * cast(tensors["gain"]))
-    return y
+    return out.reshape(num_tokens, -1)
 
 
 @np.errstate(all="ignore")

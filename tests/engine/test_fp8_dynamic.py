@@ -78,14 +78,17 @@ def test_an_engine_without_w8a8_has_no_field_for_it(checkpoint, tmp_path):
 @pytest.mark.parametrize(("quantize", "expected"), [(None, True), ("fp8", False), ("int8", True)])
 def test_an_fp8_checkpoint(quantize, expected, tmp_path, monkeypatch):
     monkeypatch.setattr("tests.quantizing.GROUP", 128)
-    model = tiny_model("llama", intermediate_size=256)
-    folder = quantized(save(model, tmp_path / "model"), "fp8", modules="down_proj")
+    model = tiny_model("qwen3_moe", moe_intermediate_size=256, num_attention_heads=8, head_dim=32)
+    folder = quantized(save(model, tmp_path / "model"), "fp8", modules="down_proj|o_proj")
     settings = {"quant_method": "fp8", "weight_block_size": [16, 128]}
     edit_json(folder / "config.json", quantization_config=settings)
     engine = Engine(build(folder, tmp_path / "engine", quantize=quantize, max_context=16))
-    packing = engine.precision.packings["layers.0.down"]
+    packing = engine.precision.packings["layers.0.experts_down"]
     assert (packing.group, packing.quantizes_activations) == (128, expected)
     assert (engine.manifest.w8a8_error > 0) == expected
+    # With block scales, a dense matmul is faster on 16-bit activations.
+    dense = engine.precision.packings["layers.0.out"]
+    assert (dense.group, dense.quantizes_activations) == (128, False)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,8 @@ def test_a_stream_goes_on_while_an_image_is_encoded(case, tiny):
             results = generator.generate([each for _, each in requests], max_new_tokens=4, **GREEDY)
         assert_right(model, generator, requests, results)
     encoding = [batch for batch in batches if batch.encodes]
-    assert len(encoding) == 4 * model.model.config.vision_config.num_hidden_layers
+    vision = model.model.config.vision_config
+    assert len(encoding) == 4 * (vision.depth if case == "qwen3_vl" else vision.num_hidden_layers)
     for batch in encoding:  # With no budget, a step has one layer and no chunk beside the stream.
         assert [len(work.layers) for work in batch.encodes] == [1]
         assert batch.spans[0].num_samples == 1

@@ -55,10 +55,10 @@ def steer_answers():
     add_request = Loop.add_request
     answers_file = FOLDER / "answers"
 
-    def steered(loop, request, receiver, guide=None):
+    def steered(loop, request, receiver, guide=None, adapter=None):
         answers = json.loads(answers_file.read_text()) if answers_file.exists() else []
         if not answers:
-            return add_request(loop, request, receiver, guide)
+            return add_request(loop, request, receiver, guide, adapter)
         answers_file.write_text(json.dumps(answers[1:]))
         (FOLDER / "prompt").write_text(json.dumps(request.prompt))
         tokens = answers[0][: request.params.max_new_tokens]

@@ -45,7 +45,7 @@ def choose(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Choice:
     # With quantize="fp8", the user asks for FP8 weights alone.
     if quantize == "fp8-dynamic" or (is_declared and quantize != "fp8"):
         kept = {
-            module: replace(packing, quantizes_activations=packing.supports_w8a8)
+            module: replace(packing, quantizes_activations=_gains_from_w8a8(module, packing))
             for module, packing in kept.items()
         }
     precision = Precision(DTYPES[dtype], rounded_packings(config, dtype, quantize) | kept)
@@ -61,6 +61,11 @@ def choose(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Choice:
         method = checkpoint.quantization.method
         sentences.append(_dequantization_notice(method, dequantized, config, precision))
     return Choice(precision, kept, " ".join(sentences) or None)
+
+
+def _gains_from_w8a8(module: str, packing: Packing) -> bool:
+    """Tell whether a matmul is faster with 8-bit activations. With blocks, only experts are."""
+    return packing.supports_w8a8 and (not packing.group or ".experts_" in module)
 
 
 def rounded_packings(config: ModelConfig, dtype: str, quantize: str | None) -> Packings:

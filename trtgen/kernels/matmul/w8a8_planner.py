@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 from trtgen.graph.builder import DType
 from trtgen.graph.calls import Call, Matmul
-from trtgen.kernels.compile import Arguments, Launch, Target, TritonKernel, power_of_two
+from trtgen.kernels.compile import (
+    Arguments,
+    Launch,
+    Target,
+    TritonKernel,
+    power_of_two,
+    triton_version,
+)
 from trtgen.kernels.matmul.parameters import (
     STEP_INPUTS,
     matmul_constants,
@@ -17,6 +24,8 @@ from trtgen.kernels.matmul.tiling import max_m_tiles, moe_block_m, word_layout
 
 MODULE = f"{__package__}.w8a8"
 FIRST_WITH_FP8 = 89  # The compute capability of Ada.
+# With Triton 3.6 these kernels give wrong results in FP8. 3.7 and 3.8 have not been run.
+FIRST_TRITON_FOR_FP8 = (3, 9)
 
 
 class W8A8Tiling(NamedTuple):
@@ -34,36 +43,34 @@ TILINGS = (
     W8A8Tiling(block_n=64, block_m=64, num_warps=4, num_stages=6),
 )
 MIN_TILES_PER_SM = 1.4  # With fewer tiles than this, the next smaller tiling was faster.
-# A scale for each group needs a second accumulator, and larger tiles would spill registers.
-GROUP_TILINGS = (
-    W8A8Tiling(block_n=128, block_m=64, num_warps=8, num_stages=3),
-    W8A8Tiling(block_n=64, block_m=64, num_warps=4, num_stages=3),
-)
 
 
 def runs_as_w8a8(matmul: Matmul, target: Target) -> bool:
     """Every GPU that we support has int8 tensor cores, but Ampere has none for FP8."""
     if not (matmul.quantizes_input and matmul.packing):
         return False
-    return matmul.packing.kind != "e4m3" or target.capability >= FIRST_WITH_FP8
+    if matmul.packing.kind != "e4m3":
+        return True
+    return target.capability >= FIRST_WITH_FP8 and triton_version() >= FIRST_TRITON_FOR_FP8
 
 
 def choose_w8a8_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Target) -> W8A8Tiling:
     """Take the largest tile that still gives the GPU enough programs."""
-    has_groups = bool(matmul.packing and matmul.packing.group)
+    assert matmul.packing
     if matmul.experts:
         block_m = moe_block_m(matmul.experts, num_tokens, dtype, target)
-        block_n = 64 if has_groups and block_m > 64 else 128
+        # A scale for each group needs a second accumulator, and a larger tile would spill.
+        block_n = 64 if matmul.packing.group and block_m > 64 else 128
         return W8A8Tiling(block_n, block_m, num_warps=8, num_stages=3)
-    tilings = GROUP_TILINGS if has_groups else TILINGS
     has_room = target.shared_bytes > 200 * 2**10 and not target.has_tensor_memory
-    max_block_m = 256 if has_room else 128
-    for tiling in tilings:
+    # In int8, the largest tile is slower than the next.
+    max_block_m = 256 if has_room and matmul.packing.kind == "e4m3" else 128
+    for tiling in TILINGS:
         num_tiles = num_tokens // tiling.block_m * math.ceil(matmul.out_features / tiling.block_n)
         fits = tiling.block_m <= max_block_m and num_tokens % tiling.block_m == 0
         if fits and num_tiles >= MIN_TILES_PER_SM * target.multiprocessors:
             return tiling
-    return tilings[-1]
+    return TILINGS[-1]
 
 
 def w8a8_launches(call: Call, num_tokens: int, dtype: DType, tiling: W8A8Tiling) -> list[Launch]:

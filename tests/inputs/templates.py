@@ -36,6 +36,9 @@ CALLS = {
     "Mistral list": "{{ '[TOOL_CALLS][' if loop.first else ', ' }}"
     + JSON
     + "{{ ']' * loop.last }}",
+    "Granite 3": "{# JSON list #}{{ '<|tool_call|>[' if loop.first else ', ' }}"
+    + JSON
+    + "{{ ']' * loop.last }}",
 }
 MARKERS = [
     "<think>",
@@ -47,6 +50,7 @@ MARKERS = [
     "[CALL_ID]",
     "<|tool_call>",
     "<tool_call|>",
+    "<|tool_call|>",
     '<|"|>',
 ]
 KINDS_OF_MARKER = "special", "added", "text"

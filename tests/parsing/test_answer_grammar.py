@@ -26,6 +26,7 @@ from tests.parsing.scripted import (
     model_of,
     model_with,
 )
+from trtgen.structured.validation import InvalidAnswer, answer_schemas, validate_answer
 
 
 @every_format
@@ -131,6 +132,18 @@ def test_arguments_come_in_any_order_and_only_once(form):
     assert not model.allows(extra.replace("zzz", "limit"), **options, tool_choice="f")
     invented = spelled(model.tokenizer, ("f", {"a": 3} | values))
     assert not model.allows(invented, **options, tool_choice="f")
+
+
+@every_format
+def test_a_key_with_two_values_keeps_both_and_fails_validation(form):
+    model = model_of(form)
+    schema = {"type": "object", "additionalProperties": INTEGER}
+    options = {"tools": [{"name": "f", "strict": True, "parameters": schema}]}
+    answer = spelled(model.tokenizer, ("f", {"yyy": 1, "zzz": 2})).replace("zzz", "yyy")
+    result = model.says(answer, **options)
+    assert [call.arguments for call in result.tool_calls] == ['{"yyy": 1, "yyy": 2}']
+    with pytest.raises(InvalidAnswer, match="the key 'yyy' twice"):
+        validate_answer(answer_schemas(None, {"f": schema}), result.text, result.tool_calls)
 
 
 @every_format

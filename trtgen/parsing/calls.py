@@ -3,7 +3,7 @@
 import json
 import random
 import string
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, NoReturn
 
 import msgspec
@@ -22,6 +22,13 @@ _id_source = random.Random()  # Asking the system for random bytes would release
 class Call(NamedTuple):
     name: str
     arguments: str  # This is the text of a JSON object.
+
+
+class RepeatedKey:
+    """A key that an object already has. It equals no other key, so a dict keeps both values."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
 
 class CallStream:
@@ -60,7 +67,20 @@ def load_json(text: str) -> Any:
         parse_float=msgspec.Raw,
         parse_int=msgspec.Raw,
         parse_constant=_refuse_constant,
+        object_pairs_hook=make_object,
     )
+
+
+def make_object(pairs: Iterable[tuple[str, Any]]) -> dict[Any, Any]:
+    """Collect an object's members. A key that comes with two different values keeps both.
+
+    Choosing one would drop an argument, and hide the repetition from an enforced call's validation.
+    """
+    members: dict[Any, Any] = {}
+    for key, value in pairs:
+        if members.setdefault(key, value) != value:
+            members[RepeatedKey(key)] = value
+    return members
 
 
 def make_call(name: Any, arguments: Any, tool_names: Collection[str]) -> Call:
@@ -71,7 +91,8 @@ def make_call(name: Any, arguments: Any, tool_names: Collection[str]) -> Call:
         raise ValueError("The call names no offered tool.")
     if not isinstance(arguments, dict):
         raise ValueError("The arguments are not an object.")
-    return Call(name, msgspec.json.format(msgspec.json.encode(arguments), indent=0).decode())
+    encoded = msgspec.json.encode(arguments, enc_hook=_encode_key)
+    return Call(name, msgspec.json.format(encoded, indent=0).decode())
 
 
 def call_from_object(value: Any, tool_names: Collection[str]) -> Call:
@@ -81,6 +102,12 @@ def call_from_object(value: Any, tool_names: Collection[str]) -> Call:
     if arguments is None and function.keys() <= {"type", "name", "arguments", "id"}:
         arguments = {}
     return make_call(function.get("name"), arguments, tool_names)
+
+
+def _encode_key(key: object) -> str:
+    if not isinstance(key, RepeatedKey):
+        raise ValueError(f"A {type(key).__name__} is not JSON.")
+    return key.name
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -82,7 +82,7 @@ class AnswerParser:
             call_opening = reader.marked(answer.tool_format.opening)
             markers = closing, call_opening
             while (yield from reader.read_until(markers, self._reasoning)) == call_opening:
-                if (yield from self._read_final_calls(answer.tool_format, closing)):
+                if (yield from self._try_calls(self._final_calls(answer.tool_format, closing))):
                     break
                 yield from reader.skip_into(call_opening, self._reasoning)
         else:
@@ -91,25 +91,31 @@ class AnswerParser:
         # A structured text may start with spaces that belong to it.
         yield from reader.skip_whitespace("\n" if answer.has_structure else None)
 
-    def _read_final_calls(self, tool_format: ToolFormat, reasoning_end: str) -> Reading[bool]:
-        """Read calls inside the reasoning if the answer ends with them. Otherwise read nothing."""
-        reader = self._reader
-        reader.start_recording()
-        calls: list[Call] = []
+    def _try_calls(self, reading: Reading[list[Call]]) -> Reading[bool]:
+        """Pass on the calls that `reading` finds. If it finds none, unread all that it has read."""
+        self._reader.start_recording()
         try:
-            while (yield from reader.skip(reader.marked(tool_format.opening))):
-                calls += yield from tool_format.read_calls(reader, self._answer.tools)
-                yield from self._skip_closing(tool_format)
-            if reasoning_end not in reader.recorded():
-                yield from reader.skip(reasoning_end)
-                if (yield from reader.sees_end()):
-                    reader.stop_recording()
-                    self._calls.add(*calls)
-                    return True
+            calls = yield from reading
         except MALFORMED:
-            pass
-        reader.rewind()
-        return False
+            calls = []
+        if not calls:
+            self._reader.rewind()
+            return False
+        self._reader.stop_recording()
+        self._calls.add(*calls)
+        return True
+
+    def _final_calls(self, tool_format: ToolFormat, reasoning_end: str) -> Reading[list[Call]]:
+        """Read calls inside the reasoning. They count only if the answer ends with them."""
+        reader = self._reader
+        calls: list[Call] = []
+        while (yield from reader.skip(reader.marked(tool_format.opening))):
+            calls += yield from tool_format.read_calls(reader, self._answer.tools)
+            yield from self._skip_closing(tool_format)
+        if reasoning_end in reader.recorded():
+            return []
+        yield from reader.skip(reasoning_end)
+        return calls if (yield from reader.sees_end()) else []
 
     def _read_text_and_calls(self, tool_format: ToolFormat) -> Reading[None]:
         reader = self._reader
@@ -130,7 +136,7 @@ class AnswerParser:
                     self._text.append(reader.stop_recording())
                     has_text = True
             elif unmarked_start and (yield from reader.sees(unmarked_start)):
-                if not (yield from self._read_unmarked_calls(tool_format, has_text)):
+                if not (yield from self._try_calls(self._unmarked_calls(tool_format, has_text))):
                     yield from reader.skip_into(unmarked_start, self._text)
                     has_text = True
             else:
@@ -161,25 +167,17 @@ class AnswerParser:
         yield from self._skip_closing(tool_format)
         return True
 
-    def _read_unmarked_calls(self, tool_format: ToolFormat, after_text: bool) -> Reading[bool]:
-        """Read calls that lack their opening, or read nothing.
+    def _unmarked_calls(self, tool_format: ToolFormat, after_text: bool) -> Reading[list[Call]]:
+        """Read calls that lack their opening.
 
         The model may only be quoting a call. So it counts only if it has its closing, or is all
         that the answer holds.
         """
-        reader = self._reader
-        reader.start_recording()
-        try:
-            calls = yield from tool_format.read_calls(reader, self._answer.tools)
-            is_closed = yield from self._skip_closing(tool_format)
-            if is_closed or (not after_text and (yield from reader.sees_end())):
-                reader.stop_recording()
-                self._calls.add(*calls)
-                return True
-        except MALFORMED:
-            pass
-        reader.rewind()
-        return False
+        calls = yield from tool_format.read_calls(self._reader, self._answer.tools)
+        is_closed = yield from self._skip_closing(tool_format)
+        if is_closed or (not after_text and (yield from self._reader.sees_end())):
+            return calls
+        return []
 
     def _skip_closing(self, tool_format: ToolFormat) -> Reading[bool]:
         if not tool_format.closing:

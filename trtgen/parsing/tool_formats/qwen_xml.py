@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 
 from trtgen.parsing.argument_grammar import ArgumentGrammar, Punctuation
-from trtgen.parsing.calls import PYTHON_CONSTANTS, Call, load_json, make_call
+from trtgen.parsing.calls import PYTHON_CONSTANTS, Call, load_json, make_call, make_object
 from trtgen.parsing.raw_strings import python_constants, raw_string_terminal
 from trtgen.parsing.schemas import TYPE_NAMES, split_cases
 from trtgen.parsing.text_reader import Reading, TextReader
@@ -131,7 +131,7 @@ class QwenXml(ToolFormat):
             raise ValueError("The call names no offered tool.")
         types = tools[name]
         texts = _split_parameters((yield from self._read_parameters(reader)), types.by_name)
-        arguments = {key: _typed_value(text, types.of(key)) for key, text in texts.items()}
+        arguments = make_object((key, _typed_value(text, types.of(key))) for key, text in texts)
         return make_call(name, arguments, tools)
 
     def _read_parameters(self, reader: TextReader) -> Reading[str]:
@@ -162,24 +162,25 @@ class QwenXml(ToolFormat):
             text += reader.spelled("".join(pieces))
 
 
-def _split_parameters(body: str, declared: Collection[str]) -> dict[str, str]:
-    """Return the text of each parameter."""
+def _split_parameters(body: str, declared: Collection[str]) -> list[tuple[str, str]]:
+    """Return the key and the text of each parameter."""
     body = body.lstrip()
     if body and not PARAMETER.match(body):
         raise ValueError("The function holds more than parameters.")
-    given = dict(PARAMETER.findall(body))
+    parameters = PARAMETER.findall(body)
+    given = {key for key, _ in parameters}
 
     # A value that holds the tag of a parameter which is otherwise missing has lost its end tag.
-    texts = {}
-    for key, text in given.items():
+    texts = []
+    for key, text in parameters:
         start = 0
         for tag in TAG_ON_OWN_LINE.finditer(text):
             if tag[1] in declared and tag[1] not in given:
-                texts[key] = text[start : tag.start()]
+                texts.append((key, text[start : tag.start()]))
                 key = tag[1]
                 start = tag.end()
-        texts[key] = text[start:]
-    return {key: text.removeprefix("\n").removesuffix("\n") for key, text in texts.items()}
+        texts.append((key, text[start:]))
+    return [(key, text.removeprefix("\n").removesuffix("\n")) for key, text in texts]
 
 
 def _typed_value(text: str, types: Collection[str]) -> Any:

@@ -13,6 +13,7 @@ from trtgen.engine.update import Block
 from trtgen.engine.weights import Bytes, Weights
 from trtgen.errors import TrtgenError
 from trtgen.executor.cuda.driver import Gpu, OutOfMemory, call
+from trtgen.executor.cuda.host_backup import HostBackup
 from trtgen.executor.cuda.virtual_memory import Region
 from trtgen.executor.kv_cache_size import gib
 from trtgen.executor.memory_plan import embedding_bytes
@@ -42,8 +43,8 @@ class GpuWeights(Mapping[str, NDArray[Any]]):
             gpu.pinned(self._num_host_bytes) if host_embedding else (0, b"")
         )
         self.region = Region(gpu, self._num_gpu_bytes)
-        self._backup = 0  # This is pinned memory, from the first sleep on.
-        self._is_in_backup = False
+        self._backup: HostBackup | None = None  # The first sleep makes it.
+        self._start = self.region.address  # During sleep, this is the backup's address.
 
         self.addresses = {name: self._address(offset) for name, offset in weights.offsets.items()}
         self.matrices = range(self.region.address, self._address(weights.matrix_bytes))
@@ -76,34 +77,33 @@ class GpuWeights(Mapping[str, NDArray[Any]]):
                 stream.synchronize()
 
     def allocate_backup(self) -> None:
-        """Allocate pinned memory for sleep, once. Pinning is slower than the copy itself."""
+        """Allocate host memory for sleep, once."""
         if self._backup:
             return
         free = host.free_memory()
         shortage = TrtgenError(
-            f"sleep needs {gib(self._num_gpu_bytes)} of pinned host memory for the weights, and "
-            f"cannot get it. The host has {gib(free)} free. The Generator is still awake."
+            f"sleep needs {gib(self._num_gpu_bytes)} of host memory for the weights, and cannot "
+            f"get it. The host has {gib(free)} free. The Generator is still awake."
         )
         if self._num_gpu_bytes > free:
             raise shortage
         try:
-            with self._gpu:
-                address = call(cu.cuMemHostAlloc, self._num_gpu_bytes, 0)
-        except OutOfMemory:
+            self._backup = HostBackup(self._gpu, self._num_gpu_bytes)
+        except (MemoryError, OutOfMemory):
             raise shortage from None
-        self._gpu.on_close(cu.cuMemFreeHost, address)
-        self._backup = int(address)
 
     def move_to_backup(self) -> None:
         """Copy the weights to the host. Until `restore`, that copy is the one that counts."""
-        if not self._is_in_backup:
-            self._copy(self._backup, self.region.address, self._num_gpu_bytes)
-            self._is_in_backup = True
+        assert self._backup
+        if self._start == self.region.address:
+            self._backup.download(self.region.address)
+            self._start = self._backup.address
 
     def restore(self) -> None:
-        if self._is_in_backup:
-            self._copy(self.region.address, self._backup, self._num_gpu_bytes)
-            self._is_in_backup = False
+        assert self._backup
+        if self._start != self.region.address:
+            self._backup.upload(self.region.address)
+            self._start = self.region.address
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         dtype, shape = self._tensors[name]
@@ -121,8 +121,7 @@ class GpuWeights(Mapping[str, NDArray[Any]]):
         """Return where the byte at this offset of the file is now."""
         if offset < self._num_host_bytes:
             return self._host_start + offset
-        start = self._backup if self._is_in_backup else self.region.address
-        return start + offset - self._num_host_bytes
+        return self._start + offset - self._num_host_bytes
 
     def _upload(self, weights: Weights, on_host: Bytes) -> None:
         def upload(offset: int, chunk: Bytes) -> None:

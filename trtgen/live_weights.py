@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any, cast
 
 from trtgen.core.loop import Loop
+from trtgen.engine.encoder_update import convert_encoder_update
 from trtgen.engine.family import family_of, hf_config_of
 from trtgen.engine.manifest import Manifest
 from trtgen.engine.update import WeightUpdate
-from trtgen.errors import ArgumentError, TrtgenError
+from trtgen.errors import TrtgenError
 from trtgen.executor.protocol import LiveRunner
 from trtgen.models.state_dict import NamedTensors, StateDict
 
@@ -33,17 +34,20 @@ class LiveWeights:
         manifest = self._require_engine()
         family = family_of(manifest)
         state = StateDict(tensors, manifest.spec, family, self._hf_config if family.folded else {})
-        if state.in_vision_encoder and self._loop.executor.encoder:
-            raise ArgumentError(
-                "update_weights cannot change the vision encoder, and got "
-                f"{state.in_vision_encoder[0]}. Leave its tensors out, or "
-                "load the model with images=False."
+        update = WeightUpdate(state, manifest)  # Requests go on during the conversion.
+        encoder = self._loop.executor.encoder
+        encoder_weights = {}
+        if encoder and state.in_vision_encoder:
+            encoder_weights = convert_encoder_update(
+                state.in_vision_encoder, encoder.config, manifest.precision.dtype
             )
-        update = WeightUpdate(state, manifest)  # Requests go on during this.
+        names = [*update.names, *(f"encoder.{name}" for name in encoder_weights)]
         with self._paused() as runner:
-            self._half_written.update(update.names)
+            self._half_written.update(names)
             runner.write_weights(update)
-            self._half_written.difference_update(update.names)
+            if encoder:
+                encoder.write_weights(encoder_weights)
+            self._half_written.difference_update(names)
 
     def sleep(self) -> None:
         with self._paused() as runner:

@@ -1,9 +1,11 @@
 """The vision encoder in an engine folder. It has its own file, and is never quantized."""
 
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+from numpy.typing import NDArray
 
+from trtgen.engine.convert import is_finite
 from trtgen.engine.weights import TensorFile, offsets_of
 from trtgen.errors import TrtgenError
 from trtgen.graph.builder import DType
@@ -11,6 +13,7 @@ from trtgen.graph.encoder import encoder_tensors
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.encoders.checkpoint import EncoderCheckpoint, has_encoder
 from trtgen.models.encoders.config import EncoderConfig
+from trtgen.models.quantized.arrays import Floats, cast
 from trtgen.reporting import log, progress
 
 ENCODER_WEIGHTS = "encoder.bin"
@@ -37,18 +40,20 @@ def open_encoder(
     return TensorFile(data / ENCODER_WEIGHTS, tensors, checksums.get(ENCODER_WEIGHTS))
 
 
+def as_stored(name: str, values: Floats, dtype: DType) -> NDArray[Any]:
+    """Convert one of the encoder's weights, and refuse values that `dtype` cannot hold."""
+    stored = cast(values, dtype)
+    if not is_finite(stored):
+        if not is_finite(values):
+            raise TrtgenError(f"Its {name} holds NaN or infinity.")
+        raise TrtgenError(f"Its {name} overflows {dtype}. Build with dtype bfloat16.")
+    return stored
+
+
 def _write_weights(path: Path, encoder: EncoderCheckpoint, dtype: DType) -> None:
     tensors = encoder_tensors(encoder.config, dtype)
     offsets, _ = offsets_of(tensors)
     with path.open("wb") as file:
         for name in progress(tensors, "Writing the vision encoder", len(tensors)):
-            values = encoder.read(name)
-            if not np.isfinite(values).all():
-                raise TrtgenError(f"Its {name} holds NaN or infinity.")
-            if (
-                tensors[name].dtype == np.float16
-                and np.abs(values).max() > np.finfo(np.float16).max
-            ):
-                raise TrtgenError(f"Its {name} overflows float16. Build with dtype bfloat16.")
             file.seek(offsets[name])
-            file.write(values.astype(tensors[name].dtype).tobytes())
+            file.write(as_stored(name, encoder.read(name), tensors[name].dtype).tobytes())

@@ -1,6 +1,6 @@
 """What the core asks of a device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
@@ -56,6 +56,9 @@ class EncoderRunner(Protocol):
 
     def encode(self, encodes: Sequence[Encode]) -> None:
         """Run or queue a step's `encode` stage. Only the executor calls this."""
+
+    def write_weights(self, weights: Mapping[str, NDArray[Any]]) -> None:
+        """Overwrite some of the encoder's weights. No step may be queued."""
 
 
 class AdapterMemory(Protocol):

@@ -38,7 +38,8 @@ class StateDict:
         self._family = family
         self._shapes = config.weight_shapes()
         self.given: dict[str, Tensor] = {}  # These have the names that the caller used.
-        self.in_vision_encoder: list[str] = []  # These tensors are left out.
+        # These are no weights of the text model. Their names lack only the wrappers' prefixes.
+        self.in_vision_encoder: dict[str, Tensor] = {}
         self._given_names: dict[str, str] = {}  # The keys here and below lack the family's prefix.
         self._tensors: dict[str, Tensor] = {}
         for name, tensor in _pairs(tensors):
@@ -84,14 +85,17 @@ class StateDict:
             return
         if unwrapped.removeprefix("model.").startswith(self._family.other_modules):
             if in_vision_encoder(unwrapped, self._family):
-                self.in_vision_encoder.append(name)
+                self.in_vision_encoder[unwrapped] = _plain_floats(name, tensor)
             return
         bare = self._family.bare(unwrapped)
         if bare == "lm_head.weight":  # transformers may give this name to a checkpoint's embed_out.
             (bare,) = self._family.stored_names("head.weight")
         if bare in self._tensors:
             raise ArgumentError(f"{name} is given twice.")
-        self.given[name] = self._tensors[bare] = _plain_floats(name, tensor)
+        tensor = _plain_floats(name, tensor)
+        if not tensor.shape:
+            raise ArgumentError(f"{name} has the shape [], which fits no weight.")
+        self.given[name] = self._tensors[bare] = tensor
         self._given_names[bare] = name
 
     def _refuse_reused_memory(self) -> None:
@@ -100,11 +104,10 @@ class StateDict:
         No tensor is read before the last has come, so an iterator must not reuse a buffer.
         """
         tied = self._family.stored_names("head.weight") if self.config.tied else []
+        untied = {self._given_names[n]: self._tensors[n] for n in self._tensors if n not in tied}
         names_by_address: dict[int, str] = {}
-        for bare, name in self._given_names.items():
-            if bare in tied:
-                continue
-            first_name = names_by_address.setdefault(_address(self._tensors[bare]), name)
+        for name, tensor in (untied | self.in_vision_encoder).items():
+            first_name = names_by_address.setdefault(_address(tensor), name)
             if first_name != name:
                 raise ArgumentError(
                     f"{name} lies in the same memory as {first_name}, which the iterator may have "
@@ -151,7 +154,7 @@ class StateDict:
                 f"This model has no tensor {unknown[0]!r:.200}. Use the names of its state dict in "
                 "transformers." + (" Merge a LoRA adapter first." if is_adapted else "")
             )
-        if not sources:
+        if not (sources or self.in_vision_encoder):
             raise ArgumentError("update_weights got none of the model's weights.")
         for parts in sources.values():
             self._require_all(parts)
@@ -198,7 +201,7 @@ def _plain_floats(name: str, tensor: Tensor) -> Tensor:
         raise ArgumentError(f"{name} is a {type(tensor).__name__}, and no tensor or NumPy array.")
     if str(tensor.dtype).removeprefix("torch.") not in FLOATS:
         raise ArgumentError(f"{name} must be one of {', '.join(FLOATS)}, not {tensor.dtype}.")
-    if 0 in tensor.shape or not tensor.shape:
+    if 0 in tensor.shape:
         raise ArgumentError(f"{name} has the shape {list(tensor.shape)}, which fits no weight.")
     return tensor
 

@@ -1,7 +1,7 @@
 """The vision encoder on the CPU."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -40,6 +40,10 @@ class CpuEncoder:
             self._encode(work)
             seconds = time.perf_counter() - started
             self._seconds_per_patch = seconds / (work.crop.num_patches * len(work.layers))
+
+    def write_weights(self, weights: Mapping[str, NDArray[Any]]) -> None:
+        for name, values in weights.items():
+            self._arrays[name][:] = values
 
     def _encode(self, work: Encode) -> None:
         crop = work.crop

@@ -2,9 +2,10 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from math import isqrt
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -118,6 +119,12 @@ class CudaEncoder:
                 graphs[layer].launch()
             if feature_row is not None:
                 self._store_features(crop.num_tokens, feature_row)
+
+    def write_weights(self, weights: Mapping[str, NDArray[Any]]) -> None:
+        with self._gpu:  # The executor does not call this method, so no context is current.
+            for name, values in weights.items():
+                self._gpu.upload(self._addresses[name], values.reshape(-1).view(np.uint8))
+            self._gpu.synchronize()
 
     def check(self) -> None:
         """Compare every bucket with the CPU, as TensorRT's wrong results come without an error.

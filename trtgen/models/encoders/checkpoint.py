@@ -19,6 +19,8 @@ FAMILIES = {
     "idefics3": siglip.IDEFICS3,
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"), qwen.FAMILY),
 }
+# A manifest names only the processor. Except for Qwen's, that is the model's type.
+FAMILIES_BY_PROCESSOR = FAMILIES | {"qwen": qwen.FAMILY}
 
 
 class EncoderCheckpoint:
@@ -36,11 +38,7 @@ class EncoderCheckpoint:
             raise TrtgenError("Its features do not have the width of the text model.")
         if len(self.config.deepstack_layers) > checkpoint.config.layers:
             raise TrtgenError("It has features for more layers than the text model has.")
-        # Gemma 3 was published with one more level in its names than transformers now saves.
-        self._stored = {
-            name.replace("vision_tower.vision_model.", "vision_tower."): read
-            for name, read in checkpoint.stored.items()
-        }
+        self._stored = {usual_name(name): read for name, read in checkpoint.stored.items()}
         self._shapes = self.config.weight_shapes()
 
     def read(self, name: str) -> Floats:
@@ -62,6 +60,11 @@ def has_encoder(checkpoint: Checkpoint) -> bool:
     """Tell whether the checkpoint's config names a vision encoder of a family that we know."""
     hf_config = checkpoint.hf_config
     return hf_config["model_type"] in FAMILIES and bool(hf_config.get("vision_config"))
+
+
+def usual_name(name: str) -> str:
+    """Remove the extra level that the names of Gemma 3's published checkpoints have."""
+    return name.replace("vision_tower.vision_model.", "vision_tower.")
 
 
 def _processor_settings(folder: Path) -> Settings | None:

@@ -104,8 +104,13 @@ def _fit_context(
         return blocks_for_context(limits, context).num_bytes(sizes)
 
     def longest_within(budget: float, max_context: int) -> int:
-        contexts = [max_context, *reversed(range(BLOCK_SIZE, max_context, BLOCK_SIZE))]
-        return next((context for context in contexts if num_bytes(context) <= budget), 0)
+        if num_bytes(max_context) <= budget:
+            return max_context
+        contexts = range(BLOCK_SIZE, max_context, BLOCK_SIZE)
+        # Only below the size of the largest step can a longer context need fewer bytes.
+        num_short = min(len(contexts), MAX_TOKENS // BLOCK_SIZE)
+        contexts = contexts[: bisect_right(contexts, budget, lo=num_short, key=num_bytes)]
+        return next((context for context in reversed(contexts) if num_bytes(context) <= budget), 0)
 
     share = DEFAULT_SHARE if limits.context_may_shrink else LARGEST_SHARE
     budget = _budget(memory, free, share, margins)

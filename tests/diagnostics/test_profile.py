@@ -61,5 +61,5 @@ def test_nsys_sees_no_allocation_and_no_synchronous_copy(tiny_engine, tmp_path):
     assert len(timeline.steps) == len(timeline.kernels["sample"]) == 298
     assert len(timeline.ranges["launch"]) == 300
     assert len(timeline.kernels) > 5
-    assert timeline.kernels.keys() & {"fetch", "prefill", "decode"} == {"fetch", "decode"}
+    assert timeline.kernels.keys() & {"prepare", "prefill", "decode"} == {"prepare", "decode"}
     assert not timeline.allocations and not timeline.synchronous_copies

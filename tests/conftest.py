@@ -2,7 +2,7 @@ import os
 import re
 import subprocess
 import sys
-from functools import partial
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,16 +10,19 @@ from filelock import FileLock
 
 from tests.checkpoints import DISTILGPT2, gpt2_for, real, save, tiny_model
 from tests.inputs import kinds
-from tests.loaders import running_ahead
-from tests.shared import built_once
+from tests.loaders import running_ahead, with_plans
+from tests.shared import SharedBuilds
 from tests.smoke import SMOKE_SET
 from trtgen import Generator, build
 from trtgen.engine import compiler
-from trtgen.engine.folder import is_engine
+from trtgen.engine.folder import PLANS, is_engine
 from trtgen.executor.devices import gpu_count
 
 OPTIMUM = """optimum-onnx==0.1.0 optimum==2.3.1 transformers==4.57.6 huggingface-hub==0.36.2
 tokenizers==0.22.2 requests urllib3 charset-normalizer certifi"""
+
+# These fixtures each keep a model on the GPU for several tests.
+LOADED_MODELS = {"tiny", "generator", "spelling", "speculating", "twins"}
 
 build_all = compiler.build_all
 
@@ -43,6 +46,23 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("smoke")
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("gpu") and (group := worker_group(item)):
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
+def worker_group(item):
+    """Name the tests that should share a worker, which then sets up their fixture only once."""
+    if "gpt2" in item.fixturenames:
+        return f"gpt2-{item.callspec.params['gpt2_kind']}"
+    for server in "server", "spelling_server":
+        if server in item.fixturenames:
+            return server
+    if LOADED_MODELS.intersection(item.fixturenames):
+        return item.path.stem
+    return None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("needs an NVIDIA GPU")
@@ -61,8 +81,20 @@ def run_folder(tmp_path_factory):
 def shared_plans(run_folder):
     """Each plan and kernel is built once in a run, or once for all in $TRTGEN_TEST_PLANS."""
     folder = Path(os.environ.get("TRTGEN_TEST_PLANS") or run_folder / "plans")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "build_all", partial(built_once, folder, build_all))
+    with closing(SharedBuilds(folder)) as builds, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "build_all", builds.build_all)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lasting_cuda_context():
+    """Keep the GPU's context, which would otherwise be made and destroyed for nearly every test."""
+    if not gpu_count():
+        yield
+        return
+    from trtgen.executor.cuda.driver import Gpu
+
+    with closing(Gpu(0)):
         yield
 
 
@@ -95,8 +127,8 @@ def real_engine(run_folder):
         with FileLock(f"{folder}.built"):
             if not is_engine(folder):
                 build(real(hub_id), folder, max_context=1024, max_batch=4)
-                if gpu_count():  # Commands in other processes then find its plans.
-                    Generator(folder).close()
+        if gpu_count() and not (folder / PLANS).exists():  # Workers share this outside the lock.
+            with_plans(folder, "cuda")
         return folder
 
     return engine

@@ -1,7 +1,8 @@
 """The three ways to run an engine, for tests that drive an executor themselves."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
@@ -31,6 +32,28 @@ def opened(loader, engine, sizes=FEW_SIZES, draft=None):
     executor = loader.executor(engine, replace(loader.limits(engine), sizes=sizes), draft)
     executor.limits = replace(executor.limits, sizes=sizes)  # The CPU has sizes of its own.
     return closing(executor)
+
+
+@contextmanager
+def few_buckets(sizes=(1, 8, 64, 384)):
+    """Give these buckets to the GPU's loads in a `with` block or in a decorated test.
+
+    This is for tests whose subject is not the buckets. The CPU keeps its own sizes.
+    """
+    limits = Loader.limits
+
+    def fewer(*arguments):
+        return replace(limits(*arguments), sizes=sizes)
+
+    with patch.object(Loader, "limits", fewer):
+        yield
+
+
+def with_plans(engine, device):
+    """Save the plans in an engine's folder, as another process cannot take the shared ones."""
+    if device != "cpu":
+        Generator(engine, device).close()
+    return engine
 
 
 def running_ahead(engine, device, **settings):

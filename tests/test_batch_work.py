@@ -8,6 +8,7 @@ import pytest
 from tests.checkpoints import HI, edit_json, save, tiny_model
 from tests.inputs.kinds import make
 from tests.inputs.templates import TOOLS, tokenizer_for
+from tests.loaders import few_buckets
 from trtgen import Generator, TrtgenError
 from trtgen.inputs.processor import InputProcessor, ModelInfo
 from trtgen.models.conventions import conventions_of
@@ -66,6 +67,7 @@ def test_a_suffix_that_cannot_be_used():
             inputs_for(make("byte level")).process(prompt, {"suffix": "b"}, streamed=False)
 
 
+@few_buckets()
 def test_a_random_model_makes_the_call_that_is_asked_for(tmp_path, device, caplog):
     tokenizer = tokenizer_for("Hermes")
     tokenizer.save_pretrained(folder := save(tiny_model("llama", vocab_size=300), tmp_path / "m"))

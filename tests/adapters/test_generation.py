@@ -7,7 +7,7 @@ import pytest
 
 from tests.adapters.trained import assert_greedy
 from tests.checkpoints import logits_of, random_tokens
-from tests.loaders import running_ahead
+from tests.loaders import few_buckets, running_ahead
 from trtgen import Generator, TrtgenError
 from trtgen.generator import core_of
 
@@ -40,6 +40,7 @@ def record_uploads(generator, monkeypatch):
 
 
 @pytest.mark.parametrize("max_adapters", [None, 1])
+@few_buckets()
 def test_mixed_batches(engine, device, sources, references, max_adapters):
     with running_ahead(engine, device, adapters=sources, max_adapters=max_adapters) as generator:
         run_mixed(generator, references)

@@ -15,7 +15,7 @@ from tests.adapters.trained import Tuned, dense_modules, tuned
 from tests.draft_heads.checkpoints import HEADS, NUM_DRAFTS, with_mtp_layer, write_head
 from tests.images import checkpoints as vision
 from tests.images.pictures import noise, user
-from tests.loaders import running_ahead
+from tests.loaders import few_buckets, running_ahead
 from trtgen import Generator, build
 
 CASE = "qwen3_5"  # It has a vision encoder with M-RoPE, a recurrent layer and an MTP layer.
@@ -84,6 +84,7 @@ def assert_logprobs_of(model, generator, result):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@few_buckets()
 def test_grammars_hold_for_drafts(method, target, device):
     words = {"type": "string", "pattern": "^[a-h]{12}$"}
     requests = [

@@ -14,7 +14,7 @@ from tests.draft_heads.expected import (
     kept_log_probs,
     prompt,
 )
-from tests.loaders import each_way, opened, running_ahead
+from tests.loaders import each_way, few_buckets, opened, running_ahead
 from trtgen import Generator, build
 from trtgen.config import LoadConfig
 from trtgen.diagnostics.verify_head import draft_logits, proposals
@@ -70,7 +70,9 @@ def test_a_head_in_8_bits_beside_a_quantized_target_stays_close(loader, case, bu
 @pytest.fixture(scope="module", params=ONE_OF_EACH)
 def speculating(request, built, device):
     folder, speculate = built(request.param)
-    with running_ahead(folder, device, speculate=speculate, num_draft_tokens=NUM_DRAFTS) as fast:
+    with few_buckets():
+        fast = running_ahead(folder, device, speculate=speculate, num_draft_tokens=NUM_DRAFTS)
+    with fast:
         yield request.param, folder, fast
 
 
@@ -119,6 +121,7 @@ def test_a_prefix_hit_covers_the_cache_of_the_head(speculating, monkeypatch):
     assert result.cached_tokens == (64 if case == "mtp" else 128)
 
 
+@few_buckets()
 def test_sampled_text_is_that_of_plain_decoding(speculating, device):
     _, folder, generator = speculating
     prompts = [random_tokens(length, length) for length in (1, 63, 200)]

@@ -18,6 +18,7 @@ from tests.draft_heads.checkpoints import (
     write_head,
     write_target,
 )
+from tests.loaders import few_buckets
 from trtgen import Generator, TrtgenError, build
 from trtgen.engine.folder import WEIGHTS, Engine
 from trtgen.engine.inventory import default_folders
@@ -139,6 +140,7 @@ def test_a_tied_target_lends_its_embedding_and_lm_head(quantize, tmp_path):
     np.testing.assert_allclose(lm_head, embedding, atol=0.005)
 
 
+@few_buckets()
 def test_a_bfloat16_head_keeps_values_that_overflow_the_targets_float16(built, tmp_path, device):
     folder, head = built("dflash", dtype="float16")
     tensors = load_file(head / "model.safetensors")

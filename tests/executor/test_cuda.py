@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 from tests.checkpoints import assert_greedy, random_tokens, save, tiny_model
+from tests.loaders import with_plans
 from trtgen import DeviceError, Generator, TrtgenError, build
 from trtgen.backends import tensorrt
 from trtgen.engine.folder import Engine
@@ -203,6 +204,7 @@ def test_closing_an_export_frees_the_weights_in_its_plan(given, tiny_engine, tmp
 @pytest.mark.gpu
 def test_kept_kernels_outlive_their_cuda_context(tiny_engine, model):
     """In a process of its own, where nothing else holds the context between the generators."""
+    with_plans(tiny_engine, "cuda")
     program = f"""
 import trtgen
 for _ in range(3):

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 
 from tests.checkpoints import H100, assert_greedy, logits_of, random_tokens, save, tiny_model
 from tests.exports.editing import constant, edited, replace_input, value
+from tests.loaders import with_plans
 from trtgen import Generator, TrtgenError, build
 from trtgen.backends import tensorrt
 from trtgen.backends.ort import open_file
@@ -274,6 +275,7 @@ def test_a_merged_onnx_file_stays_exact_after_a_16_bit_engine(export_with, origi
     engine = build(
         save(original, tmp_path / "checkpoint"), dtype="float16", max_context=64, max_batch=1
     )
+    with_plans(engine, "cuda")
     path = export_with(no_positions, merged)
     prompt = random_tokens(CONTEXT - 1)
     script = f"""import sys, numpy, trtgen

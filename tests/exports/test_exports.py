@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 from tests.checkpoints import H100, assert_greedy, logits_of, random_tokens, real, save, tiny_model
 from tests.exports.editing import constant, edited, replace_input, value
 from tests.inputs.kinds import make
+from tests.loaders import with_plans
 from trtgen import Generator, TrtgenError, build
 from trtgen.backends import tensorrt
 from trtgen.backends.tensors import Tensor
@@ -61,7 +62,7 @@ def test_cached_steps_equal_a_fresh_pass(generator, original, length):
 def test_float32_stays_exact_after_a_16_bit_engine(source, path, device, original, tmp_path):
     """In a new process, as the first plan that TensorRT loads decides whether it uses TF32."""
     engine, prompt = build(source.folder, dtype="float16", **SMALL), random_tokens(30)
-    Generator(engine, device).close()  # for its plans
+    with_plans(engine, device)
     script = f"""import sys, numpy, trtgen
 trtgen.Generator(sys.argv[1], "{device}")
 numpy.save(sys.argv[3], trtgen.Generator(sys.argv[2], "{device}", **{SMALL}).logits({prompt}))"""

@@ -108,4 +108,7 @@ class Step:
 
     def assert_same_cache(self, results):
         stored = np.stack([results["layers.0.keys"], results["layers.0.values"]])
-        self.assert_close(stored.swapaxes(1, 2), self.cache)
+        stored = stored.swapaxes(1, 2).astype(np.float32)
+        # Most of a large cache is the same to the bit, which is much quicker to see.
+        differs = stored.view(np.uint32) != self.cache.view(np.uint32)
+        self.assert_close(stored[differs], self.cache[differs])

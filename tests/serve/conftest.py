@@ -2,6 +2,7 @@ import pytest
 
 from tests.checkpoints import save, tiny_model, with_tokenizer
 from tests.inputs.templates import tokenizer_for
+from tests.loaders import with_plans
 from tests.serve.servers import INFILL, ORIGIN, Script, serving
 from trtgen import build
 
@@ -47,6 +48,7 @@ def spelling_server(spelling_model, speller, device, tmp_path_factory):
     template = (folder / "chat_template.jinja").rename(folder / "tools.jinja")
     engine = build(folder, tmp_path_factory.mktemp("engine"), dtype="float32", max_batch=3)
     options = "--chat-template", template, "--allow-origin", f"{ORIGIN}/"
+    with_plans(engine, device)
     with serving(engine, device, tmp_path_factory.mktemp("server"), *options) as server:
         yield server
 

@@ -12,11 +12,12 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
+from tests.loaders import with_plans
 from tests.serve.servers import REQUEST, eventually, post, running, serving
 
 
 def test_sigterm_lets_running_requests_finish(tiny_engine, device, tmp_path):
-    with serving(tiny_engine, device, tmp_path, limits={}) as server:
+    with serving(with_plans(tiny_engine, device), device, tmp_path, limits={}) as server:
         next(stream := server.client().completions.create(stream=True, **REQUEST))
         for process in [server.process, *(children := server.children())]:  # as systemd does
             process.terminate()

@@ -19,7 +19,7 @@ from tests.checkpoints import (
     tiny_model,
     with_tokenizer,
 )
-from tests.loaders import running_ahead
+from tests.loaders import few_buckets, running_ahead
 from trtgen import Generator, build
 from trtgen.kernels.sampling.reference import PenaltyState, sample
 from trtgen.kernels.sampling.sampler import Sampler
@@ -170,6 +170,7 @@ def test_a_prefix_hit_covers_the_cache_of_the_draft_model(twins):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text"])
+@few_buckets()
 def test_windows_and_recurrent_states_undo_rejected_drafts(family, device, tmp_path):
     engine = build(
         save(tiny_model(family), tmp_path), dtype="float32", max_context=256, max_batch=3
@@ -221,6 +222,7 @@ def test_a_draft_without_longrope_keeps_its_rope_table(tiny_engine, tmp_path):
 
 
 @pytest.mark.parametrize("size", [VOCABULARY - 50, VOCABULARY + 50])
+@few_buckets((1, 8, 64))
 def test_a_draft_may_pad_its_vocabulary_differently(size, device, tmp_path):
     model = tiny_model("gpt2", n_positions=50)
     source = with_tokenizer(save(model, tmp_path / "model"))

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from tests.loaders import with_plans
 from trtgen import Generator
 from trtgen.inputs.processor import InputProcessor
 from trtgen.serve.processes import model_process
@@ -38,6 +39,8 @@ async def run_mixes(model, processor):
 
 
 def test_the_results_are_those_of_a_generator(spelling_engine, device):
+    with_plans(spelling_engine, device)
+
     async def remotely():
         child = await Child.start(model_process.main)
         try:

@@ -128,7 +128,7 @@ def test_logits_arrive_although_preempted_with_steps_in_flight(depth):
     simulation = Simulation(depth)
     simulation.executor.step = 1e-6  # so that the queue fills
     run, scheduler = simulation.submit_for_logits(text(100)), simulation.loop.scheduler
-    simulation.loop._fill_queue(1)
+    simulation.loop._queue.fill(1)
     scheduler._preempt(run.sequence)
     simulation.step(6)
     simulation.finish(run)

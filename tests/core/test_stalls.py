@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from itertools import groupby
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +21,7 @@ from tests.core.strict_executor import StrictExecutor
 from trtgen.core import stalls
 from trtgen.core.loop import Loop
 from trtgen.core.streams import Job, Streams
+from trtgen.core.turns import Turns
 from trtgen.errors import TrtgenError
 from trtgen.executor.limits import Limits
 from trtgen.outputs import Chunk
@@ -134,6 +136,44 @@ def test_every_sleeping_thread_wakes_for_its_token_and_for_closing(loop):
     assert all(isinstance(future.exception(), TrtgenError) for future in waiting)
 
 
+def test_turns_wake_no_second_thread_until_the_first_has_run():
+    turns, has_token = Turns(may_drive=lambda: True), threading.Event()
+    assert turns.try_take()
+    with ThreadPoolExecutor(5) as pool:
+        waiting = [pool.submit(turns.take_unless, has_token.is_set) for _ in range(5)]
+        assert eventually(lambda: len(turns._sleepers) == 5)
+        with turns.lock:  # No thread that is woken can run meanwhile.
+            has_token.set()
+            _, *later = turns._sleepers
+            queues = dict(turns._sleepers)
+            turns._sleepers |= dict.fromkeys(later, unwoken := SimpleQueue())
+            for _ in range(3):
+                turns.end()
+                turns.try_take()
+            turns._sleepers |= queues
+        assert unwoken.empty()
+        assert [future.result(timeout=20) for future in waiting] == [False] * 5
+
+
+def test_ctrl_c_in_a_sleeping_thread_leaves_no_later_sleeper_behind(loop, monkeypatch):
+    def sleep_until_interrupted():
+        monkeypatch.undo()
+        waiting.append(pool.submit(loop.wait_until, lambda: run.ending))
+        assert eventually(lambda: len(loop._turns._sleepers) == 2)
+        loop._turns.driving_thread = None
+        raise KeyboardInterrupt
+
+    run, waiting = Run(loop, request_for(3)), []
+    wakeups = SimpleNamespace(get=sleep_until_interrupted)
+    monkeypatch.setattr("trtgen.core.turns.SimpleQueue", lambda: wakeups)
+    loop._turns.driving_thread = -1  # This stands for another thread.
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(KeyboardInterrupt):
+            loop.wait_until(lambda: False)
+        waiting[0].result(timeout=20)
+    assert_as_alone(run)
+
+
 def test_the_queue_deepens_after_a_late_wake_and_then_shortens(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(stalls, "perf_counter", lambda: now[0])
@@ -169,7 +209,7 @@ def test_a_late_host_queues_no_more_samples_than_it_can_hand_out(streams, deepes
         simulation.submit([1], 300)
     simulation.step(20)
     simulation.loop.poll()
-    assert len(simulation.loop._in_flight) == deepest
+    assert len(simulation.loop._queue.steps) == deepest
 
 
 @pytest.mark.parametrize(("streams", "expected"), [(4, 0.00225), (256, 0.01536)])

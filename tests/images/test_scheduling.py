@@ -84,7 +84,7 @@ def test_a_preempted_request_keeps_its_images(case, tiny):
     with Generator(model.engine, "cpu", max_context=320) as generator:
         executor = generator._loop.executor
         executor.limits = replace(executor.limits, num_blocks=6)
-        generator._loop.scheduler = generator._loop._new_scheduler()
+        generator._loop._restart()
         results = generator.generate([each for _, each in requests], max_new_tokens=110, **GREEDY)
         assert generator._loop.stats().num_preemptions
         assert_right(model, generator, requests, results)

@@ -5,6 +5,7 @@ Both are plain data that msgspec can serialise, so the core may run in another p
 
 import secrets
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Literal
 
 import msgspec
@@ -22,9 +23,12 @@ Ending = Literal[
 ]
 
 
+# Each process counts from a random id, so that processes need not agree on their ids.
+_request_ids = count(secrets.randbits(62))
+
+
 def new_request_id() -> int:
-    """Return a random id, so that processes need not agree on their ids."""
-    return secrets.randbits(63)
+    return next(_request_ids)
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):

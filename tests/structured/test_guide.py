@@ -95,6 +95,23 @@ def test_an_answer_can_be_part_of_a_larger_grammar(processor, options):
     assert tokens[0] == 1 and processor.tokenizer.decode(tokens).replace(" ", "") == "1|ab"
 
 
+@pytest.mark.parametrize("max_length", [3, 5, 8, 25])
+def test_slices_change_no_mask(monkeypatch, max_length):
+    added = [letter * length for letter in "zé" for length in (2, 4, 5, 6, 7, 20, 21)]
+    tokenizer = kinds.make("byte level", added=added, eos_token="<unk>")
+    processors = [processor_for(tokenizer, len(tokenizer)) for _ in range(2)]
+    schema = {"type": "string", "maxLength": max_length}
+    sliced = processors[0].grammars.guide(params_of(processors[0], json_schema=schema))
+    monkeypatch.setattr("trtgen.structured.vocabulary.SLICES", [])
+    plain = processors[1].grammars.guide(params_of(processors[1], json_schema=schema))
+    tokens = tokenizer.convert_tokens_to_ids(['"', *"a" * max_length])
+    for end in range(len(tokens) + 1):
+        assert allowed(sliced, tokens[:end]) == allowed(plain, tokens[:end])
+        if end:
+            fits = tokenizer.convert_tokens_to_ids("zzzz") in allowed(sliced, tokens[:end])
+            assert fits == (end - 1 + 4 <= max_length)
+
+
 def test_a_tokenizer_may_have_more_tokens_than_the_model():
     tokenizer = kinds.make("byte level", added=["zz", "zzz"], eos_token="<unk>")
     processor = processor_for(tokenizer, len(tokenizer) - 1)

@@ -7,7 +7,7 @@ from trtgen.core.sequence import Sequence
 from trtgen.kernels.sampling.sampler import Mask, Masks, scorer
 from trtgen.kernels.span import Span
 from trtgen.step.batch import Batch
-from trtgen.structured.guide import Guide, compute_ahead
+from trtgen.structured.guide import Guide, allows, compute_ahead
 
 
 @dataclass(slots=True)
@@ -109,15 +109,14 @@ class Step:
         for guide, (sequence, span, first_row) in guided.items():
             num_drafts = span.num_samples - 1
             drafts = drafts_of(span.slot)[:num_drafts] if num_drafts else []
-            stop_tokens = sequence.request.params.stop_token_ids
             for index, mask in enumerate(guide.masks(drafts)):
                 if isinstance(mask, int):
                     self.failures += ((first_row + index, mask),)
                     break
                 masks[first_row + index] = mask
-                if index == len(drafts) or drafts[index] in stop_tokens:
+                if index == len(drafts) or drafts[index] in sequence.request.params.stop_token_ids:
                     break
-                if not _allows(mask, drafts[index]):  # The later rows will be rejected.
+                if not allows(mask, drafts[index]):  # The later rows will be rejected.
                     break
         return masks
 
@@ -129,8 +128,3 @@ class Step:
             penalties = sequence.sampler.penalties(sequence.request.prompt, sequence.output_tokens)
             self.batch.penalties[sequence.slot] = penalties
         self.mask_if_needed(sequence, span, len(sequence.tokens))
-
-
-def _allows(mask: Mask, token: int) -> bool:
-    index, bit = divmod(token, 8)
-    return bool(mask[index] >> bit & 1)

@@ -5,11 +5,13 @@ such as one for reasoning and tool calls, contain a schema.
 """
 
 import json
+from functools import lru_cache
 
 from llguidance import regex_to_lark
 
 from trtgen.sampling_params import SamplingParams
 from trtgen.structured.lark_builder import literal
+from trtgen.structured.schema.drafts import NUM_CACHED
 from trtgen.structured.schema.enforceable import enforceable_schema
 from trtgen.structured.schema.lark import json_expression
 
@@ -19,7 +21,7 @@ __all__ = ["answer_rule", "json_expression", "literal"]
 def answer_rule(name: str, params: SamplingParams) -> str | None:
     """Return a rule for the answers that the options allow, or None if they allow any answer."""
     if params.json_schema is not None:
-        body = json_expression(enforceable_schema(json.loads(params.json_schema)))
+        body = _schema_expression(params.json_schema)
     elif params.regex is not None:
         body = f"/{regex_to_lark(params.regex, '')}/" if params.regex else literal("")
     elif params.choices:
@@ -31,3 +33,8 @@ def answer_rule(name: str, params: SamplingParams) -> str | None:
     else:
         return None
     return f"{name}: {body}\n"
+
+
+@lru_cache(NUM_CACHED)
+def _schema_expression(schema: str) -> str:
+    return json_expression(enforceable_schema(json.loads(schema)))

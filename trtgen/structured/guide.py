@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance.numpy import consume_token_par, fill_next_token_bitmask_par
 
 from trtgen.kernels.sampling.sampler import DEAD_END, TOO_COMPLEX, Mask, mask_words
 from trtgen.structured.bad_words import BadWords
@@ -48,6 +48,7 @@ class Guide:
         self._origin: Future[LLMatcher] | None = None  # The matcher that `_matcher` is a copy of.
         self._precomputed: memoryview | None = None  # The next mask, from `compute_ahead`.
         self._answer: list[int] = []
+        self._unconsumed: list[int] = []  # The end of the answer, which the matcher has not read.
         self._word_prefix = b""  # The end of the text, as far as a bad word could start with it.
 
     def needs_mask(self, index: int) -> bool:
@@ -61,7 +62,7 @@ class Guide:
         new_tokens = tokens[prompt_length + len(self._answer) :]
         self._answer += new_tokens
         if self._matcher:
-            self._matcher.consume_tokens(new_tokens)
+            self._unconsumed += new_tokens
         elif self._shared:
             self._restart(self._shared)
         if self._bad_words:
@@ -80,6 +81,8 @@ class Guide:
         return masks
 
     def _masks(self, drafts: Sequence[int]) -> Iterator[Mask | int]:
+        if self._unconsumed:
+            self._consume()
         mask = self._mask(self._matcher, self._word_prefix)
         if mask is TOO_COMPLEX:
             mask = self._recover(drafts=())
@@ -95,6 +98,11 @@ class Guide:
                 word_prefix = self._bad_words.prefix_after(word_prefix, [token])
             mask = self._mask(matcher, word_prefix)
             yield self._recover(drafts[: index + 1]) if mask is TOO_COMPLEX else mask
+
+    def _consume(self) -> None:
+        assert self._matcher
+        self._matcher.consume_tokens(self._unconsumed)
+        self._unconsumed = []
 
     def _restart(self, shared: SharedMatcher) -> LLMatcher:
         """Read the whole answer with a new copy of the shared matcher."""
@@ -133,15 +141,18 @@ class Guide:
             self._precomputed = None
             if matcher.is_error():
                 return TOO_COMPLEX
-            # Remove the tokens that only llguidance's tokenizer has.
-            _set_bit(allowed, self._vocabulary.end_token, False)
+            # Only llguidance's tokenizer has the end token. Its bit is quicker to read than the
+            # matcher's state, but a grammar that names a range of tokens can set it too.
+            may_end = False
+            if allows(allowed, self._vocabulary.end_token):
+                _set_bit(allowed, self._vocabulary.end_token, False)
+                may_end = matcher.is_accepting()
             allowed = allowed[: len(self._empty_mask)]
             if num_padding_bits := -self._vocabulary.size % 32:
                 allowed.cast("I")[-1] &= 0xFFFFFFFF >> num_padding_bits
 
             if mask:
                 np.frombuffer(allowed, np.uint8)[:] &= np.frombuffer(mask, np.uint8)
-            may_end = matcher.is_accepting()
             for token in self._stop_tokens:
                 _set_bit(allowed, token, may_end)
             mask = allowed
@@ -158,10 +169,20 @@ def compute_ahead(guides: Iterable[Guide]) -> None:
     matchers = {guide: guide._matcher for guide in by_lock if guide._matcher}
     if len(matchers) <= SEQUENCES_PER_LEXER:  # They share a lock, so threads would gain nothing.
         return
+    pool = _thread_pool(os.getpid())
+    latest_tokens = []
+    for guide, matcher in matchers.items():
+        if len(guide._unconsumed) == 1:
+            latest_tokens.append((matcher, guide._unconsumed.pop()))
+        else:
+            guide._consume()
+    if latest_tokens:
+        consume_token_par(pool, latest_tokens)
+
     num_tokens = next(iter(matchers))._vocabulary.tokenizer.vocab_size
     masks = np.empty((len(matchers), mask_words(num_tokens)), np.int32)
     rows = [(matcher, row) for row, matcher in enumerate(matchers.values())]
-    fill_next_token_bitmask_par(_thread_pool(os.getpid()), rows, masks)
+    fill_next_token_bitmask_par(pool, rows, masks)
     mask_bytes = masks.data.cast("B")
     row_size = masks.strides[0]
     for row, guide in enumerate(matchers):
@@ -195,6 +216,11 @@ def _bad_words_mask(bad_words: BadWords, word_prefix: bytes, stop_tokens: frozen
     return bytes(mask)
 
 
+def allows(mask: Mask, token: int) -> int:
+    """Return the token's bit of a mask."""
+    return mask[token >> 3] >> (token & 7) & 1
+
+
 def _set_bit(mask: memoryview, token: int, is_allowed: bool) -> None:
-    index, bit = divmod(token, 8)
-    mask[index] = mask[index] & ~(1 << bit) | is_allowed << bit
+    if allows(mask, token) != is_allowed:
+        mask[token >> 3] ^= 1 << (token & 7)

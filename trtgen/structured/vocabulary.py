@@ -12,6 +12,12 @@ from trtgen.structured.bad_words import TokenTexts
 END_TOKEN = "<|end of the grammar|>"
 REQUIREMENT = "Structured output and bad_words need a tokenizer that can write every byte"
 
+# A slice is the tokens that match a pattern. If a grammar allows all text of that pattern, they
+# enter the mask at once. llguidance's shortest slice for strings has up to 10 characters, so in the
+# last 9 before a maxLength it would test every token.
+STRING_CHARACTER = r'[^"\\\x00-\x1F\x7F]'
+SLICES = [*LLTokenizer.json_slices(), *(f"{STRING_CHARACTER}{{1,{n}}}" for n in (4, 6, 20))]
+
 
 class Vocabulary:
     """Reads a tokenizer.json for a model with `size` logits. That holds the GIL for a while."""
@@ -33,7 +39,10 @@ class Vocabulary:
         (self.end_token,) = (token_id for token_id, token in added if token.content == END_TOKEN)
         try:
             self.tokenizer = LLTokenizer(
-                backend.to_str(), n_vocab=max(size, self.end_token + 1), eos_token=self.end_token
+                backend.to_str(),
+                n_vocab=max(size, self.end_token + 1),
+                eos_token=self.end_token,
+                slices=SLICES,
             )
         except ValueError as error:
             raise ArgumentError(

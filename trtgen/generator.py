@@ -30,7 +30,8 @@ from trtgen.models.conventions import read_template
 from trtgen.models.state_dict import NamedTensors
 from trtgen.option_values import CONSTRAINTS
 from trtgen.outputs import Chunk, Result
-from trtgen.parsing.output_processor import LogitsCollector, OutputProcessor
+from trtgen.parsing.logits_collector import LogitsCollector
+from trtgen.parsing.output_processor import OutputProcessor
 from trtgen.reporting import traced
 from trtgen.request import Request
 from trtgen.sampling_params import SamplingParams

@@ -82,7 +82,9 @@ class RequestOutput(msgspec.Struct, array_like=True, omit_defaults=True, gc=Fals
     # The finish reason or the error. Only the request's last output has one.
     ending: Ending | None = None
     scores: Sequence[Sample] = ()
-    logits: memoryview | None = None  # Rows of float32, with one value for each token id.
+    # Rows of float32, with one value for each token id. They are valid only during the receiver's
+    # call, so a receiver must copy them.
+    logits: memoryview | None = None
 
 
 class LoopStats(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -91,6 +91,7 @@ class StrictExecutor:
     def submit(self, batch):
         assert len(self.outputs) < self.depth and not self._unsampled
         assert_within(self.limits, batch, self.extra_scoring_rows(), self.drafter)
+        assert not (self.outputs and self.batches[-1].borrows_logits)
         self.batches.append(batch)
         for slot, penalties in batch.penalties.items():
             self._penalties[slot] = PenaltyState(VOCABULARY, penalties)

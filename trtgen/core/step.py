@@ -74,7 +74,7 @@ class Step:
             span.sampler = scorer(sequence.request.params.prompt_logprobs)
         elif sequence.request.returns_logits:
             span.num_samples = end - start
-            self.batch.returns_logits = True
+            self.batch.returns_logits = self.batch.borrows_logits = True
         elif end == len(sequence.tokens):
             self._start_sampling(sequence, span)
         self.batch.spans.append(span)

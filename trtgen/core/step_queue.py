@@ -51,6 +51,8 @@ class StepQueue:
         steps = self.steps
         depth_before = len(steps)
         while len(steps) < self._executor.depth and not self.needs_masks:
+            if steps and steps[-1].batch.borrows_logits:
+                break
             if len(steps) >= 2 and self.seconds >= seconds:
                 break
             if len(steps) > 2 and len(steps) * len(steps[-1].sequences) >= MAX_SAMPLES_IN_FLIGHT:

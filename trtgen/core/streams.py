@@ -14,7 +14,8 @@ from trtgen.core.pacing import Pacer
 from trtgen.engine.adapter import LoraAdapter
 from trtgen.errors import TrtgenError
 from trtgen.outputs import Chunk
-from trtgen.parsing.output_processor import LogitsCollector, OutputProcessor
+from trtgen.parsing.logits_collector import LogitsCollector
+from trtgen.parsing.output_processor import OutputProcessor
 from trtgen.structured.guide import Guide
 from trtgen.structured.sandbox import Sandbox
 

@@ -2,9 +2,6 @@
 
 from itertools import pairwise
 
-import numpy as np
-from numpy.typing import NDArray
-
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.kernels.sampling.sampler import Sample
 from trtgen.outputs import Chunk, FinishReason, Result, Timings, ToolCall, ToolCallDelta
@@ -233,7 +230,7 @@ class OutputProcessor:
     def _failure(self, ending: Ending) -> TrtgenError:
         if ending == "not_finite":
             num_unscored = self.request.num_scores - len(self.scores)
-            return _not_finite(len(self.request.prompt) - num_unscored + len(self._texts) - 1)
+            return not_finite_error(len(self.request.prompt) - num_unscored + len(self._texts) - 1)
         if ending == "dead_end":
             return ArgumentError(
                 f"No token is allowed after {self.text[-80:]!r}. The answer is not complete, and "
@@ -245,35 +242,7 @@ class OutputProcessor:
         )
 
 
-class LogitsCollector:
-    """Collects the outputs of a request for its prompt's logits."""
-
-    def __init__(self, request: Request, vocabulary: int) -> None:
-        self.request = request
-        self.finished = False
-        self._logits = np.empty((len(request.prompt), vocabulary), np.float32)
-        self._num_rows = 0
-        self._ending: Ending | None = None
-
-    def add(self, output: RequestOutput) -> None:
-        rows = np.frombuffer(output.logits or b"", np.float32).reshape(-1, self._logits.shape[1])
-        self._num_rows = output.start + len(rows)
-        self._logits[output.start : self._num_rows] = rows
-        self._ending = output.ending
-
-    def ready(self) -> bool:
-        return self._ending is not None
-
-    def catch_up(self) -> None:
-        self.finished = self.ready()
-
-    def result(self) -> NDArray[np.float32]:
-        if self._ending != "length":
-            raise _not_finite(self._num_rows)
-        return self._logits
-
-
-def _not_finite(position: int) -> TrtgenError:
+def not_finite_error(position: int) -> TrtgenError:
     return TrtgenError(
         f"The model gave a logit that is not finite at position {position}. If the engine is "
         "float16, build it with dtype bfloat16 or float32. `trtgen verify` finds the layer."

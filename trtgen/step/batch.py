@@ -36,6 +36,9 @@ class Batch:
     # The penalties and logit bias to store before the step runs, by slot.
     penalties: dict[int, Penalties] = field(default_factory=dict)
     returns_logits: bool = False
+    # The returned logits may lie in the executor's own memory, which saves a copy. They are then
+    # valid until the next step is submitted, and this step must be collected before that.
+    borrows_logits: bool = False
     # Some span is masked, so the step's sampling waits for `Executor.sample`.
     masked: bool = False
     # The step scores prompts, and has more than `max_rows` samples. The samples past that number

@@ -154,10 +154,14 @@ class Gpu:
     def download(self, source: int, *shape: int) -> NDArray[np.float32]:
         """Copy an FP32 array to the host, once the work that is queued has finished."""
         array = np.empty(shape, np.float32)
-        if array.size:
-            call(cu.cuMemcpyDtoHAsync, array, source, array.nbytes, self.stream)
+        self.download_into(array, source)
         self.synchronize()
         return array
+
+    def download_into(self, array: NDArray[Any], source: int) -> None:
+        """Queue a copy to the host. Unless `array` is in pinned memory, this waits for the copy."""
+        if array.size:
+            call(cu.cuMemcpyDtoHAsync, array, source, array.nbytes, self.stream)
 
     def fill(self, target: int, byte: int, size: int) -> None:
         call(cu.cuMemsetD8Async, target, byte, size, self.stream)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import cycle
 
 import numpy as np
@@ -21,6 +21,7 @@ from trtgen.executor.cuda.staging import StagingBuffer
 from trtgen.executor.cuda.step_times import StepTimes
 from trtgen.executor.devices import MIN_CAPABILITY
 from trtgen.executor.limits import Limits, bucket_for
+from trtgen.executor.memory_plan import LOGIT_BYTES
 from trtgen.executor.protocol import drafter_info
 from trtgen.executor.sizing import DoesNotFit
 from trtgen.kernels.sampling.sampler import Masks, scorer
@@ -67,7 +68,7 @@ class CudaExecutor:
 
     @traced("warm-up")
     def start(self, limits: Limits) -> None:
-        """Capture and time all steps. Later, nothing is allocated, compiled or reshaped."""
+        """Capture and time all steps. Later, the GPU allocates, compiles and reshapes nothing."""
         self.limits = limits
         self.drafter = drafter_info(self.model.drafter, limits)
         with self._allocating():
@@ -202,11 +203,21 @@ class CudaExecutor:
         launch(batch, sample_rows[:pass_size])
         if batch.scores_in_passes:
             self._score_remaining_rows(batch, sample_rows)
-        if batch.returns_logits:  # The drafter or the next step would overwrite them.
-            num_rows = len(step.wanted_logprobs)
+        # The logits are fetched now, as the drafter or the next step would overwrite them.
+        num_rows = len(step.wanted_logprobs)
+        if batch.borrows_logits:
+            step.logits = self._pinned_logits[:num_rows]
+            self.gpu.download_into(step.logits, self._sampler.logits)
+        elif batch.returns_logits:
             step.logits = self.gpu.download(self._sampler.logits, num_rows, self.vocabulary)
         if self._staged and not batch.masked:
             self._staged.launch_rest()
+
+    @cached_property
+    def _pinned_logits(self) -> NDArray[np.float32]:
+        """Host memory for a step's logits. It is large, so only the first request for them pays."""
+        _, memory = self.gpu.pinned(self.limits.max_rows * self.vocabulary * LOGIT_BYTES)
+        return np.frombuffer(memory, np.float32).reshape(-1, self.vocabulary)
 
     def _score_remaining_rows(self, batch: Batch, sample_rows: bytes) -> None:
         """Run the lm_head and the sampler on the rest of a step's rows, `max_rows` at a time."""

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image
 
 from tests.images import checkpoints
 from tests.images.pictures import as_base64, data_url, noise, saved, shape, user
+from trtgen import Generator
 from trtgen.engine.folder import Engine
 from trtgen.errors import ArgumentError, PromptTooLong
 from trtgen.inputs import images
@@ -196,3 +197,12 @@ def test_where_an_image_may_not_be(tokenizer_of):
         tokenizer_of().encode([user(CLEAN) | {"role": "system"}, user("a")])
     with pytest.raises(ArgumentError, match="wrote 0 markers for 1 images"):
         tokenizer_of(template="{{ messages[-1].content }}").encode([user(CLEAN), user("a")])
+
+
+def test_one_seed_draws_independently_for_different_images(tiny):
+    chats = [[user(noise(32, 32, seed), "Hi")] for seed in (1, 2, 1)]
+    with Generator(tiny("qwen3_vl").engine, "cpu") as generator:
+        # At this temperature the noise alone decides.
+        results = generator.generate(chats, temperature=100, seed=0, max_new_tokens=12)
+    first, other, again = (np.array(result.token_ids) for result in results)
+    assert (first == again).all() and (first == other).sum() < 3

@@ -190,7 +190,8 @@ class InputProcessor:
         tokens = list(tokens)
         is_seeded = bool(params.temperature) and given.get("seed") is not None
         if is_seeded:
-            each_params = [replace(params, seed=s) for s in _mixed_seeds(params.seed, tokens, n)]
+            seeds = _mixed_seeds(params.seed, tokens, crops, n)
+            each_params = [replace(params, seed=seed) for seed in seeds]
         elif params.temperature:
             each_params = [replace(params, seed=secrets.randbits(64)) for _ in range(n)]
         else:
@@ -267,13 +268,15 @@ def _within(params: SamplingParams, room: int) -> SamplingParams:
     )
 
 
-def _mixed_seeds(seed: int, prompt: list[int], n: int) -> Iterator[int]:
-    """Yield `seed` and the seeds after it, each hashed together with the prompt.
+def _mixed_seeds(seed: int, prompt: list[int], crops: tuple[Crop, ...], n: int) -> Iterator[int]:
+    """Yield `seed` and the seeds after it, each hashed together with the prompt and its images.
 
     The sampler's noise depends only on its seed and the position. Without the hash, all prompts of
     one length would draw the same noise.
     """
     prompt_hash = blake2b(array("i", prompt).tobytes(), digest_size=8)
+    for crop in crops:
+        prompt_hash.update(crop.digest)
     for offset in range(n):
         mixed = prompt_hash.copy()
         mixed.update(((seed + offset) % 2**64).to_bytes(8))

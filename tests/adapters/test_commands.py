@@ -23,6 +23,16 @@ def test_generate_answers_with_its_only_adapter(engine, sources, references):
     assert "takes NAME=SOURCE" in trtgen(*command, "--adapter", sources["all"], stdin=line).stderr
 
 
+def test_a_line_of_an_openai_batch_picks_an_adapter_by_model(engine, sources, references):
+    command = "generate", engine, "--device", "cpu", "--input-format", "jsonl", "--jsonl", "-n", 6
+    flags = "--adapter", f"all={sources['all']}", "--adapter", f"uneven={sources['uneven']}"
+    models = "uneven", "base", "all"
+    lines = [{"custom_id": name, "body": {"model": name, "prompt": PROMPT}} for name in models]
+    done = trtgen(*command, *flags, stdin="\n".join(map(json.dumps, lines)))
+    for name, line in zip(models, done.stdout.splitlines(), strict=True):
+        assert_greedy(references.get(name, references[None]), PROMPT, json.loads(line)["token_ids"])
+
+
 def test_a_request_picks_an_adapter_by_model(engine, sources, tmp_path):
     flags = "--adapter", f"sql={sources['all']}", "--adapter", f"org/b={sources['uneven']}"
     names = {"model": None, "sql": "all", "org/b": "uneven"}

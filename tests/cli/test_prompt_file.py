@@ -109,6 +109,7 @@ def test_an_infinite_bias_bans_and_is_repeated_as_null(tmp_path):
     ("fields", "options", "notice"),
     [
         ({"choices": ["x", "y"]}, {}, '"choices" is taken as your own data'),
+        ({"image": "a.png"}, {}, '"image" is taken as your own data'),
         ({"options": ["x", "y"]}, {}, ""),
         ({"options": {"A": "x", "B": "y"}}, {}, "names no option is taken as your own data"),
         (

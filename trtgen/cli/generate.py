@@ -1,6 +1,7 @@
 """`trtgen generate`: one prompt as a stream, or many from a file."""
 
 import sys
+from collections.abc import Container
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -57,7 +58,7 @@ def generate(
 
     entries = [
         entry._replace(options={**options, **entry.options})
-        for entry in _read_entries(prompt, file, input_format)
+        for entry in _read_entries(prompt, file, input_format, settings.get("adapters") or ())
     ]
     if chat:
         entries = [
@@ -87,7 +88,10 @@ def generate(
 
 
 def _read_entries(
-    prompt: str | None, file: Path | None, input_format: InputFormat | None
+    prompt: str | None,
+    file: Path | None,
+    input_format: InputFormat | None,
+    adapters: Container[str],
 ) -> list[Entry]:
     if prompt is not None:
         if file or input_format:
@@ -98,9 +102,13 @@ def _read_entries(
     if file is None and (not sys.stdin or sys.stdin.isatty()):
         raise TrtgenError("Give a prompt, name a file with --file, or pipe prompts in.")
 
+    from trtgen.cli.batch.line_options import adapter_option
     from trtgen.cli.batch.prompt_file import read_prompts
 
-    return read_prompts(file, input_format)
+    return [
+        entry._replace(options={**adapter_option(entry.given, adapters), **entry.options})
+        for entry in read_prompts(file, input_format)
+    ]
 
 
 def _with_images(entry: Entry, images: list[Path] | None) -> Any:

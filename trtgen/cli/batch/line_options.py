@@ -1,6 +1,6 @@
 """Finding the prompt and its options in one JSON object of a prompt file."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from trtgen.errors import ArgumentError, whole_number
@@ -13,7 +13,7 @@ OPTION_NAMES = frozenset([*Options.__annotations__, "n", *FOREIGN_NAMES])
 BARE_OPTION_NAMES = OPTION_NAMES - {"choices"}
 
 OPENAI_URLS = "/v1/chat/completions", "/v1/completions"
-# These fields of OpenAI's request bodies have no effect on the answer.
+# These fields of OpenAI's request bodies are no options.
 IGNORED_IN_BODY = frozenset(
     [
         *("model", "user", "metadata", "store", "service_tier", "stream", "stream_options"),
@@ -33,6 +33,14 @@ def prompt_and_options(line: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
 def is_openai_request(line: Mapping[str, Any]) -> bool:
     """Whether the object is a line of a file for OpenAI's Batch API."""
     return "custom_id" in line and "body" in line and not line.keys() & {"prompt", "messages"}
+
+
+def adapter_option(line: Any, adapters: Container[str]) -> dict[str, str]:
+    """Return the option `adapter` if the line is an OpenAI request whose `model` names one."""
+    match line:
+        case {"body": {"model": str(model)}} if is_openai_request(line) and model in adapters:
+            return {"adapter": model}
+    return {}
 
 
 def options_object(line: Mapping[str, Any]) -> Mapping[str, Any]:

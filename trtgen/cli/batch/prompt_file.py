@@ -28,6 +28,7 @@ SAVE_AS = (
     "or as JSON Lines (.jsonl)."
 )
 OR_TEXT = "If each line is a prompt as it stands, pass --input-format text."
+IMAGE_FIELDS = "image", "images", "image_url", "image_path"  # Data sets have such fields.
 INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}  # A logit_bias may hold them.
 
 # Editors add these characters unseen, and a model gets other tokens for them. The user may also
@@ -161,7 +162,7 @@ def _note_fields(entries: list[Entry]) -> None:
             continue
         names = {name for name, value in line.items() if value is not None}
         as_options |= names & line_options.BARE_OPTION_NAMES
-        as_data |= names & {"choices"}
+        as_data |= names & {"choices", *IMAGE_FIELDS}
         options = line.get("options")
         if options and isinstance(options, dict) and not line_options.options_object(line):
             as_data.add("options")
@@ -171,6 +172,11 @@ def _note_fields(entries: list[Entry]) -> None:
         log.warning(
             'The field "choices" is taken as your own data. To constrain an answer, write '
             '"options": {"choices": [...]}.'
+        )
+    if fields := as_data.intersection(IMAGE_FIELDS):
+        log.warning(
+            f'The field "{min(fields)}" is taken as your own data, and the model does not see it. '
+            'Put {"type": "image", "image": PATH} into the content of a message.'
         )
     if "options" in as_data:
         log.warning('An "options" object that names no option is taken as your own data.')

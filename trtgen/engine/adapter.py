@@ -44,7 +44,7 @@ def read_adapter(
     if has_encoder and saved.changes_vision_encoder(family):
         raise TrtgenError(
             f"The adapter {location} also changes the vision encoder, which a served adapter "
-            "cannot. To serve it for text alone, pass images=False."
+            f"cannot. To serve it for text alone, pass images=False. {MERGE_INSTEAD}"
         )
     factors = saved.low_rank_factors(family)
     _refuse_other_modules(location, factors, family, layout)

@@ -9,8 +9,9 @@ from trtgen.engine.encoder import as_stored
 from trtgen.errors import ArgumentError, TrtgenError
 from trtgen.graph.builder import DType
 from trtgen.graph.encoder import encoder_tensors
-from trtgen.models.encoders.checkpoint import FAMILIES_BY_PROCESSOR, usual_name
+from trtgen.models.encoders.checkpoint import FAMILIES_BY_PROCESSOR
 from trtgen.models.encoders.config import EncoderConfig
+from trtgen.models.encoders.family import usual_name
 from trtgen.models.quantized.arrays import Floats, cast
 from trtgen.models.state_dict import Tensor, as_numpy
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtgen.errors import TrtgenError
-from trtgen.models.encoders.family import in_vision_encoder
+from trtgen.models.encoders.family import in_vision_encoder, usual_name
 from trtgen.models.family import Family
 from trtgen.models.source import ADAPTER_CONFIG, ADAPTER_NAMES, first_of, read_json
 from trtgen.models.tensors import Reader, Readers, only_floats, open_tensors
@@ -70,19 +70,53 @@ class Adapter:
         return any(in_vision_encoder(module, family) for module in self._modules)
 
     def merged(self, base: Readers, family: Family, tied: bool) -> Readers:
-        """Return the tensors of `base` with the adapter applied. Names have no family prefix."""
+        """Return `base` with the changes to the text model. Names have no family prefix."""
+        return self._merged(self._text_modules(family), base, family, tied)
+
+    def merged_encoder(self, base: Readers, family: Family) -> Readers:
+        """Return `base` with the changes to the vision encoder. Names are those of `usual_name`."""
+        modules = [module for module in self._modules if in_vision_encoder(module, family)]
+        return self._merged(modules, base, family, tied=False)
+
+    def low_rank_factors(self, family: Family) -> dict[str, LowRank]:
+        """Return the factors by the name of the base's tensor. Refuse any other kind of change."""
+        factors = {}
+        for module in self._text_modules(family):
+            tensors = self._modules[module]
+            if others := tensors.keys() - {"lora_A.weight", "lora_B.weight"}:
+                is_saved = self._is_module_to_save(module)
+                cause = "is in modules_to_save" if is_saved else "is no LoRA matrix of a layer"
+                raise TrtgenError(
+                    f"{self._path} cannot be served, as its {module}.{min(others)} {cause}. "
+                    f"{MERGE_INSTEAD}"
+                )
+            if len(tensors) == 1:
+                raise TrtgenError(f"{self._path} has only one of lora_A and lora_B for {module}.")
+            name = f"{self._bare(module, family)}.weight"
+            factors[name] = self._factors(
+                module, tensors["lora_A.weight"], tensors["lora_B.weight"]
+            )
+        if not factors:
+            raise TrtgenError(f"{self._path} changes nothing in the model's text decoder.")
+        return factors
+
+    def _text_modules(self, family: Family) -> list[str]:
+        others = family.other_modules
+        return [
+            name for name in self._modules if not name.removeprefix("model.").startswith(others)
+        ]
+
+    def _merged(self, modules: list[str], base: Readers, family: Family, tied: bool) -> Readers:
         embedding_and_head = [
             *family.stored_names("embedding.weight"),
             *family.stored_names("head.weight"),
         ]
         merged = dict(base)
         changes = []
-        for module, tensors in self._modules.items():
-            if module.removeprefix("model.").startswith(family.other_modules):
-                continue
-            bare = self._bare(module, family)
-            unused = dict(tensors)
-            for kind in "weight", "bias":
+        for module in modules:
+            bare = usual_name(self._bare(module, family))
+            unused = dict(self._modules[module])
+            for kind in dict.fromkeys(["weight", "bias", *unused]):
                 name = f"{bare}.{kind}"
                 if name not in base:
                     continue
@@ -100,29 +134,6 @@ class Adapter:
         for name, private_copy, update in changes:
             merged[name] = partial(self._read, name, private_copy or merged[name], update)
         return merged
-
-    def low_rank_factors(self, family: Family) -> dict[str, LowRank]:
-        """Return the factors by the name of the base's tensor. Refuse any other kind of change."""
-        factors = {}
-        for module, tensors in self._modules.items():
-            if module.removeprefix("model.").startswith(family.other_modules):
-                continue
-            if others := tensors.keys() - {"lora_A.weight", "lora_B.weight"}:
-                is_saved = self._is_module_to_save(module)
-                cause = "is in modules_to_save" if is_saved else "is no LoRA matrix of a layer"
-                raise TrtgenError(
-                    f"{self._path} cannot be served, as its {module}.{min(others)} {cause}. "
-                    f"{MERGE_INSTEAD}"
-                )
-            if len(tensors) == 1:
-                raise TrtgenError(f"{self._path} has only one of lora_A and lora_B for {module}.")
-            name = f"{self._bare(module, family)}.weight"
-            factors[name] = self._factors(
-                module, tensors["lora_A.weight"], tensors["lora_B.weight"]
-            )
-        if not factors:
-            raise TrtgenError(f"{self._path} changes nothing in the model's text decoder.")
-        return factors
 
     def _bare(self, module: str, family: Family) -> str:
         return family.modules["head"][0] if module == "lm_head" else family.bare(module)

@@ -45,7 +45,7 @@ class Checkpoint:
         hf_config, self.quantization = split_config(hf_config)
         self.family, self.config = describe(hf_config)
         self.hf_config = hf_config
-        self.adapts_vision_encoder = bool(adapter and adapter.changes_vision_encoder(self.family))
+        self.adapter = adapter  # `stored` has its changes to the text model, but not to an encoder.
 
         self._base = source.locate_checkpoint(base_name)
         named_folder = adapter_folder or self._base

@@ -10,7 +10,7 @@ from trtgen.errors import TrtgenError
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.encoders import gemma4, qwen, siglip
 from trtgen.models.encoders.config import EncoderConfig
-from trtgen.models.encoders.family import Floats, Settings
+from trtgen.models.encoders.family import Floats, Settings, usual_name
 from trtgen.models.source import IMAGE_PROCESSOR_CONFIG, PROCESSOR_CONFIG, read_json
 
 FAMILIES = {
@@ -30,8 +30,6 @@ class EncoderCheckpoint:
         settings = _processor_settings(checkpoint.folder)
         if settings is None:
             raise TrtgenError(f"The checkpoint has no {IMAGE_PROCESSOR_CONFIG}.")
-        if checkpoint.adapts_vision_encoder:
-            raise TrtgenError("The adapter changes it. Merge the adapter into its base first.")
         self._family = FAMILIES[checkpoint.hf_config["model_type"]]
         self.config: EncoderConfig = with_transformers(_describe, checkpoint.hf_config, settings)
         if self.config.output_size != checkpoint.config.hidden:
@@ -39,6 +37,8 @@ class EncoderCheckpoint:
         if len(self.config.deepstack_layers) > checkpoint.config.layers:
             raise TrtgenError("It has features for more layers than the text model has.")
         self._stored = {usual_name(name): read for name, read in checkpoint.stored.items()}
+        if checkpoint.adapter:
+            self._stored = checkpoint.adapter.merged_encoder(self._stored, checkpoint.family)
         self._shapes = self.config.weight_shapes()
 
     def read(self, name: str) -> Floats:
@@ -60,11 +60,6 @@ def has_encoder(checkpoint: Checkpoint) -> bool:
     """Tell whether the checkpoint's config names a vision encoder of a family that we know."""
     hf_config = checkpoint.hf_config
     return hf_config["model_type"] in FAMILIES and bool(hf_config.get("vision_config"))
-
-
-def usual_name(name: str) -> str:
-    """Remove the extra level that the names of Gemma 3's published checkpoints have."""
-    return name.replace("vision_tower.vision_model.", "vision_tower.")
 
 
 def _processor_settings(folder: Path) -> Settings | None:

@@ -32,6 +32,11 @@ def in_vision_encoder(name: str, family: Family) -> bool:
     return name.startswith(family.other_modules) and not name.startswith(NEVER_IN_ENCODER)
 
 
+def usual_name(name: str) -> str:
+    """Remove the extra level that the names of Gemma 3's published checkpoints have."""
+    return name.replace("vision_tower.vision_model.", "vision_tower.")
+
+
 def stored_name(name: str, modules: Mapping[str, str]) -> str:
     """Translate one of our names. In `modules`, {} stands for a number on both sides."""
     module, kind = name.rsplit(".", 1)

@@ -125,6 +125,8 @@ def test_logit_bias_and_our_own_options(client):
         ("completions", {"temprature": 1}, "Did you mean temperature"),
         ("completions", {"num_beams": 2}, "num_beams is not supported"),
         ("completions", {"do_sample": False}, "do_sample is not supported"),
+        ("completions", {"image_data": "a"}, "image_data is not supported"),
+        ("chat/completions", {"mm_processor_kwargs": {"max_pixels": 9}}, "mm_processor_kwargs is"),
         ("completions", {"lora_path": "a"}, "lora_path is not supported"),
         ("completions", {"enable_thinking": False}, "enable_thinking is not supported"),
         ("completions", {"regex": "a", "guided_regex": "b"}, "only one of guided_regex and regex"),

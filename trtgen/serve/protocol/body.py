@@ -49,6 +49,8 @@ NEUTRAL_VALUES: Json = {
     **dict.fromkeys(("thinking_budget", "reasoning_budget")),
     **dict.fromkeys(("skip_special_tokens", "add_special_tokens", "enable_thinking"), True),
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
+    **dict.fromkeys(("images", "image_data", "video_data", "audio_data")),
+    **{name: {} for name in ("multi_modal_data", "mm_processor_kwargs", "media_io_kwargs")},
     "chat_template_kwargs": {},
     "n_predict": -1,
     "repeat_penalty": 1,

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from tests.checkpoints import assert_greedy, random_tokens, save, tiny_model
-from tests.loaders import with_plans
+from tests.loaders import few_buckets, with_plans
 from trtgen import DeviceError, Generator, TrtgenError, build
 from trtgen.backends import tensorrt
 from trtgen.engine.folder import Engine
@@ -114,6 +114,7 @@ def test_a_full_queue_of_scoring_steps_loses_no_result(tiny_engine):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+@few_buckets((1, 64, 512))
 def test_a_long_prompt_repeats_to_the_bit_in_layers_of_real_size(family, tmp_path):
     """TensorRT picks other kernels for these sizes, and a race shows as a changing result."""
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}

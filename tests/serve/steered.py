@@ -93,7 +93,7 @@ def main():
 
     async def add_worker_visibly(pool):
         with NamedTemporaryFile(prefix="starting-", dir=FOLDER):
-            await add_worker(pool)
+            return await add_worker(pool)
 
     def listen_with_small_buffers(*address):
         listener = listen(*address)

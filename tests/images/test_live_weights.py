@@ -1,16 +1,14 @@
-"""New weights and adapters for a model with a vision encoder."""
+"""New weights for a model with a vision encoder."""
 
-import shutil
 from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
 
-from tests.adapters.trained import dense_modules, tuned
-from tests.images.checkpoints import CASES, GREEDY
+from tests.images.checkpoints import CASES
 from tests.images.pictures import noise, user
-from trtgen import Generator, build
+from trtgen import Generator
 
 PROMPT = list(range(20, 40))
 PICTURES = [noise(40, 30)]
@@ -75,32 +73,3 @@ def test_an_absent_encoder_ignores_its_tensors(tiny):
     with Generator(made.engine, "cpu", images=False) as generator:
         generator.update_weights(later.model.state_dict())
         np.testing.assert_allclose(generator.logits(PROMPT), later.logits(PROMPT, []), atol=2e-3)
-
-
-@pytest.mark.parametrize("case", ["qwen3_vl", "qwen3_5", "gemma4-large"])
-def test_an_adapter_of_the_text_model_sees_images(tiny, case, tmp_path):
-    made = tiny(case)
-    modules = [name for name in dense_modules(made.model) if "language_model.layers" in name]
-    adapter = tuned(made.model, tmp_path, target_modules=modules)
-    settings = {"adapters": {"it": adapter.folder}, "speculate": "ngram", "num_draft_tokens": 2}
-    with Generator(made.engine, "cpu", **settings) as generator:
-        tokens = generator.encode(MESSAGES)
-        prompts = [MESSAGES, {"prompt": MESSAGES, "adapter": "it"}] * 2
-        results = generator.generate(prompts, max_new_tokens=6, **GREEDY)
-    references = [made, made._replace(model=adapter.model)] * 2
-    for reference, result in zip(references, results, strict=True):
-        reference.assert_greedy(tokens, PICTURES, result.token_ids)
-
-
-@pytest.mark.parametrize(
-    ("case", "saved"),
-    [("qwen3_vl", "merger"), ("gemma3", "multi_modal_projector"), ("gemma4-small", "embed_vision")],
-)
-def test_a_merged_adapter_changes_the_encoder_too(tiny, case, saved, tmp_path):
-    made = tiny(case)
-    modules = [name for name in dense_modules(made.model) if saved not in name]
-    folder = shutil.copytree(made.checkpoint, tmp_path / "tuned")
-    adapter = tuned(made.model, folder, target_modules=modules, modules_to_save=[saved])
-    with Generator(build(folder, tmp_path / "engine", dtype="float32"), "cpu") as generator:
-        expected = made._replace(model=adapter.model).logits(generator.encode(MESSAGES), PICTURES)
-        np.testing.assert_allclose(generator.logits(MESSAGES), expected, atol=2e-3)

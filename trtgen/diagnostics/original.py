@@ -19,6 +19,7 @@ from trtgen.engine.packings import choose
 from trtgen.engine.rounding import rounded
 from trtgen.errors import TrtgenError
 from trtgen.graph.packing import INT8
+from trtgen.models.adapter import Adapter
 from trtgen.models.catalog import describe
 from trtgen.models.checkpoint import Checkpoint
 from trtgen.models.quantized.arrays import Floats, blocks, cast
@@ -47,17 +48,30 @@ def load_original(
             raise TrtgenError(f"Running the original needs {package}. Run: pip install {package}")
 
     rounding = _Rounding(folder, rounded_as) if rounded_as else None
+    base = locate_base(folder)
     with _naming_the_checkpoint(folder):
-        reader = _Reader(locate_base(folder), rounding, with_encoder)
-        model = reader.load_without_layers()
-        lazy_layers = [
-            _LazyLayer(layer, reader, index) for index, layer in enumerate(decoder_layers(model))
-        ]
         if not is_adapted:
-            return model
-        for layer in lazy_layers:
-            layer.keep_vectors()  # PEFT writes an adapter's biases into them.
-        return _with_adapter(model, folder)
+            return _load_lazily(_Reader(base, rounding, with_encoder))
+        # PEFT finds an adapter's modules only in the class that the adapter was trained on.
+        is_text_only = Adapter(folder).was_trained_on_text_model
+        reader = _Reader(base, rounding, with_encoder=not is_text_only)
+        adapted = _with_adapter(_load_lazily(reader, keep_vectors=True), folder)
+        if not (with_encoder and is_text_only):
+            return adapted
+        model = _load_lazily(_Reader(base, rounding, with_encoder=True))
+        model.set_decoder(adapted.get_decoder())
+        model.set_output_embeddings(adapted.get_output_embeddings())
+        return model
+
+
+def _load_lazily(reader: "_Reader", keep_vectors: bool = False) -> Any:
+    """Load a model whose layers read their weights when they run."""
+    model = reader.load_without_layers()
+    for index, module in enumerate(decoder_layers(model)):
+        layer = _LazyLayer(module, reader, index)
+        if keep_vectors:  # PEFT writes an adapter's biases into them.
+            layer.keep_vectors()
+    return model
 
 
 def decoder_layers(model: Any) -> Any:
@@ -242,8 +256,10 @@ def _class_and_config(fields: dict[str, Any], with_encoder: bool) -> tuple[Any, 
     import transformers
 
     hf_config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
-    if with_encoder or type(hf_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(hf_config)], hf_config
+    with_images = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    has_text_class = type(hf_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not has_text_class or (with_encoder and type(hf_config) in with_images):
+        return with_images[type(hf_config)], hf_config
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(hf_config)]
     if not isinstance(hf_config, model_class.config_class):  # The class is only the text model.
         hf_config = hf_config.get_text_config()

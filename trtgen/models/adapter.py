@@ -66,6 +66,11 @@ class Adapter:
         if not self._modules:
             raise TrtgenError(f"{path} holds no tensors.")
 
+    @property
+    def was_trained_on_text_model(self) -> bool:
+        """Tell whether the names are those of a text-only class, not of one that takes images."""
+        return any(module.startswith("model.layers.") for module in self._modules)
+
     def changes_vision_encoder(self, family: Family) -> bool:
         return any(in_vision_encoder(module, family) for module in self._modules)
 

@@ -35,11 +35,15 @@ PARTS = {
         llama-8b:usual,sustained,sweep,http llama-1b:all gpt2:usual,mixed-short,sweep,http
         qwen3.5-4b:lone,mixed qwen3-30b-a3b-8-layers:lone,mixed gpt-oss-20b-8-layers:lone,mixed
         llama-8b-fp8:{QUANTIZED_CASES} llama-8b-int4:{QUANTIZED_CASES}""",
-    "speculation": """workloads.py --side-by-side --discard --cases drafts --models
+    "speculation": """workloads.py --side-by-side --discard --cases drafts idle idle-8 --models
         llama-1b+dflash:speculation llama-1b+eagle3:speculation
         llama-1b:throughput llama-1b+dflash-adaptive:throughput
         llama-8b-int4+dflash llama-8b-fp8+dflash llama-8b+dflash:speculation llama-8b+eagle3
         qwen3.5-4b+mtp""",
+    "8-bit": """workloads.py --side-by-side --discard --models
+        llama-8b-fp8+kv-fp8:lone,mixed,ttft-1900,ttft-30000,capacity llama-8b-fp8:capacity""",
+    "baseline": """workloads.py --side-by-side --discard --peers trtgen --seeds 0 1 2
+        --cases lone mixed http-streams --models gpt2 llama-1b llama-8b llama-8b-int4:lone""",
     "nvfp4": f"""workloads.py --side-by-side --discard --peers trtgen --models
         llama-8b-int4:{QUANTIZED_CASES} llama-8b-nvfp4:{QUANTIZED_CASES}""",
     "adapters": """workloads.py --side-by-side --discard --models
@@ -50,16 +54,30 @@ PARTS = {
         --trtgen-settings {"max_context":384,"max_batch":1} --models """
     + " ".join(FAMILIES),
     "starts": "start.py",
+    "image-starts": "start.py --peers trtgen --later 0 --models qwen3.5-4b qwen3.5-4b+images",
+    "small-card": "small_card.py --warm",
+    "live-weights": "live_weights.py",
 }
+COMPARE_WITH_VLLM = ("workloads.py", "start.py")
 
 
-def run_parts(parts: list[str], out: Path, flags: list[str]) -> list[Path]:
+def part_command(part: str, arguments: argparse.Namespace) -> list[str]:
+    """Return a part's command, with the peers that it compares with."""
+    script, *flags = PARTS[part].split()
+    if arguments.vllm and script in COMPARE_WITH_VLLM:
+        flags += ["--vllm", arguments.vllm]
+    if arguments.baseline and part == "baseline":
+        flags += ["--baseline", arguments.baseline]
+    path = Path(__file__).with_name(script)
+    return [sys.executable, str(path), *flags, "--out", str(arguments.out)]
+
+
+def run_parts(arguments: argparse.Namespace, flags: list[str]) -> list[Path]:
     """Run the benchmarks, and return the files of their rows."""
+    out = arguments.out
     before = set(out.glob("*.jsonl"))
-    for part in parts:
-        script, *own_flags = PARTS[part].split()
-        command = [sys.executable, Path(__file__).with_name(script), *own_flags, "--out", out]
-        subprocess.run([*command, *flags], stdout=subprocess.DEVNULL)
+    for part in arguments.parts:
+        subprocess.run([*part_command(part, arguments), *flags], stdout=subprocess.DEVNULL)
     return sorted(set(out.glob("*.jsonl")) - before)
 
 
@@ -93,10 +111,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to each part.")
     parser.add_argument("--rows", nargs="+", type=Path, help="saved .jsonl files, oldest first")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
+    parser.add_argument("--baseline", metavar="CHECKOUT", help="an earlier trtgen, for that part")
     parser.add_argument("--out", type=Path, default=WORK / "results")
     arguments, flags = parser.parse_known_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    paths = arguments.rows or run_parts(arguments.parts, arguments.out, flags)
+    paths = arguments.rows or run_parts(arguments, flags)
 
     lines = ["# Figures", "", "Times are in ms, and starts in s."]
     for index, (machine, rows) in enumerate(rows_by_machine(paths).items(), start=1):

@@ -42,7 +42,7 @@ def time_model(command: Command, model: Model, report: Report) -> None:
     arguments = command.arguments
     needs_dtype = arguments.dtype or model.dtype == "bfloat16"
     settings = {"trtgen": model.settings if needs_dtype else {}, "vllm": arguments.vllm_settings}
-    if arguments.keep and default_folder(model.source, **settings["trtgen"]).exists():
+    if arguments.keep and default_folder(model.source, settings["trtgen"].get("dtype")).exists():
         command.parser.error(f"{model.name} has an engine, so --keep gives no first start")
     emptied = COMPILER_CACHES if arguments.keep else COMPILER_CACHES + MODEL_CACHES
     for peer, python in command.peers().items():

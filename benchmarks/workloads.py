@@ -7,20 +7,13 @@ import signal
 import sys
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 from trtgen import TrtgenError, host
 
 from harness import Row, peer_process
-from harness.cases import GROUPS, TRTGEN_ONLY, Plan, plan_for
-from harness.checkpoints import (
-    MODEL_NAMES,
-    NUM_DRAFTS,
-    discard,
-    provide,
-    with_adapters,
-    with_head,
-    with_images,
-)
+from harness.cases import GROUPS, OVER_HTTP, TRTGEN_ONLY, Plan, plan_for
+from harness.checkpoints import KV_CACHES, MODEL_NAMES, NUM_DRAFTS, WORK, discard, provide
 from harness.command import Command
 from harness.http_clients import ClientPool, client_pool
 from harness.machine import bandwidth, free_bytes, restore_fast_launches
@@ -42,6 +35,7 @@ MODELS_HELP = (
     f"{MODEL_NAMES}. MODEL+HEAD adds a random draft head ({', '.join(NUM_DRAFTS)}), and with "
     "MODEL+HEAD-adaptive trtgen chooses the number of drafts. MODEL+loraN spreads requests "
     "over N random adapters of rank 16. MODEL+images adds a vision encoder, for the case images. "
+    f"MODEL+CACHE has its KV cache in 8 bits ({', '.join(KV_CACHES)}). "
     "MODEL:CASE,CASE sets a model's cases"
 )
 GIB = 2**30
@@ -69,7 +63,7 @@ class Entrant:
     """One model on one peer."""
 
     plan: Plan
-    peer: str
+    peer: str  # "trtgen", "vllm", or "baseline", which is another checkout of trtgen.
     python: Python
     settings: Row
 
@@ -90,11 +84,12 @@ class Entrant:
     @property
     def cases(self) -> list[str]:
         """Return the cases that run inside the peer's process."""
-        left_out = ["http"] if self.peer == "trtgen" else ["http", *TRTGEN_ONLY]
+        left_out = OVER_HTTP if self.peer == "trtgen" else [*OVER_HTTP, *TRTGEN_ONLY]
         return [case for case in self.plan.cases if case not in left_out]
 
     def start(self) -> Worker:
-        arguments = self.peer, self.model, self.settings, self.plan
+        kind = "vllm" if self.peer == "vllm" else "trtgen"
+        arguments = kind, self.model, self.settings, self.plan
         return Worker(peer_process.FACTORY, *arguments, python=self.python)
 
 
@@ -146,7 +141,7 @@ class Benchmark:
         for seed in self._arguments.seeds:
             for case in entrant.cases:
                 self._add(entrant, seed, worker.call("run", case, seed))
-        has_http = "http" in entrant.plan.cases
+        has_http = not set(entrant.plan.cases).isdisjoint(OVER_HTTP)
         if has_http and entrant.peer == "vllm":
             port = worker.call("port")
             worker.send("serve")
@@ -157,14 +152,14 @@ class Benchmark:
         worker.close()
         load["memory (GiB)"] = (free_bytes(model.device) - free_while_loaded) / GIB
         self._report.add(LOADS, load)
-        if has_http and entrant.peer == "trtgen":
+        if has_http and entrant.peer != "vllm":
             served = model._replace(settings=entrant.settings)
-            with serving(served, NUM_CLIENT_PROCESSES) as (_, pool):
+            with serving(served, NUM_CLIENT_PROCESSES, python=entrant.python) as (_, pool):
                 self._time_http(entrant, pool)
 
     def _time_http(self, entrant: Entrant, pool: ClientPool) -> None:
         for seed in self._arguments.seeds:
-            self._add(entrant, seed, http_rows(pool, entrant.model, seed, self._arguments.seconds))
+            self._add(entrant, seed, http_rows(pool, entrant.plan, seed))
 
     def _add(self, entrant: Entrant, seed: int, rows: dict[str, Row]) -> None:
         for case, row in rows.items():
@@ -178,14 +173,7 @@ def plan_model(command: Command, text: str) -> Plan:
     cases = listed_cases.split(",") if listed_cases else arguments.cases
     if unknown := set(cases) - set(GROUPS):
         command.parser.error(f"{min(unknown)!r} is none of the cases {', '.join(GROUPS)}")
-    name, _, head_name = name.partition("+")
     model = command.find(name)
-    if head_name.startswith("lora"):
-        model = with_adapters(model, head_name)
-    elif head_name == "images":
-        model = with_images(model)
-    elif head_name:
-        model = with_head(model, head_name)
     model = model._replace(
         settings=model.settings | arguments.trtgen_settings,
         max_positions=arguments.trtgen_settings.get("max_context", model.max_positions),
@@ -205,12 +193,18 @@ def entrants_for(command: Command, plan: Plan) -> list[Entrant]:
         if arguments.side_by_side:
             python = python._replace(variables={"TRTGEN_BUILDERS": str(NUM_SIDE_BY_SIDE_BUILDERS)})
         entrants.append(Entrant(plan, "trtgen", python, trtgen_settings(plan)))
+        if checkout := arguments.baseline:
+            # An older trtgen may not read today's engines, so it builds its own.
+            variables = {**python.variables, "TRTGEN_ENGINES": str(WORK / "baseline-engines")}
+            older = Python(variables=variables, checkout=checkout.resolve())
+            entrants.append(Entrant(plan, "baseline", older, trtgen_settings(plan)))
     return entrants
 
 
 def main() -> None:
     command = Command(__doc__, ["llama-8b", "llama-1b", "gpt2"], MODELS_HELP)
     command.add_peers(peer_process.PEERS)
+    command.add("--baseline", type=Path, metavar="CHECKOUT", help="an earlier trtgen, as a peer")
     command.add("--cases", nargs="+", choices=GROUPS, default=["usual"])
     command.add("--seeds", nargs="+", type=int, default=[0], help="each gives other traffic")
     command.add("--seconds", type=float, default=1, help="scales the cases that last a set time")

@@ -6,6 +6,7 @@ from harness.models import Model
 
 STEP_BATCHES = (1, 8, 32, 64, 128, 256)
 PROMPT_LENGTHS = (128, 512, 1000, 2000, 8000, 30000)
+OTHER_PROMPT_LENGTH = 1900  # A target for FP8 has this length, which runs only if it is named.
 DRAFT_BATCHES = (1, 8)
 THROUGHPUT_BATCHES = (1, 8, 64, 256)
 
@@ -15,9 +16,11 @@ DRAFTS = [f"draft-{batch}" for batch in DRAFT_BATCHES]
 THROUGHPUT = [f"throughput-{batch}" for batch in THROUGHPUT_BATCHES]
 USUAL = ["lone", *STEPS, "mixed", *TTFT, "arrivals", "chats"]
 FULL_BATCH = ["mixed", "mixed-short", "mixed-long", "sweep", "http"]
-TRTGEN_ONLY = [*THROUGHPUT, "thread", "idle"]
+OVER_HTTP = ["http", "http-streams"]
+BY_NAME = [f"ttft-{OTHER_PROMPT_LENGTH}", "images", "sustained", "http-streams"]
+TRTGEN_ONLY = [*THROUGHPUT, "capacity", "thread", "idle", "idle-8"]
 # They run in this order. The profiler of "idle" can slow down the launches after it.
-CASES = list(dict.fromkeys([*USUAL, *DRAFTS, "images", "sustained", *FULL_BATCH, *TRTGEN_ONLY]))
+CASES = list(dict.fromkeys([*USUAL, *DRAFTS, *BY_NAME, *FULL_BATCH, *TRTGEN_ONLY]))
 GROUPS = {
     "usual": USUAL,
     "all": [*USUAL, *FULL_BATCH],
@@ -25,7 +28,7 @@ GROUPS = {
     "ttft": TTFT,
     "drafts": DRAFTS,
     "throughput": THROUGHPUT,
-    "speculation": ["lone", *DRAFTS, "thread", "idle"],
+    "speculation": ["lone", *DRAFTS, "thread", "idle", "idle-8"],
 } | {case: [case] for case in CASES}
 
 LARGE_MODEL = 4e9  # A model with more parameters than this gets lighter traffic.
@@ -49,8 +52,9 @@ def plan_for(model: Model, groups: list[str], seconds: float, num_requests: int 
     if num_requests is None:
         num_requests = 128 if model.num_parameters > LARGE_MODEL else 256
     chosen = {case for group in groups for case in GROUPS[group]}
-    chosen -= {f"ttft-{n}" for n in PROMPT_LENGTHS if n + 2 > model.max_positions}
-    prompt_lengths = [n for n in PROMPT_LENGTHS if f"ttft-{n}" in chosen]
+    all_lengths = [*PROMPT_LENGTHS, OTHER_PROMPT_LENGTH]
+    chosen -= {f"ttft-{n}" for n in all_lengths if n + 2 > model.max_positions}
+    prompt_lengths = [n for n in all_lengths if f"ttft-{n}" in chosen]
     longest_prompt = max([MIN_PROMPT_ROOM, *prompt_lengths])
     max_context = min(longest_prompt + 96, model.max_positions)
 
@@ -72,12 +76,12 @@ def plan_for(model: Model, groups: list[str], seconds: float, num_requests: int 
 def _needs(case: str, model: Model, num_requests: int) -> tuple[int, int]:
     """Return the numbers of sequences and of tokens that a case keeps in the KV cache."""
     kind, _, size = case.partition("-")
-    tokens_per_sequence = {"step": 160, "draft": 1024, "throughput": 448}
-    if kind in tokens_per_sequence:
+    tokens_per_sequence = {"step": 160, "draft": 1024, "throughput": 448, "idle": 256}
+    if size and kind in tokens_per_sequence:
         return int(size), int(size) * tokens_per_sequence[kind]
     if case in ("arrivals", "chats", "images"):
         return 32, 32 * 1024
-    if case in FULL_BATCH:
+    if case in (*FULL_BATCH, *OVER_HTTP):
         return num_requests, int(num_requests * 640 * min(1, model.max_positions / 2048))
     return 1, 0
 

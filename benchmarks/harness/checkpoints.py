@@ -41,6 +41,7 @@ BITS_PER_WEIGHT = {
 }  # These include the scales.
 ENCODER_BYTES = 3 * 2**29  # This is about a vision encoder with its buffers.
 NUM_DRAFTS = {"dflash": 15, "eagle3": 3, "mtp": 3}  # These are usual for the published heads.
+KV_CACHES = {"kv-fp8": "fp8", "kv-int8": "int8"}
 
 
 def find_model(name: str, dtype: str | None, device: str, usual_dtype: str = "float16") -> Model:
@@ -60,10 +61,7 @@ def find_model(name: str, dtype: str | None, device: str, usual_dtype: str = "fl
 
     item_bytes = _item_bytes(dtype, device)
     weight_bytes, step_bytes = _weight_bytes(sizes, quantization_of(config), item_bytes)
-    caches = [cache_for(layer) for layer in layers_of(sizes)]
-    block_bytes = sum(cache.block_bytes(item_bytes) for cache in caches if not cache.hybrid)
-    hybrid_block_bytes = sum(cache.block_bytes(item_bytes) for cache in caches if cache.hybrid)
-    num_hybrid_blocks = 2 * blocks_for(sizes.sliding_window or 0) + 2
+    token_bytes, sequence_bytes = _cache_bytes(sizes, item_bytes)
     return Model(
         name=Path(name).name,
         source=str(folder.resolve()),
@@ -73,11 +71,39 @@ def find_model(name: str, dtype: str | None, device: str, usual_dtype: str = "fl
         num_parameters=sum(map(math.prod, sizes.weight_shapes().values())),
         weight_bytes=weight_bytes,
         step_bytes=step_bytes,
-        token_bytes=block_bytes // BLOCK_SIZE,
-        sequence_bytes=hybrid_block_bytes * num_hybrid_blocks,
+        token_bytes=token_bytes,
+        sequence_bytes=sequence_bytes,
         sliding_window=sizes.sliding_window,
         settings={} if dtype == family.dtype else {"dtype": dtype},
         config=config,
+    )
+
+
+def with_feature(model: Model, feature: str) -> Model:
+    """Give a model what follows the plus in a name such as "llama-8b+dflash", if anything does."""
+    if not feature:
+        return model
+    if feature == "images":
+        return with_images(model)
+    if feature.startswith("lora"):
+        return with_adapters(model, feature)
+    if feature in KV_CACHES:
+        return with_kv_cache(model, feature)
+    return with_head(model, feature)
+
+
+def with_kv_cache(model: Model, name: str) -> Model:
+    """Give a model one of the `KV_CACHES` in 8 bits."""
+    kv_cache_dtype = KV_CACHES[name]
+    _, sizes = describe(split_config(_config_json(model))[0])
+    item_bytes = _item_bytes(model.dtype, model.device)
+    token_bytes, sequence_bytes = _cache_bytes(sizes, item_bytes, kv_cache_dtype)
+    return model._replace(
+        name=f"{model.name}+{name}",
+        token_bytes=token_bytes,
+        sequence_bytes=sequence_bytes,
+        settings=model.settings | {"kv_cache_dtype": kv_cache_dtype},
+        kv_cache_dtype=kv_cache_dtype,
     )
 
 
@@ -176,6 +202,17 @@ def _has_config(folder: str, config: Row) -> bool:
 
 def _item_bytes(dtype: str, device: str) -> int:
     return 4 if device == "cpu" or dtype == "float32" else 2
+
+
+def _cache_bytes(
+    sizes: ModelConfig, item_bytes: int, kv_cache_dtype: str | None = None
+) -> tuple[int, int]:
+    """Return the bytes of KV cache for each token, and of windows and states for each sequence."""
+    caches = [cache_for(layer) for layer in layers_of(sizes, kv_cache_dtype)]
+    block_bytes = sum(cache.block_bytes(item_bytes) for cache in caches if not cache.hybrid)
+    hybrid_block_bytes = sum(cache.block_bytes(item_bytes) for cache in caches if cache.hybrid)
+    num_hybrid_blocks = 2 * blocks_for(sizes.sliding_window or 0) + 2
+    return block_bytes // BLOCK_SIZE, hybrid_block_bytes * num_hybrid_blocks
 
 
 def _weight_bytes(sizes: ModelConfig, quantization: str | None, item_bytes: int) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from trtgen import TrtgenError
 
-from harness.checkpoints import MODEL_NAMES, WORK, find_model, provide
+from harness.checkpoints import MODEL_NAMES, WORK, find_model, provide, with_feature
 from harness.machine import describe_machine
 from harness.models import Model
 from harness.processes import Python
@@ -55,8 +55,10 @@ class Command:
         return {name: Python(programs[name]) for name in self.arguments.peers if programs[name]}
 
     def find(self, name: str, usual_dtype: str = "float16") -> Model:
-        """Describe a model, without writing the files of a shape."""
-        return find_model(name, self.arguments.dtype, self.arguments.device, usual_dtype)
+        """Describe a model, such as "llama-1b+dflash", without writing the files of a shape."""
+        base, _, feature = (name, "", "") if Path(name).is_dir() else name.partition("+")
+        model = find_model(base, self.arguments.dtype, self.arguments.device, usual_dtype)
+        return with_feature(model, feature)
 
     def model(self, name: str, usual_dtype: str = "float16") -> Model:
         """Return a model whose checkpoint is on the disk."""

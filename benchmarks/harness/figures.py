@@ -14,7 +14,7 @@ class Figures:
     def __init__(self, rows: list[Row]) -> None:
         self._by_seed: dict[tuple[str, str, str], dict[int | None, Row]] = defaultdict(dict)
         for row in rows:
-            if row.get("peer") in ("trtgen", "vllm"):
+            if row.get("peer") in ("trtgen", "vllm", "baseline"):
                 self._by_seed[row["model"], case_of(row), row["peer"]][row.get("seed")] = row
 
     @property
@@ -38,5 +38,5 @@ class Figures:
 
 
 def case_of(row: Row) -> str:
-    """Name the case of a row from workloads.py or start.py."""
+    """Name the case of a row from any of the page's parts."""
     return f"{row['start']} start" if "start" in row else row.get("case", "load")

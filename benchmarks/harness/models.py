@@ -37,6 +37,7 @@ class Model(NamedTuple):
     head: DraftHead | None = None
     adapters: tuple[str, ...] = ()  # The folders of the LoRA adapters that its requests use.
     takes_images: bool = False
+    kv_cache_dtype: str | None = None  # "fp8" or "int8". Otherwise the cache has the model's dtype.
 
     def adapter_for(self, prompt: list[int]) -> int:
         """Spread random prompts over the adapters, in the same way for every peer."""

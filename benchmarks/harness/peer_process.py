@@ -6,7 +6,7 @@ import pkgutil
 import traceback
 
 from harness import Row
-from harness.cases import Plan
+from harness.cases import DRAFTS, OVER_HTTP, Plan
 from harness.models import Model
 from harness.traffic import Request, perform
 from harness.worker import describe_error
@@ -18,6 +18,8 @@ PEERS = {
     "vllm": ("peers.async_vllm:AsyncVllm", "harness.scenarios:Scenarios"),
 }
 FACTORY = "harness.peer_process:PeerProcess"
+# A peer that compiles kernels late runs these cases once before it is timed.
+CASES_WITH_NEW_KERNELS = ("mixed", "images", *DRAFTS)
 SETTLE_SECONDS = 0.03  # The requests that the last case cancelled leave in this time.
 
 
@@ -66,9 +68,10 @@ class PeerProcess:
 
     def _warm_up(self, plan: Plan) -> None:
         self._scenarios_class(self.peer, plan, "warm-up", self._run).warm_up()
-        if self.peer.COMPILES_LATE and "mixed" in plan.cases:
-            self.run("mixed", seed=-1)
-        if "http" in plan.cases and hasattr(self.peer, "listen"):
+        for case in plan.cases:
+            if self.peer.COMPILES_LATE and case in CASES_WITH_NEW_KERNELS:
+                self.run(case, seed=-1)
+        if set(plan.cases) & set(OVER_HTTP) and hasattr(self.peer, "listen"):
             self._listening = self._run(self._listen())
 
     async def _listen(self) -> asyncio.Task[int]:

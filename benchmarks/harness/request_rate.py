@@ -1,10 +1,11 @@
-"""The HTTP case: the highest rate of requests at which a server's streams stay steady."""
+"""The HTTP cases: a server's throughput, and the highest rate at which its streams stay steady."""
 
 import math
 from collections.abc import Callable
 from functools import partial
 
 from harness import Row
+from harness.cases import Plan
 from harness.http_clients import ClientPool
 from harness.models import Model
 from harness.scenarios import LONE_ANSWER_LENGTH, LONE_PROMPT_LENGTH
@@ -14,10 +15,24 @@ PROMPT_LENGTHS = (16, 16, 64, 64, 128, 256, 512, 896)
 ANSWER_LENGTHS = range(32, 129)
 MAX_ITL_P99 = 3  # This counts multiples of a lone stream's gap.
 MAX_TTFT_P99 = 500  # This is in ms.
+MAX_STREAMED_LENGTH = 512
 NUM_BISECTIONS = 5  # They narrow a range of 128 times down to a sixth.
 
 
-def http_rows(pool: ClientPool, model: Model, seed: int, seconds: float) -> dict[str, Row]:
+def http_rows(pool: ClientPool, plan: Plan, seed: int) -> dict[str, Row]:
+    """Run the plan's HTTP cases."""
+    rows = {}
+    if "http" in plan.cases:
+        rows |= _steady_rate(pool, plan.model, seed, plan.seconds)
+    if "http-streams" in plan.cases:
+        longest = min(MAX_STREAMED_LENGTH, plan.max_context - LONE_PROMPT_LENGTH)
+        traffic = Traffic(f"streams {seed}", [LONE_PROMPT_LENGTH], range(longest // 4, longest + 1))
+        outcomes = pool.closed_loop(traffic, max(1, plan.num_requests // 2), 2 * plan.seconds)
+        rows["http-streams"] = summarize(outcomes)
+    return rows
+
+
+def _steady_rate(pool: ClientPool, model: Model, seed: int, seconds: float) -> dict[str, Row]:
     traffic = Traffic(f"lone {seed}", [LONE_PROMPT_LENGTH], [LONE_ANSWER_LENGTH])
     lone = summarize(pool.closed_loop(traffic, num_clients=1, seconds=seconds / 2))
     if "ITL p50" not in lone:

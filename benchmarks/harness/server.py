@@ -44,11 +44,14 @@ class Server:
 
 @contextmanager
 def serving(
-    model: Model, num_client_processes: int, flags: Sequence[str] = ()
+    model: Model,
+    num_client_processes: int,
+    flags: Sequence[str] = (),
+    python: Python | None = None,
 ) -> Iterator[tuple[Server, ClientPool]]:
     """Yield a running server and its clients, both warmed up."""
     with (
-        closing(Server(model, flags)) as server,
+        closing(Server(model, flags, python)) as server,
         client_pool(server.wait_for_port(), num_client_processes) as pool,
     ):
         yield server, pool

@@ -2,6 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
+
+from trtgen import build
+from trtgen.engine.locations import default_folder
+
+from harness.models import Model
 
 GIB = 2**30
 
@@ -16,6 +22,11 @@ def small_card(num_free_bytes: int) -> Iterator[None]:
             gpu.zeros(gpu.free_bytes() - num_free_bytes)
             gpu.synchronize()
         yield
+
+
+def build_engine(model: Model, folder: Path | None) -> None:
+    """Build an engine, by default where a load of the checkpoint looks for it."""
+    build(model.source, folder or default_folder(model.source, **model.settings), **model.settings)
 
 
 def free_gpu_bytes() -> int:

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from harness import Row
+from harness.checkpoints import KV_CACHES, NUM_DRAFTS
 from harness.figures import MAIN_MODELS, Figures
 from harness.shapes import LLAMA_LIKE
 
 HYBRID_AND_MOE_MODELS = ("qwen3.5-4b", "qwen3-30b-a3b", "gpt-oss-20b")
+HEADS = [*NUM_DRAFTS, *(f"{method}-adaptive" for method in NUM_DRAFTS)]
 
 # The figure that counts, by how the case's name begins. The first match wins.
 METRICS = {
@@ -23,11 +25,12 @@ METRICS = {
     "beside images": "ITL p99",
     "chats": "tokens/s",
     "http-lone": "ITL p50",
+    "http-streams": "tokens/s",
     "http": "rate",
     "first start": "seconds",
     "later start": "seconds",
 }
-HIGHER_IS_BETTER = ("tokens/s", "rate", "served")
+HIGHER_IS_BETTER = ("tokens/s", "rate", "served", "tokens/GiB", "tokens reached", "share freed")
 
 # Each target in these two tables is trtgen's figure over vLLM's. The first has one for each of
 # the MAIN_MODELS.
@@ -38,12 +41,14 @@ MAIN_AGAINST_VLLM = {
     "those arrivals": (1, 1, 1),
     **dict.fromkeys(["mixed", "mixed-short", "mixed-long"], (3.0, 1.5, 0.9)),
     **dict.fromkeys(["ttft-128", "ttft-512", "ttft-1000", "ttft-2000"], (0.3, 0.9, 1.1)),
-    **dict.fromkeys(["ttft-8000", "ttft-30000"], (None, 1.25, 1.25)),
+    "ttft-8000": (None, 1.25, 1.25),
+    "ttft-30000": (None, 1.0, 1.25),
     **dict.fromkeys(["first start", "later start"], (0.4, 0.5, 0.7)),
 }
 OTHERS_AGAINST_VLLM = {
     "llama-8b-int4": {"lone": 0.7},
     "llama-8b-fp8": {"lone": 0.85},
+    "llama-8b-fp8+kv-fp8": {"lone": 0.8, "mixed": 1.2, "ttft-1900": 0.85, "ttft-30000": 1.1},
     "qwen3.5-4b": {"lone": 0.8, "mixed": 1.0},
     "llama-1b+dflash": {"draft-1": 0.5, "draft-8": 0.6},
     "llama-1b+eagle3": {"draft-1": 0.5, "draft-8": 0.6},
@@ -71,6 +76,22 @@ WITH_A_USELESS_HEAD = 0.97
 IDLE_MICROSECONDS = 10
 AGAINST_NO_ADAPTER = {("llama-8b+lora1", "lone"): 1.15}
 NVFP4_AGAINST_INT4 = {"lone": 1.15}
+TOKENS_IN_8_BITS = 1.9
+
+# Two runs of the same code differ by this share, so a figure within it counts as no worse.
+NOISE = 0.03
+CASES_AGAINST_THE_BASELINE = ("lone", "mixed", "http-streams")
+FASTER_THAN_THE_BASELINE = {("llama-8b-int4", "lone", "ITL p50"): 0.8}  # It is commit 2f9f5b2.
+ENCODER_START_SECONDS = 20
+
+# These bound the figures themselves, and not a ratio.
+SMALL_CARD_CONTEXTS = {"qwen3-8b-int4": 8192, "gpt-oss-20b": 16384}
+BUILD_PER_CHECKPOINT_GIB = 1.5
+BUILD_EXTRA_GIB = 2
+LIVE_WEIGHTS = {
+    "llama-1b": {"update": 0.2},
+    "llama-8b": {"update": 1, "sleep": 2, "wake": 2, "share freed": 0.9},
+}
 
 
 class Comparison(NamedTuple):
@@ -107,6 +128,10 @@ def compare_all(figures: Figures) -> Iterator[tuple[str, Row]]:
             _of_a_lone_stream,
             _of_speculation,
             _of_adapters,
+            _of_images,
+            _of_memory,
+            _of_live_weights,
+            _with_the_baseline,
         ):
             for comparison in compare(figures, model, case):
                 ours = figures.get(model, case, comparison.metric)
@@ -166,7 +191,7 @@ def _with_int4(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
 def _of_a_lone_stream(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
     if case not in ("lone", "sustained") or figures.get(LLAMA_LIKE + model, case, "ITL p50"):
         return
-    has_head = "+" in model and "+lora" not in model and "+images" not in model
+    has_head = model.partition("+")[2] in HEADS
     is_hybrid_or_moe = model.startswith(HYBRID_AND_MOE_MODELS)
     if case == "lone" and not has_head:
         floor = figures.get(model, "load", "floor (ms)")
@@ -197,3 +222,51 @@ def _of_adapters(figures: Figures, model: str, case: str) -> Iterator[Comparison
         yield Comparison(
             "Adapters against none", metric, plain, AGAINST_NO_ADAPTER.get((model, case))
         )
+
+
+def _of_images(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
+    base, has_encoder, _ = model.partition("+images")
+    metric = _metric_of(case)
+    if not (has_encoder and metric):
+        return
+    plain = figures.get(base, case, metric)
+    if case in ("lone", "mixed"):
+        yield Comparison("Text beside a vision encoder", metric, plain, _no_worse(metric))
+    elif case == "first start":
+        limit = plain and plain + ENCODER_START_SECONDS
+        title = (
+            f"A start with a vision encoder, against {ENCODER_START_SECONDS} s more than without"
+        )
+        yield Comparison(title, metric, limit, 1)
+
+
+def _of_memory(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
+    base, _, feature = model.partition("+")
+    if case == "capacity" and feature in KV_CACHES:
+        # Quantized weights do not change the KV cache, so the FP16 model serves as well.
+        plain = figures.get(base, case, "tokens/GiB")
+        plain = plain or figures.get(base.rpartition("-")[0], case, "tokens/GiB")
+        yield Comparison("A KV cache in 8 bits against 16", "tokens/GiB", plain, TOKENS_IN_8_BITS)
+    elif case == "small card" and model in SMALL_CARD_CONTEXTS:
+        yield Comparison("Context on a small card", "tokens reached", SMALL_CARD_CONTEXTS[model], 1)
+    elif case == "build" and (checkpoint := figures.get(model, case, "checkpoint GiB")):
+        limit = BUILD_PER_CHECKPOINT_GIB * checkpoint + BUILD_EXTRA_GIB
+        yield Comparison("A build's host memory against its limit", "host GiB", limit, 1)
+
+
+def _of_live_weights(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
+    if case.startswith("round"):
+        for metric, limit in LIVE_WEIGHTS.get(model, {}).items():
+            yield Comparison("Live weights against their limits, in s", metric, limit, 1)
+
+
+def _with_the_baseline(figures: Figures, model: str, case: str) -> Iterator[Comparison]:
+    for metric in ("ITL p50", "ITL p99") if case == "lone" else (_metric_of(case),):
+        if before := metric and figures.get(model, case, metric, "baseline"):
+            target = _no_worse(metric) if case in CASES_AGAINST_THE_BASELINE else None
+            target = FASTER_THAN_THE_BASELINE.get((model, case, metric), target)
+            yield Comparison("Against the baseline", metric, before, target)
+
+
+def _no_worse(metric: str) -> float:
+    return 1 - NOISE if metric in HIGHER_IS_BETTER else 1 + NOISE

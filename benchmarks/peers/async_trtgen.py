@@ -1,6 +1,7 @@
 """trtgen, through `Generator.astream`."""
 
 from contextlib import aclosing
+from typing import TYPE_CHECKING
 
 from trtgen import Generator
 
@@ -9,6 +10,9 @@ from harness.images import QUESTION
 from harness.models import GREEDY, Model
 from harness.traffic import Request, TokenStream
 from peers import DraftCounts
+
+if TYPE_CHECKING:
+    from trtgen.core.loop import Loop
 
 
 class AsyncTrtgen:
@@ -46,8 +50,17 @@ class AsyncTrtgen:
                 yield chunk.token_id, chunk.finish_reason
 
     def draft_counts(self) -> DraftCounts:
-        from trtgen.generator import core_of
+        stats = self._loop().stats()
+        return DraftCounts(stats.num_draft_tokens, stats.num_accepted_tokens)
+
+    def num_cache_tokens(self) -> int:
+        """Return the number of tokens that the KV cache has room for."""
+        from trtgen.kernels.span import BLOCK_SIZE
+
+        return self._loop().executor.limits.num_blocks * BLOCK_SIZE
+
+    def _loop(self) -> "Loop":
+        from trtgen.generator import core_of  # A baseline checkout may lack the internal names.
 
         loop, _ = core_of(self.generator)
-        stats = loop.stats()
-        return DraftCounts(stats.num_draft_tokens, stats.num_accepted_tokens)
+        return loop

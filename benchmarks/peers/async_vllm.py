@@ -41,6 +41,8 @@ def engine_arguments(model: Model, settings: Row) -> Row:
     }
     if model.takes_images:
         arguments["limit_mm_per_prompt"] = {"image": 1, "video": 0}
+    if model.kv_cache_dtype:  # FlashAttention-3 reads a cache in FP8 only for a model in BF16.
+        arguments |= {"kv_cache_dtype": model.kv_cache_dtype, "dtype": "bfloat16"}
     if "kv_cache_memory_bytes" in settings:
         # vLLM then measures no memory, and this share only says how much must be free at its start.
         arguments["gpu_memory_utilization"] = 0.01

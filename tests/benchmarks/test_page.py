@@ -1,10 +1,15 @@
 import json
 import sys
+from argparse import Namespace
 
 import page
 from harness.figures import Figures
 from harness.report import Report, Table
 from harness.targets import compare_all
+
+
+def row(model, case, figures, peer="trtgen"):
+    return {"model": model, "case": case, "peer": peer} | figures
 
 
 def test_the_page_compares_the_latest_rows_of_one_device(tmp_path, monkeypatch, capsys):
@@ -38,9 +43,6 @@ def test_the_page_compares_the_latest_rows_of_one_device(tmp_path, monkeypatch, 
 
 
 def test_each_target_of_speculation_is_judged():
-    def row(model, case, figures, peer="trtgen"):
-        return {"model": model, "case": case, "peer": peer} | figures
-
     rows = [
         row("llama-1b+dflash", "draft-8", {"step": 2.2}),
         row("llama-1b+dflash", "draft-8", {"step": 4.0}, peer="vllm"),
@@ -53,6 +55,43 @@ def test_each_target_of_speculation_is_judged():
     judged = {row["case"]: row["met"] for _, row in compare_all(Figures(rows)) if "met" in row}
     assert {case for case, met in judged.items() if met == "yes"} == {"draft-8", "thread"}
     assert len(judged) == 5
+
+
+def test_the_targets_of_memory_images_live_weights_and_the_baseline_are_judged():
+    rows = [
+        row("llama-8b-fp8+kv-fp8", "mixed", {"tokens/s": 110.0}),
+        row("llama-8b-fp8+kv-fp8", "mixed", {"tokens/s": 100.0}, peer="vllm"),
+        row("llama-8b-fp8+kv-fp8", "capacity", {"tokens/GiB": 195.0}),
+        row("llama-8b-fp8", "capacity", {"tokens/GiB": 100.0}),
+        row("llama-8b-int4", "lone", {"ITL p50": 2.0, "ITL p99": 2.0}),
+        row("llama-8b-int4", "lone", {"ITL p50": 2.4, "ITL p99": 2.4}, peer="baseline"),
+        row("gpt2", "http-streams", {"tokens/s": 98.0}),
+        row("gpt2", "http-streams", {"tokens/s": 100.0}, peer="baseline"),
+        row("gpt-oss-20b", "small card", {"tokens reached": 16000}),
+        row("gpt-oss-20b", "build", {"checkpoint GiB": 10.0, "host GiB": 16.9}),
+        row("llama-1b", "round 1", {"update": 0.3}),
+        row("qwen3.5-4b", "first start", {"seconds": 50.0}),
+        row("qwen3.5-4b+images", "first start", {"seconds": 69.0}),
+    ]
+    compared = (row for _, row in compare_all(Figures(rows)) if "met" in row)
+    assert {(row["case"], row["figure"]): row["met"] == "yes" for row in compared} == {
+        ("mixed", "tokens/s"): False,
+        ("capacity", "tokens/GiB"): True,
+        ("lone", "ITL p50"): False,
+        ("lone", "ITL p99"): True,
+        ("http-streams", "tokens/s"): True,
+        ("small card", "tokens reached"): False,
+        ("build", "host GiB"): True,
+        ("round 1", "update"): False,
+        ("first start", "seconds"): True,
+    }
+
+
+def test_a_part_gets_only_the_peers_that_its_script_takes():
+    arguments = Namespace(vllm="python", baseline="old", out="figures")
+    assert {"--vllm", "--baseline"} <= set(page.part_command("baseline", arguments))
+    assert "--baseline" not in page.part_command("8-bit", arguments)
+    assert "--vllm" not in page.part_command("small-card", arguments)
 
 
 def test_a_table_compares_each_peer_with_trtgen(tmp_path):

@@ -3,12 +3,13 @@ import sys
 import time
 
 import psutil
+import pytest
 
 from tests.checkpoints import HYBRID, LLAMA
 
 import workloads
 from harness.cases import plan_for
-from harness.checkpoints import find_model, with_adapters, with_head, with_images
+from harness.checkpoints import find_model, with_adapters, with_feature, with_head, with_images
 from harness.gpu_idle import Kernel, summarize_idle_time
 from harness.images import with_encoder
 from harness.processes import Python
@@ -19,15 +20,22 @@ from peers import DraftCounts
 from peers.async_vllm import engine_arguments
 
 
-def test_workloads_run_small_and_a_peer_that_fails_costs_only_its_rows(run, llama):
+def test_workloads_run_small_and_a_peer_that_fails_costs_only_its_rows(run, llama, tmp_path):
+    (tmp_path / "trtgen").mkdir()
+    (tmp_path / "trtgen/__init__.py").write_text("raise RuntimeError('This is the baseline.')")
     cases = "lone,step-8,mixed,mixed-long,ttft-512,ttft-8000,arrivals,chats,sweep,http"
+    cases += ",http-streams,capacity"
     flags = f"--seconds 0.1 --requests 3 --side-by-side --vllm {sys.executable}"
+    flags += f" --baseline {tmp_path}"
     rows = run("workloads", f"{llama}:{cases}", f'{flags} --vllm-settings {{"unknown":1}}')
-    assert [row["peer"] for row in rows if "error" in row] == ["vllm"]
+    errors = {row["peer"]: row["error"] for row in rows if "error" in row}
+    assert set(errors) == {"vllm", "baseline"} and "This is the baseline." in errors["baseline"]
     rows = {row["case"]: row for row in rows if "case" in row}
-    assert len(rows) == 11 and "ttft-8000" not in rows and rows["step-8"]["step"] > 0
+    assert len(rows) == 13 and "ttft-8000" not in rows and rows["step-8"]["step"] > 0
     assert [rows[case]["requests"] for case in ("mixed", "chats")] == [3, 15]
-    assert len(rows["http"]["probes"]) == 5
+    assert len(rows["http"]["probes"]) == 5 and rows["http-streams"]["tokens/s"] > 0
+    token_bytes = find_model(str(llama), None, "cpu").token_bytes
+    assert rows["capacity"]["tokens/GiB"] * token_bytes == pytest.approx(2**30, rel=0.01)
 
 
 def test_a_random_head_is_timed_with_all_its_drafts(run, tmp_path):
@@ -52,6 +60,18 @@ def test_both_peers_get_the_random_adapters(run, tmp_path):
     model = with_adapters(find_model(str(llama), None, "cuda"), "lora3")
     assert {model.adapter_for([token]) for token in range(9)} == {0, 1, 2}
     assert engine_arguments(model, {})["max_loras"] == 3
+
+
+def test_both_peers_get_an_8_bit_cache():
+    plain = find_model("llama-8b-fp8", None, "cuda")
+    model = with_feature(plain, "kv-fp8")
+    assert 1.9 < plain.token_bytes / model.token_bytes < 2
+    plan = plan_for(model, ["ttft-1900"], 1, None)
+    assert (
+        plan.cases == ["ttft-1900"] and workloads.trtgen_settings(plan)["kv_cache_dtype"] == "fp8"
+    )
+    arguments = engine_arguments(model, workloads.vllm_settings(plan))
+    assert (arguments["kv_cache_dtype"], arguments["dtype"]) == ("fp8", "bfloat16")
 
 
 def test_images_are_timed_alone_and_beside_streams(run, tmp_path):

@@ -140,18 +140,27 @@ def gpt2_engine(device, real_engine):
 
 
 @pytest.fixture(scope="session")
-def optimum_export(tmp_path_factory):
-    """distilgpt2 as Optimum exports it. That needs transformers 4, so it is installed aside."""
+def optimum_export(run_folder):
+    """distilgpt2 as Optimum exports it."""
     if "TRTGEN_TEST_MODELS" in os.environ:
         return Path(real(DISTILGPT2 + "-onnx"), "model.onnx")
-    packages = tmp_path_factory.mktemp("optimum")
-    folder = tmp_path_factory.mktemp("export")
+    folder = run_folder / "export"
+    with FileLock(f"{folder}.built"):
+        if not folder.exists():
+            export_with_optimum(run_folder / "optimum").rename(folder)
+    return folder / "model.onnx"
+
+
+def export_with_optimum(work):
+    """Return the export's folder. Optimum needs transformers 4, so it is installed aside."""
+    packages = work / "packages"
+    folder = work / "export"
     install = "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", packages
     subprocess.run([sys.executable, *install, *OPTIMUM.split()], check=True)
     export = "-m", "optimum.exporters.onnx", "--task", "text-generation-with-past", "--model"
     variables = os.environ | {"PYTHONPATH": str(packages)}
     subprocess.run([sys.executable, *export, DISTILGPT2, folder], check=True, env=variables)
-    return folder / "model.onnx"
+    return folder
 
 
 @pytest.fixture(scope="session", params=["folder", "optimum"])

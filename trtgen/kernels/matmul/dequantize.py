@@ -41,10 +41,12 @@ def apply_scales(values, scales, DTYPE: tl.constexpr):
 def _decode_integer(words, zero_point, INDEX: tl.constexpr, BITS: tl.constexpr, HALF: tl.constexpr):
     """Put the code into the mantissa of a power of two, and subtract that power. This is exact."""
     MANTISSA_BITS: tl.constexpr = HALF.fp_mantissa_width
-    # These are the bits of that power of two.
-    POWER_OF_TWO: tl.constexpr = HALF.exponent_bias + MANTISSA_BITS << MANTISSA_BITS
-    bits = shift_mask_or(words, BITS * INDEX, 2**BITS - 1, POWER_OF_TWO)
-    return bits.to(HALF, bitcast=True) - (tl.cast(zero_point, HALF) + 2**MANTISSA_BITS)
+    # If the mantissa holds a whole byte, both of a byte's codes stay where one shift puts them.
+    LOWEST_BIT: tl.constexpr = BITS * INDEX % 8 if MANTISSA_BITS >= 8 else 0
+    EXPONENT: tl.constexpr = MANTISSA_BITS - LOWEST_BIT  # With it, the lowest bit is worth one.
+    POWER_OF_TWO: tl.constexpr = HALF.exponent_bias + EXPONENT << MANTISSA_BITS
+    bits = shift_mask_or(words, BITS * INDEX - LOWEST_BIT, 2**BITS - 1 << LOWEST_BIT, POWER_OF_TWO)
+    return bits.to(HALF, bitcast=True) - (tl.cast(zero_point, HALF) + 2**EXPONENT)
 
 
 @triton.jit

@@ -8,7 +8,6 @@ from tests.kernels.runners import RTX_3090
 from trtgen.graph.builder import DTYPES
 from trtgen.graph.calls import Call, Matmul, Route
 from trtgen.graph.packing import Packing
-from trtgen.kernels.compile import triton_version
 from trtgen.kernels.matmul.planner import launches_for
 from trtgen.kernels.matmul.reference import multiply, round_activations, route
 from trtgen.models.config import Experts
@@ -63,7 +62,7 @@ def compare(run, target, name, dtype, n, k, num_tokens, bucket, experts=None, is
         expert_ids, tensors["routing_weights"] = route(experts, logits[:num_tokens], None)
     launches = [launch for call in calls for launch in launches_for(call, bucket, dtype, target)]
     if launches[-1].kernel.function != "w8a8_matmul":
-        pytest.skip("FP8 needs a newer GPU or Triton")
+        pytest.skip("FP8 needs a newer GPU")
     out = run(arrays, launches)["out"].astype("f4")
 
     assert not np.isfinite(out[1]).any()
@@ -99,8 +98,6 @@ def test_w8a8_experts_on_the_gpu(name, on_gpu):
     [("fp8", H100, "f32.e4m3.e4m3"), ("int8", RTX_3090, "s32.s8.s8")],
 )
 def test_the_matmul_uses_the_8_bit_tensor_cores(name, target, instruction):
-    if name == "fp8" and triton_version() < (3, 9):
-        pytest.skip("FP8 needs a newer Triton")
     call = Call(Matmul(64, 256, PACKINGS[name], quantizes_input=True), {})
     quantize, matmul = launches_for(call, 128, DTYPES["bfloat16"], target)
     assert quantize.kernel.build(target).code.startswith(b"\x7fELF")
@@ -117,16 +114,6 @@ def test_a_gpu_without_fp8_keeps_its_activations():
     call = Call(Matmul(64, 256, PACKINGS["fp8"], quantizes_input=True), {})
     (launch,) = launches_for(call, 128, DTYPES["float16"], RTX_3090)
     assert launch.kernel.function == "quantized_moe_matmul"
-
-
-@pytest.mark.parametrize(
-    ("name", "version", "num_launches"),
-    [("fp8", (3, 6), 1), ("fp8", (3, 8), 1), ("fp8", (3, 9), 2), ("int8", (3, 6), 2)],
-)
-def test_an_older_triton_keeps_the_activations_of_fp8(name, version, num_launches, monkeypatch):
-    monkeypatch.setattr("trtgen.kernels.matmul.w8a8_planner.triton_version", lambda: version)
-    call = Call(Matmul(64, 256, PACKINGS[name], quantizes_input=True), {})
-    assert len(launches_for(call, 128, DTYPES["float16"], H100)) == num_launches
 
 
 def test_activations_are_rounded_with_a_scale_for_each_token_or_group():

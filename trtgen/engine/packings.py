@@ -64,7 +64,7 @@ def choose(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Choice:
 
 
 def _gains_from_w8a8(module: str, packing: Packing) -> bool:
-    """Tell whether a matmul is faster with 8-bit activations. With blocks, only experts are."""
+    """Tell whether a matmul is faster with 8-bit activations. With block scales, only MoE is."""
     return packing.supports_w8a8 and (not packing.group or ".experts_" in module)
 
 

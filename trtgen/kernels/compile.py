@@ -212,13 +212,6 @@ def power_of_two(number: int) -> int:
 
 
 @cache
-def triton_version() -> tuple[int, ...]:
-    """Return Triton's major and minor version, without importing it."""
-    numbers = _version("triton", "triton-windows").split(".")[:2]
-    return tuple(int(number) for number in numbers if number)
-
-
-@cache
 def _version(*packages: str) -> str:
     """Return the versions of those of the packages that are installed."""
     installed = [found for name in packages for found in metadata.distributions(name=name)]

@@ -37,10 +37,11 @@ def quantize_per_token(
         second = tl.load(pointers + WORDS_PER_ROW, columns < K - WORDS_PER_ROW, 0.0).to(tl.float32)
         largest = tl.max(tl.maximum(_magnitude(first), _magnitude(second)), 0)
         scale, inverse = _scale_and_inverse(largest, KIND)
-        low = _encode(first * inverse, KIND).to(tl.uint16)
-        high = _encode(second * inverse, KIND).to(tl.uint16)
-        words = x_codes.to(tl.pointer_type(tl.uint16)) + row * WORDS_PER_ROW + columns
-        tl.store(words, low | high << 8, columns < WORDS_PER_ROW)
+        # Triton 3.6 compiles wrong code if FP8 codes are first rounded and then packed by shifts.
+        codes = _encode(tl.interleave(first, second) * inverse, KIND)
+        offsets = tl.arange(0, 2 * BLOCK)
+        code_ptrs = x_codes.to(tl.pointer_type(tl.uint8)) + row * 2 * WORDS_PER_ROW + offsets
+        tl.store(code_ptrs, codes, offsets < 2 * WORDS_PER_ROW)
         tl.store(x_scales + row, scale)
 
 

@@ -5,14 +5,7 @@ from typing import NamedTuple
 
 from trtgen.graph.builder import DType
 from trtgen.graph.calls import Call, Matmul
-from trtgen.kernels.compile import (
-    Arguments,
-    Launch,
-    Target,
-    TritonKernel,
-    power_of_two,
-    triton_version,
-)
+from trtgen.kernels.compile import Arguments, Launch, Target, TritonKernel, power_of_two
 from trtgen.kernels.matmul.parameters import (
     STEP_INPUTS,
     matmul_constants,
@@ -24,8 +17,6 @@ from trtgen.kernels.matmul.tiling import max_m_tiles, moe_block_m, word_layout
 
 MODULE = f"{__package__}.w8a8"
 FIRST_WITH_FP8 = 89  # The compute capability of Ada.
-# With Triton 3.6 these kernels give wrong results in FP8. 3.7 and 3.8 have not been run.
-FIRST_TRITON_FOR_FP8 = (3, 9)
 
 
 class W8A8Tiling(NamedTuple):
@@ -49,9 +40,7 @@ def runs_as_w8a8(matmul: Matmul, target: Target) -> bool:
     """Every GPU that we support has int8 tensor cores, but Ampere has none for FP8."""
     if not (matmul.quantizes_input and matmul.packing):
         return False
-    if matmul.packing.kind != "e4m3":
-        return True
-    return target.capability >= FIRST_WITH_FP8 and triton_version() >= FIRST_TRITON_FOR_FP8
+    return matmul.packing.kind != "e4m3" or target.capability >= FIRST_WITH_FP8
 
 
 def choose_w8a8_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Target) -> W8A8Tiling:

@@ -22,18 +22,22 @@ FIRST_WITH_FP8 = 89  # The compute capability of Ada.
 class W8A8Tiling(NamedTuple):
     block_n: int  # The output features of a tile.
     block_m: int  # The tokens of a tile.
+    block_k: int  # The most bytes of a row that one iteration of the loop over K takes.
     num_warps: int
     num_stages: int
 
 
-# From the largest down. The first is the fastest on Hopper for 2,048 tokens, and the last for 128.
+# With more such tiles than SMs, it pays to give up stages so that two programs share an SM.
+ONE_PER_SM = W8A8Tiling(block_n=128, block_m=128, block_k=128, num_warps=8, num_stages=5)
+TWO_PER_SM = ONE_PER_SM._replace(num_stages=3)
+# These go from the largest down. Each takes most of the shared memory of a Hopper SM.
 TILINGS = (
-    W8A8Tiling(block_n=128, block_m=256, num_warps=8, num_stages=4),
-    W8A8Tiling(block_n=128, block_m=128, num_warps=8, num_stages=3),
-    W8A8Tiling(block_n=64, block_m=128, num_warps=4, num_stages=4),
-    W8A8Tiling(block_n=64, block_m=64, num_warps=4, num_stages=6),
+    W8A8Tiling(block_n=128, block_m=256, block_k=128, num_warps=8, num_stages=4),
+    ONE_PER_SM,
+    W8A8Tiling(block_n=64, block_m=128, block_k=256, num_warps=4, num_stages=4),
+    W8A8Tiling(block_n=64, block_m=64, block_k=256, num_warps=4, num_stages=6),
 )
-MIN_TILES_PER_SM = 1.4  # With fewer tiles than this, the next smaller tiling was faster.
+MIN_TILES_PER_SM = 0.7  # With fewer tiles than this, the next smaller tiling was faster.
 
 
 def runs_as_w8a8(matmul: Matmul, target: Target) -> bool:
@@ -50,15 +54,16 @@ def choose_w8a8_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Ta
         block_m = moe_block_m(matmul.experts, num_tokens, dtype, target)
         # A scale for each group needs a second accumulator, and a larger tile would spill.
         block_n = 64 if matmul.packing.group and block_m > 64 else 128
-        return W8A8Tiling(block_n, block_m, num_warps=8, num_stages=3)
+        return TWO_PER_SM._replace(block_n=block_n, block_m=block_m)
     has_room = target.shared_bytes > 200 * 2**10 and not target.has_tensor_memory
     # In int8, the largest tile is slower than the next.
     max_block_m = 256 if has_room and matmul.packing.kind == "e4m3" else 128
     for tiling in TILINGS:
         num_tiles = num_tokens // tiling.block_m * math.ceil(matmul.out_features / tiling.block_n)
+        tiles_per_sm = num_tiles / target.multiprocessors
         fits = tiling.block_m <= max_block_m and num_tokens % tiling.block_m == 0
-        if fits and num_tiles >= MIN_TILES_PER_SM * target.multiprocessors:
-            return tiling
+        if fits and tiles_per_sm >= MIN_TILES_PER_SM:
+            return TWO_PER_SM if tiling == ONE_PER_SM and tiles_per_sm > 1 else tiling
     return TILINGS[-1]
 
 
@@ -72,13 +77,16 @@ def w8a8_launches(call: Call, num_tokens: int, dtype: DType, tiling: W8A8Tiling)
         rows_per_token = matmul.experts.chosen
     types = matmul_types(matmul, dtype) | {"x_codes": "*u8", "x_scales": "*fp32"}
     half_row = max(power_of_two(words_per_row), group_size)
+    # A loop iteration takes bytes of a row, or with a scale for each group the words of one group.
+    block_k = math.gcd(tiling.block_k, 2 * words_per_row)
+    if group_size:
+        block_k = math.gcd(group_size, words_per_row)
     constants = matmul_constants(matmul) | {
         "BLOCK": half_row,
         "ROWS_PER_TOKEN": rows_per_token,
         "BLOCK_N": tiling.block_n,
         "BLOCK_M": tiling.block_m,
-        # A loop iteration takes this many words if scales are per group, or else this many bytes.
-        "BLOCK_K": math.gcd(128, words_per_row if group_size else 2 * words_per_row),
+        "BLOCK_K": block_k,
     }
 
     num_rows = num_tokens * rows_per_token

@@ -120,8 +120,9 @@ class Tilings:
         self._large_prefill = self._small_prefill
         if is_tuned:
             rows = max(128, group_rows)
-            # More warps share the work of dequantizing a block.
-            settings = {"num_warps": 8} if quantized else LARGE_TILES[self.block_d]
+            settings = LARGE_TILES[self.block_d]
+            if quantized:  # Dequantizing a block needs more registers than a limit would leave.
+                settings = settings | {"max_registers": None}
             self._large_prefill = replace(
                 self._small_prefill,
                 block_m=rows,

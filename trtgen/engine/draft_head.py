@@ -1,7 +1,6 @@
 """A draft head's engine: its weights, converted once for one target, in a default folder."""
 
 import hashlib
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from trtgen.engine.locations import default_folder, mark_used
 from trtgen.engine.manifest import Manifest
 from trtgen.engine.packings import NEVER_PACKED, Choice, Packings, recorded
 from trtgen.engine.publish import check_destination, publish, writing
+from trtgen.engine.rounding import INT8_W8A8
 from trtgen.engine.weights import Weights
 from trtgen.errors import DamagedEngine, TrtgenError
 from trtgen.graph import int8
@@ -30,9 +30,8 @@ from trtgen.reporting import log
 
 T = TypeVar("T")
 
-# A matrix with this many weights is faster in 8 bits. With several tokens, as in DFlash, that takes
-# our own kernel, whose extra launches only pay for larger matrices.
-MIN_ROUNDED_WEIGHTS: dict[Method, float] = {"dflash": 24e6, "eagle3": 12e6, "mtp": 12e6}
+# A matrix with this many weights is faster in 8 bits.
+MIN_ROUNDED_WEIGHTS: dict[Method, float] = {"dflash": 8e6, "eagle3": 12e6, "mtp": 12e6}
 NEVER_ROUNDED = (*NEVER_PACKED, "_codebook", "selector_projection")
 
 
@@ -176,10 +175,13 @@ class _TargetWeights:
 
 
 def _rounded_matrices(config: DraftHeadConfig) -> Packings:
-    return {
-        module: INT8
-        for module, shape in matrix_shapes(config).items()
-        if math.prod(shape) >= MIN_ROUNDED_WEIGHTS[config.method]
-        and shape[1] % int8.PER_WORD == 0
-        and not module.endswith(NEVER_ROUNDED)
-    }
+    packings = Packings()
+    for module, (num_rows, num_columns) in matrix_shapes(config).items():
+        if num_rows * num_columns < MIN_ROUNDED_WEIGHTS[config.method]:
+            continue
+        if num_columns % int8.PER_WORD or module.endswith(NEVER_ROUNDED):
+            continue
+        # DFlash's layers always run a block of tokens, so TensorRT's INT8 GEMV cannot serve them.
+        runs_on_blocks = config.method == "dflash" and module.startswith("layers.")
+        packings[module] = INT8_W8A8 if runs_on_blocks else INT8
+    return packings

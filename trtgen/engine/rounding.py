@@ -11,6 +11,8 @@ INT4_GROUP_SIZES = 128, 64  # These are in order of preference.
 INT4_MAX_CODE = 15
 INT4_CLIP_RATIOS = 1.0, 0.94, 0.88  # The fractions of a group's range that its codes may span.
 FP8_MAX = 448
+# Symmetric int8 with a scale for each row, in the layout that the W8A8 kernel reads.
+INT8_W8A8 = Packing("uint8", zero=128, quantizes_activations=True)
 
 
 def packing_for(quantize: str, num_columns: int, dtype: str) -> Packing:
@@ -25,13 +27,22 @@ def packing_for(quantize: str, num_columns: int, dtype: str) -> Packing:
 
 @np.errstate(all="ignore")
 def rounded(rows: Floats, packing: Packing) -> Tensors:
-    """Quantize some rows of a matrix to a packing from `packing_for`."""
+    """Quantize some rows of a matrix to INT8_W8A8, or to a packing from `packing_for`."""
     if packing == INT8:
         words, scales = int8.pack(rows)
         return {"weight": words, "scales": scales}
+    if packing == INT8_W8A8:
+        return packing.pack_codes(*_round_to_uint8(rows))
     if packing.kind == "e4m3":
         return packing.pack_codes(*_round_to_fp8(rows))
     return packing.pack_codes(*_round_to_int4(rows, packing.group))
+
+
+def _round_to_uint8(rows: Floats) -> tuple[Bytes, Floats]:
+    """Return int8 codes plus 128, and a scale for each row."""
+    scales = np.abs(rows).max(axis=1, keepdims=True) / int8.MAX_CODE
+    codes = np.rint(rows / np.where(scales > 0, scales, 1)) + 128
+    return codes.astype(np.uint8), scales
 
 
 def _round_to_fp8(rows: Floats) -> tuple[Bytes, Floats]:

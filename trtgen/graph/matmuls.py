@@ -45,6 +45,7 @@ class Gemv:
     """Lowers one token's matmul to a Mul and a ReduceSum."""
 
     max_unsplit_k: float = 2048
+    min_slices: int = 2  # A longer row is split into at least this many slices.
 
     def linear(self, x: Value, matrix: Matrix) -> Value:
         return self.column(x, matrix).reshape(1, -1)
@@ -70,7 +71,7 @@ class Gemv:
         if matrix.packing:
             return int8.PER_WORD * (2 if k == INT8_HALVED_K else 1)
         if k > self.max_unsplit_k:
-            for count in range(2, MAX_GEMV_SLICES + 1):
+            for count in range(self.min_slices, MAX_GEMV_SLICES + 1):
                 if k <= count * MAX_GEMV_SLICE and k % (count * SPLIT_ALIGNMENT) == 0:
                     return count
         return 1

@@ -215,8 +215,6 @@ def test_routing_and_moe_matmuls_agree_at_published_sizes(count, chosen, hidden,
             assert launch.kernel.constants["BLOCK_M"] == routing.arguments["block_m"]
             table_bytes = 4 * (1 + 3 * launch.arguments["max_m_tiles"])
             assert table_bytes == routing.scratch["matmul.tiles"]
-        # To prefetch, the first matmul would read the tiles while the routing still writes them.
-        assert not matmuls[0].kernel.constants["PREFETCH_LINES"]
 
 
 def test_int8_words_are_never_converted_straight_to_fp16():

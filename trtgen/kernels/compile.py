@@ -17,6 +17,7 @@ from trtgen.errors import TrtgenError
 
 HOPPER = 90  # This is Hopper's compute capability.
 TMEM_COLUMNS = 512  # The size of an SM's tensor memory.
+PREFETCH_SOURCE = Path(__file__).with_name("prefetch.py")
 
 # Triton's type for a pointer to each dtype.
 POINTERS = {
@@ -79,8 +80,8 @@ class TritonKernel(NamedTuple):
         """Return all that the binary depends on, apart from the GPU, without importing Triton."""
         found = importlib.util.find_spec(self.module)
         assert found and found.origin
-        # A kernel may call functions from the other files in its folder.
-        paths = sorted(Path(found.origin).parent.glob("*.py"))
+        # A kernel may call functions from the other files in its folder, and from prefetch.py.
+        paths = [*sorted(Path(found.origin).parent.glob("*.py")), PREFETCH_SOURCE]
         sources = b"".join(path.read_bytes() for path in paths)
         return f"{_version('triton', 'triton-windows')} {self}".encode() + sources
 

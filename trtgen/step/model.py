@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from trtgen.graph.adapter_pool import AdapterPool
 from trtgen.graph.calls import Lowered
-from trtgen.graph.inputs import Precision
+from trtgen.graph.inputs import Precision, matrix_shapes
 from trtgen.graph.packing import Stored
 from trtgen.graph.subgraphs import MAX_TOKENS, Subgraph, activation_rows, layer_kinds
 from trtgen.graph.tables import norm_tables
@@ -68,6 +68,7 @@ class Model:
         self.config = weights.config
         self.precision = weights.precision
         self.weights = weights.arrays
+        self.matrix_shapes = matrix_shapes(self.config)
         self.static_shapes = weights.static_shapes
         self.target = target
         self.prefix = DRAFTER if target else ""

@@ -209,7 +209,7 @@ class CudaEngineRunner:
 
     def _capture_stages(self, stages: tuple[Stage, ...], hinted: bool) -> CudaGraph:
         """Capture stages as one graph. If `hinted`, the L2 cache evicts their weights first."""
-        read_once = self.memory.matrices if hinted else []
+        read_once = self.memory.read_once if hinted else []
         return capture(self._gpu, partial(self._enqueue, stages), read_once)
 
     def _enqueue(self, stages: Iterable[Stage]) -> None:

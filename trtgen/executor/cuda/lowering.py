@@ -5,13 +5,14 @@ from functools import cache
 from hashlib import sha256
 
 from trtgen.engine.compiler import PlanRecipe, Recipe
+from trtgen.executor.cuda.prefetch import attention_with_prefetch, matmul_with_prefetch
 from trtgen.graph.calls import Call, Lora
 from trtgen.graph.subgraphs import Subgraph
 from trtgen.kernels.compile import Launch, Target
 from trtgen.kernels.lora.planner import lora_launches
 from trtgen.kernels.matmul.planner import launches_for
 from trtgen.step.model import Model
-from trtgen.step.ops import KernelOp, ModelOp, RunSubgraph
+from trtgen.step.ops import Attend, KernelOp, ModelOp, RunSubgraph
 
 Task = str | Launch  # A string is the name of a plan.
 
@@ -31,7 +32,10 @@ class Lowering:
         if isinstance(op, RunSubgraph):
             return self._subgraph_tasks(op.model, op.subgraph)
         assert isinstance(op, KernelOp)
-        return [self._add_launch(op.model, launch) for launch in op.launches(self._gpu)]
+        launches = op.launches(self._gpu)
+        if isinstance(op, Attend):
+            launches = [attention_with_prefetch(launch, op) for launch in launches]
+        return [self._add_launch(op.model, launch) for launch in launches]
 
     def _lower_subgraph(self, model: Model, subgraph: Subgraph) -> list[Task]:
         assert subgraph.tokens
@@ -45,6 +49,7 @@ class Lowering:
                 tasks += [self._add_launch(model, launch) for launch in launches]
             elif isinstance(part, Call):
                 launches = launches_for(part, subgraph.tokens, model.precision.dtype, self._gpu)
+                launches = [matmul_with_prefetch(launch, model, subgraph) for launch in launches]
                 tasks += [self._add_launch(model, launch) for launch in launches]
             else:
                 name = f"{subgraph}.{index}" if index else str(subgraph)

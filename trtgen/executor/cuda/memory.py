@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from trtgen.engine.update import WeightUpdate
 from trtgen.errors import TrtgenError
 from trtgen.executor.cuda.driver import Gpu, OutOfMemory
+from trtgen.executor.cuda.prefetch import MATRICES_END
 from trtgen.executor.cuda.staging import WORD
 from trtgen.executor.cuda.virtual_memory import Region
 from trtgen.executor.cuda.weights import GpuWeights
 from trtgen.executor.kv_cache_size import gib
 from trtgen.executor.limits import Limits
-from trtgen.graph.inputs import ALIGNMENT
+from trtgen.graph.inputs import ALIGNMENT, aliases
 from trtgen.kernels.span import BLOCK_SIZE
 from trtgen.step.model import DRAFTER, PROPOSAL, TOKEN_CACHE, Model
 from trtgen.step.stages import StepStages
@@ -24,7 +25,7 @@ class GpuMemory:
         self._gpu = gpu
         self._stages = stages
         self.addresses: dict[str, int] = {}
-        self.matrices: list[range] = []  # The addresses of each model's weight matrices.
+        self.read_once: list[range] = []  # The L2 cache should evict these matrices first.
         self._weights: list[GpuWeights] = []
         self._regions: list[Region] = []  # `sleep` frees these.
         for model in stages.models:
@@ -110,6 +111,17 @@ class GpuMemory:
         weights = GpuWeights(self._gpu, model, host_embedding)
         self._weights.append(weights)
         self._regions.append(weights.region)
-        self.matrices.append(weights.matrices)
+        if _gate_up_bytes(model) <= self._gpu.largest_hint:
+            self.read_once.append(weights.matrices)
+        self.addresses[model.prefix + MATRICES_END] = weights.matrices.stop
         for name, address in weights.addresses.items():
             self.addresses[model.prefix + name] = address
+
+
+def _gate_up_bytes(model: Model) -> int:
+    """Return the bytes of the largest matrix that holds a layer's gate and up, or else 0.
+
+    An eviction hint that covers only a part of such a matrix makes its GEMM slower than none.
+    """
+    views = aliases(model.config, model.precision).items()
+    return max((view.size for name, (_, view) in views if ".gate_up." in name), default=0)

@@ -28,17 +28,18 @@ from trtgen.kernels.attention.kv_cache import (
 from trtgen.kernels.attention.softmax import add_key, add_keys, initial_softmax
 from trtgen.kernels.attention.split_kv import finish_split, split_range
 from trtgen.kernels.attention.tiles import TILE_WORDS, load_split, load_tile, query_rows
+from trtgen.kernels.prefetch import prefetch_weights
 
 
 @triton.jit
 def decode(
     qkv, out, key_cache, value_cache, kv_scales, cos_sin, sinks, tiles, positions, block_tables,
-    partials, arrivals, scale, window,
+    partials, arrivals, scale, window, next_matrix, prefetch_bytes, matrices_end,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr, QKV_STRIDE: tl.constexpr, SOFTCAP: tl.constexpr,
     SHARES_KV: tl.constexpr, HAS_SINKS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    MERGE_ROWS: tl.constexpr, MERGE_SPLITS: tl.constexpr,
+    MERGE_ROWS: tl.constexpr, MERGE_SPLITS: tl.constexpr, PREFETCH_PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     """Attend for spans of one token. Also apply RoPE to that token, and store it in the cache."""
     GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
@@ -82,17 +83,19 @@ def decode(
             softmax, out, 0, GROUP, partials, arrivals, split, num_splits, first_partial,
             NUM_HEADS, GROUP, HEAD_DIM, MERGE_ROWS, MERGE_SPLITS,
         )  # fmt: skip
+    _prefetch_in_last_programs(next_matrix, prefetch_bytes, matrices_end, PREFETCH_PROGRAMS)
 
 
 @triton.jit
 def verify(
     qkv, out, key_cache, value_cache, kv_scales, cos_sin, sinks, tiles, positions, block_tables,
-    partials, arrivals, scale, window, num_row_groups,
+    partials, arrivals, scale, window, num_row_groups, next_matrix, prefetch_bytes, matrices_end,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr, QKV_STRIDE: tl.constexpr, SOFTCAP: tl.constexpr,
     SHARES_KV: tl.constexpr, HAS_SINKS: tl.constexpr, CAUSAL: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     TILE_TOKENS: tl.constexpr, MERGE_ROWS: tl.constexpr, MERGE_SPLITS: tl.constexpr,
+    PREFETCH_PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     """Do what `decode` does, for spans of up to TILE_TOKENS tokens.
 
@@ -157,6 +160,7 @@ def verify(
             softmax, out, first_row, num_rows, partials, arrivals, split, num_splits, first_partial,
             NUM_HEADS, GROUP, HEAD_DIM, MERGE_ROWS, MERGE_SPLITS,
         )  # fmt: skip
+    _prefetch_in_last_programs(next_matrix, prefetch_bytes, matrices_end, PREFETCH_PROGRAMS)
 
 
 @triton.jit
@@ -206,3 +210,15 @@ def prefill(
             softmax, out, 0, num_tokens * GROUP, partials, arrivals, split, num_splits,
             first_partial, NUM_HEADS, GROUP, HEAD_DIM, MERGE_ROWS, MERGE_SPLITS,
         )  # fmt: skip
+
+
+@triton.jit
+def _prefetch_in_last_programs(start, num_bytes, matrices_end, NUM_PROGRAMS: tl.constexpr):
+    """Let the grid's last programs, which seldom have a tile, fetch the next matmul's weights.
+
+    More programs would fetch faster, and thereby delay the loads of those that attend.
+    """
+    if NUM_PROGRAMS > 0:
+        program = tl.num_programs(0) - 1 - tl.program_id(0)
+        if program < NUM_PROGRAMS:
+            prefetch_weights(start, num_bytes, matrices_end, program, NUM_PROGRAMS)

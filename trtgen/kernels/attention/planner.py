@@ -8,6 +8,7 @@ from trtgen.graph.builder import DType
 from trtgen.kernels.attention.cache_dtypes import CACHE_DTYPES
 from trtgen.kernels.attention.tilings import MAX_SPAN_TOKENS, TILE_WORDS, Tile, Tiling, Tilings
 from trtgen.kernels.compile import (
+    HOPPER,
     POINTERS,
     Arguments,
     Launch,
@@ -19,6 +20,8 @@ from trtgen.kernels.layers import Layer
 from trtgen.kernels.span import BLOCK_SIZE, Span, StepMode
 from trtgen.models.config import ModelConfig
 
+PREFETCH_PROGRAMS = 16  # This many programs fetch the weights that follow. See kernels/prefetch.py.
+
 
 class PagedAttention:
     """The planner for all layers that have the heads of `config`."""
@@ -27,6 +30,7 @@ class PagedAttention:
         self, config: ModelConfig, dtype: DType, target: Target, kv_cache_dtype: str | None = None
     ) -> None:
         self._dtype = dtype
+        self._prefetch_programs = PREFETCH_PROGRAMS if target.capability == HOPPER else 0
         self._cache_pointer = _cache_pointer(dtype, kv_cache_dtype, target)
         self.tilings = Tilings(config, dtype, target, quantized=kv_cache_dtype is not None)
         group = config.heads // config.kv_heads
@@ -188,7 +192,8 @@ class PagedAttention:
             **dict.fromkeys(("key_cache", "value_cache"), self._cache_pointer),
             **dict.fromkeys(words, "*i32"),
             **dict.fromkeys(("cos_sin", "partials"), "*fp32"),
-            **dict.fromkeys(("window", "num_row_groups", "num_tiles"), "i32"),
+            **dict.fromkeys(("window", "num_row_groups", "num_tiles", "prefetch_bytes"), "i32"),
+            **dict.fromkeys(("next_matrix", "matrices_end"), "*u8"),
             "scale": "fp32",
         }
         constants = {
@@ -207,6 +212,7 @@ class PagedAttention:
             "TILE_TOKENS": power_of_two(tiling.tile_tokens),
             "MERGE_ROWS": tiling.merge_rows,
             "MERGE_SPLITS": max(1, min(16, 8192 // (tiling.merge_rows * self.tilings.block_d))),
+            "PREFETCH_PROGRAMS": self._prefetch_programs,
             "last_keys": None,  # As a constant, it is no argument of the compiled kernel.
             **overrides,
         }

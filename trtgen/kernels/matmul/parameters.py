@@ -20,8 +20,8 @@ def matmul_types(matmul: Matmul, dtype: DType) -> dict[str, str]:
         **dict.fromkeys(("x", "out", "weight", "bias"), POINTERS[dtype.name]),
         **dict.fromkeys(("scales", "routing_weights", "partial_sums"), "*fp32"),
         **INT32_POINTERS,
-        "zeros": "*u8",
-        "max_m_tiles": "i32",
+        **dict.fromkeys(("zeros", "matrices_end"), "*u8"),
+        **dict.fromkeys(("max_m_tiles", "prefetch_bytes"), "i32"),
     }
     if matmul.packing:
         stored = matmul.packing.tensors(matmul.out_features, matmul.in_features)

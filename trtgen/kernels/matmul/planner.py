@@ -75,7 +75,6 @@ def _matmul_kernel(matmul: Matmul, dtype: DType, tiling: Tiling) -> TritonKernel
         "BLOCK_WORDS": tiling.block_words,
         "SPLIT_K": tiling.split_k,
         "SCALE_AFTER_DOT": tiling.scale_after_dot,
-        "PREFETCH_LINES": tiling.prefetch_lines,
     }
     return TritonKernel(
         module=f"{__package__}.quantized_moe_matmul",

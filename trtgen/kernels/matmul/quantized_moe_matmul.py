@@ -14,12 +14,13 @@ import triton.language as tl
 from trtgen.kernels.matmul.dequantize import apply_scales, decode
 from trtgen.kernels.matmul.moe_routing import load_tile
 from trtgen.kernels.matmul.nvfp4 import sum_for_one_token, sum_for_tokens
+from trtgen.kernels.prefetch import prefetch_weights
 
 
 @triton.jit
 def quantized_moe_matmul(
     x, out, weight, scales, zeros, bias, routing_weights, num_tokens_ptr, expert_rows, tiles,
-    partial_sums, num_finished, max_m_tiles, tensor_scales,
+    partial_sums, num_finished, max_m_tiles, tensor_scales, prefetch_bytes, matrices_end,
     N: tl.constexpr, K: tl.constexpr, BIAS_SCALE: tl.constexpr,
     # The weight's format. ZERO_POINT is -1 if `zeros` has one for each group.
     KIND: tl.constexpr, CODES_PER_WORD: tl.constexpr, WORDS_PER_ROW: tl.constexpr,
@@ -28,7 +29,7 @@ def quantized_moe_matmul(
     IS_MOE: tl.constexpr, OUTPUTS_PER_INPUT: tl.constexpr, APPLY_ROUTING_WEIGHTS: tl.constexpr,
     # `Tiling` in tiling.py explains these, and `TritonKernel` explains EARLY.
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_WORDS: tl.constexpr, SPLIT_K: tl.constexpr,
-    SCALE_AFTER_DOT: tl.constexpr, PREFETCH_LINES: tl.constexpr, EARLY: tl.constexpr,
+    SCALE_AFTER_DOT: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     DTYPE: tl.constexpr = out.dtype.element_ty
     NUM_STEPS: tl.constexpr = (WORDS_PER_ROW + BLOCK_WORDS - 1) // BLOCK_WORDS
@@ -41,7 +42,7 @@ def quantized_moe_matmul(
 
     # Find the tile's rows. The grid suits the largest step, so some programs have none.
     if IS_MOE:
-        if EARLY and not PREFETCH_LINES:  # The routing kernel may be the one that is still running.
+        if EARLY:  # The routing kernel may be the one that is still running.
             tl.extra.cuda.gdc_wait()
         expert, start, num_rows = load_tile(tiles, m_tile, num_tokens)
     else:
@@ -55,14 +56,9 @@ def quantized_moe_matmul(
     weight_rows = expert * N + (features if N % BLOCK_N == 0 else tl.minimum(features, N - 1))
     first_word = split * WORDS_PER_SPLIT
 
-    if EARLY:  # While the kernel before this one runs, start to fetch weights into the L2 cache.
-        if PREFETCH_LINES and num_rows > 0:
-            WORDS_PER_LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-            lines = tl.minimum(tl.arange(0, PREFETCH_LINES) * WORDS_PER_LINE, WORDS_PER_SPLIT - 1)
-            lines = tl.minimum(first_word + lines, WORDS_PER_ROW - 1)
-            _prefetch(weight + weight_rows[:, None].to(tl.int64) * WORDS_PER_ROW + lines)
-            if GROUP_SIZE:
-                _prefetch(scales + weight_rows * GROUPS_PER_ROW)
+    if EARLY and not IS_MOE:
+        if GROUP_SIZE:  # The loop waits for each scale, so fetch them while the kernel before runs.
+            _prefetch_lines(scales + weight_rows * GROUPS_PER_ROW)
         tl.extra.cuda.gdc_wait()
 
     if num_rows > 0:
@@ -114,6 +110,11 @@ def quantized_moe_matmul(
                             values = apply_scales(values, group_scales[index], DTYPE)
                         values = values.to(DTYPE)
                         accumulator = tl.dot(values, inputs, accumulator, input_precision="ieee")
+
+        if EARLY and not IS_MOE:
+            next_matrix = weight + N * WORDS_PER_ROW
+            program = tl.program_id(0)
+            prefetch_weights(next_matrix, prefetch_bytes, matrices_end, program, tl.num_programs(0))
 
         # With split-K, the last program of a tile to finish adds up the partial sums. It adds them
         # in a fixed order, so that results repeat to the bit.
@@ -169,6 +170,6 @@ def _load_scales_and_zeros(
 
 
 @triton.jit
-def _prefetch(addresses):
+def _prefetch_lines(addresses):
     CODE: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
     tl.inline_asm_elementwise(CODE, "=r,l", [addresses], tl.int32, is_pure=False, pack=1)

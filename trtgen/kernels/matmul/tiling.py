@@ -24,7 +24,6 @@ class Tiling(NamedTuple):
     split_k: int
     # Multiply a group's sum by its scale, and not each weight. That is less work for few tokens.
     scale_after_dot: bool
-    prefetch_lines: int  # The cache lines of each weight row to fetch during an early launch.
     num_warps: int
     num_stages: int
     max_registers: int | None
@@ -39,11 +38,12 @@ def choose_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Target)
 
     has_many_tiles = num_m_tiles * matmul.out_features > 512 * target.multiprocessors
     is_large = matmul.out_features * matmul.in_features > LARGE_MATRIX
+    fills_gpu = num_m_tiles * math.ceil(matmul.out_features / 128) > 0.9 * target.multiprocessors
     # The matmul is bound by loading the weights, so many small programs do that at once.
     if block_m <= 16:
         block_n = 128 if has_many_tiles else 64
         block_words = 128
-        num_stages = 4 if codes_per_word == 2 else 3
+        num_stages = 4 if codes_per_word == 2 and block_m == 16 else 3
     elif block_m <= 64 and not has_many_tiles and not is_large:
         block_n = 64
         block_words = 64
@@ -51,6 +51,8 @@ def choose_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Target)
     else:
         block_n = 128
         block_words = (256 if block_m <= 64 else 128) // max(codes_per_word, 2)
+        if not matmul.experts and not fills_gpu:  # A program then has its SM's memories to itself.
+            block_words = max(block_words, 64)
         num_stages = 3
     if dtype.itemsize == 4:
         block_words = min(block_words, 32)
@@ -67,11 +69,11 @@ def choose_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Target)
     if block_n == 64:
         programs_per_sm = 3 if has_small_groups else 2
     else:
-        fills_gpu = num_tiles > 0.9 * target.multiprocessors
         programs_per_sm = 2 if codes_per_word == 4 and fills_gpu else 1
     splits_to_fill_gpu = target.multiprocessors * programs_per_sm // num_tiles
     splits_of_two_turns = words_per_row // block_words // 2
     split_k = max(1, min(MAX_SPLIT_K, splits_to_fill_gpu, splits_of_two_turns))
+    shares_sm = fills_gpu and split_k == 1
 
     return Tiling(
         block_n=block_n,
@@ -79,12 +81,10 @@ def choose_tiling(matmul: Matmul, num_tokens: int, dtype: DType, target: Target)
         block_words=block_words,
         split_k=split_k,
         scale_after_dot=scale_after_dot,
-        prefetch_lines=_prefetch_lines(matmul, block_m),
         num_warps=block_n // 16,
         num_stages=num_stages,
-        max_registers=_max_registers(matmul, block_m, target) if split_k == 1 else None,
-        # The tiles of 8 tokens were tuned with Triton 3.6, which has no wgmma for them.
-        allow_wgmma=block_m > 8,
+        max_registers=_max_registers(matmul, block_m, target) if shares_sm else None,
+        allow_wgmma=block_m > 8,  # Tiles of 8 tokens are faster without it.
     )
 
 
@@ -127,6 +127,10 @@ def _block_m(matmul: Matmul, num_tokens: int, dtype: DType, target: Target) -> i
     wide_tiles_fit = target.shared_bytes > 200 * 2**10
     if block_m == 128 and codes_per_word == 2 and wide_tiles_pay and wide_tiles_fit:
         block_m = 256
+    # With few tiles, a 4-bit matmul gains more from smaller tiles than from split-K.
+    num_tiles = math.ceil(num_tokens / 128) * matmul.out_features // 128
+    if block_m == 128 and _is_4_bit(matmul) and num_tiles < target.multiprocessors // 2:
+        block_m = 64
     return min(block_m, _max_block_m(codes_per_word, target))
 
 
@@ -144,21 +148,15 @@ def _max_block_m(codes_per_word: int, target: Target) -> int:
     return TMEM_COLUMNS // 2 // codes_per_word if target.has_tensor_memory else 256
 
 
-def _prefetch_lines(matmul: Matmul, block_m: int) -> int:
-    # The experts' first matmul starts while the routing kernel still writes the tiles, so it cannot
-    # know yet which weights to fetch.
-    follows_routing = matmul.experts is not None and not matmul.applies_routing_weights
-    if follows_routing or block_m > 64:
-        return 0
-    return 4 if block_m <= 16 else 1
-
-
 def _max_registers(matmul: Matmul, block_m: int, target: Target) -> int | None:
     """Keep a large 4-bit tile within the 128 registers that let two programs share a Hopper SM.
 
     Without a limit, Triton 3.6 uses 128 registers for such a tile, and Triton 3.9 uses 144. With
     split-K the limit would make the kernel spill.
     """
-    is_4_bit = matmul.packing is not None and matmul.packing.kind == "uint4"
-    is_dense = matmul.experts is None
-    return 128 if is_4_bit and is_dense and block_m == 128 and target.capability == HOPPER else None
+    is_large_tile = block_m == 128 and _is_4_bit(matmul) and not matmul.experts
+    return 128 if is_large_tile and target.capability == HOPPER else None
+
+
+def _is_4_bit(matmul: Matmul) -> bool:
+    return matmul.packing is not None and matmul.packing.kind == "uint4"

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache
 from threading import get_ident
-from typing import NamedTuple
 
 from trtgen.core.loop import Loop
 
@@ -45,7 +45,8 @@ class Waiters(dict[asyncio.Future[None], Callable[[], bool]]):
         self.clear()
 
 
-class DrivingTask(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class DrivingTask:
     """The task that drives the loop for one event loop's waiters."""
 
     waiters: Waiters

@@ -61,6 +61,8 @@ class Sequence:
         self.finished = False  # The sequence has a finish reason or an error, or was aborted.
         self.stats = RequestStats()
         self.queued_at: float | None = perf_counter()  # None once it has been admitted.
+        self._prompt_length = len(request.prompt)
+        self._stop_tokens = request.params.stop_token_ids
         self._receiver = receiver
         self._unsent: RequestOutput | None = None
         self._forget_device()
@@ -98,7 +100,7 @@ class Sequence:
 
     @property
     def output_tokens(self) -> list[int]:
-        return self.tokens[len(self.request.prompt) :]
+        return self.tokens[self._prompt_length :]
 
     @property
     def needs_every_row(self) -> bool:
@@ -114,13 +116,13 @@ class Sequence:
 
     def add_sample(self, sample: Sample, now: float) -> None:
         """Add one sample. This runs for each token, so it does the usual case without a call."""
-        request = self.request
         token = sample.token
         length = len(self.tokens)
-        if token < 0 or token in request.params.stop_token_ids or length + 1 == self.max_length:
+        if token < 0 or token in self._stop_tokens or length + 1 == self.max_length:
             self.add_samples([sample], now)
             return
-        output = RequestOutput(request.id, length - len(request.prompt), [sample], now, self.stats)
+        start = length - self._prompt_length
+        output = RequestOutput(self.request.id, start, (sample,), now, self.stats)
         self._unsent = output
         self.tokens.append(token)
         self._receiver(output)
@@ -130,12 +132,12 @@ class Sequence:
         """Add the samples up to the first that ends the request."""
         samples, ending = _until_error(samples)
         for count, sample in enumerate(samples, 1):
-            is_stop = sample.token in self.request.params.stop_token_ids
+            is_stop = sample.token in self._stop_tokens
             if is_stop or len(self.tokens) + count == self.max_length:
                 ending = "stop" if is_stop else "length"
                 samples = samples[:count]
                 break
-        start = len(self.tokens) - len(self.request.prompt)
+        start = len(self.tokens) - self._prompt_length
         self._publish(RequestOutput(self.request.id, start, samples, now, self.stats, ending))
 
     def add_scores(
@@ -162,7 +164,7 @@ class Sequence:
         """Apply an output to the sequence and send it. `restart` repeats an interrupted call."""
         self._unsent = output
         if output.samples:
-            start = len(self.request.prompt) + output.start
+            start = self._prompt_length + output.start
             self.tokens[start:] = [sample.token for sample in output.samples]
         elif rows := output.scores or output.logits:
             self.num_scored = output.start + len(rows)

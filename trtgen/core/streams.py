@@ -54,10 +54,14 @@ class Streams:
             self._submit(job)
             while not reader.finished:
                 self._loop.wait_until(reader.ready)
-                chunk, release_time = self._read(reader, pacer)
-                if reader.finished and reader.needs_validation:
-                    _validate(job)
-                while perf_counter() < release_time:
+                chunk = reader.read()
+                is_alone = len(self._open) == 1
+                release_time = self._release_time(chunk, reader, pacer) if is_alone else 0.0
+                if reader.finished:
+                    self._close(reader)  # The caller may never ask for another chunk.
+                    if reader.needs_validation:
+                        _validate(job)
+                while release_time and perf_counter() < release_time:
                     pass
                 yield chunk
         finally:
@@ -83,9 +87,13 @@ class Streams:
                 elif burst >= max_burst(len(self._open)):
                     burst = 0
                     await asyncio.sleep(0)
-                chunk, release_time = self._read(reader, pacer)
-                if reader.finished and reader.needs_validation:
-                    await asyncio.to_thread(_validate, job)
+                chunk = reader.read()
+                is_alone = len(self._open) == 1
+                release_time = self._release_time(chunk, reader, pacer) if is_alone else 0.0
+                if reader.finished:
+                    self._close(reader)  # The caller may never ask for another chunk.
+                    if reader.needs_validation:
+                        await asyncio.to_thread(_validate, job)
                 while release_time and perf_counter() < release_time:
                     if perf_counter() < release_time - EVENT_LOOP_TURN:
                         await asyncio.sleep(0)
@@ -163,16 +171,14 @@ class Streams:
         self._loop.abort_request(reader.request.id)
         self._open.discard(reader.request.id)
 
-    def _read(self, reader: OutputProcessor, pacer: Pacer) -> tuple[Chunk, float]:
-        """Return the next chunk, and the time until which it should be held."""
-        chunk = reader.read()
-        # Holding a token occupies the interpreter, so nothing else may be waiting for it.
-        is_paced = self._spins and len(self._open) == 1 and not reader.ready()
-        if reader.finished:  # The caller may never ask for another chunk.
-            self._close(reader)
-        if is_paced:
-            return chunk, pacer.release_time(chunk.device_time, reader.arrival)
-        return chunk, 0.0
+    def _release_time(self, chunk: Chunk, reader: OutputProcessor, pacer: Pacer) -> float:
+        """Return the time until which a lone stream's chunk should be held.
+
+        Holding a token occupies the interpreter, so nothing else may be waiting for it.
+        """
+        if self._spins and not reader.ready():
+            return pacer.release_time(chunk.device_time, reader.arrival)
+        return 0.0
 
 
 def _validate(job: Job[Reader]) -> None:

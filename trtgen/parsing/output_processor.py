@@ -41,7 +41,7 @@ class OutputProcessor:
 
         self._started = started
         self._samples: list[Sample] = []
-        self._arrivals: dict[int, float] = {}  # Each output's time, by its first sample's index.
+        self._arrivals: list[float] = []  # When each sample reached the host.
         self._ending: Ending | None = None
         self._last_index = -1  # The index of the read that reaches `_ending`.
         # This counts the samples, and one more for an ending that has no sample.
@@ -83,18 +83,19 @@ class OutputProcessor:
     @property
     def arrival(self) -> float:
         """When the token that was read last reached the host."""
-        index = len(self._texts) - 1
-        while index not in self._arrivals:
-            index -= 1
-        return self._arrivals[index]
+        return self._arrivals[len(self._texts) - 1]
 
     def add(self, output: RequestOutput) -> None:
         """Store an output. Adding the latest output again changes nothing."""
         self.stats = output.stats
         samples = self._samples
         if output.samples:
-            self._arrivals[output.start] = output.timestamp
-            samples[output.start :] = output.samples
+            if len(output.samples) == 1 and output.start == len(self._arrivals):  # This is quicker.
+                self._arrivals.append(output.timestamp)
+                samples += output.samples
+            else:
+                self._arrivals[output.start :] = [output.timestamp] * len(output.samples)
+                samples[output.start :] = output.samples
         elif output.scores:
             self.scores[output.start :] = output.scores
         if output.ending:
@@ -116,6 +117,14 @@ class OutputProcessor:
     def read(self) -> Chunk:
         """Return the next token's chunk, or raise the error that ended the request."""
         index = len(self._texts)
+        # Most tokens only need their text.
+        if index != self._last_index and not (self._parser or self._stops):
+            sample = self._samples[index]
+            token = sample.token
+            text = self._detokenizer.push(token)
+            self._texts.append(text)
+            return Chunk(text, token, sample.device_time, None, sample.logprob, sample.top_logprobs)
+
         ending = self._ending if index == self._last_index else None
         if ending and self._ends_without_sample:
             raise self._failure(ending)
@@ -127,8 +136,8 @@ class OutputProcessor:
         reasoning = ""
         calls: tuple[ToolCallDelta, ...] = ()
         if self._parser:
-            token = None if ending == "stop" else sample.token
-            text, reasoning, calls = self._parse(self._parser, token, text)
+            parsed_token = None if ending == "stop" else sample.token
+            text, reasoning, calls = self._parse(self._parser, parsed_token, text)
         if self._stops:
             text = self._stops.push(text, self.finish_reason is not None)
             if self._stops.found:
@@ -216,9 +225,7 @@ class OutputProcessor:
         self.finished = True
 
     def _timings(self, samples: list[Sample]) -> Timings:
-        arrivals: list[float] = []
-        for index in range(len(samples)):
-            arrivals.append(self._arrivals[index] if index in self._arrivals else arrivals[-1])
+        arrivals = self._arrivals[: len(samples)]
         num_drafts = self.stats.num_draft_tokens
         return Timings(
             time_to_first_token=arrivals[0] - self._started if arrivals else None,

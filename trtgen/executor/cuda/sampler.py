@@ -115,19 +115,23 @@ class CudaSampler:
         return {"penalties": header.tobytes() + penalties.tobytes()}
 
     def pack_rows(self, spans: Sequence[Span], entry: int) -> tuple[bytes, WantedLogprobs]:
-        """Describe each row of logits to the kernel. This loop runs once for every token."""
-        rows: list[bytes] = []
-        wanted: WantedLogprobs = []
+        """Describe each row of logits to the kernel. This runs once for every token."""
         first_result = entry * self._max_rows
-        for span in spans:
+        # Nearly every span decodes one token, and those spans come first.
+        rows: list[bytes] = []
+        for result, span in enumerate(spans, first_result):
+            if span.num_samples != 1 or len(span.tokens) != 1 or span.targets:
+                break
+            in_slot = span.tokens[0] < 0
+            position = 1 if in_slot else span.start + 1
+            packed = span.sampler.packed
+            row = ROW.pack(position, result, span.slot, in_slot, True, span.masked, -1, packed)
+            rows.append(row)
+        wanted = [span.sampler.params.logprobs for span in spans[: len(rows)]]
+
+        for span in spans[len(rows) :]:
             in_slot = span.tokens[0] < 0
             sampler = span.sampler
-            if in_slot and span.num_samples == 1:  # Nearly every span decodes one token.
-                result = first_result + len(wanted)
-                row = ROW.pack(1, result, span.slot, True, True, span.masked, -1, sampler.packed)
-                rows.append(row)
-                wanted.append(sampler.params.logprobs)
-                continue
             last = len(span.tokens) if in_slot else span.start + len(span.tokens)
             position = last - span.num_samples + 1
             while position <= last:
@@ -157,6 +161,8 @@ class CudaSampler:
             Sample(token, (nanoseconds & CLOCK_MASK) * 1e-9)
             for nanoseconds, token in SAMPLE_TIME_AND_TOKEN.iter_unpack(results)
         ]
+        if wanted.count(None) == len(wanted):
+            return samples
         for row, count in enumerate(wanted):
             if count is not None:
                 _, _, logprob, *top = SAMPLE_WITH_TOP[count].unpack_from(results, row * SAMPLE.size)

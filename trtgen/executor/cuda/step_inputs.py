@@ -9,7 +9,7 @@ from trtgen.executor.cuda.staging import StepInputs
 from trtgen.executor.limits import Limits
 from trtgen.kernels.compile import Target
 from trtgen.kernels.lora.tiles import TILE_WORDS, adapter_tiles, max_tiles
-from trtgen.kernels.span import Span, blocks_for, flatten
+from trtgen.kernels.span import FlatSpans, Span, blocks_for, flatten
 from trtgen.step.batch import Batch
 from trtgen.step.image_ops import image_input_words
 from trtgen.step.model import PROPOSAL, Model
@@ -48,7 +48,8 @@ class InputPacker:
 
     def pack(self, batch: Batch, shape: StepShape, max_context: int) -> StepInputs:
         spans = batch.spans
-        tokens, positions, rows = flatten(spans)
+        only_decodes = shape.forward.mode == "decode"
+        tokens, positions, rows = _flatten_decoding(spans) if only_decodes else flatten(spans)
         inputs: StepInputs = {
             "tokens": tokens,
             "positions": positions,
@@ -111,3 +112,10 @@ class InputPacker:
             for name, words in planned.items():
                 inputs[prefix + name] = words
         return inputs
+
+
+def _flatten_decoding(spans: Sequence[Span]) -> FlatSpans:
+    """A quicker `flatten`, for spans that each have one token and one sample."""
+    tokens = [span.tokens[0] for span in spans]
+    positions = [0 if span.tokens[0] < 0 else span.start for span in spans]
+    return FlatSpans(tokens, positions, rows=list(range(len(spans))))

@@ -26,6 +26,7 @@ SMOKE_SET = [
     r"test_released_formats.py::.*format1/llama-int8",
     r"test_special_families.py::test_the_default_dtype\[cuda-qwen3_5_text",
     r"test_cuda.py::test_a_full_queue_of_scoring_steps",
+    r"test_cuda.py::test_the_low_power_lowering",
     r"test_a_merged_onnx_file_stays_exact_after_a_16_bit_engine",
     # New weights, sleeping, and the embedding in host memory.
     r"test_live_weights.py::test_derived_tables_and_a_host_embedding",

@@ -6,6 +6,7 @@ import sys
 from contextlib import closing
 from functools import partial
 
+import numpy as np
 import pytest
 
 from tests.checkpoints import assert_greedy, random_tokens, save, tiny_model
@@ -124,6 +125,20 @@ def test_a_long_prompt_repeats_to_the_bit_in_layers_of_real_size(family, tmp_pat
     with Generator(engine, "cuda", reuse_cache=False) as generator:
         first, *others = generator.generate([random_tokens(512)] * 30, max_new_tokens=2, logprobs=5)
     assert others == [first] * 29
+
+
+@pytest.mark.gpu
+@few_buckets((1, 64))
+def test_the_low_power_lowering_gives_the_logits_of_the_fused_one(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 4096, "intermediate_size": 256, "num_attention_heads": 32}
+    model = tiny_model("qwen2", num_hidden_layers=2, num_key_value_heads=8, std=0.02, **sizes)
+    engine = build(save(model, tmp_path / "model"), max_context=64, max_batch=1)
+    logits = []
+    for min_bandwidth in 0, np.inf:
+        monkeypatch.setattr("trtgen.graph.low_power.MIN_BANDWIDTH", min_bandwidth)
+        with Generator(engine, "cuda") as generator:
+            logits.append(generator.logits([5]))
+    assert np.linalg.norm(logits[0] - logits[1]) / np.linalg.norm(logits[1]) < 3e-3
 
 
 @pytest.mark.gpu

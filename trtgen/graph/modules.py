@@ -18,10 +18,6 @@ SPLIT_GEMV = Gemv(max_unsplit_k=0)
 # Split in two, a row of up to this length needs only one warp. That makes the several sums of a
 # GEMV with a fused norm much faster.
 SHORT_ROW = 1024
-# A lone stream of a model this wide can reach the GPU's power cap, and the clock then swings. With
-# four slices to a row, fewer threads share each sum, which draws less power at nearly equal speed.
-LOW_POWER_WIDTH = 4096
-LOW_POWER_GEMV = Gemv(min_slices=4)
 LARGE_MATRIX = 24e6  # This counts weights.
 
 
@@ -76,8 +72,8 @@ class Modules:
         If the matmul has a 16-bit result, that result is computed `headroom` times smaller.
         """
         if norm and self._fuses_norm(module):
-            gemv = SPLIT_GEMV if self.config.hidden <= SHORT_ROW else self._gemv_for_long_rows()
-            return self._gemvs_with_fused_norm(gemv, x, norm, module)[0]
+            gemv = SPLIT_GEMV if self.config.hidden <= SHORT_ROW else UNSPLIT_GEMV
+            return self.normed_gemvs(gemv, x, norm, module)[0]
         x = self._norm_for(module, x, norm)
         if self._needs_kernel(module):
             return self.kernel_linear(x, module, headroom)
@@ -93,8 +89,8 @@ class Modules:
         modules = f"{layer}.gate", f"{layer}.up"
         merged = f"{layer}.gate_up"
         if norm and all(map(self._fuses_norm, modules)):
-            # Two GEMVs in one kernel have enough loads in flight, even if their rows are short.
-            return self._gemvs_with_fused_norm(self._gemv_for_long_rows(), x, norm, *modules)
+            # Two GEMVs in one kernel have enough loads in flight without a split.
+            return self.normed_gemvs(UNSPLIT_GEMV, x, norm, *modules)
 
         gate, up = (self.matrices[module] for module in modules)
         n, k = gate.shape
@@ -176,17 +172,13 @@ class Modules:
     def _fuses_norm(self, module: str) -> bool:
         return self.uses_gemv and fuses_norm(self.config, self.matrices[module].packing)
 
-    def _gemv_for_long_rows(self) -> Gemv:
-        """Choose the lowering of a GEMV with a fused norm, which is fastest on whole rows."""
-        return LOW_POWER_GEMV if self.config.hidden >= LOW_POWER_WIDTH else UNSPLIT_GEMV
-
     def _norm_for(self, module: str, x: Value, norm: str | None) -> Value:
         """Apply the norm, if there is one, that comes before the linear layer `module`."""
         if norm is None:
             return x
         return self.norm(x, norm, materialize=self.matrices[module].packing == INT8)
 
-    def _gemvs_with_fused_norm(self, gemv: Gemv, x: Value, norm: str, *modules: str) -> list[Value]:
+    def normed_gemvs(self, gemv: Gemv, x: Value, norm: str, *modules: str) -> list[Value]:
         """Compute `W @ norm(x)` for each module's matrix W, with the norm applied to the result:
 
             (W @ (x * gain) - mean(x) * (W @ gain)) / deviation(x) + W @ bias

@@ -24,6 +24,7 @@ class Subgraph(NamedTuple):
     tokens: int | None
     layer: int = 0  # The first of the layers that share this subgraph. See `layer_kinds`.
     has_adapters: bool = False  # Its linear layers add each token's LoRA delta.
+    low_power: bool = False  # It gets the lowering of low_power.py.
 
     def __str__(self) -> str:
         kind = f"{self.kind}-lora" if self.has_adapters else self.kind

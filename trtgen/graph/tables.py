@@ -1,6 +1,6 @@
 """Norms that are fused into the GEMV after them, and the tables that a fused LayerNorm needs.
 
-`Modules._gemvs_with_fused_norm` has the formula.
+`Modules.normed_gemvs` has the formula.
 """
 
 from collections.abc import Callable, Mapping

@@ -16,6 +16,7 @@ from trtgen.graph.builder import FLOAT32, Graph, Value
 from trtgen.graph.calls import Lowered, cut_at_calls
 from trtgen.graph.inputs import Precision, can_merge_gate_up, matrix_shapes, stored_tensors
 from trtgen.graph.lora import LoraModules
+from trtgen.graph.low_power import LowPowerModules
 from trtgen.graph.matmuls import SMALL_BATCH, Gemm, Gemv, fusion_barrier
 from trtgen.graph.matrix import Matrix
 from trtgen.graph.mlp import mlp, per_layer_input
@@ -63,6 +64,8 @@ class Lowering:
             matmul=Gemv() if uses_gemv else Gemm(subgraph.tokens),
             tokens=subgraph.tokens or "tokens",
         )
+        if subgraph.low_power:
+            self.modules = LowPowerModules(**vars(self.modules))
         if subgraph.has_adapters:
             adapted = {
                 f"layer.{name}": each for name, each in adapted_matrices(self.config).items()

@@ -40,6 +40,7 @@ class Target(NamedTuple):
     shared_bytes: int  # The most shared memory that one thread block can have.
     ordinal: int = 0  # Its CUDA device number.
     exclusive: bool = False  # Its compute mode admits only one process at a time.
+    bandwidth: float = 0  # The bytes a second that its memory can deliver.
 
     @property
     def has_tensor_memory(self) -> bool:

@@ -84,6 +84,7 @@ class Gpu:
             device = Device(ordinal)
         self.handle = call(cu.cuDeviceGet, ordinal)
         properties = device.properties
+        transfers_per_second = 2 * 1000 * properties.memory_clock_rate  # The clock is in kHz.
         self.target = Target(
             device.name,
             int(device.arch),
@@ -91,6 +92,7 @@ class Gpu:
             properties.max_shared_memory_per_block_optin,
             ordinal,
             exclusive=bool(properties.compute_mode),
+            bandwidth=transfers_per_second * properties.global_memory_bus_width / 8,
         )
         # The most bytes that one hint for the L2 cache can cover. See capture.py.
         self.largest_hint: int = properties.max_access_policy_window_size

@@ -7,6 +7,7 @@ from hashlib import sha256
 from trtgen.engine.compiler import PlanRecipe, Recipe
 from trtgen.executor.cuda.prefetch import attention_with_prefetch, matmul_with_prefetch
 from trtgen.graph.calls import Call, Lora
+from trtgen.graph.low_power import needs_low_power
 from trtgen.graph.subgraphs import Subgraph
 from trtgen.kernels.compile import Launch, Target
 from trtgen.kernels.lora.planner import lora_launches
@@ -39,7 +40,8 @@ class Lowering:
 
     def _lower_subgraph(self, model: Model, subgraph: Subgraph) -> list[Task]:
         assert subgraph.tokens
-        parts, work_rows = model.lower(subgraph)
+        low_power = needs_low_power(model.config, model.precision, subgraph, self._gpu.bandwidth)
+        parts, work_rows = model.lower(subgraph._replace(low_power=low_power and not model.target))
         self._reserve(model, {name: row.size * subgraph.tokens for name, row in work_rows.items()})
         tasks: list[Task] = []
         for index, part in enumerate(parts):

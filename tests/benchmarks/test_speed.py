@@ -36,7 +36,7 @@ def test_start_times_a_first_and_a_later_load(run, llama):
 
 def test_live_weights_are_timed_for_each_round(run, llama):
     rows = run("live_weights", llama, "--dtype float32")
-    assert [row["round"] for row in rows] == [1, 2, 3]
+    assert [row["case"] for row in rows] == ["round 1", "round 2", "round 3"]
     assert all(row[name] > 0 for row in rows for name in ("update", "sleep", "wake"))
 
 

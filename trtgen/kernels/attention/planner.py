@@ -176,6 +176,7 @@ class PagedAttention:
             "scale": layer.scale,
             "window": layer.window,
             "num_row_groups": tiling.num_row_groups,
+            "prefetch_bytes": 0,  # The executor raises this where it pays.
         }
         if work_list == self._prefill_list:
             arguments["queries"] = "queries"

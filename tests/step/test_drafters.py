@@ -277,6 +277,23 @@ def test_distilgpt2_drafts_the_tokens_of_gpt2(real_engine, tmp_path):
             assert result.timings.acceptance_rate > 0
 
 
+def assert_wins_a_near_tie(token, params, logits, position, penalties):
+    """The token must win once its logit is 0.1 higher, or once its rival's is 0.1 lower.
+
+    The second case is a rival at the edge of top-p. Rounding decides whether that rival is kept,
+    and if it is, its noise can win by any margin.
+    """
+
+    def winner_after_shifting(shifted_token, shift):
+        shifted = logits.copy()
+        shifted[shifted_token] += shift
+        return sample(params, shifted, position, penalties).token
+
+    winner = winner_after_shifting(token, 0.1)
+    if winner != token:
+        assert winner_after_shifting(winner, -0.1) == token
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("draft", [None, DISTILGPT2])
 def test_in_float16_only_near_ties_fall_differently(real_engine, draft):
@@ -290,8 +307,7 @@ def test_in_float16_only_near_ties_fall_differently(real_engine, draft):
                 params = SamplingParams(**options)
                 penalties = PenaltyState(logits.shape[1], Sampler.of(params).penalties(prompt, []))
                 for position, token in enumerate(result.token_ids, len(prompt)):
-                    logits[position - 1, token] += 0.1  # with this, it must win
-                    assert sample(params, logits[position - 1], position, penalties).token == token
+                    assert_wins_a_near_tie(token, params, logits[position - 1], position, penalties)
                     penalties.count(token)
                 rates.append(result.timings.acceptance_rate)
     assert np.mean(rates) > 0.1

@@ -21,6 +21,7 @@ from tests.checkpoints import (
 )
 from tests.loaders import few_buckets, running_ahead
 from trtgen import Generator, build
+from trtgen.inputs.processor import mixed_seeds
 from trtgen.kernels.sampling.reference import PenaltyState, sample
 from trtgen.kernels.sampling.sampler import Sampler
 from trtgen.kernels.slots.reference import match_ngrams
@@ -277,23 +278,6 @@ def test_distilgpt2_drafts_the_tokens_of_gpt2(real_engine, tmp_path):
             assert result.timings.acceptance_rate > 0
 
 
-def assert_wins_a_near_tie(token, params, logits, position, penalties):
-    """The token must win once its logit is 0.1 higher, or once its rival's is 0.1 lower.
-
-    The second case is a rival at the edge of top-p. Rounding decides whether that rival is kept,
-    and if it is, its noise can win by any margin.
-    """
-
-    def winner_after_shifting(shifted_token, shift):
-        shifted = logits.copy()
-        shifted[shifted_token] += shift
-        return sample(params, shifted, position, penalties).token
-
-    winner = winner_after_shifting(token, 0.1)
-    if winner != token:
-        assert winner_after_shifting(winner, -0.1) == token
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("draft", [None, DISTILGPT2])
 def test_in_float16_only_near_ties_fall_differently(real_engine, draft):
@@ -304,10 +288,12 @@ def test_in_float16_only_near_ties_fall_differently(real_engine, draft):
             results = generator.generate(prompts, max_new_tokens=300, ignore_eos=True, **options)
             for prompt, result in zip(prompts, results, strict=True):
                 logits = generator.logits(prompt + result.token_ids)
-                params = SamplingParams(**options)
+                (seed,) = mixed_seeds(SAMPLED["seed"], prompt, crops=(), n=1)
+                params = SamplingParams(**options | {"seed": seed})
                 penalties = PenaltyState(logits.shape[1], Sampler.of(params).penalties(prompt, []))
                 for position, token in enumerate(result.token_ids, len(prompt)):
-                    assert_wins_a_near_tie(token, params, logits[position - 1], position, penalties)
+                    logits[position - 1, token] += 0.1  # with this, it must win
+                    assert sample(params, logits[position - 1], position, penalties).token == token
                     penalties.count(token)
                 rates.append(result.timings.acceptance_rate)
     assert np.mean(rates) > 0.1

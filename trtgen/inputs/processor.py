@@ -190,7 +190,7 @@ class InputProcessor:
         tokens = list(tokens)
         is_seeded = bool(params.temperature) and given.get("seed") is not None
         if is_seeded:
-            seeds = _mixed_seeds(params.seed, tokens, crops, n)
+            seeds = mixed_seeds(params.seed, tokens, crops, n)
             each_params = [replace(params, seed=seed) for seed in seeds]
         elif params.temperature:
             each_params = [replace(params, seed=secrets.randbits(64)) for _ in range(n)]
@@ -268,7 +268,7 @@ def _within(params: SamplingParams, room: int) -> SamplingParams:
     )
 
 
-def _mixed_seeds(seed: int, prompt: list[int], crops: tuple[Crop, ...], n: int) -> Iterator[int]:
+def mixed_seeds(seed: int, prompt: list[int], crops: tuple[Crop, ...], n: int) -> Iterator[int]:
     """Yield `seed` and the seeds after it, each hashed together with the prompt and its images.
 
     The sampler's noise depends only on its seed and the position. Without the hash, all prompts of

@@ -295,5 +295,6 @@ def test_in_float16_only_near_ties_fall_differently(real_engine, draft):
                     logits[position - 1, token] += 0.1  # with this, it must win
                     assert sample(params, logits[position - 1], position, penalties).token == token
                     penalties.count(token)
-                rates.append(result.timings.acceptance_rate)
+                # An answer that repeats no n-gram has no drafts, and so no rate.
+                rates.append(result.timings.acceptance_rate or 0)
     assert np.mean(rates) > 0.1

@@ -1,13 +1,15 @@
 """Images as people save and send them, their limits, and their places in a prompt."""
 
 import base64
+import io
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import transformers
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from tests.images import checkpoints
 from tests.images.pictures import as_base64, data_url, noise, saved, shape, user
@@ -15,7 +17,7 @@ from trtgen import Generator
 from trtgen.engine.folder import Engine
 from trtgen.errors import ArgumentError, PromptTooLong
 from trtgen.inputs import images
-from trtgen.inputs.images import read_images
+from trtgen.inputs.images import open_images
 from trtgen.inputs.tokenizer import Tokenizer
 
 CLEAN = noise(24, 16)
@@ -34,7 +36,7 @@ def tokenizer_of(tiny):
 
 def read(image, opens_files=True):
     part = image if isinstance(image, dict) else {"type": "image", "image": image}
-    (picture,) = read_images([part], opens_files)
+    picture = next(open_images([part], opens_files)).decode()
     assert picture.mode == "RGB"
     return np.asarray(picture)
 
@@ -43,6 +45,23 @@ def rotated():
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     return saved(CLEAN.transpose(Image.Transpose.ROTATE_90), exif=exif)
+
+
+def with_an_odd_exif_tag():
+    """Beside its orientation, it has a resolution that is a text and not a fraction."""
+    tags = struct.pack("<HHII", 274, 3, 1, 6) + struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    return saved(CLEAN.transpose(Image.Transpose.ROTATE_90), exif=exif)
+
+
+def with_a_chunk(kind, data, crc_error=0):
+    png = saved(CLEAN)
+    crc = zlib.crc32(kind + data) + crc_error
+    return png[:33] + struct.pack(">I", len(data)) + kind + data + struct.pack(">I", crc) + png[33:]
+
+
+def row(values, dtype):
+    return Image.fromarray(np.array([values], dtype))
 
 
 def png_header(width, height):
@@ -57,6 +76,12 @@ def png_header(width, height):
     [
         (rotated(), CLEAN),
         (saved(CLEAN, exif=b"Exif\0\0damaged"), CLEAN),
+        (with_an_odd_exif_tag(), CLEAN),
+        (with_a_chunk(b"zTXt", b"history\0\0" + zlib.compress(bytes(2**21))), CLEAN),
+        (with_a_chunk(b"iCCP", b"sRGB\0\0" + zlib.compress(b"a"), crc_error=1), CLEAN),
+        (saved(row([0, 300, 9 * 257], np.uint16), transparency=300), row([0, 255, 9], np.uint8)),
+        (saved(row([0, 0.2, 1.02], np.float32), "TIFF"), row([0, 51, 255], np.uint8)),
+        (row([0, 51, 257], np.float32), row([0, 51, 255], np.uint8)),
         (saved(CLEAN, "WEBP", lossless=True), CLEAN),
         (saved(CLEAN.convert("CMYK"), "TIFF"), CLEAN),
         (saved(CLEAN.convert("RGBA")), CLEAN),
@@ -74,6 +99,30 @@ def png_header(width, height):
 )
 def test_any_form_gives_the_clean_picture(given, expected):
     np.testing.assert_array_equal(read(given), expected.convert("RGB"))
+
+
+@pytest.mark.parametrize("orientation", range(9))
+def test_each_exif_orientation_is_followed(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    file = saved(CLEAN, exif=exif)
+    np.testing.assert_array_equal(read(file), ImageOps.exif_transpose(Image.open(io.BytesIO(file))))
+
+
+def test_threads_may_share_a_pil_image_that_is_not_loaded_yet():
+    picture = noise(1000, 1000)
+    shared = Image.open(io.BytesIO(saved(picture, compress_level=1)))
+    with ThreadPoolExecutor(4) as threads:
+        for pixels in threads.map(read, [shared] * 4):
+            assert np.array_equal(pixels, picture)
+
+
+def test_a_pil_image_whose_file_is_closed_is_refused(tmp_path):
+    (tmp_path / "a.png").write_bytes(saved(CLEAN))
+    with Image.open(tmp_path / "a.png") as image:
+        pass
+    with pytest.raises(ArgumentError, match="may have been closed"):
+        read(image)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "CMYK", "L"])
@@ -117,9 +166,9 @@ def test_a_bad_image_is_refused_with_its_cause(given, words):
 def test_the_limits_of_a_request(monkeypatch):
     part = {"type": "image", "image": png_header(8000, 8000)}
     with pytest.raises(ArgumentError, match="101 images"):
-        next(read_images([part] * 101, opens_files=False))
+        next(open_images([part] * 101, opens_files=False))
     with pytest.raises(ArgumentError, match="pixels together"):
-        next(read_images([part] * 30, opens_files=False))
+        next(open_images([part] * 30, opens_files=False))
     monkeypatch.setattr(images, "MAX_BYTES", 100)
     for given in saved(CLEAN), data_url(CLEAN):
         with pytest.raises(ArgumentError, match="bytes, and the limit is 100"):

@@ -14,7 +14,7 @@ import tokenizers
 from msgspec.structs import replace
 
 from trtgen.errors import ArgumentError, PromptTooLong
-from trtgen.inputs.images import read_images
+from trtgen.inputs.images import open_images
 from trtgen.models.encoders.config import CHANNELS, EncoderConfig
 from trtgen.models.encoders.crop import Crop, crop_of
 from trtgen.models.encoders.qwen import MAX_ASPECT_RATIO
@@ -69,8 +69,8 @@ class ImageTokens:
             raise ArgumentError("The model's tokenizer lacks the tokens that stand for an image.")
         prepared = []
         num_tokens = 0
-        for picture in read_images(parts, self._opens_files):
-            prepared.append(getattr(self, f"_for_{self._config.processor}")(picture))
+        for image in open_images(parts, self._opens_files):
+            prepared.append(getattr(self, f"_for_{self._config.processor}")(image.decode()))
             num_tokens += sum(crop.num_tokens for crop in prepared[-1].crops)
             if num_tokens > self._max_context:
                 raise PromptTooLong(

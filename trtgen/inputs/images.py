@@ -4,18 +4,20 @@ import base64
 import io
 import math
 import os
+import threading
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from trtgen.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from PIL.Image import Image, Transpose
 
 MAX_IMAGES = 100  # This bounds a request.
 MAX_BYTES = 64 * 2**20  # This bounds an image's file.
@@ -27,26 +29,58 @@ MAX_TOTAL_PIXELS = 1_500_000_000  # This bounds all images of a request together
 PART_TYPES = "image", "image_url", "input_image"
 FORMATS = "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"  # JPEG is opened apart from these.
 JPEG_SIGNATURE = b"\xff\xd8\xff"
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+PNG_METADATA = b"iCCP", b"iTXt", b"tEXt", b"zTXt"  # These chunks hold a colour profile or text.
+# For each EXIF orientation, this names the transposition that makes the image upright.
+TRANSPOSITIONS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 SEND_BYTES = "Send the image itself, as a URL such as data:image/png;base64,iVBORw0..."
 
+# Pillow decodes on first use, which is not thread-safe, and requests may share a caller's image.
+_callers_images = threading.Lock()
 
-def read_images(parts: Sequence[Mapping[str, Any]], opens_files: bool) -> Iterator["Image"]:
-    """Yield the picture of each image part. All are held to the limits before any is decoded."""
+
+class OpenedImage(NamedTuple):
+    """An image whose header has been read, and found within the limits."""
+
+    number: int  # This counts the prompt's images from 1.
+    image: "Image"
+    file: bytes | None  # A caller's PIL image has none.
+
+    def decode(self) -> "Image":
+        """Return the picture upright, in 8-bit RGB, and with at most `WORKING_PIXELS`."""
+        with _naming(self.number):
+            with _callers_images if self.file is None else nullcontext():
+                self.image.load()
+                transposition = _transposition(self.image)
+            picture = _as_rgb(self.image)
+        if transposition is not None:
+            picture = picture.transpose(transposition)
+        factor = _reduction(picture)
+        return picture.reduce(factor) if factor > 1 else picture
+
+
+def open_images(parts: Sequence[Mapping[str, Any]], opens_files: bool) -> Iterator[OpenedImage]:
+    """Yield the image of each part. All are held to the limits before the first is yielded."""
     if len(parts) > MAX_IMAGES:
         raise ArgumentError(f"The prompt has {len(parts)} images, and the limit is {MAX_IMAGES}.")
     if not find_spec("PIL"):
         raise ArgumentError("Images need Pillow. Run: pip install 'trtgen[images]'")
-    opened = []
+    opened = deque[OpenedImage]()
     for number, part in enumerate(parts, start=1):
         with _naming(number):
-            opened.append(_open(_source_of(part), opens_files))
-    if sum(image.width * image.height for image in opened) > MAX_TOTAL_PIXELS:
+            opened.append(OpenedImage(number, *_open(_source_of(part), opens_files)))
+    if sum(each.image.width * each.image.height for each in opened) > MAX_TOTAL_PIXELS:
         raise ArgumentError(f"The images have more than {MAX_TOTAL_PIXELS:,} pixels together.")
-    for number in range(1, len(parts) + 1):
-        with _naming(number):
-            picture = _as_rgb(_upright(opened.pop(0)))
-        factor = _reduction(picture)
-        yield picture.reduce(factor) if factor > 1 else picture
+    while opened:  # No reference stays here, so each image's pixels are freed after their use.
+        yield opened.popleft()
 
 
 def _source_of(part: Mapping[str, Any]) -> Any:
@@ -64,14 +98,16 @@ def _source_of(part: Mapping[str, Any]) -> Any:
     raise ArgumentError('has no content. Write {"type": "image", "image": ...}.')
 
 
-def _open(source: Any, opens_files: bool) -> "Image":
-    """Read an image's header, and refuse an image that is too large."""
+def _open(source: Any, opens_files: bool) -> tuple["Image", bytes | None]:
+    """Read an image's header, and refuse one that is too large. Return it, and its file."""
     from PIL import Image
 
     if isinstance(source, Image.Image):
+        file = None
         image = source
     else:
-        image = _open_bytes(_bytes_of(source, opens_files))
+        file = _bytes_of(source, opens_files)
+        image = _open_bytes(file)
     width, height = image.size
     limit = MAX_JPEG_PIXELS if image is source or image.format == "JPEG" else MAX_PIXELS
     if not 0 < width * height <= limit:
@@ -79,7 +115,7 @@ def _open(source: Any, opens_files: bool) -> "Image":
     factor = _reduction(image)
     if factor > 1 and image is not source:  # Only a JPEG takes this hint.
         image.draft(None, (max(1, width // factor), max(1, height // factor)))
-    return image
+    return image, file
 
 
 def _reduction(image: "Image") -> int:
@@ -92,12 +128,28 @@ def _open_bytes(content: bytes) -> "Image":
     if content.startswith(JPEG_SIGNATURE):  # `Image.open` would refuse the photos of some phones.
         return JpegImagePlugin.JpegImageFile(io.BytesIO(content))
     try:
+        if content.startswith(PNG_SIGNATURE):
+            with suppress(ValueError, UnidentifiedImageError):
+                return Image.open(io.BytesIO(content), formats=["PNG"])
+            content = _without_metadata(content)
         return Image.open(io.BytesIO(content), formats=FORMATS)
     except Image.DecompressionBombError:
         raise ArgumentError(f"has more pixels than the limit of {MAX_PIXELS:,}.") from None
     except UnidentifiedImageError:
-        kind = "is in HEIC" if content[4:11] == b"ftyphei" else "is damaged, or in another format"
+        kind = "is in HEIC" if b"heic" in content[:32] else "is damaged, or in another format"
         raise ArgumentError(f"{kind}. trtgen reads JPEG, {', '.join(FORMATS)}.") from None
+
+
+def _without_metadata(png: bytes) -> bytes:
+    """Drop the chunks before a PNG's pixels that Pillow refuses if they are large or damaged."""
+    start = len(PNG_SIGNATURE)
+    kept = [PNG_SIGNATURE]
+    while (kind := png[start + 4 : start + 8]).isalpha() and kind != b"IDAT":
+        end = start + 12 + int.from_bytes(png[start : start + 4])
+        if kind not in PNG_METADATA:
+            kept.append(png[start:end])
+        start = end
+    return b"".join([*kept, png[start:]])
 
 
 def _bytes_of(source: Any, opens_files: bool) -> bytes:
@@ -119,7 +171,7 @@ def _bytes_of(source: Any, opens_files: bool) -> bytes:
             f"is {name!r:.80}, and the server opens no path and fetches no URL. {SEND_BYTES}"
         )
     if "://" in name:
-        raise ArgumentError(f"is {name!r:.80}, and trtgen fetches no URL. Download it first.")
+        raise ArgumentError(f"is {name!r:.80}, and trtgen fetches no URL. Give a file's path.")
     path = Path(name).expanduser()
     if not path.is_file():
         raise ArgumentError(f"is {name!r:.200}, and there is no such file.")
@@ -140,15 +192,16 @@ def _check_size(num_bytes: int) -> None:
         raise ArgumentError(f"has {num_bytes:,} bytes, and the limit is {MAX_BYTES:,}.")
 
 
-def _upright(image: "Image") -> "Image":
-    """Decode an image, and turn it as its EXIF data says. Damage to that data alone is ignored."""
-    from PIL import ExifTags, ImageOps
+def _transposition(image: "Image") -> "Transpose | None":
+    """Return how the EXIF data says to turn a decoded image. Damage to that data is ignored.
 
-    image.load()
+    `ImageOps.exif_transpose` also writes the data anew, which fails if any tag has an odd type.
+    """
+    from PIL import ExifTags, Image
+
     with suppress(Exception):  # Pillow's parser of EXIF raises errors of many classes.
-        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            return ImageOps.exif_transpose(image)
-    return image
+        return Image.Transpose[TRANSPOSITIONS[image.getexif()[ExifTags.Base.Orientation]]]
+    return None
 
 
 def _as_rgb(image: "Image") -> "Image":
@@ -157,16 +210,22 @@ def _as_rgb(image: "Image") -> "Image":
 
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255.
         values = np.nan_to_num(np.asarray(image, np.float32))
-        if image.mode.startswith("I;16") or values.max() > 255:
-            values /= 257
-        elif image.mode == "F" and values.max() <= 1:
-            values *= 255
-        image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+        white = _white_level(image.mode, values.max())
+        if "transparency" in image.info:
+            values[values == image.info["transparency"]] = white
+        image = Image.fromarray((values.clip(0, white) * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
         image.paste(layer, mask=layer)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _white_level(mode: str, brightest: float) -> int:
+    """Guess which value stands for white. Filtering can leave some values a little above it."""
+    if mode == "F" and brightest < 2:
+        return 1
+    return 255 if mode in ("I", "F") and brightest < 2 * 255 else 65535
 
 
 @contextmanager
@@ -177,4 +236,5 @@ def _naming(number: int) -> Iterator[None]:
     except ArgumentError as error:
         raise ArgumentError(f"Image {number} {error}") from None
     except Exception as error:  # Pillow's decoders raise errors of many classes.
-        raise ArgumentError(f"Image {number} cannot be read: {error!s:.200}") from error
+        cause = str(error) or "its file may have been closed before Pillow loaded it."
+        raise ArgumentError(f"Image {number} cannot be read: {cause:.200}") from error

@@ -10,7 +10,6 @@ from trtgen.parsing.response_template import ResponseTemplate
 from trtgen.parsing.text_reader import Reading, TextReader
 from trtgen.parsing.tool_formats import harmony
 from trtgen.parsing.tool_formats.base import ToolFormat
-from trtgen.parsing.tool_formats.json_calls import stream_arguments
 
 MALFORMED = ValueError, RecursionError  # Reading a text that is no valid call raises these.
 
@@ -91,21 +90,27 @@ class AnswerParser:
         # A structured text may start with spaces that belong to it.
         yield from reader.skip_whitespace("\n" if answer.has_structure else None)
 
-    def _try_calls(self, reading: Reading[list[Call]]) -> Reading[bool]:
-        """Pass on the calls that `reading` finds. If it finds none, unread all that it has read."""
-        self._reader.start_recording()
+    def _try_calls(
+        self, reading: Reading[None], rejected: list[str] | None = None
+    ) -> Reading[bool]:
+        """Run a `reading` that passes calls on or raises, and return whether it found calls.
+
+        If it found none, the text that it has read goes to `rejected`, or else is unread again.
+        """
+        reader = self._reader
+        reader.start_recording()
         try:
-            calls = yield from reading
+            yield from reading
         except MALFORMED:
-            calls = []
-        if not calls:
-            self._reader.rewind()
+            if rejected is None:
+                reader.rewind()
+            else:
+                rejected.append(reader.stop_recording())
             return False
-        self._reader.stop_recording()
-        self._calls.add(*calls)
+        reader.stop_recording()
         return True
 
-    def _final_calls(self, tool_format: ToolFormat, reasoning_end: str) -> Reading[list[Call]]:
+    def _final_calls(self, tool_format: ToolFormat, reasoning_end: str) -> Reading[None]:
         """Read calls inside the reasoning. They count only if the answer ends with them."""
         reader = self._reader
         calls: list[Call] = []
@@ -113,16 +118,18 @@ class AnswerParser:
             calls += yield from tool_format.read_calls(reader, self._answer.tools)
             yield from self._skip_closing(tool_format)
         if reasoning_end in reader.recorded():
-            return []
+            raise ValueError("The reasoning ends inside the call.")
         yield from reader.skip(reasoning_end)
-        return calls if (yield from reader.sees_end()) else []
+        if not (yield from reader.sees_end()):
+            raise ValueError("The answer goes on after the call.")
+        self._calls.add(*calls)
 
     def _read_text_and_calls(self, tool_format: ToolFormat) -> Reading[None]:
         reader = self._reader
         opening = reader.marked(tool_format.opening)
         if not opening:  # A call of this format is the whole answer.
-            if not (yield from self._read_marked_calls(tool_format, opening)):
-                reader.rewind()
+            if (yield from reader.sees(tool_format.unmarked_start)):
+                yield from self._try_calls(self._marked_calls(tool_format))
             return
 
         # A structured text is never a call, whatever it looks like.
@@ -132,8 +139,7 @@ class AnswerParser:
         has_text = False
         while not self._calls.is_full:
             if (yield from reader.sees(opening)):
-                if not (yield from self._read_marked_calls(tool_format, opening)):
-                    self._text.append(reader.stop_recording())
+                if not (yield from self._try_calls(self._marked_calls(tool_format), self._text)):
                     has_text = True
             elif unmarked_start and (yield from reader.sees(unmarked_start)):
                 if not (yield from self._try_calls(self._unmarked_calls(tool_format, has_text))):
@@ -148,26 +154,18 @@ class AnswerParser:
         if self._calls.num_calls:
             reader.unread = ""  # Only whitespace after the last call is left.
 
-    def _read_marked_calls(self, tool_format: ToolFormat, opening: str) -> Reading[bool]:
-        """Read an opening and its calls. If they do not parse, leave the recording running."""
+    def _marked_calls(self, tool_format: ToolFormat) -> Reading[None]:
+        """Read the format's opening, if it has one, and the calls after it."""
         reader = self._reader
-        reader.start_recording()
-        try:
-            if opening:
-                yield from reader.expect(opening)
-            elif not (yield from reader.sees(tool_format.unmarked_start)):
-                return False
-            if self._answer.streams_calls:
-                yield from tool_format.stream_calls(reader, self._answer.tools, self._calls)
-            else:
-                self._calls.add(*(yield from tool_format.read_calls(reader, self._answer.tools)))
-        except MALFORMED:
-            return False
-        reader.stop_recording()
+        if tool_format.opening:
+            yield from reader.expect(reader.marked(tool_format.opening))
+        if self._answer.streams_calls:
+            yield from tool_format.stream_calls(reader, self._answer.tools, self._calls)
+        else:
+            self._calls.add(*(yield from tool_format.read_calls(reader, self._answer.tools)))
         yield from self._skip_closing(tool_format)
-        return True
 
-    def _unmarked_calls(self, tool_format: ToolFormat, after_text: bool) -> Reading[list[Call]]:
+    def _unmarked_calls(self, tool_format: ToolFormat, after_text: bool) -> Reading[None]:
         """Read calls that lack their opening.
 
         The model may only be quoting a call. So it counts only if it has its closing, or is all
@@ -175,9 +173,9 @@ class AnswerParser:
         """
         calls = yield from tool_format.read_calls(self._reader, self._answer.tools)
         is_closed = yield from self._skip_closing(tool_format)
-        if is_closed or (not after_text and (yield from self._reader.sees_end())):
-            return calls
-        return []
+        if not (is_closed or (not after_text and (yield from self._reader.sees_end()))):
+            raise ValueError("The call is only quoted.")
+        self._calls.add(*calls)
 
     def _skip_closing(self, tool_format: ToolFormat) -> Reading[bool]:
         if not tool_format.closing:
@@ -209,6 +207,7 @@ class AnswerParser:
     def _read_harmony(self) -> Reading[None]:
         """Put each message in the part that its header names. With no first header, all is text."""
         reader = self._reader
+        tool_format = self._answer.tool_format
         start, channel, message, end = map(
             reader.marked, (harmony.START, harmony.CHANNEL, harmony.MESSAGE, harmony.END)
         )
@@ -227,11 +226,15 @@ class AnswerParser:
                 reader.unread = ""
                 return
             header = harmony.Header.parse(header_text)
-            if is_whole and (yield from self._read_harmony_call(header.recipient)):
-                return
+            rejected: list[str] = []
+            if is_whole and tool_format and header.recipient in self._answer.tools:
+                reader.rewind()
+                if (yield from self._try_calls(self._marked_calls(tool_format), rejected)):
+                    return
+            else:
+                rejected.append(reader.stop_recording())
 
             # A broken header or call comes back as text, just as the model wrote it.
-            recorded = reader.stop_recording()
             is_plain = is_whole and header.recipient is None
             name = "reasoning" if is_plain and header.is_analysis else "text"
             part = self._reasoning if name == "reasoning" else self._text
@@ -239,7 +242,7 @@ class AnswerParser:
                 part.append("\n\n")
             begun[name] = True
             if not is_plain:
-                part.append(recorded)
+                part += rejected
             if name == "reasoning":
                 yield from reader.skip_whitespace()
             if not (yield from reader.read_until((end,), part)):
@@ -248,21 +251,3 @@ class AnswerParser:
                 return
             yield from reader.skip(end)
             yield from reader.skip(start)
-
-    def _read_harmony_call(self, recipient: str | None) -> Reading[bool]:
-        """Read the body of a message to a tool, and return whether that was a valid call."""
-        reader = self._reader
-        answer = self._answer
-        if not answer.tool_format or recipient is None or recipient not in answer.tools:
-            return False
-        try:
-            if answer.streams_calls:
-                yield from stream_arguments(reader, recipient, answer.tools, self._calls)
-            else:
-                reader.rewind()
-                reader.start_recording()
-                self._calls.add(*(yield from answer.tool_format.read_calls(reader, answer.tools)))
-        except MALFORMED:
-            return False
-        yield from self._skip_closing(answer.tool_format)
-        return True

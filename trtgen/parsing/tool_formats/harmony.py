@@ -10,10 +10,11 @@ import json
 import re
 from typing import Any, NamedTuple, Self
 
-from trtgen.parsing.calls import Call, make_call
+from trtgen.parsing.calls import Call, CallStream, make_call
 from trtgen.parsing.text_reader import Reading, TextReader
 from trtgen.parsing.tool_formats.base import Message, ToolFormat, ToolTypes
 from trtgen.parsing.tool_formats.history import join_leading_instructions, one_call_per_message
+from trtgen.parsing.tool_formats.json_calls import stream_arguments
 from trtgen.parsing.tools import Tools
 from trtgen.structured.lark_builder import ANY_TEXT, LarkBuilder
 
@@ -53,9 +54,14 @@ class Harmony(ToolFormat):
     allows_parallel_calls = False
 
     def read_calls(self, reader: TextReader, tools: ToolTypes) -> Reading[list[Call]]:
-        header = yield from reader.read_through(reader.marked(MESSAGE))
-        recipient = Header.parse(reader.spelled(header)).recipient
+        recipient = yield from _read_recipient(reader)
         return [make_call(recipient, (yield from reader.read_json()), tools)]
+
+    def stream_calls(
+        self, reader: TextReader, tools: ToolTypes, calls: CallStream
+    ) -> Reading[None]:
+        recipient = yield from _read_recipient(reader)
+        yield from stream_arguments(reader, recipient, tools, calls)
 
     def call_expression(self, builder: LarkBuilder, name: str, arguments: str) -> str:
         recipient = f" {RECIPIENT}functions.{name}"
@@ -122,6 +128,11 @@ def answer_prefix(prompt: str, continues_message: bool) -> str:
         return START + FINAL + MESSAGE
     headers = START, START + ANALYSIS + MESSAGE, START + FINAL + MESSAGE
     return next((header for header in headers if prompt.endswith(header)), "")
+
+
+def _read_recipient(reader: TextReader) -> Reading[str]:
+    header = yield from reader.read_through(reader.marked(MESSAGE))
+    return Header.parse(reader.spelled(header)).recipient or ""
 
 
 def _header_end(builder: LarkBuilder) -> str:

@@ -209,6 +209,11 @@ SCHEMAS = {
         [{"x": [1], "y": {"a": ["b"]}}, {"x": [1, "a"], "y": 1234567890123456789}],
         [{"x": []}, {"x": [1, 2]}, {"y": {"a": []}}, {"y": 1234567890123456768}],
     ),
+    "bounded numbers": (
+        closed(x={"type": "number", "exclusiveMinimum": 0}, y={"minimum": 0.05, "maximum": 0.95}),
+        [{"x": 5e-05, "y": 0.9}, {"x": 6.022e23}],
+        [{"x": 0}, {"x": -5e-05}],
+    ),
     "many keys": (
         closed(["k69"], **{f"k{n}": INTEGER for n in range(70)}),
         [{"k68": 1, "k69": 2, "k0": 3}],

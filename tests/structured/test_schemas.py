@@ -2,8 +2,10 @@
 
 import enum
 import json
+import operator
 import socket
 from datetime import date
+from decimal import Decimal
 from itertools import product
 from pathlib import Path
 
@@ -62,6 +64,12 @@ MASKED = [
         [f"[1,{BIG}]", f"[ 12, {BIG} , {BIG} ]"],
         ["[1]", f"[1,{BIG},{BIG},{BIG}]", f"[1,{BIG + 1}]"],
     ),
+    (
+        {"properties": {"age": {"minimum": 0, "pattern": "a", "format": "uuid"}}},
+        ['{"age":6.022e23,"b":-1}', '{"age":null}'],
+        ['{"age":-1}', '{"age":"a"}', r'{"age":1,"\u0061ge":1}'],
+    ),
+    ({"additionalProperties": {"maximum": 0.5}, "minProperties": 1}, ['{"a":0.1}'], ["{}"]),
     (string(pattern=r"^[^/\\]+$"), [r'"a\"b\n"'], [r'"..\\x"', '"a/b"']),
     (string(pattern='^[^"]+$'), [r'"a\\b"'], [r'"a\"b"']),
     (string(pattern=r"^[\w-.[]+\Z"), ['"a-.["'], ['"a,"', '"é"']),
@@ -152,6 +160,28 @@ def test_validation_names_what_masks_cannot_enforce(schema, fitting, unfitting, 
     assert allows(schema, unfitting)
     with pytest.raises(InvalidAnswer, match=named):
         validate(schema, unfitting)
+
+
+@pytest.mark.parametrize(
+    ("lowest", "highest"),
+    [(0, 0.25), (0.05, 0.95), (-1.25, -1), (-1.5, 1e-05), (2.5e-06, 6.02e12), (-90, 0), (1, 1.2)],
+)
+@pytest.mark.parametrize("is_exclusive", [False, True])
+def test_the_bounds_of_a_number_are_exact(lowest, highest, is_exclusive):
+    keywords = ("exclusiveMinimum", "exclusiveMaximum") if is_exclusive else ("minimum", "maximum")
+    number = {"type": "number"} | dict(zip(keywords, (lowest, highest), strict=True))
+    precedes = operator.lt if is_exclusive else operator.le
+
+    def fits(text):
+        low, value, high = (Decimal(str(each)) for each in (lowest, text, highest))
+        return precedes(low, value) and precedes(value, high)
+
+    plain = "0 0.0 0.00001 0.0000025 0.000002 0.05 0.2 0.250 0.251 0.9 0.96 1 1.0 1.2 1.26 90 91"
+    scientific = "1e-05 1.1e-5 2.5e-06 2.4E-6 1e-7 1e0 1.2e-0 9e1 6.02e+12 6.021e12 1e13 8.5e-1"
+    for sign, digits in product(("", "-"), f"{plain} {scientific}".split()):
+        text = sign + digits
+        mantissa = text.lower().partition("e")[0]
+        assert allows({"items": number}, f"[{text}]") == (fits(text) and fits(mantissa)), text
 
 
 def test_a_date_is_a_real_one():

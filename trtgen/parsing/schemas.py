@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from trtgen.errors import ArgumentError
 from trtgen.structured.schema import enforceable_schema
 from trtgen.structured.schema.keywords import DEFS_PREFIX, Schema
+from trtgen.structured.schema.merging import TYPES
 
 Case = dict[str, Any]
 
@@ -97,7 +98,7 @@ def _parameter_types(root: dict[str, Any]) -> ParameterTypes:
 def _split_by_type(schema: dict[str, Any]) -> list[Case]:
     keywords = {key: value for key, value in schema.items() if key != "$defs"}
     if "enum" not in schema:
-        types = schema.get("type", list(TYPE_NAMES.values()))
+        types = schema.get("type", TYPES)
         types = [types] if isinstance(types, str) else types
         return [keywords | {"type": kind} for kind in types]
 

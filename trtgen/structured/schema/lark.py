@@ -1,30 +1,39 @@
 """Turning an enforceable schema into an expression in llguidance's Lark dialect.
 
-llguidance's `%json` does nearly all of the work. It rounds integers past 2**53, so those get rules
-of our own, as do the arrays and objects around them.
+llguidance's `%json` does nearly all of the work. It rounds integers past 2**53, and between bounds
+it rules out some numbers, such as 5e-05, or 0.9 if the maximum is 0.95. So these two kinds of
+number get rules of our own, as do the arrays and objects around them.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from trtgen.structured.lark_builder import LarkBuilder, literal
 from trtgen.structured.schema.keywords import (
     DEFS_PREFIX,
+    LOWER_BOUNDS,
     MAX_EXACT_INTEGER,
     NUMBER_KEYWORDS,
+    STRING_KEYWORDS,
+    UPPER_BOUNDS,
     Schema,
     map_subschemas,
     subschemas,
 )
 from trtgen.structured.schema.merging import TYPES
 from trtgen.structured.schema.patterns import pattern_excluding
+from trtgen.structured.schema.ranges import integer_pattern, number_terminal
 from trtgen.structured.schema.scalars import has_only_large_values, integer_range
 
 # What may stand between two parts of JSON. With no bound, a model may write blanks forever.
 WHITESPACE = r"\x20|\x0A[\x20\x09]{0,40}"
 OPTIONS = {"whitespace_pattern": WHITESPACE, "json_allow_general_unicode_escapes": True}
 MAX_EXCLUDED_NAME_LENGTH = 60  # The pattern that excludes a name nests a group for each character.
+# Our own rules are several times as long as the schema, and do not enforce these keywords. So only
+# a short schema without them gets such rules for the sake of its bounded numbers.
+MAX_LENGTH_FOR_EXACT_BOUNDS = 4096
+LLGUIDANCE_ONLY_KEYWORDS = {"minProperties", "maxProperties", "patternProperties"}
 
 
 def json_expression(schema: Mapping[str, Any]) -> str:
@@ -34,8 +43,12 @@ def json_expression(schema: Mapping[str, Any]) -> str:
     """
     root = dict(schema)
     definitions = root.pop("$defs", {})
-    if _needs_exact_rules(root, definitions):
-        rules = _ExactRules(definitions)
+    parts = _reachable(root, definitions)[0]
+    is_short = len(json.dumps(schema)) <= MAX_LENGTH_FOR_EXACT_BOUNDS
+    is_simple = is_short and all(map(_suits_exact_rules, parts))
+    needs_rules = _has_any_inexact_number if is_simple else _has_large_number
+    if any(map(needs_rules, parts)):
+        rules = _ExactRules(definitions, needs_rules)
         start = rules.value(root)
         return f"%lark {{\nstart: {start}\n{rules}BLANKS: /{WHITESPACE}/\n}}"
     return _llguidance_expression(root, definitions)
@@ -89,11 +102,23 @@ def _reachable(
     return [part for part in schemas if isinstance(part, dict)], list(names)
 
 
-def _needs_exact_rules(schema: Schema, definitions: dict[str, Schema]) -> bool:
-    return any(
-        has_only_large_values(part) or _has_large_integer(part.get("enum"))
-        for part in _reachable(schema, definitions)[0]
-    )
+def _suits_exact_rules(part: dict[str, Any]) -> bool:
+    has_short_names = all(len(n) <= MAX_EXCLUDED_NAME_LENGTH for n in part.get("properties", ()))
+    return has_short_names and LLGUIDANCE_ONLY_KEYWORDS.isdisjoint(part)
+
+
+def _has_any_inexact_number(part: dict[str, Any]) -> bool:
+    return _has_large_number(part) or _is_bounded_number(part)
+
+
+def _is_bounded_number(part: dict[str, Any]) -> bool:
+    """Return whether a schema allows a range of numbers that need not be whole or multiples."""
+    has_bound = any(keyword in part for keyword in (*LOWER_BOUNDS, *UPPER_BOUNDS))
+    return has_bound and "number" in part.get("type", TYPES) and "multipleOf" not in part
+
+
+def _has_large_number(part: dict[str, Any]) -> bool:
+    return has_only_large_values(part) or _has_large_integer(part.get("enum"))
 
 
 def _has_large_integer(value: Any) -> bool:
@@ -105,10 +130,16 @@ def _has_large_integer(value: Any) -> bool:
 
 
 class _ExactRules(LarkBuilder):
-    """The rules for a schema with large integers. Counts of properties are left to validation."""
+    """The rules for the parts of a schema that `needs_rules` picks, and for all that holds them.
 
-    def __init__(self, definitions: dict[str, Schema]) -> None:
+    Counts of properties and patterns of keys are left to validation.
+    """
+
+    def __init__(
+        self, definitions: dict[str, Schema], needs_rules: Callable[[dict[str, Any]], bool]
+    ) -> None:
         super().__init__({})
+        self._needs_rules = needs_rules
         self._definitions = definitions
         self._names: dict[str, str] = {}  # The rule for each schema, by its JSON.
 
@@ -116,7 +147,8 @@ class _ExactRules(LarkBuilder):
         key = json.dumps(schema)
         if key not in self._names:
             self._names[key] = self.declare()
-            if isinstance(schema, dict) and _needs_exact_rules(schema, self._definitions):
+            parts = _reachable(schema, self._definitions)[0]
+            if isinstance(schema, dict) and any(map(self._needs_rules, parts)):
                 body = self._body(schema)
             else:
                 body = _llguidance_expression(schema, self._definitions)
@@ -140,9 +172,11 @@ class _ExactRules(LarkBuilder):
         if kind == "object":
             return self._object(schema)
         if kind in ("integer", "number") and has_only_large_values(schema):
-            return f"/{_integer_pattern(*integer_range(schema))}/"
+            return f"/{integer_pattern(*integer_range(schema))}/"
+        if kind == "number" and _is_bounded_number(schema):
+            return self.terminal(number_terminal(schema))
         is_number = kind in ("integer", "number")
-        keywords = NUMBER_KEYWORDS if is_number else ("pattern", "format", "minLength", "maxLength")
+        keywords = NUMBER_KEYWORDS if is_number else (*STRING_KEYWORDS, "allOf")
         return self.value({"type": kind} | {key: schema[key] for key in keywords if key in schema})
 
     def _constant(self, value: Any) -> str:
@@ -205,24 +239,3 @@ class _ExactRules(LarkBuilder):
 
     def _member(self, key: str, schema: Schema) -> str:
         return f'{key} BLANKS? ":" BLANKS? {self.value(schema)} BLANKS?'
-
-
-def _integer_pattern(lowest: int | None, highest: int | None) -> str:
-    """Return a regular expression for a range of integers that lies on one side of zero."""
-    if lowest is None or lowest < 0:
-        assert highest is not None
-        return f"-({_integer_pattern(-highest, None if lowest is None else -lowest)})"
-
-    # Cover the range with the largest aligned decimal blocks, such as 12300 to 12399.
-    blocks = []
-    num_digits = len(str(lowest))
-    last = 10**num_digits - 1 if highest is None else highest
-    while lowest <= last:
-        num_free = 0
-        while lowest % 10 ** (num_free + 1) == 0 and lowest + 10 ** (num_free + 1) - 1 <= last:
-            num_free += 1
-        blocks.append(f"{lowest // 10**num_free}[0-9]{{{num_free}}}")
-        lowest += 10**num_free
-    if highest is None:
-        blocks.append(f"[1-9][0-9]{{{num_digits},}}")
-    return "|".join(blocks)

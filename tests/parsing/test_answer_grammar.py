@@ -209,6 +209,21 @@ SCHEMAS = {
         [{"x": [1], "y": {"a": ["b"]}}, {"x": [1, "a"], "y": 1234567890123456789}],
         [{"x": []}, {"x": [1, 2]}, {"y": {"a": []}}, {"y": 1234567890123456768}],
     ),
+    "signs in a class": (
+        closed(x=STRING | {"pattern": r"^[\w|(]+$"}, y=STRING | {"pattern": r"^[^\d$]$"}),
+        [{"x": "a|(", "y": "a"}],
+        [{"x": "a b"}, {"y": "$"}],
+    ),
+    "formats": (
+        closed(x=STRING | {"format": "uri"}, y=STRING | {"format": "ipv6"}),
+        [{"x": "https://a.org/b_(c)?d=%20#e", "y": "::ffff:1.2.3.4"}],
+        [{"x": "a.org"}, {"y": "1::2::3"}],
+    ),
+    "optional, as zod 3 writes it": (
+        closed(x={"anyOf": [{"not": {}}, STRING]}, y={"not": {}}),
+        [{"x": "12"}],
+        [{"y": 1}],
+    ),
     "bounded numbers": (
         closed(x={"type": "number", "exclusiveMinimum": 0}, y={"minimum": 0.05, "maximum": 0.95}),
         [{"x": 5e-05, "y": 0.9}, {"x": 6.022e23}],

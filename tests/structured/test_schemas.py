@@ -184,6 +184,27 @@ def test_the_bounds_of_a_number_are_exact(lowest, highest, is_exclusive):
         assert allows({"items": number}, f"[{text}]") == (fits(text) and fits(mantissa)), text
 
 
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [
+        ("duration", "P P1W P1Y2M3DT4H5M6S PT5M P1D2M PT P1DT PT1.5S P1Y2D 1D"),
+        ("email", "a@b a.b+c@d-e.org o'x@[1.2.3.4] a..b@c .a@b a@-b a@b. a a@b@c"),
+        ("hostname", "a a-b.c1 -a a- a..b a_b"),
+        ("ipv4", "0.10.199.255 1.2.3 1.2.3.256 01.2.3.4"),
+        ("ipv6", ":: ::1 1:: 1:2:3:4:5:6:7:8 1:2:3:4:5:6:7:: 1:2:3:4:5:6:7 1::3:4:5:6:7:8:9"),
+        ("ipv6", "::2:3:4:5:6:7:8 1:2::1.2.3.4 1:2:3:4:5:6::1.2.3.4 12345:: ::: 1::2::3"),
+        ("uri", "a: urn:a:b file:///a h://u:p@[::1]:80/a//b?c=/#? a/b h://a:b h:%2 h:#a#b h:[]"),
+        ("uri-reference", "a/b:c ../a //h/a /a ?a #a h:a 1:a [] a%"),
+        ("uuid", "123e4567-e89b-02d3-0456-42661417400F 123e4567e89b02d3045642661417400F"),
+    ],
+)
+def test_masks_know_a_format_as_the_validator_does(name, texts):
+    schema = string(format=name)
+    verdicts = {text: is_valid(schema, json.dumps(text)) for text in texts.split()}
+    assert set(verdicts.values()) == {True, False}
+    assert {text: allows(schema, json.dumps(text)) for text in verdicts} == verdicts
+
+
 def test_a_date_is_a_real_one():
     for year, month, day in product([0, 1, 1900, 2000, 2023, 2024], range(14), range(27, 33)):
         text = f"{year:04}-{month:02}-{day:02}"

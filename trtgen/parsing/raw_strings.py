@@ -1,19 +1,14 @@
 """The grammar of values that are not written as JSON, in the formats of Qwen's XML and Gemma 4."""
 
+import re
+from collections.abc import Iterator
+
 from llguidance import regex_to_lark
 
 from trtgen.parsing.calls import PYTHON_CONSTANTS
 from trtgen.parsing.schemas import Case
 from trtgen.structured.lark_builder import LarkBuilder, literal
-from trtgen.structured.schema.patterns import TOKEN
 
-_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
-# `enforceable_schema` turns dates and times into patterns. llguidance knows the other formats only
-# inside JSON's quotes, so those that are not listed here are left to validation.
-FORMAT_REGEXES = {
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-}
 ANY_CHARACTERS = "(?s:.*)"
 
 
@@ -21,10 +16,7 @@ def raw_string_terminal(builder: LarkBuilder, case: Case) -> str | None:
     """Return a terminal for a string without quotes or escapes, or None if any string fits."""
     if "enum" in case:
         return builder.terminal(" | ".join(map(literal, case["enum"])))
-    regexes = []
-    for part in case, *case.get("allOf", ()):
-        regexes.append(FORMAT_REGEXES.get(part.get("format", "")))
-        regexes.append(_whole_text_regex(part.get("pattern")))
+    regexes = [_whole_text_regex(part.get("pattern")) for part in (case, *case.get("allOf", ()))]
     if case.get("minLength") or "maxLength" in case:
         regexes.append(f"(?s:.{{{case.get('minLength', 0)},{case.get('maxLength', '')}}})")
     conditions = [f"/{regex_to_lark(regex, '')}/" for regex in regexes if regex]
@@ -46,8 +38,8 @@ def _whole_text_regex(pattern: str | None) -> str | None:
         return None
     branches: list[list[str]] = [[]]
     depth = 0
-    for token in TOKEN.findall(pattern):
-        depth += token.startswith("(") - (token == ")")
+    for token in _tokens(pattern):
+        depth += (token == "(") - (token == ")")
         if token == "|" and depth == 0:
             branches.append([])
         else:
@@ -66,3 +58,15 @@ def _whole_text_regex(pattern: str | None) -> str | None:
             return None
         regexes.append(f"{before}(?:{''.join(tokens)}){after}")
     return "|".join(regexes)
+
+
+def _tokens(pattern: str) -> Iterator[str]:
+    """Split a pattern in Rust's syntax into characters, escapes and classes, which may nest."""
+    token = ""
+    depth = 0
+    for piece in re.findall(r"\\?.", pattern, re.DOTALL):
+        token += piece
+        depth = max(depth + (piece == "[") - (piece == "]"), 0)
+        if depth == 0:
+            yield token
+            token = ""

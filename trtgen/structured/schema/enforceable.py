@@ -122,6 +122,8 @@ class _Reducer:
             match stack.pop():
                 case "schema", False:
                     return None
+                case "schema", {"not": negated} if negated in (True, {}):  # This is zod's `never`.
+                    return None
                 case "schema", dict(schema):
                     stack += reversed(_steps(schema))
                 case "allOf", parts:

@@ -12,37 +12,13 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from trtgen.structured.schema.formats import FORMAT_PATTERNS
 from trtgen.structured.schema.keywords import LOWER_BOUNDS, MAX_EXACT_INTEGER, UPPER_BOUNDS
 from trtgen.structured.schema.patterns import mask_pattern
 
 MAX_COUNT = 2**24  # No answer is long enough to reach a larger maxLength or maxItems.
 NUM_PROBE_BYTES = 8
 PROBE_LIMITS = LLParserLimits(verbose_errors=False)
-
-LLGUIDANCE_FORMATS = {"duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"}
-# llguidance's own formats allow February 29 in any year, and a leap second in any minute.
-_MONTH_AND_DAY = (
-    "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
-)
-_YEAR = "[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9]"
-_MULTIPLE_OF_4 = "(0[48]|[2468][048]|[13579][26])"
-_LEAP_YEAR = f"[0-9]{{2}}{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00"
-_DATE = f"(({_YEAR})-({_MONTH_AND_DAY})|({_LEAP_YEAR})-02-29)"
-_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_CLOCK})"
-_HEX = "[0-9a-fA-F]"
-FORMAT_PATTERNS = {
-    "date": f"^{_DATE}$",
-    "time": f"^{_TIME}$",
-    "date-time": f"^{_DATE}[tT]{_TIME}$",
-    "uri-reference": r"^([\w.~!$&'()*+,;=:@/?#\[\]-]|%[0-9a-fA-F]{2})*$",
-    "json-pointer": "^(/([^/~]|~[01])*)*$",
-    # These are pydantic's names for the versions of a UUID.
-    **{
-        f"uuid{n}": f"^{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}$"
-        for n in range(1, 9)
-    },
-}
 
 
 class Unsatisfiable(Exception):
@@ -55,7 +31,6 @@ def string_keywords(parts: list[dict[str, Any]]) -> dict[str, Any]:
     patterns = _distinct(parts, "pattern")
     patterns += [FORMAT_PATTERNS[name] for name in formats if name in FORMAT_PATTERNS]
     shapes: list[dict[str, Any]] = [{"pattern": mask_pattern(pattern)} for pattern in patterns]
-    shapes += [{"format": name} for name in formats if name in LLGUIDANCE_FORMATS]
     lengths = count_keywords(parts, "minLength", "maxLength")
 
     if len(shapes) > 1:

@@ -91,7 +91,7 @@ class ChatTemplate:
         arguments = signature(self._renderer.apply_chat_template).parameters
         self._reserved_names = {*arguments, "self", "messages", "conversations"} - {"documents"}
 
-    def encode(self, given: list[Any], chat: Chat) -> ChatIds:
+    def encode(self, given: list[Any], chat: Chat, cache_salt: str | None = None) -> ChatIds:
         if reserved := self._reserved_names & chat.variables.keys():
             raise ArgumentError(f"chat_template_kwargs cannot set {min(reserved)}.")
         image_parts: list[Mapping[str, Any]] = []
@@ -113,7 +113,7 @@ class ChatTemplate:
         source, disguise = (text, disguise) if disguise else self._safe_text(rendering, text)
         crops: tuple[Crop, ...] = ()
         if self._images and image_parts:
-            images = self._images.prepare(image_parts)
+            images = self._images.prepare(image_parts, cache_salt)
             ids = self._ids(self._images.expand_markers(source, images), disguise)
             ids, crops = self._images.place_crops(ids, images)
         else:

@@ -63,7 +63,9 @@ class ImageTokens:
         if config.processor == "qwen":
             self.template_text = self._start + self.marker + self._end
 
-    def prepare(self, parts: Sequence[Mapping[str, Any]]) -> list[PreparedImage]:
+    def prepare(
+        self, parts: Sequence[Mapping[str, Any]], cache_salt: str | None = None
+    ) -> list[PreparedImage]:
         """Decode and resize the images, and stop as soon as they are too many for the context."""
         if not (self.marker and self._token):
             raise ArgumentError("The model's tokenizer lacks the tokens that stand for an image.")

@@ -122,7 +122,7 @@ class InputProcessor:
         if suffix is not None:
             prompt = infill.infill_prompt(prompt, suffix, self.tokenizer.added)
         chat = Chat.of(given)
-        tokens = self.tokenizer.encode(prompt, chat)
+        tokens = self.tokenizer.encode(prompt, chat, given.get("cache_salt"))
         if chat != Chat() and not isinstance(tokens, ChatIds):
             name = next(name for name in ChatOptions.__annotations__ if given.get(name) is not None)
             raise ArgumentError(f"{name} needs chat messages as the prompt.")

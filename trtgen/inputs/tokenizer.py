@@ -82,7 +82,9 @@ class Tokenizer:
         return rows
 
     @traced("tokenize")
-    def encode(self, prompt: Prompt, chat: Chat | None = None) -> list[int]:
+    def encode(
+        self, prompt: Prompt, chat: Chat | None = None, cache_salt: str | None = None
+    ) -> list[int]:
         """Return the token ids of a text, of messages or of ids, within the engine's limits."""
         if is_batch(prompt):
             rows = as_lists(prompt)
@@ -98,7 +100,7 @@ class Tokenizer:
                 f"A prompt is text, token ids or chat messages, not {prompt!r:.80}."
             )
         if prompt and isinstance(prompt[0], Mapping):
-            return self._checked_ids(self.template.encode(prompt, chat or Chat()))
+            return self._checked_ids(self.template.encode(prompt, chat or Chat(), cache_salt))
         return self._checked_ids(prompt)
 
     def split(self, text: str, add_special_tokens: bool = True) -> list[int]:

@@ -209,6 +209,16 @@ SCHEMAS = {
         [{"x": [1], "y": {"a": ["b"]}}, {"x": [1, "a"], "y": 1234567890123456789}],
         [{"x": []}, {"x": [1, 2]}, {"y": {"a": []}}, {"y": 1234567890123456768}],
     ),
+    "strings that look like other values": (
+        closed(x={"enum": ["None", "1", "true", 2, False, None]}),
+        [{"x": "None"}, {"x": "1"}, {"x": "true"}, {"x": 2}, {"x": False}],
+        [{"x": 3}],
+    ),
+    "a word or a list": (
+        closed(x={"anyOf": [{"const": "all"}, {"type": "array", "items": INTEGER}]}),
+        [{"x": "all"}, {"x": [1]}],
+        [{"x": "any"}, {"x": ["a"]}],
+    ),
     "signs in a class": (
         closed(x=STRING | {"pattern": r"^[\w|(]+$"}, y=STRING | {"pattern": r"^[^\d$]$"}),
         [{"x": "a|(", "y": "a"}],

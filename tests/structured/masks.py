@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from trtgen.inputs.processor import InputProcessor, ModelInfo
 from trtgen.models.conventions import conventions_of
 
-PIECES = ["</s>", "<call>", "▁", "a", "b", "▁a", "ab", "ba", "aba", "▁ab", "é"]
+PIECES = ["</s>", "<call>", "▁", "a", "b", "▁a", "ab", "ba", "aba", "▁ab", "é", "<b>"]
 MERGES = [("▁", "a"), ("a", "b"), ("b", "a"), ("ab", "a"), ("▁a", "b")]
 FIRST_BYTE = len(PIECES)
 
@@ -29,6 +29,7 @@ def sentencepiece_processor():
     steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     backend.add_special_tokens(PIECES[:2])
+    backend.add_tokens(["<b>"])
     return processor_for(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>"), 280)
 
 

@@ -41,6 +41,15 @@ def test_the_text_is_the_grammars_also_at_a_leading_space(processor):
     assert {decode([3, *walk(processor, params, seed)])[1:] for seed in range(99)} == {*choices}
 
 
+def test_an_added_token_for_an_html_tag_is_text(processor):
+    tag = PIECES.index("<b>")
+    guide = processor.grammars.guide(params_of(processor, regex=".+"))
+    assert tag in allowed(guide, []) and PIECES.index("<call>") not in allowed(guide, [])
+    assert tag not in allowed(processor.grammars.guide(params_of(processor, regex="[^b]+")), [])
+    answer = walk(processor, params_of(processor, choices=["a<b>a"]), seed=0)
+    assert processor.tokenizer.decode(answer) == "a<b>a"
+
+
 def test_bad_words_ban_exactly_the_tokens_that_complete_one(processor):
     words, chance = ["bab", "a a", "aé", "<call>", "s"], random.Random(0)
     guide, tokens = processor.grammars.guide(params_of(processor, bad_words=words)), []

@@ -31,6 +31,7 @@ class ParameterTypes(NamedTuple):
 
     by_name: Mapping[str, frozenset[str]] = {}
     of_others: frozenset[str] = ALL_TYPES
+    enum_strings: frozenset[tuple[str, str]] = frozenset()  # Pairs of a name and a listed string.
 
     def of(self, name: str) -> frozenset[str]:
         return self.by_name.get(name, self.of_others)
@@ -52,7 +53,7 @@ def parameter_types(parameters: dict[str, Any], is_enforced: bool) -> ParameterT
                 by_name[name] = frozenset([kind])
         if isinstance(schema, dict) and schema.get("nullable"):  # OpenAPI allows null this way.
             by_name[name] = by_name.get(name, ALL_TYPES) | {"null"}
-    return ParameterTypes(by_name, types.of_others or ALL_TYPES)
+    return types._replace(by_name=by_name, of_others=types.of_others or ALL_TYPES)
 
 
 def split_cases(schema: Schema, root: dict[str, Any]) -> list[Case]:
@@ -88,11 +89,15 @@ def _parameter_types(root: dict[str, Any]) -> ParameterTypes:
 
     by_name: dict[str, frozenset[str]] = {}
     of_others: frozenset[str] = frozenset()
+    enum_strings: set[tuple[str, str]] = set()
     for case in split_cases(root, root):
         for name, schema in case.get("properties", {}).items():
             by_name[name] = by_name.get(name, frozenset()) | types_of(schema)
+            for own in split_cases(schema, root):
+                if own["type"] == "string":
+                    enum_strings.update((name, text) for text in own.get("enum", ()))
         of_others |= types_of(other_properties(case))
-    return ParameterTypes(by_name, of_others)
+    return ParameterTypes(by_name, of_others, frozenset(enum_strings))
 
 
 def _split_by_type(schema: dict[str, Any]) -> list[Case]:

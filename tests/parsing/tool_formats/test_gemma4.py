@@ -20,6 +20,7 @@ from tests.parsing.scripted import (
     REQUIRED,
     Model,
     calls_of,
+    every_marker,
     model_with,
     prompt_of,
     summary,
@@ -85,6 +86,18 @@ def test_gemmas_strings_hold_anything():
     answer = before + letters(text) + encode('<|"|>]}}<tool_call|>')
     arguments = {"a key": None, "b": ["\n"], "c": {"d": [1, text]}}
     assert calls_of(model.says(answer, tools=TOOLS)) == [("launch", arguments)]
+
+
+@every_marker
+def test_gemmas_keys_may_be_quoted(markers):
+    model = model_with(GEMMA, markers)
+    schema = {"properties": {"a": {"type": "integer"}}, "additionalProperties": {"type": "boolean"}}
+    options = {"tools": [{"name": "f", "strict": True, "parameters": schema}]}
+    answer = "<|tool_call>call:f{'a':1,'http://b,c':true,'':true}<tool_call|>".replace("'", '<|"|>')
+    assert model.allows(answer, **options)
+    arguments = {"a": 1, "http://b,c": True, "": True}
+    assert calls_of(model.says(answer, **options)) == [("f", arguments)]
+    assert not model.allows(answer.replace(":1", ":true"), **options)
 
 
 def test_gemmas_grammar_follows_a_schema_all_the_way_down():

@@ -80,6 +80,20 @@ def test_the_end_of_a_parameter_may_be_a_token():
     assert calls_of(model.says(answer, **REQUIRED)) == [LAUNCH]
 
 
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("crew", "['mate', {'a': None}]", ["mate", {"a": None}]),
+        ("crew", "[mate]", "[mate]"),
+        ("crew", "{1, 2}", "{1, 2}"),
+        ("name", "['mate']", "['mate']"),
+    ],
+)
+def test_a_list_may_be_written_as_python_prints_it(key, text, value):
+    answer = f"<tool_call><function=launch><parameter={key}>\n{text}\n</parameter></function>"
+    assert calls_of(model_of("Qwen XML").says(answer, tools=TOOLS)) == [("launch", {key: value})]
+
+
 def test_a_malformed_schema_still_gives_its_types():
     tool = {"name": "launch", "parameters": {"properties": {"masts": {"type": "string"}, "x": 7}}}
     result = model_of("Qwen XML").says(CALL, tools=[tool])

@@ -29,21 +29,25 @@ class GemmaArgumentGrammar(ArgumentGrammar):
     def scalar(self, case: Case) -> str:
         if case["type"] != "string":
             return " | ".join([super().scalar(case), *python_constants(case)])
-        terminal = raw_string_terminal(self.builder, case)
-        quoted = f"{self.builder.text(QUOTE)} {self.builder.text_through(QUOTE, terminal)}"
+        quoted = self._quoted(raw_string_terminal(self.builder, case))
         return f"{quoted} | {super().scalar(case)}"
 
     def punctuation(self, opening: str, closing: str) -> Punctuation:
         return Punctuation(literal(opening), '","', literal(closing))
 
     def key(self, name: str) -> str:
-        if re.fullmatch(BARE_KEY, name):
-            return literal(f"{name}:")
-        quote = self.builder.text(QUOTE)
-        return f'{quote} {literal(name)} {quote} ":"'
+        quoted = self._quoted_key(self.builder.terminal(literal(name)))
+        return f"({literal(f'{name}:')} | {quoted})" if re.fullmatch(BARE_KEY, name) else quoted
 
     def other_key(self, names: Collection[str]) -> str:
-        return self.terminal_except(f"/{BARE_KEY}:/", [f"{name}:" for name in names])
+        bare = self.terminal_except(f"/{BARE_KEY}:/", [f"{name}:" for name in names])
+        return f"({bare} | {self._quoted_key(self.terminal_except('/(?s:.*)/', names))})"
+
+    def _quoted_key(self, terminal: str) -> str:
+        return f'{self._quoted(terminal)} ":"'
+
+    def _quoted(self, terminal: str | None) -> str:
+        return f"{self.builder.text(QUOTE)} {self.builder.text_through(QUOTE, terminal)}"
 
 
 class Gemma4(ToolFormat):

@@ -12,6 +12,8 @@ A string is written raw, without quotes or escapes, and any other value is writt
 the tool's schema tells the string "12" from the number.
 """
 
+import ast
+import json
 import re
 from collections.abc import Collection
 from typing import Any
@@ -21,7 +23,7 @@ import msgspec
 from trtgen.parsing.argument_grammar import ArgumentGrammar, Punctuation
 from trtgen.parsing.calls import PYTHON_CONSTANTS, Call, load_json, make_call, make_object
 from trtgen.parsing.raw_strings import python_constants, raw_string_terminal
-from trtgen.parsing.schemas import TYPE_NAMES, split_cases
+from trtgen.parsing.schemas import TYPE_NAMES, Case, ParameterTypes, split_cases
 from trtgen.parsing.text_reader import Reading, TextReader
 from trtgen.parsing.tool_formats.base import Message, ToolFormat, ToolTypes
 from trtgen.parsing.tool_formats.history import join_leading_instructions
@@ -78,7 +80,7 @@ class _ParameterGrammar(ArgumentGrammar):
         others = [case for case in cases if case["type"] != "string"]
         has_container = any(case["type"] in ("array", "object") for case in others)
         # The lexer cannot follow a raw string and the pieces of a container at the same time.
-        if None in strings or (strings and has_container):
+        if None in strings or (has_container and any(map(_may_start_as_container, string_cases))):
             return self._raw_string(None)
 
         end = self.builder.text(f"\n{PARAMETER_END}\n<")
@@ -131,7 +133,7 @@ class QwenXml(ToolFormat):
             raise ValueError("The call names no offered tool.")
         types = tools[name]
         texts = _split_parameters((yield from self._read_parameters(reader)), types.by_name)
-        arguments = make_object((key, _typed_value(text, types.of(key))) for key, text in texts)
+        arguments = make_object((key, _typed_value(key, text, types)) for key, text in texts)
         return make_call(name, arguments, tools)
 
     def _read_parameters(self, reader: TextReader) -> Reading[str]:
@@ -162,6 +164,11 @@ class QwenXml(ToolFormat):
             text += reader.spelled("".join(pieces))
 
 
+def _may_start_as_container(string_case: Case) -> bool:
+    listed = string_case.get("enum")
+    return listed is None or any(text.startswith(("[", "{")) for text in listed)
+
+
 def _split_parameters(body: str, declared: Collection[str]) -> list[tuple[str, str]]:
     """Return the key and the text of each parameter."""
     body = body.lstrip()
@@ -183,12 +190,15 @@ def _split_parameters(body: str, declared: Collection[str]) -> list[tuple[str, s
     return [(key, text.removeprefix("\n").removesuffix("\n")) for key, text in texts]
 
 
-def _typed_value(text: str, types: Collection[str]) -> Any:
+def _typed_value(key: str, text: str, parameters: ParameterTypes) -> Any:
     """Read a parameter as JSON, unless its schema says that it is meant as a string."""
+    if (key, text) in parameters.enum_strings:
+        return text
+    types = parameters.of(key)
     try:
         value = load_json(PYTHON_CONSTANTS.get(text.strip(), text))
     except ValueError:
-        return text
+        return text if "string" in types else _python_container(text)
     if "string" not in types:
         return value
     if isinstance(value, msgspec.Raw):
@@ -197,3 +207,13 @@ def _typed_value(text: str, types: Collection[str]) -> Any:
     else:
         fits = not isinstance(value, str) and TYPE_NAMES[type(value)] in types
     return value if fits else text
+
+
+def _python_container(text: str) -> Any:
+    """Read a list or a dict as Qwen3-Coder's first template prints it. Other text stays as is."""
+    if not text.lstrip().startswith(("[", "{")):
+        return text
+    try:
+        return load_json(json.dumps(ast.literal_eval(text.strip())))
+    except (SyntaxError, ValueError, TypeError, MemoryError):
+        return text

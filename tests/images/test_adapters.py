@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from tests.adapters.trained import dense_modules, tuned
+from tests.checkpoints import edit_json
 from tests.images.checkpoints import GREEDY
 from tests.images.pictures import noise, user
 from trtgen import Generator, build
@@ -43,6 +44,15 @@ def test_a_merged_adapter_changes_the_encoder_too(tiny, case, saved, tmp_path):
     folder = shutil.copytree(made.checkpoint, tmp_path / "tuned")
     adapter = tuned(made.model, folder, target_modules=modules, modules_to_save=[saved])
     with Generator(build(folder, tmp_path / "engine", dtype="float32"), "cpu") as generator:
+        expected = made._replace(model=adapter.model).logits(generator.encode(MESSAGES), PICTURES)
+        np.testing.assert_allclose(generator.logits(MESSAGES), expected, atol=2e-3)
+
+
+def test_a_merged_adapter_in_its_own_folder_inherits_the_image_processor(tiny, tmp_path):
+    made = tiny("idefics3")
+    adapter = tuned(made.model, tmp_path / "tuned", target_modules=["q_proj"])
+    edit_json(adapter.folder / "adapter_config.json", base_model_name_or_path=str(made.checkpoint))
+    with Generator(build(adapter.folder, tmp_path / "engine", dtype="float32"), "cpu") as generator:
         expected = made._replace(model=adapter.model).logits(generator.encode(MESSAGES), PICTURES)
         np.testing.assert_allclose(generator.logits(MESSAGES), expected, atol=2e-3)
 

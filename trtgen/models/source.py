@@ -172,6 +172,8 @@ def small_files(folder: Path, base: Path) -> dict[str, Path]:
     files = matching(base, GENERATION_CONFIG)
     if not matching(folder, *VOCABULARY_FILES):
         files |= matching(base, *TOKENIZER_FILES)
+    if not (folder / IMAGE_PROCESSOR_CONFIG).exists():
+        files |= matching(base, *PROCESSOR_CONFIGS)
     if (folder / TOKENIZER_CONFIG).exists():  # The base's template would overrule the one in it.
         files.pop("chat_template.jinja", None)
     return files | matching(folder, *SMALL_FILES) | matching(base, CONFIG, QUANTIZATION_CONFIG)

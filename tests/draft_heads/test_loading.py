@@ -89,6 +89,21 @@ def test_layer_ids_inside_eagle_config_name_outputs(target, tmp_path):
     assert named.config.target_layers == default.config.target_layers == [1, 3, 4]
 
 
+def test_a_dflash_head_for_gemma_gets_the_scaled_embedding(tmp_path):
+    checkpoint = write_target(tmp_path / "target", "gemma4_text")
+    gemma = Engine(build(checkpoint, tmp_path / "engine"))
+
+    def embedding_scale(config):
+        return open_draft_engine(
+            write_head(tmp_path / "head", config), gemma
+        ).config.embedding_scale
+
+    original = DFLASH | {"num_target_layers": 4} | dflash_with(target_layer_ids=[0, 2])
+    assert embedding_scale(original) == HIDDEN**0.5
+    assert embedding_scale(original | {"input_embedding_scale": 3}) == 3
+    assert embedding_scale(HEADS["speculators-dflash2"]) == 1
+
+
 def test_mtp_says_what_it_lacks(target, tmp_path):
     with pytest.raises(TrtgenError, match=r"Qwen3\.5 family, and this is llama"):
         open_draft_engine("mtp", target)

@@ -69,10 +69,12 @@ class _DFlash:
         states = target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
         block = torch.tensor([[tokens[-1]] + [head.mask_token_id] * len(drafts)])
         options = head.config.to_dict() | getattr(head.config, "dflash_config", {})
-        embedded = target.get_input_embeddings().weight[block]
+        embedding = target.get_input_embeddings()
+        # The package runs Gemma only in MLX, where the head gets the embedding's own scale.
+        scale = options.get("input_embedding_scale", getattr(embedding, "embed_scale", 1.0))
         hidden = head(
             position_ids=torch.arange(len(tokens) + len(drafts))[None],
-            noise_embedding=embedded * options.get("input_embedding_scale", 1.0),
+            noise_embedding=embedding.weight[block] * scale,
             target_hidden=extract_context_feature(states, head.target_layer_ids),
         )[0, 1:]
         logits = head.compute_logits(hidden, target.get_output_embeddings())

@@ -4,6 +4,7 @@ The target's states become keys and values in each of the head's layers. The blo
 and then mask tokens, and the output at each mask is the guess for that position.
 """
 
+import math
 from collections.abc import Container
 from typing import Any
 
@@ -69,7 +70,7 @@ def describe(hf_config: HfJson, stored: Container[str], target: ModelConfig) -> 
         reads_final_norm=not speculators,
         mask_token=whole_number("mask_token_id", mask_token, 0, target.vocabulary - 1),
         causal_layers=_causal_layers(options, layers, second_version),
-        embedding_scale=float(options.get("input_embedding_scale", 1.0)),
+        embedding_scale=_embedding_scale(options, target),
         logit_cap=options.get("final_logit_softcapping") or None,
         **_second_version_fields(options, layers) if second_version else {},
     )
@@ -89,6 +90,16 @@ def _target_layers(options: HfJson, layers: ModelConfig, target: ModelConfig) ->
         return [num_layers // 2]
     # The default spreads them evenly from layer 1 to the third from the end.
     return [round(1 + n * (num_layers - 4) / (layers.layers - 1)) for n in range(layers.layers)]
+
+
+def _embedding_scale(options: HfJson, target: ModelConfig) -> float:
+    """Return the factor for the block's embeddings.
+
+    The `dflash` package's heads for Gemma expect Gemma's own factor, which their configs leave out.
+    """
+    has_gemma_scale = math.isclose(target.embedding_scale, math.sqrt(target.hidden))
+    inherits = has_gemma_scale and not is_speculators_format(options)
+    return float(options.get("input_embedding_scale", target.embedding_scale if inherits else 1))
 
 
 def _causal_layers(options: HfJson, layers: ModelConfig, second_version: bool) -> list[int]:

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from tests.checkpoints import (
     CONFIGS,
@@ -113,6 +114,15 @@ def test_new_weights_answer_at_once_and_the_folder_keeps_the_old(
     generator.update_weights(iter(as_arrays(model).items()))
     assert_answers_as(generator, model)
     generator.update_weights((f"module._orig_mod.{n}", x) for n, x in trained.named_parameters())
+    assert_answers_as(generator, trained)
+
+
+def test_layers_may_be_wrapped_one_by_one(generator, trained):
+    wrapped = tiny_model("llama", seed=1)
+    layers = wrapped.model.layers
+    for index, layer in enumerate(layers):
+        layers[index] = torch.compile(checkpoint_wrapper(layer), backend="eager")
+    generator.update_weights(wrapped.named_parameters())
     assert_answers_as(generator, trained)
 
 

@@ -18,8 +18,9 @@ from trtgen.models.tensors import FLOATS, torch_to_numpy
 Tensor = Any  # This is a NumPy array or a torch tensor.
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
-# torch.compile and DistributedDataParallel put these before every name.
-WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+")
+# DistributedDataParallel puts its prefix before every name. torch.compile and activation
+# checkpointing may also wrap single layers, so theirs can stand within a name.
+WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+|\b(_orig_mod|_checkpoint_wrapped_module)\.")
 # Older checkpoints store these constants, which are no weights.
 BUFFERS = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", ".attn.causal_mask")
 

@@ -49,6 +49,7 @@ def target(built):
         ("dflash", dflash_with(sample_from_anchor=True), "sample_from_anchor"),
         ("dflash", {"num_hidden_layers": 3}, "lacks the tensor layers.2"),
         ("dflash", {"architectures": ["Qwen3DSparkModel"]}, "DSpark, a method that trtgen lacks"),
+        ("dflash2", {"num_hidden_layers": 0}, "num_hidden_layers to 0"),
         ("eagle3", {"num_hidden_layers": 2}, "num_hidden_layers"),
         ("eagle3", {"model_type": "deepseek_v3"}, "deepseek_v3"),
         ("eagle3", {"medusa_num_heads": 4}, "Medusa, a method"),

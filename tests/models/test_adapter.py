@@ -160,6 +160,8 @@ def test_verify_compares_with_the_adapted_model(adapter):
         ({"a_later_variant": True}, "a_later_variant"),
         ({"r": 4}, "v_proj the rank 4"),
         ({"lora_alpha": "many"}, "lora_alpha or alpha_pattern .* not valid"),
+        ({"lora_alpha": 10**400}, "lora_alpha or alpha_pattern .* not valid"),
+        ({"modules_to_save": 5}, "modules_to_save .* must be a list"),
         ({"rank_pattern": {"(": 2}}, "rank_pattern .* not valid"),
         ({"base_model_name_or_path": None}, "Name its base model"),
         ({"base_model_name_or_path": "/no/such/base"}, "base_model_name_or_path.*/no/such/base"),

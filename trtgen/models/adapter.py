@@ -53,6 +53,7 @@ class Adapter:
         self._config = folder / ADAPTER_CONFIG
         self._settings = read_json(self._config)
         self._refuse_variants()
+        self._modules_to_save = self._read_modules_to_save()
         path = first_of(folder, ADAPTER_NAMES)
         if path is None:
             raise TrtgenError(f"The adapter is incomplete: {folder / ADAPTER_NAMES[0]} is missing.")
@@ -145,8 +146,7 @@ class Adapter:
 
     def _is_module_to_save(self, module: str) -> bool:
         """Tell whether modules_to_save names the module, or one that contains it."""
-        names = self._settings.get("modules_to_save") or ()
-        return any(f"{name}." in f"{module}." for name in names)
+        return any(f"{name}." in f"{module}." for name in self._modules_to_save)
 
     def _take_replacements(
         self, module: str, kind: str, tensors: Readers
@@ -160,7 +160,7 @@ class Adapter:
             tensors.pop(wrapper + kind, None)
             for wrapper in ("", "base_layer.", "original_module.", "modules_to_save.")
         )
-        if module.endswith(tuple(self._settings.get("modules_to_save") or ())):
+        if module.endswith(self._modules_to_save):
             return base_layer or original, plain or copy
         return base_layer or original or plain, copy
 
@@ -199,7 +199,7 @@ class Adapter:
             raise TrtgenError(
                 f"{self._path} adapts {module}, which is no linear layer. {MERGE_YOURSELF}"
             )
-        if not a.shape[:-1] == b.shape[1:] == (rank,):
+        if not (rank and a.shape[:-1] == b.shape[1:] == (rank,)):
             raise TrtgenError(
                 f"{self._config} gives {module} the rank {rank:g}, which does not fit its "
                 f"tensors, {list(a.shape)} and {list(b.shape)}."
@@ -230,8 +230,14 @@ class Adapter:
             matches = (v for pattern, v in values if re.fullmatch(rf"(.*\.)?({pattern})", module))
             # 8 is PEFT's default for both the rank and alpha.
             return float(next(matches, self._settings.get(field, 8)))
-        except (AttributeError, TypeError, ValueError, re.error) as error:
+        except (AttributeError, OverflowError, TypeError, ValueError, re.error) as error:
             raise TrtgenError(f"{field} or {patterns} in {self._config} is not valid.") from error
+
+    def _read_modules_to_save(self) -> tuple[str, ...]:
+        names = self._settings.get("modules_to_save") or []
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise TrtgenError(f"modules_to_save in {self._config} must be a list of names.")
+        return tuple(names)
 
     def _refuse_variants(self) -> None:
         settings = self._settings
@@ -243,6 +249,6 @@ class Adapter:
         if variants:
             name = variants[0]
             raise TrtgenError(
-                f"{self._config} sets {name} to {settings.get(name)!r:.80}, and trtgen merges only "
+                f"{self._config} sets {name} to {settings.get(name)!r:.80}, and trtgen reads only "
                 f"plain LoRA. {MERGE_YOURSELF}"
             )

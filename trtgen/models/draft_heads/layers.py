@@ -46,6 +46,8 @@ def describe_layers(hf_config: HfJson, stored: Container[str]) -> tuple[Family, 
         layer_config.get("layer_types") or ()
     )
     family, config = describe(layer_config | {"model_type": "qwen3"})
+    if config.layers < 1:
+        raise unsupported("num_hidden_layers", config.layers)
     return family, replace(config, qk_norm="layers.0.self_attn.q_norm.weight" in stored)
 
 

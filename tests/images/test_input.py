@@ -182,6 +182,25 @@ def test_a_single_pixel_and_a_very_long_image(case, size, tokenizer_of):
     assert min(crops[0].pixels) < 250  # Not all of it is the white that may widen it.
 
 
+def test_a_file_is_decoded_once_for_each_salt(tiny, tmp_path, monkeypatch):
+    decoded = []
+    as_rgb = images._as_rgb
+    monkeypatch.setattr(images, "_as_rgb", lambda image: decoded.append(image) or as_rgb(image))
+    path = tmp_path / "screen.png"
+    path.write_bytes(saved(CLEAN))
+    with Generator(tiny("qwen3_vl").engine, "cpu") as generator:
+        (first,) = generator.encode([user(path)]).crops
+        again = generator.encode([user("Later:", saved(CLEAN), path)]).crops
+        assert [crop.digest for crop in again] == [first.digest] * 2
+        assert first.start < again[0].start < again[1].start
+        assert len(decoded) == 1
+
+        generator.chat([user(path)], cache_salt="another user", max_new_tokens=1)
+        assert len(decoded) == 2
+        path.write_bytes(saved(GREY))
+        assert generator.encode([user(path)]).crops[0].digest != first.digest
+
+
 def test_images_that_pass_the_context_are_refused(tokenizer_of):
     with pytest.raises(PromptTooLong, match="Up to image 2, the images take 288 tokens"):
         tokenizer_of(max_context=200).encode([user(noise(96, 96), noise(96, 96), noise(9, 9))])

@@ -3,18 +3,24 @@
 A chat template writes one marker for each image. That marker is replaced by the text which the
 model expects around the image, with one image token for each crop. After tokenizing, each of those
 tokens is repeated as often as its crop has tokens.
+
+Each turn of a chat brings all its earlier images again, so the crops of the latest files are kept.
 """
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import tokenizers
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from trtgen.errors import ArgumentError, PromptTooLong
-from trtgen.inputs.images import open_images
+from trtgen.inputs.images import OpenedImage, open_images
 from trtgen.models.encoders.config import CHANNELS, EncoderConfig
 from trtgen.models.encoders.crop import Crop, crop_of
 from trtgen.models.encoders.qwen import MAX_ASPECT_RATIO
@@ -29,11 +35,16 @@ PROCESSOR_CLASSES = {
     "qwen": "Qwen2VLImageProcessorPil",
 }
 IDEFICS3_BORDER = "<fake_token_around_image>"
+# A chat whose images do not all fit gets no hits, so this is above the server's limit for one.
+CACHE_BYTES = 288 * 2**20
 
 
 class PreparedImage(NamedTuple):
     text: str  # This replaces the template's marker.
     crops: list[Crop]
+
+    def num_bytes(self) -> int:
+        return sum(len(crop.pixels) + len(crop.geometry) for crop in self.crops)
 
 
 class ImageTokens:
@@ -52,6 +63,8 @@ class ImageTokens:
         self._config = config
         self._max_context = max_context
         self._opens_files = opens_files
+        self._cache = LRUCache[Hashable, PreparedImage](CACHE_BYTES, PreparedImage.num_bytes)
+        self._cache_lock = threading.Lock()
         ids = config.image_token, config.start_token, config.end_token
         self._token, self._start, self._end = (
             "" if token is None else backend.id_to_token(token) or "" for token in ids
@@ -72,7 +85,7 @@ class ImageTokens:
         prepared = []
         num_tokens = 0
         for image in open_images(parts, self._opens_files):
-            prepared.append(getattr(self, f"_for_{self._config.processor}")(image.decode()))
+            prepared.append(self._cached(image, cache_salt))
             num_tokens += sum(crop.num_tokens for crop in prepared[-1].crops)
             if num_tokens > self._max_context:
                 raise PromptTooLong(
@@ -106,6 +119,27 @@ class ImageTokens:
         starts = (np.cumsum(counts) - counts)[places].tolist()
         placed = (replace(crop, start=start) for crop, start in zip(crops, starts, strict=True))
         return np.repeat(ids, counts).tolist(), tuple(placed)
+
+    def _cached(self, image: OpenedImage, cache_salt: str | None) -> PreparedImage:
+        """Prepare an image, unless the cache has its file's crops.
+
+        Requests with different salts share nothing, as the time would reveal a hit.
+        """
+        if image.file is None:  # The caller may have drawn on a PIL image since.
+            return self._prepared(image)
+        key = cache_salt, sha256(image.file).digest()
+        with self._cache_lock:
+            prepared = self._cache.get(key)
+        if prepared is None:
+            prepared = self._prepared(image)
+            with self._cache_lock, suppress(ValueError):  # It may be larger than the cache.
+                self._cache[key] = prepared
+        return prepared
+
+    def _prepared(self, image: OpenedImage) -> PreparedImage:
+        for_family = getattr(self, f"_for_{self._config.processor}")
+        prepared: PreparedImage = for_family(image.decode())
+        return prepared
 
     def _for_qwen(self, picture: "Image") -> PreparedImage:
         """The processor only chooses the size, as it is slow to cut patches in FP32."""

@@ -131,7 +131,7 @@ class MessagesBody(GenerationBody, TemplateFields):
 class CountTokensBody(MessagesBody, TokenizerBody):
     model: str
 
-    def answer(self, processor: InputProcessor) -> Json:
+    def answer(self, processor: InputProcessor, cache_salt: str) -> Json:
         options = self.options(processor.model.max_context)
         messages = to_chat_messages(self.system, self.messages)
-        return {"input_tokens": len(tokenize_chat(processor, messages, options))}
+        return {"input_tokens": len(tokenize_chat(processor, messages, options, cache_salt))}

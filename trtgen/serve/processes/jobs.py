@@ -71,12 +71,17 @@ class PrepareJob(NamedTuple):
         if body.model is not None:
             check_model(body.model, self.model_name, *processor.model.adapters)
         if isinstance(body, TokenizerBody):
-            return _encode_answer(body, processor)
+            return _encode_answer(body, processor, self._cache_salt(body))
         if self.stored:
             body.insert_stored(self.stored)
         elif ids := body.stored_ids():
             return StoredIds(ids)
         return self._prepare(body, processor)
+
+    def _cache_salt(self, body: GenerationBody | TokenizerBody) -> str:
+        """Return the request's salt. A body that only counts tokens may lack these fields."""
+        labels = getattr(body, "prompt_cache_key", None), getattr(body, "user", None)
+        return self.client.cache_salt(getattr(body, "cache_salt", None), labels)
 
     def _prepare(self, body: GenerationBody, processor: InputProcessor) -> PreparedRequest:
         n = body.n or 1
@@ -86,8 +91,7 @@ class PrepareJob(NamedTuple):
         options = body.options(processor.model.max_context)
         if body.model != self.model_name:
             options["adapter"] = body.model
-        labels = body.prompt_cache_key, body.user
-        options["cache_salt"] = self.client.cache_salt(body.cache_salt, labels)
+        options["cache_salt"] = self._cache_salt(body)
 
         inputs: list[Input] = []
         echoed_prompts = []
@@ -126,8 +130,8 @@ class ValidateJob(NamedTuple):
             raise ApiError(400, str(error), code=INVALID_ANSWER) from None
 
 
-def _encode_answer(body: TokenizerBody, processor: InputProcessor) -> bytes:
-    response = encode(body.answer(processor))
+def _encode_answer(body: TokenizerBody, processor: InputProcessor, cache_salt: str) -> bytes:
+    response = encode(body.answer(processor, cache_salt))
     limit = limits.MAX_TOKENIZER_RESPONSE_BYTES
     if len(response) > limit:
         raise ApiError(400, f"The response would be over {limit} bytes. Send less at once.")

@@ -86,7 +86,7 @@ class TokenizerBody(Body):
     """A body that needs only the tokenizer, so a worker process answers it."""
 
     @abstractmethod
-    def answer(self, processor: InputProcessor) -> Json: ...
+    def answer(self, processor: InputProcessor, cache_salt: str) -> Json: ...
 
 
 class CheckedBody(Body):

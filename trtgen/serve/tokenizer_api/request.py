@@ -14,12 +14,12 @@ class TokenizeBody(TokenizerBody, Conversation):
     messages: Messages | None = None  # type: ignore[assignment]
     add_special_tokens: bool | None = None
 
-    def answer(self, processor: InputProcessor) -> Json:
+    def answer(self, processor: InputProcessor, cache_salt: str) -> Json:
         if (self.prompt is None) == (self.messages is None):
             raise ApiError(400, "Send either prompt or messages.", "prompt")
         if self.prompt is None:
             options = translate_options(self.chat_options())
-            tokens = tokenize_chat(processor, self.template_messages(), options)
+            tokens = tokenize_chat(processor, self.template_messages(), options, cache_salt)
         else:
             tokens = processor.tokenizer.split(self.prompt, self.add_special_tokens is not False)
         max_context = processor.model.max_context
@@ -29,12 +29,14 @@ class TokenizeBody(TokenizerBody, Conversation):
 class DetokenizeBody(TokenizerBody):
     tokens: Items[int]
 
-    def answer(self, processor: InputProcessor) -> Json:
+    def answer(self, processor: InputProcessor, cache_salt: str) -> Json:
         for token in min(self.tokens, default=0), max(self.tokens, default=0):
             whole_number("A token id", token, 0, processor.model.vocabulary - 1)
         return {"prompt": processor.tokenizer.spell(self.tokens)}
 
 
-def tokenize_chat(processor: InputProcessor, messages: list[Json], options: Json) -> list[int]:
+def tokenize_chat(
+    processor: InputProcessor, messages: list[Json], options: Json, cache_salt: str
+) -> list[int]:
     """Return a conversation's tokens, even if they are too many for the context."""
-    return list(processor.tokenizer.template.encode(messages, Chat.of(options)))
+    return list(processor.tokenizer.template.encode(messages, Chat.of(options), cache_salt))

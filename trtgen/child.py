@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from queue import SimpleQueue
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Generic, TypeVar
 
 from trtgen.errors import TrtgenError
 
@@ -31,7 +31,7 @@ class ChildDied(TrtgenError):
     """A child process ended before it answered."""
 
 
-def frame(message: bytes) -> bytes:
+def frame(message: bytes | bytearray | memoryview) -> bytes:
     """Return a message as it is written to the socket."""
     return len(message).to_bytes(HEADER_BYTES) + message
 
@@ -53,7 +53,7 @@ def start_child(
     variables: Mapping[str, str] = {},
     output: IO[bytes] | None = None,
 ) -> "tuple[subprocess.Popen[bytes], socket.socket]":
-    """Run `main(descriptor, *arguments)` in a child, which opens `Parent(descriptor)`.
+    """Run `main(descriptor, *arguments)` in a child, which opens a `Parent` on it.
 
     Return the process and this end of the socket. The child gets the environment `variables` too,
     and prints to `output`, or else where this process does.
@@ -74,19 +74,20 @@ def start_child(
     return process, ours
 
 
-class Parent:
+class Parent(Generic[T]):
     """A child's end of the socket.
 
-    A thread puts what arrives into `messages`, and ends the process when the parent is gone.
+    A thread puts what `read` returns into `messages`, and ends the process when the parent is gone.
     """
 
-    def __init__(self, descriptor: str) -> None:
-        self.messages = SimpleQueue[bytes]()
+    def __init__(self, descriptor: str, read: Callable[[IO[bytes]], T]) -> None:
+        self.messages = SimpleQueue[T]()
+        self._read = read
         self._socket = socket.socket(fileno=int(descriptor))
         self._socket.set_inheritable(False)
         threading.Thread(target=self._receive_until_closed, daemon=True).start()
 
-    def send(self, message: bytes) -> None:
+    def send(self, message: bytes | bytearray | memoryview) -> None:
         """Send a message. This blocks while the socket is full of earlier ones."""
         with suppress(OSError):
             self._socket.sendall(frame(message))
@@ -94,7 +95,7 @@ class Parent:
     def _receive_until_closed(self) -> None:
         with suppress(EOFError, OSError), self._socket.makefile("rb") as stream:
             while True:
-                self.messages.put(read_message(stream))
+                self.messages.put(self._read(stream))
         os._exit(0)
 
 
@@ -197,7 +198,7 @@ def failure(child: subprocess.CompletedProcess[bytes]) -> str:
 def _answer_calls(descriptor: str) -> None:
     """The main function of a Worker's child."""
     sys.modules["torch"] = None  # type: ignore[assignment]
-    parent = Parent(descriptor)
+    parent = Parent(descriptor, read_message)
     logged = logging.handlers.BufferingHandler(capacity=sys.maxsize)
     log.addHandler(logged)
     while True:

@@ -104,7 +104,7 @@ class RequestHandler(Response):
     def _max_body_bytes(self) -> int:
         return limits.MAX_BYTES_WITH_IMAGES if self._takes_images else limits.MAX_BODY_BYTES
 
-    async def _prepare(self, body: bytes) -> PreparedRequest | bytes:
+    async def _prepare(self, body: bytearray) -> PreparedRequest | bytes:
         state = self._state
         state.check_health()
         # A full server refuses here, before a worker has spent time on the request.
@@ -113,7 +113,7 @@ class RequestHandler(Response):
         result = await state.run_job(job)
         if isinstance(result, StoredIds):
             stored = state.store.look_up(self._client.owner, result.ids, self._takes_images)
-            self._memory.add(sum(map(len, stored.values())))
+            self._memory.add(sum(items.num_bytes() for items in stored.values()))
             self._memory.check()
             result = await state.run_job(job._replace(stored=stored))
             assert not isinstance(result, StoredIds)
@@ -261,7 +261,7 @@ class RequestHandler(Response):
         self._generation = self._builder = None
 
 
-async def _read_body(http: Request, memory: MemoryLease, max_bytes: int) -> bytes:
+async def _read_body(http: Request, memory: MemoryLease, max_bytes: int) -> bytearray:
     # This also keeps web pages out, as a browser sends that type only to a server that allows it.
     if not http.headers.get("content-type", "").lower().startswith("application/json"):
         raise ApiError(415, "Send the header Content-Type: application/json.")
@@ -277,7 +277,7 @@ async def _read_body(http: Request, memory: MemoryLease, max_bytes: int) -> byte
     except TimeoutError:
         message = f"The body did not arrive within {limits.BODY_SECONDS} seconds."
         raise ApiError(408, message) from None
-    return bytes(body)
+    return body
 
 
 def _check_body_size(num_bytes: int, max_bytes: int) -> None:

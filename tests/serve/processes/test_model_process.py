@@ -1,4 +1,3 @@
-import pickle
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -10,6 +9,7 @@ from trtgen.errors import ArgumentError
 from trtgen.request import Request
 from trtgen.sampling_params import SamplingParams
 from trtgen.serve.processes.model_process import Command, LoopRunner, StepMessage
+from trtgen.serve.processes.pickled import Pickled
 
 
 def outputs_of(loop, requests, grammars=None, after_each_send=lambda: None):
@@ -24,7 +24,7 @@ def outputs_of(loop, requests, grammars=None, after_each_send=lambda: None):
 
     parent = SimpleNamespace(messages=SimpleQueue(), send=send)
     for request in requests:
-        parent.messages.put(pickle.dumps(Command(add=(request,))))
+        parent.messages.put(Pickled.of(Command(add=(request,))))
     with pytest.raises(EOFError):
         LoopRunner(loop, parent, grammars).run()
     return outputs

@@ -1,7 +1,6 @@
 """The queue of jobs, with workers that answer when a test tells them to."""
 
 import asyncio
-import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -22,12 +21,12 @@ class HeldWorker:
         self.texts = []
         self.permits = asyncio.Queue()
 
-    def send(self, message):
-        self.texts.append(pickle.loads(message).text)
+    def send(self, job):
+        self.texts.append(job.text)
 
     async def receive(self):
         await self.permits.get()
-        return pickle.dumps(Reply(self.texts[-1]))
+        return Reply(self.texts[-1])
 
 
 async def one_worker_with_jobs(texts):

@@ -13,6 +13,7 @@ from trtgen.serve.errors import ApiError, check_model
 from trtgen.serve.protocol.body import TokenizerBody
 from trtgen.serve.protocol.prompt_tokens import EchoedPrompt
 from trtgen.serve.protocol.request import GenerationBody, PreparedRequest
+from trtgen.serve.responses_api.store import StoredItems
 from trtgen.structured.limits import MAX_VALIDATION_SECONDS
 from trtgen.structured.validation import AnswerSchemas, InvalidAnswer, validate_answer
 
@@ -48,13 +49,15 @@ class PrepareJob(NamedTuple):
     """
 
     body_type: type[GenerationBody | TokenizerBody]
-    body: bytes
+    body: bytes | bytearray
     model_name: str
     client: Client
-    stored: Mapping[str, bytes] = {}  # This answers the StoredIds of a first attempt.
+    stored: Mapping[str, StoredItems] = {}  # This answers the StoredIds of a first attempt.
+
+    out_of_band = True
 
     def num_bytes(self) -> int:
-        return len(self.body) + sum(map(len, self.stored.values()))
+        return len(self.body) + sum(items.num_bytes() for items in self.stored.values())
 
     def max_seconds(self) -> float:
         return limits.JOB_SECONDS
@@ -73,7 +76,7 @@ class PrepareJob(NamedTuple):
         if isinstance(body, TokenizerBody):
             return _encode_answer(body, processor, self._cache_salt(body))
         if self.stored:
-            body.insert_stored(self.stored)
+            body.insert_stored({name: items.joined() for name, items in self.stored.items()})
         elif ids := body.stored_ids():
             return StoredIds(ids)
         return self._prepare(body, processor)

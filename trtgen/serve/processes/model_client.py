@@ -1,7 +1,6 @@
 """The front end's handle on the model process."""
 
 import asyncio
-import pickle
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from typing import Any
@@ -41,9 +40,9 @@ class ModelClient:
 
     async def load(self, arguments: Mapping[str, Any]) -> ModelInfo:
         """Load the model with Generator's `arguments`."""
-        self._child.send(pickle.dumps(arguments))
+        self._child.send(arguments)
         try:
-            reply: ModelInfo | str = pickle.loads(await self._child.receive())
+            reply: ModelInfo | str = await self._child.receive()
         except EOFError:
             reply = "The process that loads the model died. It may have run out of memory."
         if isinstance(reply, str):
@@ -102,7 +101,7 @@ class ModelClient:
         try:
             while True:
                 for _ in range(MAX_STEPS_PER_WRITE):
-                    message = decode(await self._child.receive())
+                    message = decode(await self._child.receive_bytes())
                     if message.failure:
                         return message.failure
                     self._deliver(message)
@@ -133,16 +132,13 @@ class ModelClient:
     def _submit(self, readers: list[Reader]) -> None:
         to_run = [reader for reader in readers if not reader.request.is_empty]
         self._receivers |= {reader.request.id: reader.add for reader in to_run}
-        self._send(Command(add=tuple(reader.request for reader in to_run)))
+        self._child.send(Command(add=tuple(reader.request for reader in to_run)))
 
     def _abort(self, readers: Iterable[Reader]) -> None:
         """End those of the readers' requests that the engine loop has not ended itself."""
         ids = [r.request.id for r in readers if self._receivers.pop(r.request.id, None)]
         if ids:
-            self._send(Command(abort=tuple(ids)))
-
-    def _send(self, command: Command) -> None:
-        self._child.send(pickle.dumps(command))
+            self._child.send(Command(abort=tuple(ids)))
 
     def _deliver(self, message: StepMessage) -> None:
         receivers = self._receivers

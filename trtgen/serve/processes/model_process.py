@@ -1,7 +1,6 @@
 """The process that has the device. It runs the engine loop, and sends a message for each step."""
 
 import gc
-import pickle
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -21,7 +20,8 @@ from trtgen.executor.kv_cache_size import LARGEST_SHARE
 from trtgen.generator import Generator, adapters_of, core_of
 from trtgen.reporting import log
 from trtgen.request import LoopStats, Request, RequestOutput, RequestStats
-from trtgen.serve.processes.channel import connect_to_front_end
+from trtgen.serve.processes.channel import connect_to_front_end, send_to_front_end
+from trtgen.serve.processes.pickled import Pickled
 from trtgen.structured.compiler import GrammarCompiler
 from trtgen.structured.guide import Guide
 
@@ -57,15 +57,15 @@ def main(*channel: str) -> None:
     """
     parent = connect_to_front_end(*channel)
     try:
-        generator = Generator(**with_serving_defaults(pickle.loads(parent.messages.get())))
+        generator = Generator(**with_serving_defaults(parent.messages.get().load()))
     except TrtgenError as error:
-        return parent.send(pickle.dumps(str(error)))
+        return send_to_front_end(parent, str(error))
     loop, model_info = core_of(generator)
     grammars = GrammarCompiler(model_info.conventions, model_info.vocabulary)
     with suppress(TrtgenError):  # The workers then refuse the requests that need a grammar.
         grammars.prepare()
     _stop_full_collections()
-    parent.send(pickle.dumps(model_info._replace(adapters=tuple(generator.adapters))))
+    send_to_front_end(parent, model_info._replace(adapters=tuple(generator.adapters)))
     try:
         LoopRunner(loop, parent, grammars, adapters_of(generator)).run()
     except Exception as error:
@@ -102,7 +102,7 @@ class LoopRunner:
     def __init__(
         self,
         loop: Loop,
-        parent: Parent,
+        parent: Parent[Pickled],
         grammars: GrammarCompiler,
         adapters: Adapters | None = None,
     ) -> None:
@@ -142,8 +142,8 @@ class LoopRunner:
             for request, guide in self._compiled.popleft().result():
                 self._add_compiled(request, guide)
 
-    def _execute(self, message: bytes) -> None:
-        command: Command = pickle.loads(message)
+    def _execute(self, message: Pickled) -> None:
+        command: Command = message.load()
         for request_id in command.abort:
             self._compiling_ids.discard(request_id)
             self._loop.abort_request(request_id)
@@ -168,7 +168,7 @@ class LoopRunner:
 
     def _hand_over(self, compiled: Future[list[tuple[Request, Guide | None]]]) -> None:
         self._compiled.append(compiled)
-        self._parent.messages.put(pickle.dumps(Command()))  # This wakes an idle runner.
+        self._parent.messages.put(Pickled.of(Command()))  # This wakes an idle runner.
 
     def _add_compiled(self, request: Request, guide: Guide | None) -> None:
         if request.id not in self._compiling_ids:

@@ -1,7 +1,6 @@
 """The front end's handle on worker processes. A worker that exceeds a limit is replaced."""
 
 import asyncio
-import pickle
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -102,7 +101,7 @@ class WorkerPool:
     async def _add_worker(self) -> Child:
         worker = await Child.start(worker_process.main)
         self._workers.add(worker)
-        worker.send(pickle.dumps(self._setup))
+        worker.send(self._setup)
         try:
             await asyncio.wait_for(worker.receive(), limits.WORKER_START_SECONDS)
         except (EOFError, TimeoutError):
@@ -113,8 +112,8 @@ class WorkerPool:
 async def _run_on(worker: Child, job: Job[Any]) -> Reply:
     watching = asyncio.create_task(_kill_past_a_limit(worker, job.max_seconds()))
     try:
-        worker.send(pickle.dumps(job))
-        reply: Reply = pickle.loads(await worker.receive())
+        worker.send(job)
+        reply: Reply = await worker.receive()
     except EOFError:
         message = "The process that was working on this request died."
         reply = Reply(error=ApiError(500, message), is_stuck=True)

@@ -3,7 +3,6 @@
 import faulthandler
 import gc
 import os
-import pickle
 import sys
 from contextlib import suppress
 from importlib import import_module
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from trtgen.errors import TrtgenError
 from trtgen.inputs.processor import InputProcessor, ModelInfo
 from trtgen.serve.errors import ApiError
-from trtgen.serve.processes.channel import connect_to_front_end
+from trtgen.serve.processes.channel import connect_to_front_end, send_to_front_end
 from trtgen.serve.processes.jobs import Job
 
 ONE_PIXEL = {"type": "image", "base64": "R0lGODlhAQABAIAAAP///wAAACwAAAAAAQABAAACAkQBADs="}
@@ -35,22 +34,21 @@ def main(*channel: str) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it.
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}
     parent = connect_to_front_end(*channel)
-    setup: WorkerSetup = pickle.loads(parent.messages.get())
+    setup: WorkerSetup = parent.messages.get().load()
     processor = InputProcessor(setup.model_info, disposable=True)
     _warm_up(processor)
-    parent.send(pickle.dumps(Reply()))
+    send_to_front_end(parent, Reply())
 
     nowhere = os.open(os.devnull, os.O_WRONLY)
     while True:
-        job: Job[Any] = pickle.loads(parent.messages.get())
+        job: Job[Any] = parent.messages.get().load()
         # The front end kills a worker that is late. If the front end has died, this timer does it,
         # even if the job never releases the GIL.
         faulthandler.dump_traceback_later(setup.max_job_seconds + 1, file=nowhere, exit=True)
         try:
-            reply = pickle.dumps(Reply(job.run(processor)))
+            send_to_front_end(parent, Reply(job.run(processor)))
         except Exception as error:
-            reply = pickle.dumps(Reply(None, ApiError.of(error), processor.grammars.stuck))
-        parent.send(reply)
+            send_to_front_end(parent, Reply(None, ApiError.of(error), processor.grammars.stuck))
         faulthandler.cancel_dump_traceback_later()
 
 

@@ -75,7 +75,7 @@ class Body(Fields):
     model: str | None = None
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes | bytearray) -> Self:
         try:
             return cls.model_validate_json(body.removeprefix(BOM_UTF8))
         except ValidationError as invalid:

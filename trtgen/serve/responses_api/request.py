@@ -38,6 +38,8 @@ class ResponseSettings(NamedTuple):
     tool_origins: dict[str, Origin]
     items_to_store: bytes | None  # The input as the store keeps it, unless store is false.
 
+    out_of_band = True
+
 
 class Reasoning(Fields):
     effort: str | None = None

@@ -13,6 +13,21 @@ ENTRY_OVERHEAD_BYTES = 1024  # This is about what Python's objects take beside t
 ITEM_OVERHEAD_BYTES = 64
 
 
+class StoredItems(NamedTuple):
+    """The JSON of some items, with commas between. A worker joins the parts, as that takes long."""
+
+    inputs: bytes
+    outputs: bytes
+
+    out_of_band = True
+
+    def num_bytes(self) -> int:
+        return len(self.inputs) + len(self.outputs)
+
+    def joined(self) -> bytes:
+        return b",".join(filter(None, self))
+
+
 class StoredResponse(NamedTuple):
     """A finished response, as the store keeps it.
 
@@ -24,8 +39,8 @@ class StoredResponse(NamedTuple):
     input_items: bytes  # The JSON of each item, joined with commas.
     output_items: dict[str, bytes]  # The JSON of each item, by its id.
 
-    def conversation(self) -> bytes:
-        return b",".join([self.input_items, *self.output_items.values()])
+    def conversation(self) -> StoredItems:
+        return StoredItems(self.input_items, b",".join(self.output_items.values()))
 
     def num_bytes(self) -> int:
         output = sum(len(item) + ITEM_OVERHEAD_BYTES for item in self.output_items.values())
@@ -78,7 +93,9 @@ class ResponseStore:
     def drop_expired(self) -> None:
         self._responses.expire()
 
-    def look_up(self, owner: str, ids: list[str], takes_images: bool = False) -> dict[str, bytes]:
+    def look_up(
+        self, owner: str, ids: list[str], takes_images: bool = False
+    ) -> dict[str, StoredItems]:
         """Return the JSON of each item's id, and the conversation of each response's id."""
         limit = limits.MAX_BYTES_WITH_IMAGES if takes_images else limits.MAX_CONVERSATION_BYTES
         found = {}
@@ -87,14 +104,14 @@ class ResponseStore:
             if stored_id.startswith(RESPONSE_PREFIX):
                 found[stored_id] = self._conversation(owner, stored_id)
             else:
-                found[stored_id] = self._item(owner, stored_id)
-            num_bytes += len(found[stored_id])
+                found[stored_id] = StoredItems(b"", self._item(owner, stored_id))
+            num_bytes += found[stored_id].num_bytes()
             if num_bytes > limit:
                 message = f"The stored items of this request pass {limit >> 20} MiB."
                 raise ApiError(400, message, "input")
         return found
 
-    def _conversation(self, owner: str, response_id: str) -> bytes:
+    def _conversation(self, owner: str, response_id: str) -> StoredItems:
         response = self._responses.get((owner, response_id))
         if response is None:
             raise previous_response_not_found(response_id)

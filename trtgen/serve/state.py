@@ -22,10 +22,8 @@ from trtgen.serve.processes.channel import Child
 from trtgen.serve.processes.jobs import Job
 from trtgen.serve.processes.model_client import ModelClient
 from trtgen.serve.processes.worker_pool import WorkerPool
-from trtgen.serve.processes.worker_process import WorkerSetup
 from trtgen.serve.protocol.response import TokenSpellings
 from trtgen.serve.responses_api.store import ResponseStore
-from trtgen.structured.limits import MAX_VALIDATION_SECONDS
 
 T = TypeVar("T")
 
@@ -89,8 +87,7 @@ class ServerState:
         return await pool.run(job)
 
     def _new_pool(self, size: int) -> WorkerPool:
-        setup = WorkerSetup(self.model_info, max(limits.JOB_SECONDS, MAX_VALIDATION_SECONDS))
-        pool = WorkerPool(size, setup, self._fail)
+        pool = WorkerPool(size, self.model_info, self._fail)
         self._cleanup.callback(pool.close)
         return pool
 

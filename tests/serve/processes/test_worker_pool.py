@@ -7,9 +7,10 @@ import pytest
 
 from trtgen.serve import limits
 from trtgen.serve.errors import ApiError
-from trtgen.serve.processes.jobs import ValidateJob
+from trtgen.serve.processes.jobs import PrepareJob, ValidateJob
 from trtgen.serve.processes.worker_pool import WorkerPool
 from trtgen.serve.processes.worker_process import Reply
+from trtgen.serve.responses_api.store import StoredItems
 
 
 class HeldWorker:
@@ -21,8 +22,8 @@ class HeldWorker:
         self.texts = []
         self.permits = asyncio.Queue()
 
-    def send(self, job):
-        self.texts.append(job.text)
+    def send(self, assignment):
+        self.texts.append(assignment.job.text)
 
     async def receive(self):
         await self.permits.get()
@@ -80,3 +81,10 @@ def test_the_limit_on_waiting_refuses_only_jobs_that_have_not_begun(monkeypatch)
 
     monkeypatch.setattr(limits, "WORKER_WAIT_SECONDS", 0.2)
     asyncio.run(main())
+
+
+def test_a_body_with_many_photos_gets_more_time():
+    job = PrepareJob(None, bytes(limits.MAX_BODY_BYTES), "model", None)
+    assert job.max_seconds() == 10
+    assert job._replace(body=bytes(96 * 2**20)).max_seconds() == 34
+    assert job._replace(stored={"resp_a": StoredItems(bytes(94 * 2**20), b"")}).max_seconds() == 34

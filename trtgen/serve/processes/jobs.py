@@ -60,7 +60,7 @@ class PrepareJob(NamedTuple):
         return len(self.body) + sum(items.num_bytes() for items in self.stored.values())
 
     def max_seconds(self) -> float:
-        return limits.JOB_SECONDS
+        return limits.JOB_SECONDS + self.num_bytes() // limits.BYTES_PER_EXTRA_SECOND
 
     def limit_error(self, limit: str) -> ApiError:
         message = (

@@ -9,12 +9,13 @@ from typing import Any, TypeVar, cast
 import psutil
 
 from trtgen.errors import TrtgenError
+from trtgen.inputs.processor import ModelInfo
 from trtgen.serve import limits
 from trtgen.serve.errors import ApiError
 from trtgen.serve.processes import worker_process
 from trtgen.serve.processes.channel import Child
 from trtgen.serve.processes.jobs import Job
-from trtgen.serve.processes.worker_process import Reply, WorkerSetup
+from trtgen.serve.processes.worker_process import Assignment, Reply
 
 T = TypeVar("T")
 
@@ -30,9 +31,9 @@ class WorkerPool:
     `on_failure` is called with the cause if a worker cannot be replaced.
     """
 
-    def __init__(self, size: int, setup: WorkerSetup, on_failure: Callable[[str], None]) -> None:
+    def __init__(self, size: int, model: ModelInfo, on_failure: Callable[[str], None]) -> None:
         self._size = size
-        self._setup = setup
+        self._model = model
         self._on_failure = on_failure
         self._workers: set[Child] = set()
         self._tasks: list[asyncio.Task[None]] = []
@@ -101,7 +102,7 @@ class WorkerPool:
     async def _add_worker(self) -> Child:
         worker = await Child.start(worker_process.main)
         self._workers.add(worker)
-        worker.send(self._setup)
+        worker.send(self._model)
         try:
             await asyncio.wait_for(worker.receive(), limits.WORKER_START_SECONDS)
         except (EOFError, TimeoutError):
@@ -112,7 +113,7 @@ class WorkerPool:
 async def _run_on(worker: Child, job: Job[Any]) -> Reply:
     watching = asyncio.create_task(_kill_past_a_limit(worker, job.max_seconds()))
     try:
-        worker.send(job)
+        worker.send(Assignment(job, job.max_seconds()))
         reply: Reply = await worker.receive()
     except EOFError:
         message = "The process that was working on this request died."

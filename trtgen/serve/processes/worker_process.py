@@ -17,11 +17,11 @@ from trtgen.serve.processes.jobs import Job
 ONE_PIXEL = {"type": "image", "base64": "R0lGODlhAQABAIAAAP///wAAACwAAAAAAQABAAACAkQBADs="}
 
 
-class WorkerSetup(NamedTuple):
-    """A worker's first message."""
+class Assignment(NamedTuple):
+    """Each message to a worker but the first, which is a ModelInfo."""
 
-    model_info: ModelInfo
-    max_job_seconds: float
+    job: Job[Any]
+    max_seconds: float
 
 
 class Reply(NamedTuple):
@@ -34,19 +34,19 @@ def main(*channel: str) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it.
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}
     parent = connect_to_front_end(*channel)
-    setup: WorkerSetup = parent.messages.get().load()
-    processor = InputProcessor(setup.model_info, disposable=True)
+    model_info: ModelInfo = parent.messages.get().load()
+    processor = InputProcessor(model_info, disposable=True)
     _warm_up(processor)
     send_to_front_end(parent, Reply())
 
     nowhere = os.open(os.devnull, os.O_WRONLY)
     while True:
-        job: Job[Any] = parent.messages.get().load()
+        assignment: Assignment = parent.messages.get().load()
         # The front end kills a worker that is late. If the front end has died, this timer does it,
         # even if the job never releases the GIL.
-        faulthandler.dump_traceback_later(setup.max_job_seconds + 1, file=nowhere, exit=True)
+        faulthandler.dump_traceback_later(assignment.max_seconds + 1, file=nowhere, exit=True)
         try:
-            send_to_front_end(parent, Reply(job.run(processor)))
+            send_to_front_end(parent, Reply(assignment.job.run(processor)))
         except Exception as error:
             send_to_front_end(parent, Reply(None, ApiError.of(error), processor.grammars.stuck))
         faulthandler.cancel_dump_traceback_later()

@@ -219,6 +219,11 @@ SCHEMAS = {
         [{"x": "all"}, {"x": [1]}],
         [{"x": "any"}, {"x": ["a"]}],
     ),
+    "at least one key": (
+        closed(x=INTEGER, y=closed(z=INTEGER) | {"minProperties": 1}) | {"minProperties": 1},
+        [{"x": 1}, {"y": {"z": 1}}],
+        [{}],
+    ),
     "signs in a class": (
         closed(x=STRING | {"pattern": r"^[\w|(]+$"}, y=STRING | {"pattern": r"^[^\d$]$"}),
         [{"x": "a|(", "y": "a"}],

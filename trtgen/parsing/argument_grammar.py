@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from trtgen.parsing.schemas import Case, other_properties, split_cases
 from trtgen.structured.lark_builder import LarkBuilder, literal
-from trtgen.structured.schema.keywords import NUMBER_KEYWORDS, STRING_KEYWORDS, Schema
+from trtgen.structured.schema.keywords import NOT_EMPTY, NUMBER_KEYWORDS, STRING_KEYWORDS, Schema
 from trtgen.structured.schema.lark import WHITESPACE, json_expression
 
 NUM_TRACKED_KEYS = 64  # The parameter of a rule has this many bits, one for each key that was seen.
@@ -157,7 +157,7 @@ class ArgumentGrammar:
         self.builder.define(after_member, f"{go_on} | {punctuation.closing}{if_complete}")
 
         with_members = f"{punctuation.opening} {next_member}::0x0"
-        if required:
+        if required or case.get("minProperties") or NOT_EMPTY in case:
             return self.builder.rule(with_members)
         return self.builder.rule(f"{with_members} | {punctuation.opening} {punctuation.closing}")
 

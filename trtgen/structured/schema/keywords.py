@@ -7,6 +7,9 @@ Schema = dict[str, Any] | bool
 
 DEFS_PREFIX = "#/$defs/"
 MAX_EXACT_INTEGER = 2**53 - 1  # llguidance holds numbers as doubles, which round larger integers.
+# Our own keyword for an object that needs a member. llguidance ignores it, and takes minProperties
+# only if at most one property is optional.
+NOT_EMPTY = "x-not-empty"
 
 LOWER_BOUNDS = "minimum", "exclusiveMinimum"
 UPPER_BOUNDS = "maximum", "exclusiveMaximum"

@@ -2,7 +2,7 @@
 
 llguidance's `%json` does nearly all of the work. It rounds integers past 2**53, and between bounds
 it rules out some numbers, such as 5e-05, or 0.9 if the maximum is 0.95. So these two kinds of
-number get rules of our own, as do the arrays and objects around them.
+number get rules of our own, as do objects that must not be empty, and all that holds any of them.
 """
 
 import json
@@ -14,6 +14,7 @@ from trtgen.structured.schema.keywords import (
     DEFS_PREFIX,
     LOWER_BOUNDS,
     MAX_EXACT_INTEGER,
+    NOT_EMPTY,
     NUMBER_KEYWORDS,
     STRING_KEYWORDS,
     UPPER_BOUNDS,
@@ -31,8 +32,8 @@ WHITESPACE = r"\x20|\x0A[\x20\x09]{0,40}"
 OPTIONS = {"whitespace_pattern": WHITESPACE, "json_allow_general_unicode_escapes": True}
 MAX_EXCLUDED_NAME_LENGTH = 60  # The pattern that excludes a name nests a group for each character.
 # Our own rules are several times as long as the schema, and do not enforce these keywords. So only
-# a short schema without them gets such rules for the sake of its bounded numbers.
-MAX_LENGTH_FOR_EXACT_BOUNDS = 4096
+# a short schema without them gets such rules for anything but large integers.
+MAX_SIMPLE_LENGTH = 4096
 LLGUIDANCE_ONLY_KEYWORDS = {"minProperties", "maxProperties", "patternProperties"}
 
 
@@ -44,9 +45,9 @@ def json_expression(schema: Mapping[str, Any]) -> str:
     root = dict(schema)
     definitions = root.pop("$defs", {})
     parts = _reachable(root, definitions)[0]
-    is_short = len(json.dumps(schema)) <= MAX_LENGTH_FOR_EXACT_BOUNDS
+    is_short = len(json.dumps(schema)) <= MAX_SIMPLE_LENGTH
     is_simple = is_short and all(map(_suits_exact_rules, parts))
-    needs_rules = _has_any_inexact_number if is_simple else _has_large_number
+    needs_rules = _gains_from_exact_rules if is_simple else _has_large_number
     if any(map(needs_rules, parts)):
         rules = _ExactRules(definitions, needs_rules)
         start = rules.value(root)
@@ -107,8 +108,8 @@ def _suits_exact_rules(part: dict[str, Any]) -> bool:
     return has_short_names and LLGUIDANCE_ONLY_KEYWORDS.isdisjoint(part)
 
 
-def _has_any_inexact_number(part: dict[str, Any]) -> bool:
-    return _has_large_number(part) or _is_bounded_number(part)
+def _gains_from_exact_rules(part: dict[str, Any]) -> bool:
+    return _has_large_number(part) or _is_bounded_number(part) or NOT_EMPTY in part
 
 
 def _is_bounded_number(part: dict[str, Any]) -> bool:
@@ -219,23 +220,24 @@ class _ExactRules(LarkBuilder):
         others += schema.get("patternProperties", {}).values()
         others = [other for other in others if other is not False]
 
-        # Both rules match the rest of the object: `first` if no member came before, else `later`.
-        first = later = self.rule('"}"')
+        # Both match the rest of the object: `first` if no member came before, else `later`.
+        later = self.rule('"}"')
+        first = [] if NOT_EMPTY in schema else [later]
         if others:
             key = self.value({"type": "string", "pattern": pattern_excluding(properties)})
             member = self._member(key, {"anyOf": others})
             later = self.rule(f'("," BLANKS? {member})* "}}"')
-            first = self.rule(f'{member} {later} | "}}"')
+            first.append(f"{member} {later}")
         for name, own in reversed(properties.items()):
             if own is False:
                 continue
             key = literal(json.dumps(name, ensure_ascii=False))
             rest = f"{self._member(key, own)} {later}"
             is_required = name in schema.get("required", [])
-            first = self.rule(rest if is_required else f"{rest} | {first}")
+            first = [rest] if is_required else [rest, *first]
             rest = f'"," BLANKS? {rest}'
             later = self.rule(rest if is_required else f"{rest} | {later}")
-        return f'"{{" BLANKS? {first}'
+        return f'"{{" BLANKS? ({" | ".join(first or [later])})'
 
     def _member(self, key: str, schema: Schema) -> str:
         return f'{key} BLANKS? ":" BLANKS? {self.value(schema)} BLANKS?'

@@ -13,7 +13,7 @@ from typing import Any
 from trtgen.errors import ArgumentError
 from trtgen.structured.limits import MAX_PROPERTIES
 from trtgen.structured.schema.drafts import new_validator
-from trtgen.structured.schema.keywords import SCALAR_KEYWORDS, Schema
+from trtgen.structured.schema.keywords import NOT_EMPTY, SCALAR_KEYWORDS, Schema
 from trtgen.structured.schema.patterns import is_maskable, mask_pattern
 from trtgen.structured.schema.scalars import (
     Unsatisfiable,
@@ -147,7 +147,9 @@ def _object_keywords(parts: Parts, name_parts: Parts, combine: Combine) -> dict[
         outline["additionalProperties"] = keywords.get("additionalProperties") is not False
         outline["patternProperties"] = dict.fromkeys(keywords.get("patternProperties", {}), True)
         if is_enforceable({"type": "object"} | outline | counts):
-            keywords |= counts
+            return keywords | counts
+    if "minProperties" in counts and not required:
+        keywords[NOT_EMPTY] = True
     return keywords
 
 

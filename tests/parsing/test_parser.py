@@ -135,6 +135,18 @@ def test_a_call_that_lacks_a_marker(form, markers):
         assert summary(model.says(quoted, tools=TOOLS)) == (None, quoted, [], "stop")
 
 
+@pytest.mark.parametrize("form", ["Mistral", "Mistral with ids"])
+@every_marker
+def test_a_name_never_gets_the_arguments_of_the_next_call(form, markers):
+    model = model_of(form, markers)
+    call = spelled(model.tokenizer, LAUNCH)
+    for broken in "[TOOL_CALLS]launch_all", "[TOOL_CALLS]launch_all[ARGS]":
+        assert summary(model.says(broken + call, tools=TOOLS))[1:3] == (broken, [LAUNCH])
+    prose = '[TOOL_CALLS]launch is wrong for {"masts": 1}'
+    assert summary(model.says(prose, tools=TOOLS))[1:3] == (prose, [])
+    assert calls_of(model.says(call.replace("[ARGS]", ""), tools=TOOLS)) == [LAUNCH]
+
+
 def test_a_structured_text_is_never_a_call():
     answer = '{"name": "launch_all", "arguments": {}}'
     assert model_of().says(answer, tools=TOOLS, json_schema={"type": "object"}).text == answer

@@ -5,6 +5,7 @@
 [TOOL_CALLS]f[ARGS]{"x": 1}
 """
 
+import re
 from hashlib import sha256
 from typing import Any
 
@@ -18,6 +19,10 @@ from trtgen.structured.lark_builder import LarkBuilder
 TOOL_CALLS = "[TOOL_CALLS]"
 CALL_ID = "[CALL_ID]"
 ARGS = "[ARGS]"
+# This stands between a call's opening and its arguments.
+HEAD = re.compile(
+    rf"(?P<name>{TOOL_NAME.pattern})(\s*{re.escape(CALL_ID)}\s*[\w-]*)?(\s*{re.escape(ARGS)})?"
+)
 
 
 class MistralFormat(ToolFormat):
@@ -72,13 +77,14 @@ class MistralWithIds(Mistral):
 
 def _read_name(reader: TextReader, tools: ToolTypes) -> Reading[str]:
     """Read all up to the arguments, whichever markers the model has written before them."""
-    head: list[str] = []
+    pieces: list[str] = []
     yield from reader.skip_whitespace()
-    yield from reader.read_until(("{",), head)
-    name = TOOL_NAME.match("".join(head))
-    if not name or name[0] not in tools:
+    if (yield from reader.read_until(("{", reader.marked(TOOL_CALLS)), pieces)) != "{":
+        raise ValueError("The call has no arguments.")
+    head = HEAD.fullmatch(reader.spelled("".join(pieces)))
+    if not head or head["name"] not in tools:
         raise ValueError("The call names no offered tool.")
-    return name[0]
+    return head["name"]
 
 
 def _valid_id(given: Any) -> str:

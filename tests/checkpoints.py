@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from copy import deepcopy
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -155,3 +157,11 @@ def assert_greedy(model, prompt, new):
     logits = logits_of(model, prompt + new)[len(prompt) - 1 : -1]
     assert new
     np.testing.assert_allclose(logits[np.arange(len(new)), new], logits.max(axis=1), atol=1e-3)
+
+
+def with_permuted_axes(arrays):
+    """Yield each name with each other order of its array's axes. Later layers are left out."""
+    for name, array in arrays.items():
+        if not re.search(r"\.[1-9]\d*\.", name):
+            for shape in sorted(set(permutations(array.shape)) - {array.shape}):
+                yield name, array.reshape(shape)

@@ -1,6 +1,7 @@
 """New weights for a loaded model, and sleeping and waking."""
 
 import asyncio
+import json
 import threading
 from contextlib import closing
 from dataclasses import replace
@@ -20,6 +21,7 @@ from tests.checkpoints import (
     random_tokens,
     save,
     tiny_model,
+    with_permuted_axes,
 )
 from tests.loaders import FEW_SIZES, LOADERS, each_way, running_ahead
 from tests.quantizing import quantized
@@ -101,6 +103,22 @@ def test_an_update_writes_what_a_build_writes(family, settings, tmp_path):
             np.testing.assert_allclose(from_torch[name], expected, rtol=0, atol=1e-7, err_msg=name)
         else:
             np.testing.assert_array_equal(from_torch[name], expected, name)
+
+
+@pytest.mark.parametrize("family", CONFIGS | DERIVED_CONFIGS | SPECIAL_CONFIGS)
+def test_a_tensor_with_its_axes_in_another_order_is_refused(family, tmp_path):
+    model = tiny_model(family)
+    checkpoint = Checkpoint(str(save(model, tmp_path)))
+    hf_config = json.loads((tmp_path / "config.json").read_text())
+    arrays = as_arrays(model)
+    for name, wrong in with_permuted_axes(arrays):
+        with pytest.raises(TrtgenError, match=r"not fit|differs"):
+            state = StateDict(
+                arrays | {name: wrong}, checkpoint.config, checkpoint.family, hf_config
+            )
+            for weight in state.names:
+                state.arranged(weight)
+            pytest.fail(f"{name} was taken as {wrong.shape}.")
 
 
 def test_new_weights_answer_at_once_and_the_folder_keeps_the_old(

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.checkpoints import with_permuted_axes
 from tests.images.checkpoints import CASES
 from tests.images.pictures import noise, user
 from trtgen import Generator
@@ -65,6 +66,18 @@ def test_a_bad_tensor_of_the_encoder_changes_nothing(tiny):
         generator.update_weights({name: tensors[name]})
         np.testing.assert_array_equal(generator.logits(PROMPT), text_before)
         assert np.abs(generator.logits(MESSAGES) - before).max() > 0.01
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_encoder_refuses_a_tensor_with_its_axes_in_another_order(tiny, case):
+    made = tiny(case)
+    arrays = {name: tensor.numpy() for name, tensor in made.model.state_dict().items()}
+    with Generator(made.engine, "cpu", max_context=512, max_batch=2) as generator:
+        for name, wrong in with_permuted_axes(arrays):
+            if "language_model" not in name and "text_model" not in name:
+                with pytest.raises(ValueError, match=r"not fit|differs"):
+                    generator.update_weights(arrays | {name: wrong})
+                    pytest.fail(f"{name} was taken as {wrong.shape}.")
 
 
 def test_an_absent_encoder_ignores_its_tensors(tiny):

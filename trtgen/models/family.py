@@ -92,9 +92,22 @@ def in_layer(names: Names) -> Names:
     return {prefix + ours: [prefix + name for name in theirs] for ours, theirs in names.items()}
 
 
+def require_shape(tensor: NDArray[Any], *sizes: int | None) -> None:
+    """Raise ValueError unless the tensor has these sizes, where None allows any.
+
+    A reshape needs this check first, as it would also take the axes in another order.
+    """
+    fits = all(size in (None, found) for size, found in zip(sizes, tensor.shape, strict=False))
+    if not fits or tensor.ndim != len(sizes):
+        raise ValueError(f"It cannot have the shape {list(tensor.shape)}.")
+
+
 def stack_experts(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
     """An `arrange` for checkpoints that may hold all experts as [experts, out, in]."""
-    return tensor.reshape(-1, tensor.shape[-1]) if tensor.ndim == 3 else tensor
+    if tensor.ndim != 3 or not config.experts:
+        return tensor
+    require_shape(tensor, config.experts.count, None, None)
+    return tensor.reshape(-1, tensor.shape[-1])
 
 
 def split_heads(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:

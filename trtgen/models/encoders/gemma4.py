@@ -15,7 +15,7 @@ from trtgen.models.encoders.family import (
     require_settings,
     stored_name,
 )
-from trtgen.models.family import HfConfig, activation, require
+from trtgen.models.family import HfConfig, activation, require, require_shape
 
 DEFAULT_TOKENS = 280
 LIMITS = "input_min", "input_max", "output_min", "output_max"
@@ -90,6 +90,7 @@ def weight(name: str, read: Read, config: EncoderConfig) -> Floats:
         return _average_vector(name, read, config)
     if name == "positions.weight":
         table = read("vision_tower.patch_embedder.position_embedding_table")
+        require_shape(table, 2, None, config.hidden)
         return table.reshape(-1, config.hidden)
     stored = stored_name(name, MODULES)
     if name.endswith(".limits"):

@@ -15,7 +15,7 @@ from trtgen.models.encoders.family import (
     require_settings,
     stored_name,
 )
-from trtgen.models.family import HfConfig, activation, require
+from trtgen.models.family import HfConfig, activation, require, require_shape
 from trtgen.models.rope import read_rope
 
 CLIP_MEAN = 0.48145466, 0.4578275, 0.40821073
@@ -91,6 +91,7 @@ def weight(name: str, read: Read, config: EncoderConfig) -> Floats:
     tensor = read(stored_name(name, MODULES))
     module = name.split(".")[-2]
     if name == "patches.weight":  # It is made for several frames, and an image fills all alike.
+        require_shape(tensor, config.hidden, CHANNELS, None, config.patch_size, config.patch_size)
         return np.asarray(tensor.sum(axis=2).reshape(config.hidden, -1))
     if module in PROJECTIONS:
         return np.split(tensor, len(PROJECTIONS))[PROJECTIONS.index(module)]

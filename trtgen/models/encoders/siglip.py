@@ -16,7 +16,7 @@ from trtgen.models.encoders.family import (
     require_settings,
     stored_name,
 )
-from trtgen.models.family import HfConfig, activation, require
+from trtgen.models.family import HfConfig, activation, require, require_shape
 
 LAYER = {
     "attention_norm": "layer_norm1",
@@ -51,7 +51,7 @@ def describe_idefics3(hf_config: HfConfig, settings: Settings) -> EncoderConfig:
 def idefics3_weight(name: str, read: Read, config: EncoderConfig) -> Floats:
     if name == "merger.down.weight":
         return read("connector.modality_projection.proj.weight")
-    return _siglip_weight("vision_model", name, read)
+    return _siglip_weight("vision_model", name, read, config)
 
 
 def describe_gemma3(hf_config: HfConfig, settings: Settings) -> EncoderConfig:
@@ -84,7 +84,7 @@ def gemma3_weight(name: str, read: Read, config: EncoderConfig) -> Floats:
             return 1 + read("multi_modal_projector.mm_soft_emb_norm.weight")
         case "merger.down.weight":
             return read("multi_modal_projector.mm_input_projection_weight").T
-    return _siglip_weight("vision_tower", name, read)
+    return _siglip_weight("vision_tower", name, read, config)
 
 
 def _like_siglip(hf_config: HfConfig, settings: Settings, **fields: Any) -> EncoderConfig:
@@ -115,9 +115,12 @@ def _like_siglip(hf_config: HfConfig, settings: Settings, **fields: Any) -> Enco
     )
 
 
-def _siglip_weight(prefix: str, name: str, read: Read) -> Floats:
+def _siglip_weight(prefix: str, name: str, read: Read, config: EncoderConfig) -> Floats:
     tensor = read(f"{prefix}.{stored_name(name, MODULES)}")
-    return tensor.reshape(len(tensor), -1) if name == "patches.weight" else tensor
+    if name == "patches.weight":
+        require_shape(tensor, config.hidden, CHANNELS, config.patch_size, config.patch_size)
+        return tensor.reshape(config.hidden, -1)
+    return tensor
 
 
 IDEFICS3 = EncoderFamily(describe=describe_idefics3, weight=idefics3_weight)

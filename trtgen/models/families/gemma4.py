@@ -17,6 +17,7 @@ from trtgen.models.family import (
     experts_of,
     in_layer,
     require,
+    require_shape,
     sliding_fields,
     stack_experts,
     unsupported,
@@ -115,6 +116,7 @@ def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any
         case [_, layer, "input_embedding", _]:
             return tensor.reshape(len(tensor), config.layers, -1)[:, int(layer)]
         case [_, layer, "input_projection", _]:
+            require_shape(tensor, config.layers * config.layer_input, None)
             return tensor.reshape(config.layers, config.layer_input, -1)[int(layer), :]
     return stack_experts(name, tensor, config)
 

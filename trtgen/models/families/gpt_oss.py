@@ -12,6 +12,7 @@ from trtgen.models.family import (
     experts_of,
     in_layer,
     require,
+    require_shape,
     sliding_fields,
     unsupported,
 )
@@ -54,7 +55,11 @@ def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any
     """
     if ".experts_" not in name or not config.experts:
         return tensor
-    tensor = tensor.swapaxes(1, 2) if tensor.ndim == 3 else tensor
+    if tensor.ndim == 3:
+        require_shape(tensor, config.experts.count, None, None)
+        tensor = tensor.swapaxes(1, 2)
+    elif tensor.ndim == 2 and name.endswith(".bias"):
+        require_shape(tensor, config.experts.count, None)
     row = tensor.shape[-1:] if name.endswith(".weight") else ()
     if "gate_up" in name:
         tensor = tensor.reshape(config.experts.count, -1, 2, *row).swapaxes(1, 2)

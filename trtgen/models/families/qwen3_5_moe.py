@@ -7,7 +7,14 @@ from numpy.typing import NDArray
 
 from trtgen.models.config import ModelConfig
 from trtgen.models.families import qwen3_5, qwen3_moe
-from trtgen.models.family import HfConfig, experts_of, in_layer, refuse, stack_experts
+from trtgen.models.family import (
+    HfConfig,
+    experts_of,
+    in_layer,
+    refuse,
+    require_shape,
+    stack_experts,
+)
 
 SHARED = in_layer(
     {part: [f"mlp.shared_expert.{part}_proj"] for part in ("gate", "up", "down")}
@@ -25,6 +32,7 @@ def describe(hf_config: HfConfig) -> ModelConfig:
 
 def arrange(name: str, tensor: NDArray[Any], config: ModelConfig) -> NDArray[Any]:
     if ".shared_gate." in name:
+        require_shape(tensor, 1, None)
         return tensor.ravel()
     return stack_experts(name, qwen3_5.arrange(name, tensor, config), config)
 

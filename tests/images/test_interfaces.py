@@ -12,6 +12,8 @@ from tests.images.pictures import as_base64, data_url, noise, saved, user
 from tests.serve.servers import KEY, serving
 from trtgen import Generator
 from trtgen.cli import app
+from trtgen.cli.batch.entry import Entry
+from trtgen.cli.batch.runner import run_entries
 
 PICTURE = noise(40, 30)
 LIMIT = {"model": "model", "temperature": 0}
@@ -142,3 +144,34 @@ def test_the_commands_take_files(engine, answer, path, caplog):
     line = json.dumps({"messages": [user({"type": "image", "image": str(path)}, "Well?")]})
     output = run("generate", engine, "--input-format", "jsonl", "--jsonl", stdin=line)
     assert json.loads(output)["text"] == expected
+
+
+def test_chat_takes_a_file_as_typed_and_as_terminals_drop_it(engine, answer, path):
+    names = path, str(path).replace(" ", "\\ "), f'"{path}"'
+    lines = "".join(f"/image {name}\n" for name in names)
+    assert answer(user(*[PICTURE] * 3, "Well?")) in run("chat", engine, stdin=f"{lines}Well?\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("missing.png", "no such file"), ("https://a.example/a.png", "no URL")]
+)
+def test_a_bad_image_is_refused_before_the_model_loads(name, words, tmp_path):
+    result = CliRunner().invoke(app, ["generate", str(tmp_path), "a", "--chat", "--image", name])
+    assert words in str(result.exception)
+
+
+def test_a_file_that_goes_during_a_run_fails_only_its_own_lines(engine, answer, path, capsys):
+    sources = [saved(PICTURE)] * 3 + [path, saved(PICTURE), path]
+    options = {"max_new_tokens": 8, "temperature": 0, "n": 2}
+    entries = [Entry("Line", None, [user(source)], options) for source in sources]
+    texts = []
+
+    def write(entry, outcomes):
+        path.unlink(missing_ok=True)
+        texts.append([getattr(outcome, "text", None) for outcome in outcomes])
+
+    with Generator(engine, "cpu", max_batch=1) as generator:
+        assert run_entries(generator, entries, write, keep_going=False, show_progress=True) == 2
+    good, failed = [answer(user(PICTURE))] * 2, [None] * 2
+    assert texts == [good, good, good, failed, good, failed]
+    assert "Checking: 6/6" in capsys.readouterr().err

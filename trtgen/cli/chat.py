@@ -1,7 +1,9 @@
 """`trtgen chat`: a conversation in the terminal."""
 
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,7 +42,7 @@ def chat(
         log.info("Type /help for help, or /exit to leave.")
 
         history = opening
-        images: list[Path | bytes] = []
+        images: list[bytes] = []
         for line in _typed_lines():
             if line == "/exit":
                 return
@@ -63,20 +65,35 @@ def chat(
                     log.error(f"{error} /clear starts a new conversation.")
 
 
-def user_message(text: str, images: Sequence[Path | bytes]) -> dict[str, Any]:
+def user_message(text: str, images: Sequence[bytes]) -> dict[str, Any]:
     if not images:
         return {"role": "user", "content": text}
     parts: list[dict[str, Any]] = [{"type": "image", "image": image} for image in images]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
-def _read_image(generator: "trtgen.Generator", name: str) -> list[bytes]:
-    """Return the file's content, which later turns need unchanged, or else log the fault."""
-    path = Path(name.strip().strip("'\"")).expanduser()  # A terminal quotes a file that is dropped.
+def read_image_files(names: Sequence[str]) -> list[bytes]:
+    """Return the files' contents, which then cannot change. This needs no model."""
+    from trtgen.inputs.images import open_images
+
+    opened = open_images([{"image": name} for name in names], opens_files=True)
+    return [each.file for each in opened if each.file]
+
+
+def _read_image(generator: "trtgen.Generator", typed: str) -> list[bytes]:
+    """Return the content of the file that `/image` names, or else log the fault."""
+    name = typed.strip()
+    if not name:
+        log.error("Name a file, as in: /image photo.jpg")
+        return []
+    with suppress(OSError, ValueError):  # A terminal quotes or escapes a file that is dropped.
+        if not Path(name).exists():
+            (name,) = shlex.split(name)
     try:
-        generator.encode([user_message("", [path])])
-        return [path.read_bytes()]
-    except (OSError, ValueError) as error:
+        images = read_image_files([name])
+        generator.encode([user_message("", images)])
+        return images
+    except ValueError as error:
         log.error(str(error))
         return []
 

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import trtgen
 from trtgen.cli.batch.entry import Entry, refuse_bad_entries
-from trtgen.cli.chat import user_message
+from trtgen.cli.chat import read_image_files, user_message
 from trtgen.cli.flags import ChatFlags, InputFormat, LoadSettings, Model, SamplingFlags
 from trtgen.cli.output import print_stream, write_stdout
 from trtgen.errors import TrtgenError
@@ -37,7 +37,8 @@ def generate(
     chat: Annotated[bool, Option("--chat", help="Send each text as a user's message.")] = False,
     system: Annotated[str | None, Option(help="With --chat, a system message before it.")] = None,
     image: Annotated[
-        list[Path] | None, Option(help="With --chat, an image before each text. May be repeated.")
+        list[str] | None,
+        Option(metavar="FILE", help="With --chat, an image before each text. May be repeated."),
     ] = None,
     suffix: Annotated[str | None, Option(help="Fill in the middle, before this text.")] = None,
     n: Annotated[int | None, Option("--n", min=1, help="Answers for each prompt.")] = None,
@@ -53,6 +54,7 @@ def generate(
         raise TrtgenError("--system needs --chat.")
     if image and not chat:
         raise TrtgenError("--image needs --chat.")
+    images = read_image_files(image) if image else []
     given = {**sampling_options, **chat_options, "suffix": suffix, "n": n}
     options = {name: value for name, value in given.items() if value is not None}
 
@@ -62,7 +64,8 @@ def generate(
     ]
     if chat:
         entries = [
-            entry._replace(prompt=_as_chat(_with_images(entry, image), system)) for entry in entries
+            entry._replace(prompt=_as_chat(_with_images(entry, images), system))
+            for entry in entries
         ]
     if not keep_going and all(entry.error for entry in entries):
         refuse_bad_entries(entries)  # No line is left for the model to find a fault in.
@@ -111,7 +114,7 @@ def _read_entries(
     ]
 
 
-def _with_images(entry: Entry, images: list[Path] | None) -> Any:
+def _with_images(entry: Entry, images: list[bytes]) -> Any:
     if not images or entry.error:
         return entry.prompt
     if not isinstance(entry.prompt, str):

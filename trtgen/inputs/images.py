@@ -174,13 +174,16 @@ def _bytes_of(source: Any, opens_files: bool) -> bytes:
         raise ArgumentError(f"is {name!r:.80}, and trtgen fetches no URL. Give a file's path.")
     path = Path(name).expanduser()
     if not path.is_file():
-        raise ArgumentError(f"is {name!r:.200}, and there is no such file.")
+        problem = "that is not a regular file" if path.exists() else "there is no such file"
+        raise ArgumentError(f"is {name!r:.200}, and {problem}.")
     _check_size(path.stat().st_size)
     return path.read_bytes()
 
 
 def _from_base64(text: str) -> bytes:
     _check_size(len(text) * 3 // 4 - 2)
+    if text.startswith("data:"):
+        raise ArgumentError("has the start of a data URL within its base64. Leave that out.")
     try:  # This takes line ends, the alphabet for URLs and missing padding too.
         return base64.urlsafe_b64decode(text + "==")
     except ValueError as error:

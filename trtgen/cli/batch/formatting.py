@@ -47,7 +47,7 @@ def as_json_lines(entry: Entry, outcomes: list[Outcome]) -> str:
 
 
 def _heading(entry: Entry) -> str:
-    prompt = repr(entry.prompt)
+    prompt = repr(entry.given if isinstance(entry.given, str) else entry.prompt)
     if len(prompt) > MAX_HEADING_PROMPT:
         prompt = prompt[:MAX_HEADING_PROMPT] + "..."
     return f"==> {entry.place}: {prompt} <=="

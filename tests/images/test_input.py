@@ -250,6 +250,21 @@ def test_a_template_without_parts_and_a_tools_result(tokenizer_of):
     assert tokenizer.spell(tokens) == f"<|im_start|>user:a{six}<|im_start|>tool:{four}b"
 
 
+@pytest.mark.parametrize("knows_images", [True, False])
+def test_a_tools_image_goes_where_the_template_puts_it(knows_images, tokenizer_of):
+    """As in Gemma 4's templates, a result's text is quoted, and its images follow or are lost."""
+    template = (
+        "{% for m in messages %}{% if m.content is string %}({{ m.content }}){% else %}"
+        "({{ m.content | selectattr('text') | map(attribute='text') | join }})"
+        "{% for part in m.content if part.type == 'image' and (m.role == 'user' or KNOWS) %}"
+        "<start><image><end>{% endfor %}{% endif %}{% endfor %}"
+    )
+    tokenizer = tokenizer_of(template=template.replace("KNOWS", str(knows_images)))
+    tokens = tokenizer.encode([user("a"), user(CLEAN, "b") | {"role": "tool"}])
+    image = "<start>" + "<image>" * 6 + "<end>"
+    assert tokenizer.spell(tokens) == (f"(a)(b){image}" if knows_images else f"(a)({image}b)")
+
+
 def test_a_template_that_takes_only_parts_keeps_every_text(tokenizer_of):
     template = (
         "{% for m in messages %}{{ m.role }}:{% if m.role == 'system' %}{{ m.content }}{% else %}"

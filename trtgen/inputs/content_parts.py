@@ -19,6 +19,7 @@ CONVERSATIONS = {
     "assistant": ("user", "assistant", "user"),
     "system": ("system", "user"),
 }
+PROBE_CALL = {"id": "call12345", "type": "function", "function": {"name": "f", "arguments": {}}}
 
 
 class ContentParts:
@@ -37,13 +38,13 @@ class ContentParts:
     def fit(self, messages: list[Message]) -> list[Message]:
         """Return the messages with each content in the form that the template needs.
 
-        A user's images become parts if the template knows those. Others stay in the text.
+        Images become parts if the template knows those in that role. Others stay in the text.
         """
         fitted = []
         for message in messages:
             content = message.get("content")
             if isinstance(content, str):
-                if IMAGE in content and message["role"] == "user" and self._writes_markers:
+                if IMAGE in content and message["role"] in self._roles_with_image_parts:
                     message = message | {"content": _parts(content)}
                 elif self._needs_parts(message["role"], self._roles_with_parts):
                     message = message | {"content": [_text_part(content)]}
@@ -62,9 +63,18 @@ class ContentParts:
         return roles
 
     @cached_property
-    def _writes_markers(self) -> bool:
-        text = self._try_render([{"role": "user", "content": _parts(IMAGE + PROBE)}]) or ""
-        return PROBE in text and bool(self._marker and self._marker in text)
+    def _roles_with_image_parts(self) -> set[str]:
+        """Find the roles in which the template writes the marker for an image part."""
+        content = _parts(IMAGE + PROBE)
+        question: Message = {"role": "user", "content": "text"}
+        call: Message = {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}
+        result: Message = {"role": "tool", "tool_call_id": PROBE_CALL["id"], "content": content}
+        roles = set()
+        for messages in [question | {"content": content}], [*self.fit([question, call]), result]:
+            text = self._try_render(messages) or ""
+            if PROBE in text and self._marker and self._marker in text:
+                roles.add(messages[-1]["role"])
+        return roles
 
     def _shows(self, role: str, roles_with_parts: set[str]) -> bool:
         messages = []

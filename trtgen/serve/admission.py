@@ -49,7 +49,7 @@ class Admission:
 
 
 class MemoryBudget:
-    """The bytes of all bodies that wait for a worker and all responses that are not sent yet."""
+    """The bytes of waiting bodies, of open requests' pixels, and of unsent responses."""
 
     def __init__(self) -> None:
         self.num_bytes = 0
@@ -70,8 +70,8 @@ class MemoryLease:
         """Refuse the request if the budget is used up, unless the request holds little of it."""
         if self._budget.num_bytes > limits.MAX_HELD_BYTES and self._num_bytes > limits.SMALL_BYTES:
             message = (
-                f"Over {limits.MAX_HELD_BYTES >> 20} MiB of bodies and unsent responses are "
-                "waiting. Try again shortly, or stream a large response and read it as it comes."
+                f"Over {limits.MAX_HELD_BYTES >> 20} MiB of bodies, images and unsent responses "
+                "are held. Try again shortly, or stream a large response and read it as it comes."
             )
             raise ApiError(429, message, code="queue_full")
 

@@ -69,11 +69,15 @@ class ContentParts:
         question: Message = {"role": "user", "content": "text"}
         call: Message = {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}
         result: Message = {"role": "tool", "tool_call_id": PROBE_CALL["id"], "content": content}
+        conversations: dict[str, list[Message]] = {
+            "user": [{"role": "user", "content": content}],
+            "tool": [*self.fit([question, call]), result],
+        }
         roles = set()
-        for messages in [question | {"content": content}], [*self.fit([question, call]), result]:
+        for role, messages in conversations.items():
             text = self._try_render(messages) or ""
             if PROBE in text and self._marker and self._marker in text:
-                roles.add(messages[-1]["role"])
+                roles.add(role)
         return roles
 
     def _shows(self, role: str, roles_with_parts: set[str]) -> bool:

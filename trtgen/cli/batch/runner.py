@@ -50,22 +50,22 @@ def run_entries(
 def _check_all(generator: Generator, entries: Iterable[Entry]) -> list[tuple[Entry, Prompt]]:
     """Pair each entry with the prompt to submit, or with None if its images are read again."""
     shared_ints: dict[int, int] = {}
-    checked = []
+    checked: list[tuple[Entry, Prompt]] = []
     for entry in entries:
-        entry, prompt = _check(generator, entry)
+        entry, token_ids = _check(generator, entry)
         if _has_images(entry.prompt):  # The pixels of all entries would not fit in memory.
-            prompt = None
+            checked.append((entry, None))
         elif entry.options.get("suffix"):  # Filling in the middle needs the prompt as a text.
-            prompt = entry.prompt
+            checked.append((entry, entry.prompt))
         else:
             # One int object for each token id saves most of a large file's memory. The list is
             # changed in place, as a chat's list also carries how its answer is parsed.
-            prompt[:] = map(shared_ints.setdefault, prompt, prompt)
-        checked.append((entry, prompt))
+            token_ids[:] = map(shared_ints.setdefault, token_ids, token_ids)
+            checked.append((entry, token_ids))
     return checked
 
 
-def _check(generator: Generator, entry: Entry) -> tuple[Entry, Prompt]:
+def _check(generator: Generator, entry: Entry) -> tuple[Entry, list[int]]:
     """Return the entry and its token ids. An entry that is refused gets an `error`."""
     if entry.error:
         return entry, []

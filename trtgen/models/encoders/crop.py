@@ -26,8 +26,6 @@ class Crop(msgspec.Struct, frozen=True, gc=False):
     digest: bytes  # The SHA-256 of the above.
     start: int = 0  # The index of its first token in the prompt.
 
-    out_of_band = True  # The server passes the bytes between its processes without copying them.
-
     @property
     def num_tokens(self) -> int:
         return self.rows * self.columns

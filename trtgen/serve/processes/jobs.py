@@ -10,6 +10,7 @@ from trtgen.outputs import ToolCall
 from trtgen.serve import limits
 from trtgen.serve.auth import Client
 from trtgen.serve.errors import ApiError, check_model
+from trtgen.serve.processes.pickled import out_of_band
 from trtgen.serve.protocol.body import TokenizerBody
 from trtgen.serve.protocol.prompt_tokens import EchoedPrompt
 from trtgen.serve.protocol.request import GenerationBody, PreparedRequest
@@ -42,6 +43,7 @@ class StoredIds(NamedTuple):
     ids: list[str]
 
 
+@out_of_band
 class PrepareJob(NamedTuple):
     """Parses and checks a body, renders its chat template, and tokenizes its prompts.
 
@@ -53,8 +55,6 @@ class PrepareJob(NamedTuple):
     model_name: str
     client: Client
     stored: Mapping[str, StoredItems] = {}  # This answers the StoredIds of a first attempt.
-
-    out_of_band = True
 
     def num_bytes(self) -> int:
         return len(self.body) + sum(items.num_bytes() for items in self.stored.values())

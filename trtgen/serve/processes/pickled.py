@@ -7,23 +7,33 @@ for as many milliseconds. So large fields stay outside the pickle, as its out-of
 import io
 import pickle
 from collections.abc import Sequence
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from trtgen.child import HEADER_BYTES, read_message
+from trtgen.models.encoders.crop import Crop
+
+T = TypeVar("T")
 
 LARGE_BYTES = 4096
 Buffer = bytes | bytearray | memoryview
 
+_out_of_band_types: set[type] = {Crop}
+
+
+def out_of_band(record_type: type[T]) -> type[T]:
+    """Keep the large bytes of a NamedTuple or a Struct outside its pickles.
+
+    They are put back as they arrive, so in the front end those fields may hold a memoryview.
+    """
+    _out_of_band_types.add(record_type)
+    return record_type
+
 
 class Pickled(NamedTuple):
-    """A pickle and its buffers.
-
-    The buffers are the large bytes in each NamedTuple or Struct whose class sets `out_of_band`.
-    `load` puts them back as they are, so in the front end those fields may hold a memoryview.
-    """
+    """A pickle and its out-of-band buffers."""
 
     data: Buffer
     buffers: Sequence[Buffer]
@@ -51,7 +61,7 @@ class Pickled(NamedTuple):
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if not getattr(type(value), "out_of_band", False):
+        if type(value) not in _out_of_band_types:
             return NotImplemented
         fields = astuple(value) if isinstance(value, Struct) else value
         return type(value), tuple(pickle.PickleBuffer(f) if _is_large(f) else f for f in fields)

@@ -12,6 +12,7 @@ from trtgen.inputs.tokenizer import Prompt
 from trtgen.option_names import schema_in
 from trtgen.serve import limits
 from trtgen.serve.errors import ApiError
+from trtgen.serve.processes.pickled import out_of_band
 from trtgen.serve.protocol.body import Fields, Items, Json, unsupported
 from trtgen.serve.protocol.chat import TemplateFields, Verbosity
 from trtgen.serve.protocol.request import Count, GenerationBody
@@ -33,12 +34,11 @@ REPEATED_FIELDS = {
 ITEM_LIST = TypeAdapter(list[Item])
 
 
+@out_of_band
 class ResponseSettings(NamedTuple):
     repeated_fields: dict[str, Raw]
     tool_origins: dict[str, Origin]
     items_to_store: bytes | None  # The input as the store keeps it, unless store is false.
-
-    out_of_band = True
 
 
 class Reasoning(Fields):

@@ -7,19 +7,19 @@ from cachetools import TTLCache
 
 from trtgen.serve import limits
 from trtgen.serve.errors import ApiError
+from trtgen.serve.processes.pickled import out_of_band
 
 RESPONSE_PREFIX = "resp_"
 ENTRY_OVERHEAD_BYTES = 1024  # This is about what Python's objects take beside the JSON.
 ITEM_OVERHEAD_BYTES = 64
 
 
+@out_of_band
 class StoredItems(NamedTuple):
     """The JSON of some items, with commas between. A worker joins the parts, as that takes long."""
 
     inputs: bytes
     outputs: bytes
-
-    out_of_band = True
 
     def num_bytes(self) -> int:
         return len(self.inputs) + len(self.outputs)

@@ -114,6 +114,7 @@ def closed(required=(), **properties):
 
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+SMALL_NUMBER = {"type": "number", "minimum": 0.5, "maximum": 7.5}
 
 
 @every_format
@@ -181,6 +182,26 @@ SCHEMAS = {
         {"oneOf": [closed(["x"], x=INTEGER), closed(["y"], y=STRING)]},
         [{"x": 1}, {"y": "2"}],
         [{"x": 1, "y": "2"}, {}],
+    ),
+    "branches whose lists start alike": (
+        {
+            "anyOf": [
+                closed(["x", "y"], x={"type": "array", "items": INTEGER}, y=INTEGER),
+                closed(["x", "z"], x={"type": "array", "items": SMALL_NUMBER}, z=INTEGER),
+            ]
+        },
+        [{"x": [1, 7], "y": 1}, {"x": [1, 7], "z": 1}],
+        [{"x": [1, 8], "z": 1}],
+    ),
+    "branches that differ in a key's type": (
+        {
+            "anyOf": [
+                closed(["x", "kind"], x=STRING, kind={"const": "word"}),
+                closed(["x", "kind", "y"], x=INTEGER, kind={"const": "count"}, y=INTEGER),
+            ]
+        },
+        [{"x": "a", "kind": "word"}, {"x": 1, "kind": "count", "y": 2}],
+        [{"x": "a", "kind": "word", "y": 2}, {"x": 1, "kind": "count"}],
     ),
     "root intersection": (
         {"allOf": [{"properties": {"x": INTEGER}}, {"required": ["x", "y"]}], "minProperties": 1},

@@ -9,7 +9,7 @@ import json
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from trtgen.parsing.schemas import Case, other_properties, split_cases
+from trtgen.parsing.schemas import Case, has_rival_containers, other_properties, split_cases
 from trtgen.structured.lark_builder import LarkBuilder, literal
 from trtgen.structured.schema.keywords import NOT_EMPTY, NUMBER_KEYWORDS, STRING_KEYWORDS, Schema
 from trtgen.structured.schema.lark import WHITESPACE, json_expression
@@ -41,7 +41,10 @@ class ArgumentGrammar:
     def __init__(self, builder: LarkBuilder, root: dict[str, Any]) -> None:
         self.builder = builder
         self.root = root
-        self._rules_with_references: dict[tuple[type, str], str] = {}
+        # llguidance skips the blanks in its own containers, while our rules match them. Its lexer
+        # cannot do both for one text, so containers that compete for a text all get our rules.
+        self._builds_all_containers = has_rival_containers(root)
+        self._unshared_rules: dict[tuple[type, str], str] = {}
         self._undefined: list[tuple[str, Schema]] = []
 
     def build(self) -> str:
@@ -58,8 +61,9 @@ class ArgumentGrammar:
     def value(self, schema: Schema) -> str:
         """Return the name of the rule for a value, which `build` defines later."""
         text = json.dumps(schema)
-        # A reference means something else in another tool, so only other rules can be shared.
-        rules = self._rules_with_references if '"$ref"' in text else self.builder.value_rules
+        # Tools share a rule, unless it depends on the rest of their schemas.
+        depends_on_root = '"$ref"' in text or self._builds_all_containers
+        rules = self._unshared_rules if depends_on_root else self.builder.value_rules
         key = type(self), text
         if key not in rules:
             rules[key] = self.builder.declare()
@@ -69,7 +73,7 @@ class ArgumentGrammar:
     def value_body(self, schema: Schema) -> str:
         text = json.dumps(schema)
         may_name_keys = '"properties"' in text or '"$ref"' in text
-        if may_name_keys or schema is False:
+        if may_name_keys or self._builds_all_containers or schema is False:
             return self.any_of([self.case(case) for case in split_cases(schema, self.root)])
         return self.builder.rule(json_expression(schema if isinstance(schema, dict) else {}))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from trtgen.errors import ArgumentError
 from trtgen.structured.schema import enforceable_schema
-from trtgen.structured.schema.keywords import DEFS_PREFIX, Schema
+from trtgen.structured.schema.keywords import DEFS_PREFIX, Schema, subschemas
 from trtgen.structured.schema.merging import TYPES
 
 Case = dict[str, Any]
@@ -81,6 +81,18 @@ def other_properties(case: Case) -> Schema:
     additional: Schema = case.get("additionalProperties", True)
     by_pattern = list(case.get("patternProperties", {}).values())
     return {"anyOf": [additional, *by_pattern]} if by_pattern else additional
+
+
+def has_rival_containers(root: dict[str, Any]) -> bool:
+    """Return whether some value may be any of several objects, or any of several arrays."""
+    parts = [root]
+    for part in parts:
+        parts += [child for child in subschemas(part) if isinstance(child, dict)]
+        if "anyOf" in part:
+            types = [case["type"] for case in split_cases(part, root)]
+            if types.count("object") > 1 or types.count("array") > 1:
+                return True
+    return False
 
 
 def _parameter_types(root: dict[str, Any]) -> ParameterTypes:

@@ -52,9 +52,25 @@ class XmlArgumentGrammar(ArgumentGrammar):
     def arguments(self) -> str:
         tags = Punctuation(opening='"<"', separator="", closing=literal(FUNCTION_END[1:]))
         parameters = _ParameterGrammar(self)
-        cases = split_cases(self.root, self.root)
-        objects = [parameters.members(case, tags) for case in cases if case["type"] == "object"]
+        cases = [case for case in split_cases(self.root, self.root) if case["type"] == "object"]
+        objects = [parameters.members(self._widened(case, cases), tags) for case in cases]
         return self.builder.rule(self.any_of(objects))
+
+    def _widened(self, case: Case, cases: list[Case]) -> Case:
+        """Let a parameter that is a string in some cases, and not in others, be either in all.
+
+        The lexer would read any value of it as the raw string, and so rule out the other cases.
+        """
+        properties = dict(case.get("properties", {}))
+        for name in properties:
+            schemas = [
+                own["properties"][name] for own in cases if name in own.get("properties", ())
+            ]
+            union = {"anyOf": schemas}
+            types = {own["type"] for own in split_cases(union, self.root)}
+            if len(schemas) > 1 and "string" in types and len(types) > 1:
+                properties[name] = union
+        return case | {"properties": properties}
 
 
 class _ParameterGrammar(ArgumentGrammar):

@@ -105,7 +105,7 @@ class LoadConfig:
     num_draft_tokens: Annotated[
         int | None,
         Setting(
-            f"With --speculate, the most draft tokens of a step, from 1 to {MAX_DRAFT_TOKENS}.",
+            f"With --speculate, a fixed number of draft tokens, from 1 to {MAX_DRAFT_TOKENS}.",
             vllm_name="num_speculative_tokens",
             generation_only=True,
         ),

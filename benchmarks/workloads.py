@@ -219,7 +219,7 @@ def main() -> None:
         metavar="GIB",
         help="load at once all that fit in the GPU's memory",
     )
-    command.add("--deadline", type=float, default=300, help="seconds for each load")
+    command.add("--deadline", type=float, default=900, help="seconds for each load")
     command.add("--discard", action="store_true", help="delete a shape's files after its last turn")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))  # This ends the workers too.
     with command.run() as (arguments, report):

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,7 @@ from trtgen import Generator, TrtgenError
 @pytest.fixture(params=[True, False], ids=["polling", "in-a-thread"])
 def generator(tiny, request, monkeypatch):
     """Both ways to wait work on both executors."""
-    monkeypatch.setattr(tiny._streams._async_loop, "_polls", request.param)
+    monkeypatch.setattr(tiny._streams.async_loop, "_polls", request.param)
     return tiny
 
 
@@ -67,6 +68,29 @@ def test_a_slow_reader_holds_nobody_up(generator):
     asyncio.run(run())
 
 
+def test_streams_go_on_without_polling_while_a_thread_prepares_a_prompt(generator, monkeypatch):
+    expected = generator.generate([5], max_new_tokens=20).token_ids
+    may_end = threading.Event()
+
+    async def run():
+        work = asyncio.create_task(generator._streams.async_loop.in_thread(may_end.wait))
+        await asyncio.sleep(0)
+        with monkeypatch.context() as patch:
+            patch.setattr(generator._loop, "poll", poll_outside_the_event_loop)
+            try:
+                return await tokens_of(generator.astream([5], max_new_tokens=20))
+            finally:
+                may_end.set()
+                await work
+
+    def poll_outside_the_event_loop(poll=generator._loop.poll):
+        assert threading.current_thread() is not threading.main_thread()
+        poll()
+
+    assert asyncio.run(run()) == expected
+    assert not generator._streams.async_loop._in_threads
+
+
 def test_cancelling_or_leaving_frees_the_slot(generator):
     async def run():
         tasks = [asyncio.create_task(generator.agenerate([5], max_new_tokens=590)) for _ in "12"]
@@ -78,7 +102,7 @@ def test_cancelling_or_leaving_frees_the_slot(generator):
         assert all(task.cancelled() for task in tasks) and generator._loop.num_requests == 0
 
     asyncio.run(run())
-    assert not generator._streams._async_loop._driving_tasks
+    assert not generator._streams.async_loop._driving_tasks
 
 
 def test_bad_input_is_refused(generator):

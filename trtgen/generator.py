@@ -1,6 +1,5 @@
 """The public `Generator`: it joins the input processor, the loop and the output processors."""
 
-import asyncio
 import time
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
@@ -241,7 +240,9 @@ class Generator:
         is_token_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
         if is_token_ids and not compiles:
             return self._make_jobs(prompt, given, streamed)
-        return await asyncio.to_thread(self._make_jobs, prompt, given, streamed)
+        return await self._streams.async_loop.in_thread(
+            lambda: self._make_jobs(prompt, given, streamed)
+        )
 
     def _make_jobs(
         self, prompt: Prompt, given: Mapping[str, Any], streamed: bool = False

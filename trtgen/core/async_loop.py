@@ -6,12 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from threading import get_ident
+from typing import TypeVar
 
 from trtgen.core.loop import Loop
 
 MAX_BURST = 8
 # This bounds the chunks of all tasks together. Longer bursts would make the others fall behind.
 CHUNKS_PER_ROUND = 512
+
+T = TypeVar("T")
 
 
 @cache
@@ -65,6 +68,20 @@ class AsyncLoop:
         self._polls = polls
         self._threads = ThreadPoolExecutor()  # The event loop's own threads may all be busy.
         self._driving_tasks: dict[int, DrivingTask] = {}  # By the event loop's thread id.
+        self._in_threads: set[object] = set()  # This has an item for each call of `in_thread`.
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """Run host work in a thread, and stop polling meanwhile.
+
+        Polling takes the GIL back too quickly for another thread to get it, so the work would take
+        many times as long.
+        """
+        call = object()
+        self._in_threads.add(call)
+        try:
+            return await asyncio.to_thread(work)
+        finally:
+            self._in_threads.remove(call)
 
     def wait_until(self, ready: Callable[[], bool]) -> asyncio.Future[None]:
         thread = get_ident()
@@ -79,7 +96,7 @@ class AsyncLoop:
         try:
             while waiters:
                 self._loop.check_open()
-                if self._polls:
+                if self._polls and not self._in_threads:
                     self._loop.poll()
                 else:
                     step = self._loop.wait_for_a_step

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import Generic, NamedTuple, TypeVar
@@ -43,7 +44,7 @@ class Streams:
     def __init__(self, loop: Loop, spins: bool) -> None:
         self._loop = loop
         self._spins = spins
-        self._async_loop = AsyncLoop(loop, polls=spins)
+        self.async_loop = AsyncLoop(loop, polls=spins)
         self._open: set[int] = set()  # The ids of the requests that are still being read.
 
     def stream(self, job: Job[OutputProcessor]) -> Generator[Chunk, None, None]:
@@ -83,7 +84,7 @@ class Streams:
             while not reader.finished:
                 burst = burst + 1 if reader.ready() else 0
                 if not burst:
-                    await self._async_loop.wait_until(reader.ready)
+                    await self.async_loop.wait_until(reader.ready)
                 elif burst >= max_burst(len(self._open)):
                     burst = 0
                     await asyncio.sleep(0)
@@ -93,7 +94,7 @@ class Streams:
                 if reader.finished:
                     self._close(reader)  # The caller may never ask for another chunk.
                     if reader.needs_validation:
-                        await asyncio.to_thread(_validate, job)
+                        await self.async_loop.in_thread(partial(_validate, job))
                 while release_time and perf_counter() < release_time:
                     if perf_counter() < release_time - EVENT_LOOP_TURN:
                         await asyncio.sleep(0)
@@ -117,11 +118,11 @@ class Streams:
         with closing(self._run(jobs)) as events:
             for event in events:
                 if callable(event):
-                    await self._async_loop.wait_until(event)
+                    await self.async_loop.wait_until(event)
                 elif isinstance(event.reader, OutputProcessor) and event.reader.needs_validation:
                     complete.append(event)
         for job in complete:
-            await asyncio.to_thread(_validate_or_keep_error, job)
+            await self.async_loop.in_thread(partial(_validate_or_keep_error, job))
 
     def _run(
         self, jobs: Iterable[Job[Reader]]

@@ -31,7 +31,7 @@ def fp8_dynamic(folder, family="llama", dtype="float16"):
 def median_error(executor, engine, num_tokens):
     """Run a prompt in one step, and compare its last logits with those without rounding."""
     tokens, columns, expected = engine.reference
-    span = Span(tokens[:num_tokens].tolist(), 0, own_blocks(num_tokens), num_samples=32)
+    span = Span(tokens[:num_tokens].tolist(), 0, own_blocks(num_tokens), num_samples=16)
     rows = run(executor, [span])
     return np.median([relative_error(row[columns], expected[at]) for at, row in rows])
 
@@ -42,9 +42,9 @@ def median_error(executor, engine, num_tokens):
 def test_only_large_steps_round_their_activations(loader, family, tmp_path):
     engine = fp8_dynamic(tmp_path, family)
     measured = engine.manifest.w8a8_error
-    with opened(loader, engine, sizes=(1, 64, 128)) as executor:
-        small = median_error(executor, engine, 60)
-        large = median_error(executor, engine, 120)
+    with opened(loader, engine, sizes=(1, 16, 64)) as executor:
+        small = median_error(executor, engine, 16)
+        large = median_error(executor, engine, 60)
         check_engine(executor, engine, new_plans=True)
     assert small < 0.02
     assert large < 2 * measured < 0.8

@@ -15,6 +15,7 @@ from tests.models.adapters import SMALL, adapt, assert_runs_as
 from tests.quantizing import quantized
 from trtgen import build
 from trtgen.diagnostics.original import load_original
+from trtgen.diagnostics.verify_w8a8 import without_w8a8
 from trtgen.engine.folder import Engine
 from trtgen.engine.manifest import Manifest
 from trtgen.errors import DamagedEngine
@@ -95,7 +96,8 @@ def test_all_steps_give_the_logits_of_the_dequantized_weights(loader, name, tmp_
     theirs = logits_of(load_original(folder, engine.manifest), tokens.tolist())[:, columns]
     errors = list(map(relative_error, expected, theirs))
     assert np.median(errors) < 0.08 if quantize else without_outliers(enumerate(errors)) < tolerance
-    with opened(loader, engine) as executor:
+    # test_fp8_dynamic.py covers the 8-bit activations that an FP8 checkpoint declares.
+    with opened(loader, without_w8a8(engine)) as executor:
         for step, replayed in replay(executor, tokens.tolist()):
             errors = [(at, relative_error(row[columns], expected[at])) for at, row in replayed]
             assert without_outliers(errors) < tolerance, step

@@ -8,7 +8,7 @@ from trtgen.graph.calls import Call, Lowered, Matmul
 from trtgen.graph.packing import Packing
 from trtgen.models.config import Experts
 
-MIN_TOKENS = 65  # On a GPU, that means the bucket of 128 tokens and all larger ones.
+MIN_TOKENS = 17  # On a GPU, that means the bucket of 64 tokens and all larger ones.
 MIN_TOKENS_PER_EXPERT = 32  # This bounds the average over the experts.
 
 

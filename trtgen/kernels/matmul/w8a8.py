@@ -120,7 +120,9 @@ def w8a8_matmul(
         num_rows = num_tokens - m_tile * BLOCK_M
 
     if num_rows > 0:
-        # The tile's padding repeats its last row, so that the loop needs no mask.
+        # The tile's padding repeats its last row, but the loop does not load those copies. All
+        # programs would queue for the same few lines of the L2 cache.
+        m_mask = (m_offsets < num_rows)[None, :]
         rows = tl.minimum(m_offsets, num_rows - 1)
         rows = tl.load(expert_rows + start + rows) if IS_MOE else m_tile * BLOCK_M + rows
         x_rows = rows // OUTPUTS_PER_INPUT
@@ -142,7 +144,7 @@ def w8a8_matmul(
                     weight_scales = tl.load(scales + weight_rows * GROUPS_PER_ROW + group)
                     input_scales = tl.load(x_scales + x_rows * GROUPS_PER_ROW + group)
                     codes = (words >> 8 * index).to(tl.int8).to(CODE, bitcast=True)
-                    sums = tl.dot(codes, tl.load(x_ptrs + column))
+                    sums = tl.dot(codes, tl.load(x_ptrs + column, m_mask, 0.0))
                     result += sums * weight_scales.to(tl.float32)[:, None] * input_scales[None, :]
         else:
             code_ptrs = weight.to(tl.pointer_type(CODE)) + 2 * row_offsets + k_offsets[None, :]
@@ -152,7 +154,7 @@ def w8a8_matmul(
                 codes = tl.load(code_ptrs + byte)
                 if KIND == "uint8":
                     codes ^= tl.full([], -128, tl.int8)
-                sums = tl.dot(codes, tl.load(x_ptrs + byte), sums, out_dtype=SUM)
+                sums = tl.dot(codes, tl.load(x_ptrs + byte, m_mask, 0.0), sums, out_dtype=SUM)
             result = sums.to(tl.float32) * tl.load(scales + weight_rows)[:, None]
             result *= tl.load(x_scales + x_rows)[None, :]
 
@@ -160,5 +162,5 @@ def w8a8_matmul(
             result += tl.load(bias + weight_rows)[:, None].to(tl.float32) * BIAS_SCALE
         if APPLY_ROUTING_WEIGHTS:
             result *= tl.load(routing_weights + rows)[None, :]
-        mask = (m_offsets < num_rows)[None, :] & (features < N)[:, None]
+        mask = m_mask & (features < N)[:, None]
         tl.store(out + rows[None, :] * N + features[:, None], result.to(out.dtype.element_ty), mask)

@@ -19,6 +19,8 @@ from trtgen.kernels.span import Span
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 NUM_SPLITS_WORD = 6
+# With this many sequences, the planner splits the longer ones and leaves the shorter ones whole.
+DECODING_BATCH = [(start, 1) for start in (0, 9, 63, 64, 70, 130, 200, 333, 512, 900)]
 
 
 def check_attention(runner, step, mode="mixed", span_tokens=16, causal=True):
@@ -62,6 +64,17 @@ def check_store(runner, step, mode):
 def test_a_mixed_step_in_the_interpreter(name, dtype, in_interpreter):
     _, expected = check_attention(in_interpreter, Step(CONFIGS[name], dtype, EDGES))
     assert np.isfinite(expected).all()
+
+
+def test_a_decoding_batch_in_the_interpreter(in_interpreter, monkeypatch):
+    monkeypatch.setattr(in_interpreter, "target", SMALL_GPU._replace(multiprocessors=16))
+    check_attention(in_interpreter, Step(CONFIGS["grouped"], "float16", DECODING_BATCH), "decode")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_decoding_batch_on_the_gpu(name, on_gpu):
+    check_attention(on_gpu, Step(CONFIGS[name], "float16", DECODING_BATCH * 2), "decode")
 
 
 @pytest.mark.parametrize("name", TINY_CONFIGS)
@@ -181,11 +194,12 @@ def test_the_kernels_compile_without_a_gpu_or_torch(capability, name, dtype, mod
     assert all(code.startswith(b"\x7fELF") for code, _ in binaries)
 
 
+@pytest.mark.parametrize("kv_cache_dtype", [None, "fp8"])
 @pytest.mark.parametrize("mode", ["mixed", "verify"])
-def test_the_grids_and_the_scratch_memory_hold_any_batch(mode):
+def test_the_grids_and_the_scratch_memory_hold_any_batch(mode, kv_cache_dtype):
     random = np.random.default_rng(0)
-    (layer,) = layers_of(CONFIGS["qwen2"])
-    planner = PagedAttention(layer.config, DTYPES["float16"], LARGE_GPU)
+    (layer,) = layers_of(CONFIGS["qwen2"], kv_cache_dtype)
+    planner = PagedAttention(layer.config, DTYPES["float16"], LARGE_GPU, kv_cache_dtype)
     for _ in range(300):
         lengths = [1] * random.choice([1, 2, 8, 9, 200])
         if mode == "mixed":

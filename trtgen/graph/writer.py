@@ -132,7 +132,8 @@ class Lowering:
             stored = modules.materialize(x)
             x += per_layer_input(modules, stored, self._read("tokens"), self._read("embedded"))
         if config.layer_scale:
-            x *= modules.vectors["layer.scale.weight"]
+            # Without the barrier, one thread block would apply both the last norm and the scale.
+            x = modules.materialize(x * modules.vectors["layer.scale.weight"])
         self._write_residual(x)
 
     def select(self) -> None:

@@ -73,7 +73,7 @@ def test_streams_go_on_without_polling_while_a_thread_prepares_a_prompt(generato
     may_end = threading.Event()
 
     async def run():
-        work = asyncio.create_task(generator._streams.async_loop.in_thread(may_end.wait))
+        work = asyncio.create_task(generator._streams.async_loop.to_thread(may_end.wait))
         await asyncio.sleep(0)
         with monkeypatch.context() as patch:
             patch.setattr(generator._loop, "poll", poll_outside_the_event_loop)
@@ -88,7 +88,7 @@ def test_streams_go_on_without_polling_while_a_thread_prepares_a_prompt(generato
         poll()
 
     assert asyncio.run(run()) == expected
-    assert not generator._streams.async_loop._in_threads
+    assert not generator._streams.async_loop._thread_calls
 
 
 def test_cancelling_or_leaving_frees_the_slot(generator):

@@ -240,9 +240,7 @@ class Generator:
         is_token_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
         if is_token_ids and not compiles:
             return self._make_jobs(prompt, given, streamed)
-        return await self._streams.async_loop.in_thread(
-            lambda: self._make_jobs(prompt, given, streamed)
-        )
+        return await self._streams.async_loop.to_thread(self._make_jobs, prompt, given, streamed)
 
     def _make_jobs(
         self, prompt: Prompt, given: Mapping[str, Any], streamed: bool = False

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from threading import get_ident
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from trtgen.core.loop import Loop
 
@@ -14,6 +14,7 @@ MAX_BURST = 8
 # This bounds the chunks of all tasks together. Longer bursts would make the others fall behind.
 CHUNKS_PER_ROUND = 512
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -68,20 +69,22 @@ class AsyncLoop:
         self._polls = polls
         self._threads = ThreadPoolExecutor()  # The event loop's own threads may all be busy.
         self._driving_tasks: dict[int, DrivingTask] = {}  # By the event loop's thread id.
-        self._in_threads: set[object] = set()  # This has an item for each call of `in_thread`.
+        # This has an item for each running call of `to_thread`. Unlike a counter, a set needs no
+        # lock when event loops in several threads change it.
+        self._thread_calls: set[object] = set()
 
-    async def in_thread(self, work: Callable[[], T]) -> T:
-        """Run host work in a thread, and stop polling meanwhile.
+    async def to_thread(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Do what `asyncio.to_thread` does, and stop polling the GPU until the function returns.
 
-        Polling takes the GIL back too quickly for another thread to get it, so the work would take
-        many times as long.
+        Polling takes the GIL back too quickly for another thread to get it, so the function would
+        take many times as long.
         """
         call = object()
-        self._in_threads.add(call)
+        self._thread_calls.add(call)
         try:
-            return await asyncio.to_thread(work)
+            return await asyncio.to_thread(function, *args, **kwargs)
         finally:
-            self._in_threads.remove(call)
+            self._thread_calls.remove(call)
 
     def wait_until(self, ready: Callable[[], bool]) -> asyncio.Future[None]:
         thread = get_ident()
@@ -96,7 +99,7 @@ class AsyncLoop:
         try:
             while waiters:
                 self._loop.check_open()
-                if self._polls and not self._in_threads:
+                if self._polls and not self._thread_calls:
                     self._loop.poll()
                 else:
                     step = self._loop.wait_for_a_step

@@ -4,7 +4,6 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import Generic, NamedTuple, TypeVar
@@ -94,7 +93,7 @@ class Streams:
                 if reader.finished:
                     self._close(reader)  # The caller may never ask for another chunk.
                     if reader.needs_validation:
-                        await self.async_loop.in_thread(partial(_validate, job))
+                        await self.async_loop.to_thread(_validate, job)
                 while release_time and perf_counter() < release_time:
                     if perf_counter() < release_time - EVENT_LOOP_TURN:
                         await asyncio.sleep(0)
@@ -122,7 +121,7 @@ class Streams:
                 elif isinstance(event.reader, OutputProcessor) and event.reader.needs_validation:
                     complete.append(event)
         for job in complete:
-            await self.async_loop.in_thread(partial(_validate_or_keep_error, job))
+            await self.async_loop.to_thread(_validate_or_keep_error, job)
 
     def _run(
         self, jobs: Iterable[Job[Reader]]

@@ -41,6 +41,8 @@ CONFIGS = TINY_CONFIGS | {
 EDGES = [(0, 1), (63, 1), (64, 1), (65, 1), (700, 1), (0, 2), (0, 65), (62, 3), (1100, 5)]
 LONG = [(9000, 1), (127, 1), (128, 1), (0, 300), (5000, 16), (2990, 130)]
 DRAFTS = [(0, 3), (60, 16), (64, 1), (330, 7)]
+# With this many sequences, the planner splits the longer ones and leaves the shorter ones whole.
+DECODING_BATCH = [(start, 1) for start in (0, 9, 63, 64, 70, 130, 200, 333, 512, 900)]
 
 
 class Step:

@@ -5,7 +5,15 @@ from array import array
 import numpy as np
 import pytest
 
-from tests.kernels.attention_steps import CONFIGS, DRAFTS, EDGES, LONG, TINY_CONFIGS, Step
+from tests.kernels.attention_steps import (
+    CONFIGS,
+    DECODING_BATCH,
+    DRAFTS,
+    EDGES,
+    LONG,
+    TINY_CONFIGS,
+    Step,
+)
 from tests.kernels.configs import config_of
 from tests.kernels.runners import LARGE_GPU, SMALL_GPU
 from trtgen.engine import compiler
@@ -19,8 +27,6 @@ from trtgen.kernels.span import Span
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 NUM_SPLITS_WORD = 6
-# With this many sequences, the planner splits the longer ones and leaves the shorter ones whole.
-DECODING_BATCH = [(start, 1) for start in (0, 9, 63, 64, 70, 130, 200, 333, 512, 900)]
 
 
 def check_attention(runner, step, mode="mixed", span_tokens=16, causal=True):

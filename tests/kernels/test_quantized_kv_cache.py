@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.kernels.attention_steps import CONFIGS, DRAFTS, EDGES, LONG, Step
+from tests.kernels.attention_steps import CONFIGS, DECODING_BATCH, DRAFTS, EDGES, LONG, Step
 from tests.kernels.runners import LARGE_GPU, SMALL_GPU
 from trtgen.errors import ArgumentError
 from trtgen.graph.builder import DTYPES
@@ -126,7 +126,8 @@ def test_on_the_gpu(name, dtype, kv_cache_dtype, on_gpu):
     if on_gpu.target.capability < CACHE_DTYPES[kv_cache_dtype].min_capability:
         pytest.skip("This GPU has no FP8 instructions.")
     mixed = [("mixed", EDGES + LONG), ("mixed", [(30, 1500)])]
-    for mode, sizes in *mixed, ("verify", [(3000, 16)]), ("verify", DRAFTS * 4):
+    verify = [("verify", [(3000, 16)]), ("verify", DRAFTS * 4)]
+    for mode, sizes in *mixed, *verify, ("decode", DECODING_BATCH * 2):
         assert check(on_gpu, QuantizedStep(name, dtype, sizes, kv_cache_dtype), mode).all()
 
 

@@ -44,6 +44,8 @@ class Tiling:
     tile_tokens: int  # The most tokens in a tile.
     target_splits: int  # All keys of a step are divided into about this many splits.
     min_split_keys: int  # Fewer keys than this are not worth a split.
+    # A step with more than FEW_TILES tiles gets this many times `target_splits`.
+    many_tiles_factor: int = 1
     num_row_groups: int = 1  # The programs among which a tile's rows are divided.
     num_warps: int = 4
     num_stages: int = 5  # A block's number loads first, so two blocks of keys are in flight.
@@ -51,8 +53,8 @@ class Tiling:
 
     def max_entries(self, num_tiles: int) -> int:
         """Return the most entries in the work list of up to `num_tiles` tiles."""
-        with_few_tiles = min(num_tiles, FEW_TILES) + 2 * self.target_splits
-        return max(with_few_tiles, num_tiles + self.target_splits)
+        counts = min(num_tiles, FEW_TILES), num_tiles
+        return max(count + self._num_splits(count) for count in counts)
 
     @property
     def max_partials(self) -> int:
@@ -60,14 +62,13 @@ class Tiling:
 
         Only a tile with more than a split's keys is split, so rounding at most doubles the splits.
         """
-        return 4 * self.target_splits
+        return 2 * max(self._num_splits(FEW_TILES), self._num_splits(FEW_TILES + 1))
 
     def work_list(self, tiles: list[Tile]) -> list[int]:
         """Split the long tiles, so that a few sequences fill the GPU too, and list those first."""
         tiles.sort(key=_position_of, reverse=True)
-        target_splits = self.target_splits * (2 if len(tiles) <= FEW_TILES else 1)
         total_keys = sum(map(_position_of, tiles))
-        split_keys = max(self.min_split_keys, -(-total_keys // target_splits))
+        split_keys = max(self.min_split_keys, -(-total_keys // self._num_splits(len(tiles))))
         words: list[int] = []
         num_partials = 0
         for tile in tiles:
@@ -80,6 +81,10 @@ class Tiling:
                 words += (*tile, split, num_splits, num_partials)
             num_partials += num_splits
         return words
+
+    def _num_splits(self, num_tiles: int) -> int:
+        """Return the number of splits into which a step's keys are divided, roughly."""
+        return self.target_splits * (2 if num_tiles <= FEW_TILES else self.many_tiles_factor)
 
 
 class Tilings:
@@ -104,6 +109,8 @@ class Tilings:
             tile_tokens=1,
             target_splits=min(splits_to_fill_gpu, 64),
             min_split_keys=BLOCK_SIZE,
+            # With an 8-bit cache, a batch waits for its longest program and not for the memory.
+            many_tiles_factor=2 if quantized else 1,
         )
         prefill_rows = max(self._max_rows, group_rows)
         is_tuned = (
@@ -166,6 +173,7 @@ class Tilings:
             merge_rows=min(block_m, power_of_two(num_rows)),
             tile_tokens=MAX_SPAN_TOKENS,
             target_splits=max(1, self.decode.target_splits // fewer_splits),
+            many_tiles_factor=1,
             num_row_groups=num_row_groups,
         )
         return tiling

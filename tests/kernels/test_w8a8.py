@@ -84,6 +84,17 @@ def test_w8a8_in_the_interpreter(name, in_interpreter):
 def test_w8a8_on_the_gpu(name, on_gpu):
     compare(on_gpu, on_gpu.target, name, "float16", 2048, 1024, 2000, 2048)
     compare(on_gpu, on_gpu.target, name, "bfloat16", 200, 2880, 100, 128)
+    compare(on_gpu, on_gpu.target, name, "float16", 200, 512, 70, 100)
+
+
+@pytest.mark.parametrize("bucket", [17, 100, 300])
+def test_the_scratch_buffers_hold_the_padding_of_the_last_tile(bucket):
+    matmul = Matmul(200, 512, PACKINGS["fp8"], quantizes_input=True)
+    quantize, multiply = launches_for(Call(matmul, {}), bucket, DTYPES["float16"], H100)
+    num_rows = multiply.arguments["max_m_tiles"] * multiply.kernel.constants["BLOCK_M"]
+    assert num_rows > bucket
+    assert quantize.scratch[multiply.arguments["x_codes"]] >= num_rows * 512
+    assert quantize.scratch[multiply.arguments["x_scales"]] >= num_rows * 4
 
 
 @pytest.mark.gpu

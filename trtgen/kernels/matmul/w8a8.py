@@ -120,11 +120,15 @@ def w8a8_matmul(
         num_rows = num_tokens - m_tile * BLOCK_M
 
     if num_rows > 0:
-        # The tile's padding repeats its last row, but the loop does not load those copies. All
-        # programs would queue for the same few lines of the L2 cache.
+        # Padding must not load a real row, as all programs would queue for its lines in the L2
+        # cache. An expert masks those loads. A dense tile loads stale rows, which is faster still.
         m_mask = (m_offsets < num_rows)[None, :]
-        rows = tl.minimum(m_offsets, num_rows - 1)
-        rows = tl.load(expert_rows + start + rows) if IS_MOE else m_tile * BLOCK_M + rows
+        if IS_MOE:
+            rows = tl.load(expert_rows + start + tl.minimum(m_offsets, num_rows - 1))
+            x_mask = m_mask
+        else:
+            rows = m_tile * BLOCK_M + m_offsets
+            x_mask = tl.full([1, BLOCK_M], True, tl.int1)
         x_rows = rows // OUTPUTS_PER_INPUT
         features = tl.program_id(0) // max_m_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
         weight_rows = expert * N + (features if N % BLOCK_N == 0 else tl.minimum(features, N - 1))
@@ -144,7 +148,7 @@ def w8a8_matmul(
                     weight_scales = tl.load(scales + weight_rows * GROUPS_PER_ROW + group)
                     input_scales = tl.load(x_scales + x_rows * GROUPS_PER_ROW + group)
                     codes = (words >> 8 * index).to(tl.int8).to(CODE, bitcast=True)
-                    sums = tl.dot(codes, tl.load(x_ptrs + column, m_mask, 0.0))
+                    sums = tl.dot(codes, tl.load(x_ptrs + column, x_mask, 0.0))
                     result += sums * weight_scales.to(tl.float32)[:, None] * input_scales[None, :]
         else:
             code_ptrs = weight.to(tl.pointer_type(CODE)) + 2 * row_offsets + k_offsets[None, :]
@@ -154,7 +158,7 @@ def w8a8_matmul(
                 codes = tl.load(code_ptrs + byte)
                 if KIND == "uint8":
                     codes ^= tl.full([], -128, tl.int8)
-                sums = tl.dot(codes, tl.load(x_ptrs + byte, m_mask, 0.0), sums, out_dtype=SUM)
+                sums = tl.dot(codes, tl.load(x_ptrs + byte, x_mask, 0.0), sums, out_dtype=SUM)
             result = sums.to(tl.float32) * tl.load(scales + weight_rows)[:, None]
             result *= tl.load(x_scales + x_rows)[None, :]
 

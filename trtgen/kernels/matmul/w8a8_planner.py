@@ -90,11 +90,13 @@ def w8a8_launches(call: Call, num_tokens: int, dtype: DType, tiling: W8A8Tiling)
     }
 
     num_rows = num_tokens * rows_per_token
-    scratch_words = {
-        "x_codes": num_rows * words_per_row // 2,
-        "x_scales": num_rows * matmul.packing.groups_per_row(matmul.in_features),
-    }
     num_m_tiles = max_m_tiles(matmul.experts, num_tokens, tiling.block_m)
+    # A dense matmul loads whole tiles, padding included.
+    num_scratch_rows = num_rows if matmul.experts else num_m_tiles * tiling.block_m
+    scratch_words = {
+        "x_codes": num_scratch_rows * words_per_row // 2,
+        "x_scales": num_scratch_rows * matmul.packing.groups_per_row(matmul.in_features),
+    }
     arguments: Arguments = {
         **call.tensors,
         **STEP_INPUTS,

@@ -82,8 +82,9 @@ def test_a_recurrent_model_undoes_rejected_drafts_across_blocks_and_turns(built,
     model, engine = built("qwen3_5_text")
     settings = {"speculate": "ngram", "num_draft_tokens": 3}
     memory = memory_for(engine, 10, 7, **settings)
-    # With a choice of two tokens the text repeats itself, and some of its drafts are right.
+    # The text is a nearly even choice between two tokens, so only some of its drafts are right.
     options = {"max_new_tokens": 70, "logit_bias": {1: 100, 2: 100}, "logprobs": 0}
+    options |= {"temperature": 2, "seed": 0}
     prompts = [random_tokens(length, length) for length in (120, 64, 1)]
     with running_ahead(engine, device, kv_cache_memory=memory, **settings) as generator:
         for cached in (0, 64):

@@ -41,7 +41,7 @@ class LimitedConnection(HttpToolsProtocol):
         self._cancel_idle_timer()
         self.resume_writing()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._num_header_bytes += len(data)
         super().data_received(data)
         if self._num_header_bytes > limits.MAX_HEADER_BYTES and not self.transport.is_closing():

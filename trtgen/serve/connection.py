@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from httptools import HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from trtgen.serve import limits
@@ -22,6 +23,7 @@ class LimitedConnection(HttpToolsProtocol):
         **arguments: Any,
     ) -> None:
         super().__init__(**arguments)
+        self.parser = _Parser(self)
         self._max_connections = max_connections
         self._idle = idle
         self._unread_timer: asyncio.TimerHandle | None = None
@@ -52,6 +54,9 @@ class LimitedConnection(HttpToolsProtocol):
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():  # The request starts in `parse_without_upgrade`.
+            _refuse_unless(self.parser.get_method() != b"CONNECT")
+            return
         _refuse_unless(len(self.pipeline) < limits.MAX_PIPELINED_REQUESTS)
         self._num_header_bytes = 0
         self._num_chunks = 0
@@ -65,6 +70,18 @@ class LimitedConnection(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._num_header_bytes = 0
         super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
+    def parse_without_upgrade(self, rest: bytes) -> None:
+        """Parse the current request again without its Upgrade header, and then what follows it."""
+        version = self.parser.get_http_version().encode()
+        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
+        lines += [name + b": " + value for name, value in self.headers if name != b"upgrade"]
+        self.parser = _Parser(self)
+        self.parser.feed_data(b"\r\n".join([*lines, b"", rest]))
 
     def on_response_complete(self) -> None:
         if not (self.pipeline or self.transport.is_closing()):
@@ -90,6 +107,27 @@ class LimitedConnection(HttpToolsProtocol):
     def _abort(self) -> None:
         self._cancel_idle_timer()
         self.transport.abort()
+
+
+class _Parser(HttpRequestParser):
+    """A parser that ignores a client's offer to switch protocols.
+
+    httptools would take the body of such a request for the start of the other protocol. Some
+    clients, such as `curl --http2`, offer HTTP/2 with every request.
+    """
+
+    def __init__(self, connection: LimitedConnection) -> None:
+        super().__init__(connection)
+        self._connection = connection
+        # As in uvicorn's own parser, bytes after a request with "Connection: close" are ignored.
+        self.set_dangerous_leniencies(lenient_data_after_close=True)
+
+    def feed_data(self, data: Any) -> None:
+        try:
+            super().feed_data(data)
+        except HttpParserUpgrade as upgrade:
+            (end_of_headers,) = upgrade.args
+            self._connection.parse_without_upgrade(data[end_of_headers:])
 
 
 def _refuse_unless(is_within_limit: bool) -> None:

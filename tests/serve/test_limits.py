@@ -20,7 +20,7 @@ LIMITS = {
 }
 SCORED = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 20}
 HEALTH = b"GET /health HTTP/1.1\r\nHost: a\r\n"
-OFFER = b"Connection: Upgrade\r\nUpgrade: h2c\r\n"
+UPGRADE_HEADERS = b"Connection: Upgrade\r\nUpgrade: h2c\r\n"
 
 
 @pytest.fixture(scope="module")
@@ -119,8 +119,8 @@ def test_too_much_of_what_the_parser_keeps(server):
         HEALTH + b"a: " + b"b" * limits.MAX_HEADER_BYTES,
         HEALTH + b"a: b\r\n" * (limits.MAX_HEADERS + 1),
         (HEALTH + b"\r\n") * (limits.MAX_PIPELINED_REQUESTS + 2),
-        (HEALTH + OFFER + b"\r\n") * 500,
-        b"CONNECT a:80 HTTP/1.1\r\nHost: a\r\n" + OFFER + b"\r\n",
+        (HEALTH + UPGRADE_HEADERS + b"\r\n") * 500,
+        b"CONNECT a:80 HTTP/1.1\r\nHost: a\r\n" + UPGRADE_HEADERS + b"\r\n",
         chunked + b"1\r\n \r\n" * (limits.MAX_BODY_CHUNKS + 1),
     ):
         assert until_closed(server.connect(data)).startswith(b"HTTP/1.1 400")
@@ -130,7 +130,7 @@ def test_too_much_of_what_the_parser_keeps(server):
 @pytest.mark.parametrize("piece_size", [7, 9999])
 def test_an_offer_of_http_2_is_ignored(server, chunked, piece_size):
     body = json.dumps(REQUEST | {"max_tokens": 2}).encode()
-    start = post().split(b"Content-Length")[0] + OFFER
+    start = post().split(b"Content-Length")[0] + UPGRADE_HEADERS
     end = b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
     if chunked:
         end = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)

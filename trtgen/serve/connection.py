@@ -23,7 +23,7 @@ class LimitedConnection(HttpToolsProtocol):
         **arguments: Any,
     ) -> None:
         super().__init__(**arguments)
-        self.parser = _Parser(self)
+        self.parser = _NoUpgradeParser(self)
         self._max_connections = max_connections
         self._idle = idle
         self._unread_timer: asyncio.TimerHandle | None = None
@@ -54,7 +54,9 @@ class LimitedConnection(HttpToolsProtocol):
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
-        if self.parser.should_upgrade():  # The request starts in `parse_without_upgrade`.
+        if self.parser.should_upgrade():
+            # The parser will call `parse_without_upgrade`, and only that second pass starts the
+            # request. CONNECT counts as an upgrade even without the header, so it would repeat.
             _refuse_unless(self.parser.get_method() != b"CONNECT")
             return
         _refuse_unless(len(self.pipeline) < limits.MAX_PIPELINED_REQUESTS)
@@ -80,7 +82,7 @@ class LimitedConnection(HttpToolsProtocol):
         version = self.parser.get_http_version().encode()
         lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
         lines += [name + b": " + value for name, value in self.headers if name != b"upgrade"]
-        self.parser = _Parser(self)
+        self.parser = _NoUpgradeParser(self)
         self.parser.feed_data(b"\r\n".join([*lines, b"", rest]))
 
     def on_response_complete(self) -> None:
@@ -109,11 +111,11 @@ class LimitedConnection(HttpToolsProtocol):
         self.transport.abort()
 
 
-class _Parser(HttpRequestParser):
-    """A parser that ignores a client's offer to switch protocols.
+class _NoUpgradeParser(HttpRequestParser):
+    """A parser that reads a request with an Upgrade header as a plain HTTP/1.1 request.
 
-    httptools would take the body of such a request for the start of the other protocol. Some
-    clients, such as `curl --http2`, offer HTTP/2 with every request.
+    httptools stops after the headers of such a request, so its body would be lost. Some clients,
+    such as `curl --http2`, send "Upgrade: h2c" to offer HTTP/2.
     """
 
     def __init__(self, connection: LimitedConnection) -> None:

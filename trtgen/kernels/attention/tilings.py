@@ -45,7 +45,7 @@ class Tiling:
     target_splits: int  # All keys of a step are divided into about this many splits.
     min_split_keys: int  # Fewer keys than this are not worth a split.
     # A step with more than FEW_TILES tiles gets this many times `target_splits`.
-    many_tiles_factor: int = 1
+    large_batch_split_factor: int = 1
     num_row_groups: int = 1  # The programs among which a tile's rows are divided.
     num_warps: int = 4
     num_stages: int = 5  # A block's number loads first, so two blocks of keys are in flight.
@@ -84,7 +84,8 @@ class Tiling:
 
     def _num_splits(self, num_tiles: int) -> int:
         """Return the number of splits into which a step's keys are divided, roughly."""
-        return self.target_splits * (2 if num_tiles <= FEW_TILES else self.many_tiles_factor)
+        factor = 2 if num_tiles <= FEW_TILES else self.large_batch_split_factor
+        return self.target_splits * factor
 
 
 class Tilings:
@@ -110,7 +111,7 @@ class Tilings:
             target_splits=min(splits_to_fill_gpu, 64),
             min_split_keys=BLOCK_SIZE,
             # With an 8-bit cache, a batch waits for its longest program and not for the memory.
-            many_tiles_factor=2 if quantized else 1,
+            large_batch_split_factor=2 if quantized else 1,
         )
         prefill_rows = max(self._max_rows, group_rows)
         is_tuned = (
@@ -173,7 +174,7 @@ class Tilings:
             merge_rows=min(block_m, power_of_two(num_rows)),
             tile_tokens=MAX_SPAN_TOKENS,
             target_splits=max(1, self.decode.target_splits // fewer_splits),
-            many_tiles_factor=1,
+            large_batch_split_factor=1,
             num_row_groups=num_row_groups,
         )
         return tiling

@@ -121,7 +121,7 @@ def w8a8_matmul(
 
     if num_rows > 0:
         # Padding must not load a real row, as all programs would queue for its lines in the L2
-        # cache. An expert masks those loads. A dense tile loads stale rows, which is faster still.
+        # cache. An MoE matmul masks those loads. A dense one loads stale rows, which is faster.
         m_mask = (m_offsets < num_rows)[None, :]
         if IS_MOE:
             rows = tl.load(expert_rows + start + tl.minimum(m_offsets, num_rows - 1))
